@@ -1,0 +1,66 @@
+"""Rounding-error estimates that decide between float32, float64 and direct differences."""
+
+from __future__ import annotations
+
+import math
+
+from .protocol import Kernel
+
+EPS32, EPS64 = 2.0**-24, 2.0**-53
+# Half of what users are promised for one kernel entry, relative to the largest.
+ALLOWED32, ALLOWED64 = 5e-6, 5e-10
+# Beyond these magnitudes a float32 product or sum of squares could overflow or vanish.
+TINY32, HUGE32 = 1e-24, 1e24
+
+
+def dot_error(n_features: int) -> float:
+    """The error of a dot product in units of ``eps * |x| * |y|``, the rounding of x and y included.
+
+    The roundings of a long sum mostly cancel, so it grows as a square root.
+    """
+    return 2.0 + 0.5 * math.sqrt(n_features)
+
+
+def largest_entry(kernel: Kernel, radius2: float) -> float:
+    """A bound on ``|K|`` for rows whose squared norms are at most `radius2`."""
+    if kernel.name in ("linear", "precomputed"):
+        return radius2
+    if kernel.name == "poly":
+        base = kernel.gamma * radius2 + abs(kernel.coef0)
+        overflows = base > 1 and kernel.degree * math.log(base) > 709
+        return math.inf if overflows else base**kernel.degree
+    return 1.0
+
+
+def entry_error(kernel: Kernel, radius2: float, n_features: int) -> float:
+    """The worst error of a kernel entry, in units of ``eps * largest_entry``.
+
+    RBF is taken in its expanded form, with `radius2` measured from the centre. The laplacian and
+    chi2 kernels are taken by direct differences of unrounded rows.
+    """
+    dot = dot_error(n_features)
+    if kernel.name == "rbf":
+        return 2.0 + 2.0 * dot * kernel.gamma * radius2
+    if kernel.name == "sigmoid":
+        return 4.0 + dot * kernel.gamma * radius2 + abs(kernel.coef0)
+    if kernel.name == "poly":
+        return 1.0 + dot * kernel.degree
+    return 1.0 if kernel.name == "precomputed" else dot
+
+
+def safe_radius2(kernel: Kernel, n_features: int, single: bool) -> float:
+    """The largest squared norm at which products in float32 (`single`) or float64 keep the promise.
+
+    Rows beyond it need float64 or, for RBF, direct differences. Negative if no row is safe.
+    """
+    units = ALLOWED32 / EPS32 if single else ALLOWED64 / EPS64
+    at_zero = entry_error(kernel, 0.0, n_features)
+    slope = entry_error(kernel, 1.0, n_features) - at_zero
+    if single and (at_zero > units or not TINY32 < kernel.gamma < HUGE32):
+        return -1.0
+    limit = (units - at_zero) / slope if slope > 0 else math.inf
+    if not single:
+        return limit if kernel.name == "rbf" else math.inf
+    if kernel.name == "poly" and kernel.degree > 0:
+        limit = (HUGE32 ** (1 / kernel.degree) - abs(kernel.coef0)) / kernel.gamma
+    return min(limit, HUGE32)

@@ -1,0 +1,1 @@
+"""The mathematics, written once over the array API and the backend primitives."""
