@@ -1,0 +1,94 @@
+"""Moving a model's arrays between backends, and bounding the memory of a prediction."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..backends import backend_of
+from ..backends.protocol import Array, Backend, Matrix
+
+T = TypeVar("T")
+
+# Entries in the widest intermediate array of a prediction. Fixed, so that results do not depend
+# on free memory.
+CHUNK_ENTRIES = 1 << 22
+
+_packing = threading.RLock()
+
+
+def is_sparse(X: Matrix) -> bool:
+    return hasattr(X, "indptr")
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "dtype")
+
+
+def on_host(values: Array) -> Any:
+    """Any backend's array or CSR matrix as NumPy's or SciPy's."""
+    return values if type(values) is np.ndarray else backend_of(values).to_host(values)
+
+
+def on_backend(values: Array, backend: Backend, dtype: Any = None) -> Array:
+    """Any backend's array or CSR matrix on `backend`."""
+    if backend_of(values) is not backend:
+        values = on_host(values)
+    return backend.asarray(values, dtype)
+
+
+def widest_float(backend: Backend) -> Any:
+    return backend.xp.float64 if backend.has_float64 else backend.xp.float32
+
+
+def cast(X: Matrix, dtype: Any, backend: Backend) -> Matrix:
+    """A dense or sparse matrix in `dtype`, copied only if it has another."""
+    if X.dtype == dtype:
+        return X
+    return X.astype(dtype) if is_sparse(X) else backend.xp.astype(X, dtype)
+
+
+def take_rows(X: Matrix, rows: np.ndarray, backend: Backend) -> Matrix:
+    """A copy of the rows of a dense or sparse matrix at these host indices."""
+    if type(X) is np.ndarray:
+        return X.take(rows, axis=0)
+    index = backend.asarray(rows)
+    return X[index] if is_sparse(X) else backend.xp.take(X, index, axis=0)
+
+
+def in_chunks(
+    function: Callable[[Matrix], Array], X: Matrix, width: int, backend: Backend
+) -> Array:
+    """``function(X)``, a few rows at a time if each row needs `width` entries of working space."""
+    n_rows = X.shape[0]
+    if n_rows * width <= CHUNK_ENTRIES:
+        return function(X)
+    step = max(CHUNK_ENTRIES // width, 1)
+    starts = range(0, n_rows, step)
+    return backend.xp.concat([function(X[i : min(i + step, n_rows), :]) for i in starts])
+
+
+class Packable:
+    """A model that keeps what it builds for each backend, and pickles as host arrays alone."""
+
+    def _kept(self, key: Hashable, build: Callable[..., T], *arguments: Any) -> T:
+        """``build(*arguments)``, called once for each key whatever the number of threads."""
+        try:
+            return self.__dict__["_packed"][key]
+        except KeyError:
+            pass
+        with _packing:
+            packed = self.__dict__.setdefault("_packed", {})
+            if key not in packed:
+                packed[key] = build(*arguments)
+            return packed[key]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: on_host(value) if is_array(value) and not np.isscalar(value) else value
+            for name, value in self.__dict__.items()
+            if name != "_packed"
+        }

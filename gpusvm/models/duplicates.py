@@ -1,0 +1,62 @@
+"""Finding the rows of a matrix that repeat an earlier row exactly."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..backends.protocol import Array, Backend, Matrix
+from .arrays import CHUNK_ENTRIES, cast, in_chunks, is_sparse, take_rows, widest_float
+
+# With fewer rows, or a smaller share of repeats, merging costs more than it saves.
+MIN_ROWS, MIN_SHARE = 1000, 0.04
+
+
+def first_copies(X: Matrix, backend: Backend) -> np.ndarray | None:
+    """For each row, the index of its first copy; None if too few rows repeat to be worth merging.
+
+    Rows are sorted by a hash and compared with their neighbours, so a collision can only hide a
+    repeat, never invent one.
+    """
+    n_rows = X.shape[0]
+    if n_rows < MIN_ROWS:
+        return None
+    xp = backend.xp
+    hashes = _hash_rows(X, backend)
+    ascending = xp.sort(hashes, stable=False)
+    tied = ascending[1:] == ascending[:-1]
+    if int(xp.count_nonzero(tied)) < MIN_SHARE * n_rows:
+        return None
+
+    order = backend.to_host(xp.astype(xp.argsort(hashes, stable=True), xp.int32))
+    suspects = np.flatnonzero(backend.to_host(tied))
+    run_start = np.arange(n_rows)
+    step = len(suspects) if is_sparse(X) else max(CHUNK_ENTRIES // X.shape[1], 1)
+    for begin in range(0, len(suspects), step):
+        at = suspects[begin : begin + step]
+        run_start[at[_rows_equal(X, order[at], order[at + 1], backend)] + 1] = 0
+    first = np.empty(n_rows, np.intp)
+    first[order] = order[np.maximum.accumulate(run_start)]
+    return first
+
+
+def _hash_rows(X: Matrix, backend: Backend) -> Array:
+    dtype = widest_float(backend)
+    # Small enough that no finite row overflows.
+    direction = np.random.default_rng(0).uniform(0.25, 0.5, X.shape[1]) / X.shape[1]
+    direction = backend.asarray(direction, dtype)
+    if is_sparse(X):
+        return X @ direction
+    return in_chunks(
+        lambda rows: backend.xp.vecdot(cast(rows, dtype, backend), direction),
+        X,
+        X.shape[1],
+        backend,
+    )
+
+
+def _rows_equal(X: Matrix, these: np.ndarray, those: np.ndarray, backend: Backend) -> np.ndarray:
+    left, right = take_rows(X, these, backend), take_rows(X, those, backend)
+    if is_sparse(X):
+        ones = backend.xp.ones(X.shape[1], dtype=X.dtype, device=backend.device)
+        return backend.to_host(abs(left - right) @ ones == 0)
+    return backend.to_host(backend.xp.all(left == right, axis=1))
