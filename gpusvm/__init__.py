@@ -1,0 +1,28 @@
+"""Fast support vector machines for NumPy, CuPy and every array-API library."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+# Each public name and its module. They load on first use, so importing the package is cheap.
+_PUBLIC = {
+    "kernel_matmul": "pairwise",
+    "kernel_matrix": "pairwise",
+}
+
+__all__ = sorted(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
+    if name not in _PUBLIC:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = getattr(importlib.import_module(f"{__name__}.{_PUBLIC[name]}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

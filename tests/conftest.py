@@ -1,6 +1,9 @@
-"""One suite for all backends: tests take `xp` (a namespace) or `backend` (our object for it)."""
+"""One suite for all backends: tests take `xp` (a namespace), `backend` (our object) or `put`."""
+
+import functools
 
 import pytest
+from helpers import to_device
 
 
 @pytest.fixture(params=["numpy", "array_api_strict", pytest.param("cupy", marks=pytest.mark.gpu)])
@@ -12,7 +15,13 @@ def xp(request):
 
 
 @pytest.fixture
-def backend(xp):
+def put(xp):
+    """Moves a host array or sparse matrix to the device of `backend`."""
+    return functools.partial(to_device, xp=xp)
+
+
+@pytest.fixture
+def backend(put):
     from gpusvm.backends import backend_of
 
-    return backend_of(xp.zeros((1, 1)))
+    return backend_of(put([[0.0]]))

@@ -1,0 +1,108 @@
+"""Questions about an array of any library, answered without importing that library."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import array_api_compat as compat
+import numpy as np
+
+from .protocol import Array
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_STANDARD_DTYPES = (
+    *("float32", "float64", "bool"),
+    *(f"{sign}int{bits}" for bits in (64, 32, 16, 8) for sign in ("", "u")),
+    *("complex64", "complex128"),
+)
+
+
+def _is_sparse_in(module: str, values: Any) -> bool:
+    sparse = sys.modules.get(module)
+    return sparse is not None and sparse.issparse(values)
+
+
+def is_scipy_sparse(values: Any) -> bool:
+    return _is_sparse_in("scipy.sparse", values)
+
+
+def is_cupy_sparse(values: Any) -> bool:
+    return _is_sparse_in("cupyx.scipy.sparse", values)
+
+
+def is_sparse(values: Any) -> bool:
+    """Whether `values` is a SciPy or CuPy sparse matrix."""
+    return type(values) is not np.ndarray and (is_scipy_sparse(values) or is_cupy_sparse(values))
+
+
+def is_cupy(values: Any) -> bool:
+    return compat.is_cupy_array(values) or is_cupy_sparse(values)
+
+
+def is_foreign(values: Any) -> bool:
+    """Whether `values` belongs to an array library other than NumPy and SciPy."""
+    if isinstance(values, np.ndarray | np.generic | list | tuple):
+        return False
+    if compat.is_dask_array(values) or compat.is_pydata_sparse_array(values):
+        return False
+    return compat.is_array_api_obj(values) or is_cupy_sparse(values)
+
+
+def numpy_dtype(values: Array) -> np.dtype:
+    """The NumPy dtype that matches an array's own; float32 for a narrow float that NumPy lacks."""
+    if isinstance(values.dtype, np.dtype):
+        return values.dtype
+    xp = compat.array_namespace(values)
+    names = (name for name in _STANDARD_DTYPES if values.dtype == getattr(xp, name, None))
+    return np.dtype(next(names, "float32"))
+
+
+def floating_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype in which numbers of `dtype` are computed: float32 for narrow floats."""
+    return FLOAT32 if dtype.kind == "f" and dtype.itemsize <= 4 else FLOAT64
+
+
+def detached(values: Array) -> Array:
+    """A PyTorch or JAX array in a state that DLPack and NumPy can take."""
+    if compat.is_torch_array(values):
+        import torch
+
+        if values.layout != torch.strided:
+            raise TypeError(
+                f"A PyTorch tensor with layout {values.layout} cannot be read. "
+                "Pass a SciPy or CuPy sparse matrix, or call to_dense()."
+            )
+        values = values.detach().resolve_neg().resolve_conj()
+        shared = (torch.float16, torch.float32, torch.float64)
+        return (
+            values.float() if values.is_floating_point() and values.dtype not in shared else values
+        )
+    if compat.is_jax_array(values):
+        import jax
+
+        if isinstance(values, jax.core.Tracer):
+            raise TypeError(
+                "A traced JAX array has no values to read. Call gpusvm outside jit, grad and vmap, "
+                "or through jax.pure_callback."
+            )
+        if len(values.devices()) > 1:
+            values = jax.device_put(values, min(values.devices(), key=lambda device: device.id))
+        return values.astype("float32") if values.dtype.kind == "V" else values
+    return values
+
+
+def to_numpy(values: Any) -> Any:
+    """A NumPy array or SciPy sparse matrix, which may share memory with `values`."""
+    if type(values) is np.ndarray or is_scipy_sparse(values):
+        return values
+    if not is_foreign(values):
+        return np.asarray(values)
+    if is_cupy(values):
+        return values.get()
+    values = detached(values)
+    if compat.is_torch_array(values):
+        return values.cpu().numpy()
+    if compat.is_jax_array(values):
+        return np.asarray(values)
+    return np.from_dlpack(values, device="cpu")

@@ -1,0 +1,51 @@
+"""Refuses work that cannot fit, and says how large it is and what to do instead."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+
+from .protocol import Backend
+
+# Asking a device for its free memory costs more than a small allocation can lose.
+_ALWAYS_TRIED = 64 << 20
+_NOTHING_TO_DO = contextlib.nullcontext()
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if count < 1000:
+            return f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} PB"
+
+
+def require_memory(backend: Backend, n_bytes: float, what: str, way_out: str) -> None:
+    """Raise MemoryError unless `n_bytes` are free. `what` opens the message; `way_out` ends it."""
+    if n_bytes > _ALWAYS_TRIED and n_bytes > (free := backend.free_memory()):
+        place = "host" if backend.name == "cpu" else "device"
+        raise MemoryError(
+            f"{what} needs {format_bytes(n_bytes)}, but only {format_bytes(free)} of {place} "
+            f"memory is free. {way_out}"
+        )
+
+
+def using(backend: Backend) -> AbstractContextManager[None]:
+    """A context in which the backend's device is current, and running out of it is explained."""
+    return _on_card(backend) if backend.name == "cuda" else _NOTHING_TO_DO
+
+
+@contextlib.contextmanager
+def _on_card(backend: Backend) -> Iterator[None]:
+    import cupy
+
+    try:
+        # Entering one Device object from two threads would mix up the devices to go back to.
+        with cupy.cuda.Device(int(backend.device)):
+            yield
+    except cupy.cuda.memory.OutOfMemoryError as error:
+        raise MemoryError(
+            f"CUDA device {int(backend.device)} is full: {error} Use fewer rows, float32 input or "
+            "a smaller cache_size, free other arrays on the device, or use device='cpu'."
+        ) from None

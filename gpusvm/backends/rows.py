@@ -1,0 +1,262 @@
+"""A caller's table of any type, handed out as checked matrices on the backend that will compute."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from . import csr
+from .arrays import FLOAT32, FLOAT64, floating_dtype, is_foreign, is_sparse, numpy_dtype
+from .dispatch import backend_of, cpu_backend, select_backend
+from .memory import require_memory, using
+from .origin import HOST, Origin, adopt, move
+from .protocol import Array, Backend, Matrix
+from .values import check_finite, check_not_negative, check_real, host_floats
+
+# Working memory for one chunk. It is fixed, so that results never depend on what is free.
+CHUNK_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20, "generic": 64 << 20}
+# Up to this many values, checking on the host is quicker than waiting for a device's answer.
+_CHECKED_BEFORE_UPLOAD = 1 << 16
+
+
+def _is_frame(X: Any, library: str) -> bool:
+    return library in sys.modules and isinstance(X, sys.modules[library].DataFrame)
+
+
+def _check_shape(shape: tuple[int, ...], name: str) -> None:
+    if len(shape) < 2:
+        raise ValueError(
+            f"Expected 2D array for {name}, got {'1D' if shape else 'scalar'} array instead, of "
+            f"shape {shape}. Reshape your data with reshape(-1, 1) if it has a single feature, or "
+            "reshape(1, -1) if it is a single row."
+        )
+    if len(shape) > 2:
+        raise ValueError(
+            f"Found array with dim {len(shape)} for {name} (shape={shape}), while dim <= 2 is "
+            "required. Flatten each sample into one row."
+        )
+    if 0 in shape:
+        what = "feature(s)" if shape[0] else "sample(s)"
+        raise ValueError(
+            f"Found array with 0 {what} (shape={shape}) while a minimum of 1 is required. "
+            f"Pass a {name} that is not empty."
+        )
+
+
+class Rows:
+    """Input whose shape and dtype are known, but whose values are converted only on request.
+
+    Parameters
+    ----------
+    X : array, sparse matrix, data frame or nested list
+    device : {"auto", "cpu", "cuda", "cuda:N"}
+    training : bool
+        Whether float64 is needed. The host then stands in for a device that lacks it.
+    name : str
+        What error messages call X.
+    kernel : str, optional
+        The kernel that the rows are for, which may narrow what is accepted.
+    backend : Backend, optional
+        Overrides `device`.
+    """
+
+    origin: Origin = HOST
+    sparse = False
+    _frame = False
+    _whole: Matrix = None
+
+    def __init__(
+        self,
+        X: Any,
+        device: str = "auto",
+        training: bool = False,
+        name: str = "X",
+        kernel: str | None = None,
+        backend: Backend | None = None,
+    ) -> None:
+        self.name, self._kernel = name, kernel
+        if type(X) is np.ndarray and (X.dtype is FLOAT64 or X.dtype is FLOAT32):
+            self.dtype: np.dtype = X.dtype
+            self._home = cpu_backend()
+        else:
+            X = self._inspect(X)
+        self._source = X
+        self.shape: tuple[int, int] = tuple(X.shape)
+        if len(self.shape) != 2 or 0 in self.shape:
+            _check_shape(self.shape, name)
+        if backend is None:
+            backend = self._home if device == "auto" else select_backend(device, X)
+        if not backend.has_float64:
+            if training:
+                backend = cpu_backend()
+            else:
+                self.dtype = FLOAT32
+        self.backend: Backend = backend
+        if self.sparse:
+            if kernel == "precomputed":
+                raise TypeError(
+                    "Sparse precomputed kernels are not supported: a kernel matrix has few zeros. "
+                    "Call toarray() on it."
+                )
+            with using(self._home):
+                self._source = csr.as_csr(X, name)
+
+    def _inspect(self, X: Any) -> Any:
+        """Note the origin, dtype and layout of anything but a plain NumPy float array."""
+        X, self.origin = adopt(X)
+        self.sparse = is_sparse(X)
+        self._frame = _is_frame(X, "pandas") or _is_frame(X, "polars")
+        if self._frame:
+            head = np.asarray(X.head(1))
+            dtype = head.dtype
+            check_real(dtype, self.name)
+        else:
+            if isinstance(X, np.ma.MaskedArray) and np.ma.is_masked(X):
+                raise ValueError(
+                    f"{self.name} has masked values. Impute or drop the rows concerned."
+                )
+            if not (self.sparse or is_foreign(X)):
+                X = np.asarray(X)
+            dtype = numpy_dtype(X)
+            check_real(dtype, self.name)
+        self.dtype = floating_dtype(dtype)
+        self._home = backend_of(X)
+        return X
+
+    def _is_ready(self) -> bool:
+        """Whether slices of the source are matrices as they stand."""
+        X = self._source
+        if self.sparse or self._frame or self._home is not self.backend:
+            return False
+        if type(X) is np.ndarray:
+            flags = X.flags
+            return X.dtype is self.dtype and flags.c_contiguous and flags.aligned
+        return self._home.name == "cuda" and X.dtype == self.dtype and X.flags.c_contiguous
+
+    def _floats(self, part: Any) -> Matrix:
+        """Dense rows of the source, in `dtype` and contiguous, on whichever side can hold them."""
+        home = self._home
+        if _is_frame(part, "pandas") and np.asarray(part.head(1)).dtype.kind == "O":
+            # Mixed and nullable columns: pandas converts whole numeric columns at once.
+            numeric = all(dtype.kind in "biuf" for dtype in part.dtypes)
+            part = part.to_numpy(self.dtype if numeric else object, na_value=np.nan)
+        if home.name == "cpu":
+            return host_floats(np.asarray(part), self.dtype, self.name)
+        if home.name == "cuda":
+            return home.xp.ascontiguousarray(part, self.dtype)
+        if home is not self.backend:
+            return host_floats(home.to_host(part), self.dtype, self.name)
+        return home.xp.astype(part, getattr(home.xp, self.dtype.name), copy=False)
+
+    def _check(self, matrix: Matrix, xp: Any) -> None:
+        values = matrix.data if self.sparse else matrix
+        check_finite(values, xp, self.name)
+        if self._kernel == "chi2":
+            check_not_negative(values, xp, self.name)
+
+    def _deliver(self, matrix: Matrix) -> Matrix:
+        backend = self.backend
+        if self._home is backend:
+            self._check(matrix, backend.xp)
+            return matrix
+        early = self._home.name == "cpu" and matrix.size <= _CHECKED_BEFORE_UPLOAD
+        if early:
+            self._check(matrix, np)
+        matrix = move(matrix, backend)
+        if not early:
+            self._check(matrix, backend.xp)
+        return matrix
+
+    def slice(self, start: int, stop: int) -> Matrix:
+        """The rows from `start` up to `stop`, which may lie past the end."""
+        X, n_rows = self._source, self.shape[0]
+        stop = min(stop, n_rows)
+        if self._whole is not None and stop - start == n_rows:
+            return self._whole
+        with using(self._home):
+            if self.sparse:
+                X = csr.canonical_rows(X, start, stop, self.dtype, self.name)
+            else:
+                if stop - start < n_rows:
+                    X = getattr(X, "iloc", X)[start:stop, :]
+                X = X if self._is_ready() else self._floats(X)
+        return self._deliver(X)
+
+    def take(self, indices: np.ndarray) -> Matrix:
+        """The rows at the given host indices."""
+        X, home = self._source, self._home
+        with using(home):
+            if self.sparse:
+                X = csr.canonical_rows(X, 0, self.shape[0], self.dtype, self.name)
+                X = X[home.asarray(indices)]
+                X = csr.canonical_rows(X, 0, len(indices), self.dtype, self.name)
+            elif home.name == "cpu":
+                X = self._floats(getattr(X, "iloc", X)[indices, :])
+            else:
+                X = self._floats(home.xp.take(X, home.asarray(indices), axis=0))
+        return self._deliver(X)
+
+    def whole(self) -> Matrix:
+        """All rows as one matrix, which is converted once and may be the caller's own memory."""
+        if self._whole is None:
+            if self._is_ready():
+                self._whole = self._deliver(self._source)
+            else:
+                require_memory(
+                    self.backend,
+                    self.shape[0] * self._row_bytes(),
+                    f"A {self.dtype} copy of {self.name}, with shape {self.shape},",
+                    "Pass fewer rows, or a C-contiguous float32 array on the device that computes.",
+                )
+                self._whole = self.slice(0, self.shape[0])
+        return self._whole
+
+    def _row_bytes(self) -> int:
+        if self.sparse:
+            return 8 + (self.dtype.itemsize + 4) * self._source.data.size // self.shape[0]
+        return self.dtype.itemsize * self.shape[1]
+
+    def _chunk_rows(self, row_bytes: int) -> int:
+        return max(1, CHUNK_BYTES[self.backend.name] // max(row_bytes, 1))
+
+    def chunks(self, n_rows: int | None = None) -> Iterator[tuple[int, Matrix]]:
+        """Each chunk's first row and its matrix; by default as many rows as `CHUNK_BYTES` holds."""
+        step = n_rows or self._chunk_rows(self._row_bytes())
+        for start in range(0, self.shape[0], step):
+            yield start, self.slice(start, start + step)
+
+    def map(self, function: Callable[[Matrix, Backend], Array], width: int = 0) -> Array:
+        """Apply `function` chunk by chunk, and join the results in the caller's array type.
+
+        `function` returns one row for each row; `width` is how many values it holds for each.
+        """
+        n_rows, backend = self.shape[0], self.backend
+        ready = self._is_ready()
+        step = self._chunk_rows(8 * width + (8 if ready else self._row_bytes()))
+        if ready and n_rows <= step and self.origin is HOST:
+            return function(self._deliver(self._source), backend)
+        with self.origin.computing(backend):
+            if n_rows <= step:
+                return self.origin.restore(function(self.slice(0, n_rows), backend))
+            parts = (function(chunk, backend) for _, chunk in self.chunks(step))
+            return self.origin.restore(self._join(parts))
+
+    def _join(self, parts: Iterator[Array]) -> Array:
+        home = self._home
+        if home.name == "generic":
+            return home.xp.concat([move(part, home) for part in parts], axis=0)
+        joined, start = None, 0
+        for part in parts:
+            with using(home):
+                if joined is None:
+                    shape, dtype = (self.shape[0], *part.shape[1:]), numpy_dtype(part)
+                    n_bytes = np.prod(shape, dtype=float) * dtype.itemsize
+                    what = f"The result, with shape {shape},"
+                    require_memory(home, n_bytes, what, "Pass the rows in several batches.")
+                    joined = home.xp.empty(shape, dtype=dtype)
+                joined[start : start + part.shape[0]] = move(part, home)
+            start += part.shape[0]
+        return joined

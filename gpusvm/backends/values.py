@@ -1,0 +1,73 @@
+"""Checks on the numbers in an array, in bounded memory and with one wait for a device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .protocol import Array
+
+# BLAS starts threads for longer vectors, which would then spin against ours.
+_SHORT = 8192
+_BLOCK = 1 << 18
+
+
+def _blocks(values: Array, xp: Any) -> Iterator[Array]:
+    flat = xp.reshape(values, (-1,))
+    for start in range(0, flat.shape[0], _BLOCK):
+        yield flat[start : min(start + _BLOCK, flat.shape[0])]
+
+
+def check_finite(values: Array, xp: Any, name: str) -> None:
+    """Refuse NaN and infinity in a contiguous floating array."""
+    # A finite sum clears every term. Any other may only have overflowed.
+    if type(values) is np.ndarray:
+        if values.size <= _SHORT and math.isfinite(np.vdot(values, values)):
+            return
+        xp = np
+    else:
+        with np.errstate(all="ignore"):
+            if math.isfinite(float(xp.sum(values))):
+                return
+    for block in _blocks(values, xp):
+        if not xp.all(xp.isfinite(block)):
+            found = (
+                "NaN" if xp.any(xp.isnan(block)) else "infinity or a value too large for float64"
+            )
+            raise ValueError(
+                f"Input {name} contains {found}. Every value must be finite: impute or drop the "
+                "rows concerned."
+            )
+
+
+def check_not_negative(values: Array, xp: Any, name: str) -> None:
+    if math.prod(values.shape) and (lowest := float(xp.min(values))) < 0:
+        raise ValueError(
+            f"Negative values in data passed as {name} (down to {lowest:g}): the chi2 kernel is "
+            "defined only for values of 0 and above, such as counts. Rescale, or use another kernel."
+        )
+
+
+def check_real(dtype: np.dtype, name: str) -> None:
+    if dtype.kind == "c":
+        raise ValueError(
+            f"Complex data not supported: {name} has dtype {dtype}. Pass its real and imaginary "
+            "parts as separate columns."
+        )
+    if dtype.kind in "mMV":
+        raise TypeError(
+            f"{name} has dtype {dtype}, which holds no plain numbers. Convert it to float."
+        )
+
+
+def host_floats(values: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    """A C-contiguous, aligned array of `dtype`; `values` itself if it is one."""
+    try:
+        with np.errstate(over="ignore"):
+            return np.require(values, dtype, "CAE")
+    except (TypeError, ValueError, OverflowError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{name} must hold only numbers, but: {error}") from None

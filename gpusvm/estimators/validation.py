@@ -1,0 +1,147 @@
+"""Labels, targets and weights. They are one number a row, so they are checked on the host."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+from sklearn.exceptions import DataConversionWarning
+from sklearn.utils.multiclass import check_classification_targets
+
+from ..backends import is_sparse, to_numpy
+from ..backends.arrays import FLOAT64, floating_dtype
+from ..backends.protocol import Array, Backend
+from ..backends.values import check_finite, check_real, host_floats
+
+
+def _per_row(values: Any, n_rows: int, name: str) -> np.ndarray:
+    if type(values) is not np.ndarray:
+        if is_sparse(values):
+            raise TypeError(
+                f"Sparse data was passed for {name}, which must be dense. Call toarray()."
+            )
+        if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+            raise ValueError(f"{name} has masked values. Drop the rows concerned.")
+        values = to_numpy(values)
+    check_real(values.dtype, name)
+    if values.ndim == 0:
+        raise ValueError(f"{name} should be a 1d array with an entry for each row. Got {values!r}.")
+    if values.shape[0] != n_rows:
+        raise ValueError(
+            "Found input variables with inconsistent numbers of samples: "
+            f"[{n_rows}, {values.shape[0]}]. {name} needs an entry for each row of X."
+        )
+    return values
+
+
+def _check_y(y: Any, n_rows: int, owner: str, multi_output: bool) -> np.ndarray:
+    if y is None:
+        raise ValueError(
+            f"This {owner} estimator requires y to be passed, but the target y is None."
+        )
+    y = _per_row(y, n_rows, "y")
+    if y.ndim == 1 or (multi_output and y.ndim == 2 and y.shape[1]):
+        return y
+    if y.shape[1:] != (1,):
+        wanted = "a 1d or 2d array" if multi_output else "a 1d array"
+        raise ValueError(f"y should be {wanted}, got an array of shape {y.shape} instead.")
+    warnings.warn(
+        "A column-vector y was passed when a 1d array was expected. Change the shape of y to "
+        "(n_samples,), for example with ravel().",
+        DataConversionWarning,
+        stacklevel=5,
+    )
+    return y[:, 0]
+
+
+def check_targets(
+    y: Any, n_rows: int, owner: str, multi_output: bool = False
+) -> tuple[np.ndarray, np.dtype]:
+    """Regression targets in float64, and the floating dtype that they came in."""
+    y = _check_y(y, n_rows, owner, multi_output)
+    targets = host_floats(y, FLOAT64, "y")
+    check_finite(targets, np, "y")
+    return targets, floating_dtype(y.dtype)
+
+
+def _unique_objects(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique` by hashing, which is far quicker than sorting Python objects."""
+    labels = y.tolist()
+    distinct = set(labels)
+    if not all(isinstance(label, str) for label in distinct):
+        if any(isinstance(label, str) for label in distinct):
+            other = next(label for label in distinct if not isinstance(label, str))
+            found = "NaN" if isinstance(other, float) and np.isnan(other) else repr(other)
+            raise ValueError(
+                f"Input y contains {found} among labels that are strings. Drop the rows that have "
+                "no label, and give all labels one type."
+            )
+        raise ValueError(
+            "Unknown label type: y has dtype object, but its labels are not strings. Give it an "
+            "integer, boolean or string dtype, and drop the rows that have no label."
+        )
+    code_of = {label: code for code, label in enumerate(sorted(distinct))}
+    codes = np.fromiter(map(code_of.__getitem__, labels), np.int64, len(labels))
+    return np.array(list(code_of), dtype=object), codes
+
+
+def encode_labels(y: Any, n_rows: int, owner: str) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted classes, and each row's index into them."""
+    y = _check_y(y, n_rows, owner, multi_output=False)
+    if y.dtype.kind == "O":
+        classes, codes = _unique_objects(y)
+    else:
+        ordered = np.sort(y)
+        is_first = np.empty(n_rows, dtype=bool)
+        is_first[0] = True
+        is_first[1:] = ordered[1:] != ordered[:-1]
+        classes = ordered[is_first]
+        codes = classes.searchsorted(y).astype(np.int64, copy=False)
+    suspect = len(classes) > max(2, n_rows // 2)
+    if classes.dtype.kind == "f":
+        check_finite(classes, np, "y")
+        suspect = suspect or (classes != np.rint(classes)).any()
+    if suspect:
+        check_classification_targets(y)
+    return classes, codes
+
+
+def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray | None:
+    """Finite float64 weights, not all zero. A negative one acts as zero, as in `sklearn.svm`."""
+    if sample_weight is None:
+        return None
+    if isinstance(sample_weight, int | float | np.number):
+        sample_weight = np.full(n_rows, sample_weight)
+    weights = _per_row(sample_weight, n_rows, "sample_weight")
+    if weights.ndim != 1:
+        raise ValueError(
+            f"Sample weights must be 1D array or scalar, but sample_weight has shape {weights.shape}."
+        )
+    weights = host_floats(weights, FLOAT64, "sample_weight")
+    check_finite(weights, np, "sample_weight")
+    if weights.max() <= 0:
+        raise ValueError(
+            "Invalid input - all samples have zero or negative weights. At least one entry of "
+            "sample_weight must be positive."
+        )
+    return np.maximum(weights, 0.0) if weights.min() < 0 else weights
+
+
+class Classes:
+    """The sorted labels, with a copy on each device that has predicted them."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = values
+        self._copies: dict[Backend, Array] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Classes, (self.values,)
+
+    def take(self, indices: Array, backend: Backend) -> Array:
+        """The labels at `indices`, which stay on their device."""
+        if backend.name == "cpu":
+            return self.values[indices]
+        if backend not in self._copies:
+            self._copies[backend] = backend.asarray(self.values)
+        return backend.xp.take(self._copies[backend], indices)

@@ -1,0 +1,111 @@
+"""Turns the named choices of gamma into numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..backends import is_sparse
+from ..backends.protocol import Array, Backend, Kernel, Matrix
+from ..backends.rows import Rows
+
+MEDIAN_ROWS = 1000
+# Values in one block of the variance: a CPU's cache holds them, and a card is kept busy.
+_BLOCK = {"cpu": 1 << 15, "cuda": 1 << 24, "generic": 1 << 22}
+
+
+def resolve_gamma(gamma: float | str, kernel: str, X: Matrix | Rows, backend: Backend) -> float:
+    """A number for `gamma`; 1 where X has no spread, or the kernel no use for it.
+
+    "auto" is ``1 / n_features`` and "scale" is ``1 / (n_features * X.var())``. "median" is one
+    over the median distance between two rows, in the kernel's own measure of distance (squared
+    Euclidean, unless laplacian or chi2), among at most `MEDIAN_ROWS` rows.
+    """
+    if not isinstance(gamma, str):
+        return float(gamma)
+    if gamma == "auto":
+        return 1.0 / X.shape[1]
+    if gamma not in ("scale", "median"):
+        raise ValueError(f"gamma must be 'scale', 'auto', 'median' or a number. Got {gamma!r}.")
+    if kernel in ("linear", "precomputed"):
+        return 1.0
+    return _scale(X, backend) if gamma == "scale" else _median(kernel, X, backend)
+
+
+def _scale(X: Matrix | Rows, backend: Backend) -> float:
+    with np.errstate(over="ignore", invalid="ignore"):
+        spread = X.shape[1] * variance(X, backend)
+    if spread == 0:
+        return 1.0
+    if not 0 < 1.0 / spread < math.inf:
+        raise ValueError(
+            "The dual coefficients or intercepts are not finite for X on this scale: its variance "
+            "is beyond float64, so gamma cannot be derived from it. Rescale X, for example with "
+            "MaxAbsScaler."
+        )
+    return 1.0 / spread
+
+
+def _value_blocks(X: Matrix | Rows, backend: Backend) -> Iterator[Array]:
+    size = _BLOCK[backend.name]
+    for _, chunk in X.chunks() if isinstance(X, Rows) else [(0, X)]:
+        values = chunk.data if is_sparse(chunk) else backend.xp.reshape(chunk, (-1,))
+        for start in range(0, values.shape[0], size):
+            yield values[start : min(start + size, values.shape[0])]
+
+
+def _moments(block: Array, backend: Backend) -> tuple[float, float]:
+    """The mean, and the sum of squares about it. Equal values give exactly zero."""
+    if backend.name == "cpu":
+        first = float(block[0])
+        shifted = np.subtract(block, first, dtype=np.float64)
+        mean = float(shifted.sum()) / len(block)
+        shifted -= mean
+        return first + mean, float(np.einsum("i,i", shifted, shifted))
+    xp = backend.xp
+    block = xp.astype(block, xp.float64, copy=False)
+    shifted = block - block[0]
+    both = backend.to_host(xp.stack([block[0] + xp.mean(shifted), xp.var(shifted)]))
+    return float(both[0]), float(both[1]) * block.shape[0]
+
+
+def variance(X: Matrix | Rows, backend: Backend) -> float:
+    """The variance of all entries in float64, merged block by block (Chan, Golub and LeVeque)."""
+    total = X.shape[0] * X.shape[1]
+    parts = [(block.shape[0], *_moments(block, backend)) for block in _value_blocks(X, backend)]
+    if absent := total - sum(part[0] for part in parts):
+        parts.append((absent, 0.0, 0.0))
+    count, mean, squares = parts[0]
+    for size, part_mean, part_squares in parts[1:]:
+        shift = part_mean - mean
+        squares += part_squares + shift * shift * (count * size / (count + size))
+        count += size
+        mean += shift * (size / count)
+    return squares / total
+
+
+def _median(kernel: str, X: Matrix | Rows, backend: Backend) -> float:
+    rows = X if isinstance(X, Rows) else Rows(X, backend=backend)
+    n_rows, xp = rows.shape[0], backend.xp
+    size = min(n_rows, MEDIAN_ROWS)
+    sample = rows.take(np.sort(np.random.default_rng(0).choice(n_rows, size, replace=False)))
+    name = kernel if kernel in ("laplacian", "chi2") else "rbf"
+    scale = _scale(sample, backend)
+    # A kernel value falls as the distance grows, so any backend's kernel_block can rank distances.
+    # The middle one is read back where exp neither underflows nor rounds to 1.
+    trial = scale if name == "rbf" else math.sqrt(scale / rows.shape[1])
+    n_pairs = size * (size - 1) // 2
+    for _ in range(12 if n_pairs else 0):
+        entries = backend.kernel_block(Kernel(name, trial), sample, sample, xp.float64)
+        # Each pair occurs twice, and the diagonal sorts last.
+        middle = backend.to_host(xp.sort(xp.reshape(entries, (-1,)))[n_pairs - 1 : n_pairs + 1])
+        exponent = -float(np.log(np.maximum(middle, 1e-300)).mean())
+        if middle[0] < 1e-6:
+            trial /= exponent * 4
+        elif exponent < 1e-2:
+            trial = min(trial / max(exponent, 1e-6), 1e300)
+        else:
+            return trial / exponent
+    return _scale(X, backend)  # most pairs are duplicates

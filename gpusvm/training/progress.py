@@ -1,0 +1,49 @@
+"""A progress bar for terminals and notebooks."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+_SILENT = contextlib.nullcontext()
+
+
+class ProgressBar:
+    def __init__(self, bar: Any) -> None:
+        self._bar = bar
+
+    def show(self, steps: int = 1, **figures: float | str) -> None:
+        """Move on by `steps`, and display the figures by name."""
+        text = (
+            f"{name.replace('_', ' ')} {format(value, '.2e' if isinstance(value, float) else '')}"
+            for name, value in figures.items()
+        )
+        self._bar.set_postfix_str(", ".join(text), refresh=False)
+        self._bar.update(steps)
+
+    def smo(self, gap: float, support_vectors: int) -> None:
+        """The callback that `SmoSettings.progress` takes."""
+        self.show(gap=float(gap), support_vectors=int(support_vectors))
+
+
+def progress_bar(
+    verbose: int, title: str, total: int | None = None
+) -> AbstractContextManager[ProgressBar | None]:
+    """A context that gives a bar, or None unless `verbose`."""
+    return _open_bar(title, total) if verbose else _SILENT
+
+
+@contextlib.contextmanager
+def _open_bar(title: str, total: int | None) -> Iterator[ProgressBar]:
+    from tqdm import TqdmWarning
+
+    with warnings.catch_warnings():
+        # A notebook without widgets gets the text bar, which is no cause for a warning.
+        warnings.simplefilter("ignore", TqdmWarning)
+        from tqdm.auto import tqdm
+
+    with tqdm(desc=title, total=total, unit="step", miniters=0) as bar:
+        yield ProgressBar(bar)
