@@ -7,8 +7,8 @@ from typing import Any
 
 # Each public name and its module. They load on first use, so importing the package is cheap.
 _PUBLIC = {
-    "kernel_matmul": "pairwise",
-    "kernel_matrix": "pairwise",
+    "kernel_matmul": "estimators.pairwise",
+    "kernel_matrix": "estimators.pairwise",
 }
 
 __all__ = sorted(_PUBLIC)

@@ -85,7 +85,7 @@ def _strictly_rising(xp: Any, indices: Array, indptr: Array) -> bool:
 
 
 def canonical_rows(matrix: Matrix, start: int, stop: int, dtype: np.dtype, name: str) -> Matrix:
-    """Rows of a result of `as_csr`: sorted, without duplicates, and with int32 indices if they fit."""
+    """Rows of a result of `as_csr`: sorted, without duplicates, with int32 indices if they fit."""
     xp = _array_module(matrix)
     first, last = int(matrix.indptr[start]) if start else 0, int(matrix.indptr[stop])
     whole = stop - start == matrix.shape[0] and last == matrix.indices.size

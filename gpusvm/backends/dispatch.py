@@ -80,7 +80,7 @@ def cuda_backend(device_id: int | None = None) -> Backend:
 
 
 def location(array: Any) -> tuple[str, Any]:
-    """Where the values lie: ``("cpu", None)``, ``("cuda", id)`` or ``("generic", (xp, device))``."""
+    """Where it lies: ``("cpu", None)``, ``("cuda", id)`` or ``("generic", (xp, device))``."""
     if not is_foreign(array):
         return "cpu", None
     if is_cupy(array):

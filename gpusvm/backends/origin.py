@@ -82,7 +82,8 @@ class _Bridged(Origin):
     def borrow(self, values: Any) -> Any:
         if self.cuda_id is None:
             return to_numpy(values)
-        with self.computing(cuda_backend(self.cuda_id)):
+        # DLPack makes CuPy's current stream wait for whatever is still writing the values.
+        with using(cuda_backend(self.cuda_id)):
             return sys.modules["cupy"].from_dlpack(values)
 
     def restore(self, values: Array) -> Array:
@@ -135,7 +136,7 @@ class _Jax(_Bridged):
 
 
 def adopt(values: Any) -> tuple[Any, Origin]:
-    """`values` as an array of a backend (or unchanged, if it is no array), and where it came from."""
+    """`values` as an array of a backend (unchanged if it is no array), and where it came from."""
     if not is_foreign(values):
         return values, HOST
     values = detached(values)

@@ -63,6 +63,7 @@ class Rows:
         Overrides `device`.
     """
 
+    home: Backend  # where the values lie; `backend` is where they are computed with
     origin: Origin = HOST
     sparse = False
     _frame = False
@@ -80,7 +81,7 @@ class Rows:
         self.name, self._kernel = name, kernel
         if type(X) is np.ndarray and (X.dtype is FLOAT64 or X.dtype is FLOAT32):
             self.dtype: np.dtype = X.dtype
-            self._home = cpu_backend()
+            self.home = cpu_backend()
         else:
             X = self._inspect(X)
         self._source = X
@@ -88,7 +89,7 @@ class Rows:
         if len(self.shape) != 2 or 0 in self.shape:
             _check_shape(self.shape, name)
         if backend is None:
-            backend = self._home if device == "auto" else select_backend(device, X)
+            backend = self.home if device == "auto" else select_backend(device, X)
         if not backend.has_float64:
             if training:
                 backend = cpu_backend()
@@ -101,7 +102,7 @@ class Rows:
                     "Sparse precomputed kernels are not supported: a kernel matrix has few zeros. "
                     "Call toarray() on it."
                 )
-            with using(self._home):
+            with using(self.home):
                 self._source = csr.as_csr(X, name)
 
     def _inspect(self, X: Any) -> Any:
@@ -123,22 +124,22 @@ class Rows:
             dtype = numpy_dtype(X)
             check_real(dtype, self.name)
         self.dtype = floating_dtype(dtype)
-        self._home = backend_of(X)
+        self.home = backend_of(X)
         return X
 
     def _is_ready(self) -> bool:
         """Whether slices of the source are matrices as they stand."""
         X = self._source
-        if self.sparse or self._frame or self._home is not self.backend:
+        if self.sparse or self._frame or self.home is not self.backend:
             return False
         if type(X) is np.ndarray:
             flags = X.flags
             return X.dtype is self.dtype and flags.c_contiguous and flags.aligned
-        return self._home.name == "cuda" and X.dtype == self.dtype and X.flags.c_contiguous
+        return self.home.name == "cuda" and X.dtype == self.dtype and X.flags.c_contiguous
 
     def _floats(self, part: Any) -> Matrix:
         """Dense rows of the source, in `dtype` and contiguous, on whichever side can hold them."""
-        home = self._home
+        home = self.home
         if _is_frame(part, "pandas") and np.asarray(part.head(1)).dtype.kind == "O":
             # Mixed and nullable columns: pandas converts whole numeric columns at once.
             numeric = all(dtype.kind in "biuf" for dtype in part.dtypes)
@@ -159,10 +160,10 @@ class Rows:
 
     def _deliver(self, matrix: Matrix) -> Matrix:
         backend = self.backend
-        if self._home is backend:
+        if self.home is backend:
             self._check(matrix, backend.xp)
             return matrix
-        early = self._home.name == "cpu" and matrix.size <= _CHECKED_BEFORE_UPLOAD
+        early = self.home.name == "cpu" and matrix.size <= _CHECKED_BEFORE_UPLOAD
         if early:
             self._check(matrix, np)
         matrix = move(matrix, backend)
@@ -176,7 +177,7 @@ class Rows:
         stop = min(stop, n_rows)
         if self._whole is not None and stop - start == n_rows:
             return self._whole
-        with using(self._home):
+        with using(self.home):
             if self.sparse:
                 X = csr.canonical_rows(X, start, stop, self.dtype, self.name)
             else:
@@ -187,7 +188,7 @@ class Rows:
 
     def take(self, indices: np.ndarray) -> Matrix:
         """The rows at the given host indices."""
-        X, home = self._source, self._home
+        X, home = self._source, self.home
         with using(home):
             if self.sparse:
                 X = csr.canonical_rows(X, 0, self.shape[0], self.dtype, self.name)
@@ -245,7 +246,7 @@ class Rows:
             return self.origin.restore(self._join(parts))
 
     def _join(self, parts: Iterator[Array]) -> Array:
-        home = self._home
+        home = self.home
         if home.name == "generic":
             return home.xp.concat([move(part, home) for part in parts], axis=0)
         joined, start = None, 0

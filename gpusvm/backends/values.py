@@ -34,9 +34,7 @@ def check_finite(values: Array, xp: Any, name: str) -> None:
                 return
     for block in _blocks(values, xp):
         if not xp.all(xp.isfinite(block)):
-            found = (
-                "NaN" if xp.any(xp.isnan(block)) else "infinity or a value too large for float64"
-            )
+            found = "NaN" if xp.any(xp.isnan(block)) else "infinity or a value too large"
             raise ValueError(
                 f"Input {name} contains {found}. Every value must be finite: impute or drop the "
                 "rows concerned."

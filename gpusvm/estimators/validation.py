@@ -116,7 +116,7 @@ def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray | None:
     weights = _per_row(sample_weight, n_rows, "sample_weight")
     if weights.ndim != 1:
         raise ValueError(
-            f"Sample weights must be 1D array or scalar, but sample_weight has shape {weights.shape}."
+            f"Sample weights must be 1D array or scalar. sample_weight has shape {weights.shape}."
         )
     weights = host_floats(weights, FLOAT64, "sample_weight")
     check_finite(weights, np, "sample_weight")

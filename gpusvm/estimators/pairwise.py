@@ -1,0 +1,162 @@
+"""Kernel matrices and their products, for arrays of any library."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..backends import is_sparse, require_memory
+from ..backends.arrays import is_foreign
+from ..backends.protocol import KERNEL_NAMES, Array, Kernel, Matrix
+from ..backends.rows import Rows
+from ..training.gamma import resolve_gamma
+from .parameters import DEVICE, GAMMA, Integer, Number, Options, check_parameters
+
+_CONSTRAINTS = {
+    "kernel": [Options(*(name for name in KERNEL_NAMES if name != "precomputed"))],
+    "gamma": GAMMA,
+    "degree": [Integer(0, 2**31 - 1)],
+    "coef0": [Number()],
+    "device": DEVICE,
+}
+
+
+def _operands(owner: str, X: Any, Y: Any, **parameters: Any) -> tuple[Rows, Rows]:
+    check_parameters(owner, parameters, _CONSTRAINTS)
+    kernel = parameters["kernel"]
+    left = Rows(X, parameters["device"], kernel=kernel)
+    if Y is None or Y is X:
+        return left, left
+    right = Rows(Y, name="Y", kernel=kernel, backend=left.backend)
+    if left.shape[1] != right.shape[1]:
+        raise ValueError(
+            f"X has {left.shape[1]} features and Y has {right.shape[1]}. A kernel compares rows "
+            "of the same length."
+        )
+    return left, right
+
+
+def _resolve(Y: Matrix, rows: Rows, name: str, gamma: Any, degree: int, coef0: float) -> Kernel:
+    return Kernel(name, resolve_gamma(gamma, name, Y, rows.backend), int(degree), float(coef0))
+
+
+def kernel_matrix(
+    X: Any,
+    Y: Any = None,
+    *,
+    kernel: str = "rbf",
+    gamma: float | str = "auto",
+    degree: int = 3,
+    coef0: float = 0.0,
+    device: str = "auto",
+) -> Array:
+    """Compute the kernel between every row of X and every row of Y.
+
+    Parameters
+    ----------
+    X : array, sparse matrix or data frame of shape (n, n_features)
+    Y : array, sparse matrix or data frame of shape (m, n_features), optional
+        X by default. It is moved to the device that computes.
+    kernel : {"rbf", "linear", "poly", "sigmoid", "laplacian", "chi2"}, default="rbf"
+        ``exp(-gamma |x - y|^2)``, ``x.y``, ``(gamma x.y + coef0)^degree``,
+        ``tanh(gamma x.y + coef0)``, ``exp(-gamma sum |x - y|)`` and
+        ``exp(-gamma sum (x - y)^2 / (x + y))``. The last takes no negative values.
+    gamma : float or {"auto", "scale", "median"}, default="auto"
+        "auto" is ``1 / n_features``. The other two are derived from Y, as `SVC` derives them from
+        its training rows.
+    degree : int, default=3
+    coef0 : float, default=0.0
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
+        Where to compute; by default, where X lies.
+
+    Returns
+    -------
+    array of shape (n, m)
+        Dense, with X's array type, device and floating dtype.
+
+    See Also
+    --------
+    kernel_matmul : The product of this matrix with another, without storing it.
+
+    Examples
+    --------
+    >>> kernel_matrix([[1.0, 2.0]], [[3.0, 4.0], [0.0, 1.0]], kernel="linear")
+    array([[11.,  2.]])
+    """
+    left, right = _operands(
+        "kernel_matrix", X, Y, kernel=kernel, gamma=gamma, degree=degree, coef0=coef0, device=device
+    )
+    backend, n, m = left.backend, left.shape[0], right.shape[0]
+    require_memory(
+        left.home,
+        n * m * left.dtype.itemsize,
+        f"A kernel matrix of {n:,} x {m:,} {left.dtype} values",
+        "Use kernel_matmul, which never stores it, or pass fewer rows at a time.",
+    )
+    with left.origin.computing(backend):
+        columns = right.whole()
+        resolved = _resolve(columns, left, kernel, gamma, degree, coef0)
+        dtype = getattr(backend.xp, left.dtype.name)
+        if backend is left.home:
+            return left.origin.restore(backend.kernel_block(resolved, left.whole(), columns, dtype))
+        return left.map(lambda rows, _: backend.kernel_block(resolved, rows, columns, dtype), m)
+
+
+def kernel_matmul(
+    X: Any,
+    Y: Any,
+    V: Any,
+    *,
+    kernel: str = "rbf",
+    gamma: float | str = "auto",
+    degree: int = 3,
+    coef0: float = 0.0,
+    device: str = "auto",
+) -> Array:
+    """Compute ``kernel_matrix(X, Y) @ V`` without ever storing the kernel matrix.
+
+    Parameters
+    ----------
+    X : array, sparse matrix or data frame of shape (n, n_features)
+        It is read in chunks, so it may be a memory map larger than memory.
+    Y : array, sparse matrix or data frame of shape (m, n_features), or None for X
+    V : array of shape (m,) or (m, k)
+    kernel, gamma, degree, coef0, device
+        As for `kernel_matrix`.
+
+    Returns
+    -------
+    array of shape (n,) or (n, k)
+        With X's array type, device and floating dtype. The error is at most 1e-9 (float64) or
+        1e-5 (float32) of ``sum |V| * max K``.
+
+    Examples
+    --------
+    >>> kernel_matmul([[1.0, 2.0]], [[3.0, 4.0], [0.0, 1.0]], [1.0, -1.0], kernel="linear")
+    array([9.])
+    """
+    left, right = _operands(
+        "kernel_matmul", X, Y, kernel=kernel, gamma=gamma, degree=degree, coef0=coef0, device=device
+    )
+    backend = left.backend
+    if not (is_sparse(V) or is_foreign(V)):
+        V = np.asanyarray(V)
+    is_vector = V.ndim == 1
+    if V.ndim not in (1, 2) or V.shape[0] != right.shape[0]:
+        raise ValueError(
+            f"V has shape {tuple(V.shape)}, but needs an entry or a row for each of Y's "
+            f"{right.shape[0]} rows."
+        )
+    with left.origin.computing(backend):
+        if is_sparse(V):
+            V = V.toarray()
+        if is_vector:
+            V = V[:, None]
+        weights = Rows(V, name="V", backend=backend).whole()
+        columns = right.whole()
+        resolved = _resolve(columns, left, kernel, gamma, degree, coef0)
+        expansion = backend.expansion(resolved, columns, weights)
+        if is_vector:
+            return left.map(lambda rows, _: expansion(rows)[:, 0], 1)
+        return left.map(lambda rows, _: expansion(rows), weights.shape[1])
