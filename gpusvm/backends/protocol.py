@@ -79,6 +79,8 @@ class DualSource(Protocol):
     # The largest squared row norm that enters a product, after any centring; for a precomputed
     # kernel the largest magnitude on the diagonal. The solver's error estimate starts from it.
     radius2: float
+    # Pair steps that take about as long here as a small Newton solve on the host.
+    patience: int
 
     def product(
         self,
@@ -133,6 +135,9 @@ class Backend(Protocol):
 
     def to_host(self, values: Array) -> Any:
         """A NumPy array or SciPy CSR matrix, which may share memory with `values`."""
+
+    def scatter(self, values: Array, indices: Array, updates: Array) -> Array:
+        """A vector with ``values[indices] = updates``, for increasing indices; in place if it can."""
 
     def free_memory(self) -> int:
         """Bytes that can still be allocated."""

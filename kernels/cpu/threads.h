@@ -33,6 +33,11 @@ inline int max_threads() {
 // One native call without the GIL. Long loops ask `stopped()`; `run_released` raises the cause.
 class Job {
  public:
+  // For short work that must not be left half done.
+  enum Uninterrupted { kUninterrupted };
+  explicit Job(Uninterrupted) : next_check_(Clock::time_point::max()) {}
+  Job() = default;
+
   bool stopped() {
     if (std::this_thread::get_id() == caller_ && Clock::now() > next_check_) {
       nanobind::gil_scoped_acquire gil;

@@ -1,0 +1,124 @@
+"""The kernel primitives on the compiled extension."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from .. import precision
+from ..protocol import Array, Duals, Effort, Kernel, Matrix
+from . import native
+
+# The extension's ways to compute kernel values: Accuracy in kernels/cpu/rows.h.
+SINGLE, DOUBLE, DIRECT = range(3)
+MAX_SPARSE_FEATURES = 2**31 - 1
+
+
+def _matrix(X: Matrix) -> Any:
+    if isinstance(X, np.ndarray):
+        return native.load("kernels").Matrix(X)
+    if X.shape[1] > MAX_SPARSE_FEATURES:
+        raise ValueError(
+            f"X has {X.shape[1]:,} features, and kernels take at most {MAX_SPARSE_FEATURES:,}. "
+            "Drop the empty columns, or hash to fewer."
+        )
+    indices = np.ascontiguousarray(X.indices, np.int32)
+    starts = np.ascontiguousarray(X.indptr, np.int64)
+    return native.load("kernels").Matrix(np.ascontiguousarray(X.data), indices, starts, X.shape[1])
+
+
+@functools.lru_cache(maxsize=256)
+def _safe_norms(kernel: Kernel, depth: int) -> tuple[float, float]:
+    """The row norms up to which float32, and float64 short of direct differences, will do."""
+    single = precision.safe_radius2(kernel, depth, single=True)
+    if kernel.name not in ("laplacian", "chi2"):
+        return single, precision.safe_radius2(kernel, depth, single=False)
+    # Here a norm is a sum of absolute values. Rounding the rows, or correcting that sum for a
+    # sparse row's entries, disturbs the distance in proportion to it.
+    per_norm = max(kernel.gamma, precision.TINY32) * 2
+    single = min(single, precision.ALLOWED32 / precision.EPS32 / per_norm)
+    return single, precision.ALLOWED64 / precision.EPS64 / per_norm / precision.dot_error(depth)
+
+
+class _Packed:
+    def __init__(self, kernel: Kernel, X: Matrix) -> None:
+        self._module = native.load("kernels")
+        self._formula = self._module.Formula(kernel.code, kernel.gamma, kernel.coef0, kernel.degree)
+        self._store = self._module.RowStore(_matrix(X), kernel.code)
+        self._safe = _safe_norms(kernel, self._store.row_cost)
+
+    def _limits(self, dtype: Any) -> tuple[float, float]:
+        return self._safe if dtype == np.float32 else (-1.0, self._safe[1])
+
+
+class Block(_Packed):
+    def __call__(self, Y: Matrix, out: np.ndarray) -> np.ndarray:
+        limits = self._limits(out.dtype)
+        self._module.kernel_block(self._formula, self._store, _matrix(Y), limits, out)
+        return out
+
+
+class CpuExpansion(_Packed):
+    def __init__(self, kernel: Kernel, Y: Matrix, V: Array, segments: np.ndarray | None) -> None:
+        super().__init__(kernel, Y)
+        V = np.ascontiguousarray(V, np.float64)
+        offsets = [0, Y.shape[0]] if segments is None else segments.tolist()
+        self._expansion = self._module.Expansion(self._formula, self._store, V, offsets)
+        self._n_outputs = (len(offsets) - 1) * V.shape[1]
+        if not 1e-12 < max(V.max(initial=0.0), -V.min(initial=0.0)) < 1e12:
+            self._safe = self._limits(np.float64)  # float32 sums could overflow or vanish
+
+    def __call__(self, X: Matrix) -> np.ndarray:
+        out = np.empty((X.shape[0], self._n_outputs), X.dtype)
+        self._expansion.evaluate(_matrix(X), self._limits(X.dtype), out)
+        return out
+
+
+class CpuDualSource(_Packed):
+    patience = 200_000
+
+    def __init__(self, kernel: Kernel, X: Matrix) -> None:
+        super().__init__(kernel, X)
+        self._kernel = kernel
+        self._absolute = kernel.name in ("laplacian", "chi2")
+        self.radius2: float = self._store.radius ** (2 if self._absolute else 1)
+
+    def _accuracy(self, gamma: np.ndarray, precise: bool) -> int:
+        if not precise and not self._absolute:
+            return SINGLE
+        widest = dataclasses.replace(self._kernel, gamma=float(gamma.max()))
+        single, double = _safe_norms(widest, self._store.row_cost)
+        if not precise and self._store.radius <= single:
+            return SINGLE
+        # Coefficients magnify an entry's error, so training leaves the expanded form early.
+        return DOUBLE if self._store.radius <= min(double / 1000, 1e280) else DIRECT
+
+    def product(
+        self,
+        rows: Array,
+        n_rows: np.ndarray,
+        columns: Array,
+        n_columns: np.ndarray,
+        weights: Array,
+        gamma: np.ndarray,
+        precise: bool,
+    ) -> np.ndarray:
+        out = np.zeros(rows.shape)
+        accuracy = self._accuracy(gamma, precise)
+        self._module.product(
+            self._formula, self._store, accuracy, rows, n_rows, columns, n_columns, weights, gamma, out
+        )  # fmt: skip
+        return out
+
+    def advance(self, duals: Duals, effort: Effort) -> np.ndarray:
+        steps = np.zeros(len(duals.sizes), np.int64)
+        self._module.advance(
+            self._formula, self._store, self._accuracy(duals.gamma, effort.precise),
+            duals.rows, duals.lower, duals.upper, duals.coef, duals.gradient,
+            duals.sizes, duals.gamma, duals.per_sign,
+            effort.tol, effort.max_steps, effort.shrinking, min(effort.cache_bytes, 2**62), steps,
+        )  # fmt: skip
+        return steps

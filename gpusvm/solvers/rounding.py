@@ -1,0 +1,66 @@
+"""How far rounding may have carried the gradients of a batch of dual problems."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from ..backends import precision
+from ..backends.protocol import Array, Backend, Kernel, Matrix
+from .duals import DualBatch
+from .kkt import fetch
+from .shrinking import overflow_error
+
+# What the sums within a tile add to an entry's own error, in units of eps.
+_SUMMATION_ERROR = 16.0
+
+
+class Rounding:
+    """Error estimates, one a problem, on the host."""
+
+    def __init__(
+        self, batch: DualBatch, kernel: Kernel, X: Matrix, radius2: float, backend: Backend
+    ) -> None:
+        self._backend, xp = backend, backend.xp
+        depth = max(1, X.nnz // X.shape[0]) if hasattr(X, "nnz") else X.shape[1]
+        scales = {}
+        for gamma in set(batch.gamma.tolist()):
+            own = dataclasses.replace(kernel, gamma=gamma)
+            largest = precision.largest_entry(own, radius2)
+            if not largest < 1e300:
+                raise overflow_error()
+            units = precision.entry_error(own, radius2, depth)
+            in_range = 1e-12 < largest < 1e12 and gamma < 1e12 and radius2 < 1e18
+            scales[gamma] = largest, units if units < 1e12 else 1e12, in_range
+        self._largest, self._units, in_range = np.array([scales[g] for g in batch.gamma.tolist()]).T
+        width, self._linear = fetch(
+            [xp.max(batch.upper - batch.lower, axis=1), xp.max(xp.abs(batch.linear), axis=1)], backend
+        )
+        # Float32 serves while one coefficient's error is small beside the gradients to be levelled.
+        # What error is left then goes when the gradients are recomputed.
+        error = precision.EPS32 * self._units * np.minimum(self._largest, 1e12) * np.minimum(width, 1e12)
+        scale = np.where(self._linear > 0, self._linear, 1.0)
+        self.needs_float64 = (in_range == 0) | (width < 1e-12) | (error > 0.02 * scale)
+        self._eps = np.where(self.needs_float64, precision.EPS64, precision.EPS32)
+        self._sum = self._root = self._root_now = np.zeros(len(width))
+
+    def observe(self, coef: Array) -> None:
+        """Note the coefficients' size. Rounding stays in the gradients after they have shrunk."""
+        xp = self._backend.xp
+        total, squares = fetch([xp.sum(xp.abs(coef), axis=1), xp.vecdot(coef, coef)], self._backend)
+        self._root_now = np.sqrt(squares)
+        self._sum, self._root = np.maximum(self._sum, total), np.maximum(self._root, self._root_now)
+
+    def gradient_error(self, sweeps: np.ndarray) -> np.ndarray:
+        """A generous estimate of the worst gradient's error, after `sweeps` steps a variable.
+
+        Entries' errors mostly cancel, but those of equal rows add up, hence the second term.
+        """
+        independent = (self._units + _SUMMATION_ERROR * np.sqrt(1 + sweeps)) * self._root
+        aligned = 0.1 * self._units * self._sum
+        return self._eps * self._largest * (independent + aligned) + self.floor()
+
+    def floor(self) -> np.ndarray:
+        """The error of a gradient computed afresh in float64, below which no gap can be seen."""
+        return 2 * precision.EPS64 * (self._largest * self._root_now + 2 * self._linear)

@@ -1,0 +1,141 @@
+"""Solves a batch of dual problems, and checks the result before calling it converged."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..backends.protocol import Array, Backend, Duals, Kernel, Matrix
+from .duals import DualBatch, DualSolutions, SmoSettings
+from .kkt import Subset, Violation, fetch, only, used
+from .rounding import Rounding
+from .shrinking import Descent, add_products, overflow_error, products
+
+
+def solve_duals(
+    batch: DualBatch, kernel: Kernel, X: Matrix, backend: Backend, settings: SmoSettings
+) -> DualSolutions:
+    """Minimise ``c'Kc/2 + linear'c`` over a box, with the sums fixed, for every problem at once.
+
+    Each round optimises each problem's worst violators and freezes the rest (Joachims, 1999).
+    A problem counts as converged only when its KKT gap is at most twice `tol` with the rounding
+    of the gradient allowed for. One that SMO is slow on gets Newton steps, and one that neither
+    helps is given up.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        return _Solver(batch, kernel, X, backend, settings).solve()
+
+
+class _Solver:
+    """The state of one solve. Masks and counts are host arrays with an entry for each problem."""
+
+    def __init__(
+        self, batch: DualBatch, kernel: Kernel, X: Matrix, backend: Backend, settings: SmoSettings
+    ) -> None:
+        self.batch, self.backend, self.settings = batch, backend, settings
+        self.source = backend.dual_source(kernel, X)
+        self.rounding = Rounding(batch, kernel, X, self.source.radius2, backend)
+        self.precise = self.rounding.needs_float64.copy()
+        xp, count = backend.xp, len(batch.sizes)
+        self.tol = self.target = np.full(count, settings.tol, np.float64)
+        self.n_iter, self.checks, self.idle = np.zeros((3, count), np.int64)
+        self.best = np.full((2, count), np.inf)  # objective and gap
+
+        coef = xp.zeros_like(batch.linear) if batch.start is None else xp.asarray(batch.start, copy=True)
+        self.duals = Duals(
+            batch.rows, batch.lower, batch.upper, coef, xp.asarray(batch.linear, copy=True),
+            batch.sizes, batch.gamma, batch.per_sign,
+        )  # fmt: skip
+        if batch.start is not None:
+            self.rounding.observe(coef)
+            for precise, among in self.by_precision(np.ones(count, bool)):
+                add_products(self.source, backend, self.duals, self.variables(among), coef, precise)
+
+    def solve(self) -> DualSolutions:
+        sizes, max_iter = self.batch.sizes, self.settings.max_iter
+        patience = self.source.patience
+        limit = np.maximum(200 * sizes, 50 * patience) if max_iter < 0 else min(max_iter, 2**61)
+        allowance = np.maximum(30 * sizes, patience)
+        running, converged = np.ones(len(sizes), bool), np.zeros(len(sizes), bool)
+        while True:
+            for precise, among in self.by_precision(running):
+                budget = among * np.minimum(allowance, limit - self.n_iter)
+                descent = Descent(self.source, self.backend, self.settings, precise)
+                steps, found = descent.run(self.duals, self.target, budget)
+                self.n_iter += steps
+            self.rounding.observe(self.duals.coef)
+            floor = self.rounding.floor()
+            self.target = np.maximum(self.tol, floor)
+            reached = running & (found.gap <= self.target)
+            found = self.verify(found, reached)
+            converged |= reached & (found.gap <= np.minimum(1.5 * self.tol, 2 * self.tol - floor))
+            finished = reached & (found.gap <= 1.5 * self.target)
+            running &= ~finished & (self.n_iter < limit) & (self.checks < 8)
+            if running.any() and (slow := running & ~reached).any():
+                running &= ~self.stalled(slow, found)
+                self.take_newton_steps(slow & running)
+                allowance = np.where(slow, np.minimum(2 * allowance, limit), allowance)
+            if not running.any():
+                return self.solutions(found, converged)
+
+    def by_precision(self, among: np.ndarray) -> Iterator[tuple[bool, np.ndarray]]:
+        for precise in (False, True):
+            if (chosen := among & (self.precise == precise)).any():
+                yield precise, chosen
+
+    def variables(self, among: np.ndarray) -> Array:
+        return only(among, used(self.duals, self.backend), self.backend)
+
+    def verify(self, found: Violation, reached: np.ndarray) -> Violation:
+        """Recompute in float64 each gradient whose rounding could hide a gap of twice `tol`."""
+        error = self.rounding.gradient_error(self.n_iter / self.batch.sizes)
+        doubted = reached & (2 * error > self.tol)
+        if not doubted.any():
+            return found
+        self.recompute(found.unsettled(self.backend, 4 * error, doubted))
+        self.checks += doubted
+        self.precise |= self.checks > 2
+        return Violation.of(self.duals, self.backend)
+
+    def recompute(self, chosen: Array) -> None:
+        duals, rows = self.duals, Subset(chosen, self.backend)
+        if len(rows.problems):
+            exact = products(self.source, self.backend, duals, rows, duals.coef, True)
+            duals.gradient = rows.put(duals.gradient, exact + rows.take(self.batch.linear))
+
+    def objective(self) -> np.ndarray:
+        duals = self.duals
+        twice = self.backend.xp.vecdot(duals.coef, duals.gradient + self.batch.linear)
+        return fetch([twice], self.backend)[0] / 2
+
+    def stalled(self, slow: np.ndarray, found: Violation) -> np.ndarray:
+        """Which problems have lowered neither their objective nor their gap in three tries."""
+        now = np.stack([self.objective(), found.gap])
+        better = (now + np.abs(now) * [[1e-9], [0.1]] < self.best).any(axis=0)
+        self.best = np.where(slow, np.minimum(self.best, now), self.best)
+        self.idle = np.where(slow & better, 0, self.idle + slow)
+        self.precise |= self.idle > 0
+        return self.idle >= 3
+
+    def take_newton_steps(self, slow: np.ndarray) -> None:
+        if not slow.any():
+            return
+        from .newton import improve
+
+        self.recompute(self.variables(slow))
+        effort = self.n_iter / self.source.patience
+        for problem in np.flatnonzero(slow).tolist():
+            tol = float(self.target[problem])
+            self.precise[problem] |= improve(
+                self.duals, problem, self.source, self.backend, tol, float(effort[problem])
+            )
+
+    def solutions(self, found: Violation, converged: np.ndarray) -> DualSolutions:
+        levels = found.multipliers(self.backend)
+        first, last = levels[0], np.where(self.batch.per_sign, levels[-1], levels[0])
+        intercept, margin, objective = -(first + last) / 2, (first - last) / 2, self.objective()
+        if not np.isfinite(intercept).all():
+            raise overflow_error()
+        gap = np.maximum(found.gap, 0)
+        return DualSolutions(self.duals.coef, intercept, margin, objective, gap, self.n_iter, converged)

@@ -1,0 +1,143 @@
+// A panel: a few vectors' worth of rows, transposed so that each row has a SIMD lane.
+#pragma once
+
+#include "rows.h"
+
+namespace gpusvm {
+
+constexpr int kVectors = 3;
+template <typename T>
+constexpr int kWidth = kVectors* kLanes<T>;
+
+// Lanes beyond `ids.count` hold zeros. Against sparse rows only the features in use are stored:
+// `slots` gives a feature's line in `values`, and line 0, all zeros, stands for the rest.
+template <typename T>
+struct Panel {
+  const T* values;  // [line][kWidth]
+  const T* norms;
+  const std::int32_t* slots;
+  Index n_lines;
+  RowList ids;
+};
+
+// Packs rows of `matrix` in the form that `rows` has, into `n_features + 1` lines: norms last.
+template <typename T>
+void pack_dense(const Rows<T>& rows, const Matrix& matrix, RowList ids, T* out, T* scratch) {
+  constexpr int W = kWidth<T>, L = kLanes<T>;
+  const Index d = rows.n_features;
+  const bool own = &matrix == rows.matrix;
+  for (int first = 0; first < W; first += L) {
+    const T* from[L];
+    for (int lane = 0; lane < L; ++lane) {
+      T* spare = scratch + lane * d;
+      T& norm = out[d * W + first + lane];
+      from[lane] = spare;
+      if (first + lane >= ids.count) {
+        std::fill_n(spare, d, T(0)), norm = 0;
+      } else if (const Index row = ids[first + lane]; own) {
+        from[lane] = rows.values + row * d, norm = rows.norms[row];
+      } else {
+        matrix.centred(row, rows.centre, spare), norm = T(norm_of(spare, d, rows.kind));
+      }
+    }
+    for (Index f = 0; f < d; ++f) {
+      for (int lane = 0; lane < L; ++lane) out[f * W + first + lane] = from[lane][f];
+    }
+  }
+}
+
+// One thread's room for packing a panel that is used at once.
+template <typename T>
+class PanelPacker {
+ public:
+  Panel<T> pack(const Rows<T>& rows, const Matrix& matrix, RowList ids) {
+    constexpr int W = kWidth<T>;
+    const Index d = rows.n_features;
+    if (rows.kind == kPrecomputed) return {nullptr, nullptr, nullptr, 0, ids};
+    if (!rows.sparse) {
+      pack_dense(rows, matrix, ids, values_.reserve((d + 1) * W), scratch(d));
+      return {values_.data(), values_.data() + d * W, nullptr, d, ids};
+    }
+    if (!slots_.data()) slots_ = Buffer<std::int32_t>::zeros(d);
+    for (const Entry& entry : entries_) values_[entry.at] = 0, slots_[entry.feature] = 0;
+    entries_.clear();
+    std::int32_t n_lines = 1;
+    for (int lane = 0; lane < W; ++lane) {
+      double norm = 0;
+      const auto add = [&](Index f, double exact) {
+        const T value = T(exact);
+        if (!slots_[f]) slots_[f] = n_lines++;
+        entries_.push_back({Index(slots_[f]) * W + lane, std::int32_t(f), value});
+        norm += absolute_norm(rows.kind) ? std::abs(value) : double(value) * value;
+      };
+      if (lane < ids.count && &matrix == rows.matrix) {
+        const Index row = ids[lane];
+        for (Index k = rows.starts[row]; k < rows.starts[row + 1]; ++k) {
+          add(rows.indices[k], rows.values[k]);
+        }
+      } else if (lane < ids.count) {
+        matrix.nonzeros(ids[lane], add);
+      }
+      norms_[lane] = T(norm);
+    }
+    if (n_lines > zeroed_lines_) {
+      zeroed_lines_ = n_lines + n_lines / 2;
+      std::fill_n(values_.reserve(zeroed_lines_ * W), zeroed_lines_ * W, T(0));
+    }
+    for (const Entry& entry : entries_) values_[entry.at] = entry.value;
+    return {values_.data(), norms_, slots_.data(), n_lines, ids};
+  }
+
+  T* scratch(Index n_features) { return scratch_.reserve(kLanes<T> * n_features); }
+
+ private:
+  struct Entry {
+    Index at;
+    std::int32_t feature;
+    T value;
+  };
+  Buffer<T> values_, scratch_;
+  Buffer<std::int32_t> slots_;
+  std::vector<Entry> entries_;
+  Index zeroed_lines_ = 0;
+  T norms_[kWidth<T>];
+};
+
+// Panels over a list of stored rows that is used many times. Dense ones are packed once; sparse
+// ones, which would fill in, each time they are asked for.
+template <typename T>
+class PanelSet {
+ public:
+  void assign(const Rows<T>& rows, RowList ids, Job& job, int threads) {
+    rows_ = &rows, ids_ = ids;
+    if (!kept()) return;
+    const Index d = rows.n_features;
+    values_.reserve(size() * (d + 1) * kWidth<T>);
+    if (ids.count * d < 100'000) threads = 1;
+    scratch_.reserve(threads * kLanes<T> * d);
+    job.parallel_for(ceil_div(size(), 16), threads, [&](Index task, int thread) {
+      for (Index p = task * 16; p < std::min(size(), task * 16 + 16); ++p) {
+        pack_dense(rows, *rows.matrix, part(p), at(p), &scratch_[thread * kLanes<T> * d]);
+      }
+    });
+  }
+
+  Index size() const { return ceil_div(ids_.count, kWidth<T>); }
+
+  Panel<T> get(Index p, PanelPacker<T>& packer) const {
+    if (!kept()) return packer.pack(*rows_, *rows_->matrix, part(p));
+    const Index d = rows_->n_features;
+    return {at(p), at(p) + d * kWidth<T>, nullptr, d, part(p)};
+  }
+
+ private:
+  bool kept() const { return !rows_->sparse && rows_->kind != kPrecomputed; }
+  RowList part(Index p) const { return ids_.part(p * kWidth<T>, kWidth<T>); }
+  T* at(Index p) const { return values_.data() + p * (rows_->n_features + 1) * kWidth<T>; }
+
+  const Rows<T>* rows_ = nullptr;
+  RowList ids_{};
+  Buffer<T> values_, scratch_;
+};
+
+}  // namespace gpusvm

@@ -1,0 +1,130 @@
+// Vector types, the elementary functions the formulas need, and aligned storage.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <limits>
+#include <memory>
+#include <new>
+#include <xsimd/xsimd.hpp>
+
+#include "common/formulas.h"
+#include "threads.h"
+
+namespace gpusvm {
+
+template <typename T>
+using Vec = xsimd::batch<T>;
+template <typename T>
+constexpr int kLanes = int(Vec<T>::size);
+template <typename T>
+constexpr T kInfinity = std::numeric_limits<T>::infinity();
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+template <typename T>
+GPUSVM_INLINE Vec<T> load(const T* from) {
+  return Vec<T>::load_unaligned(from);
+}
+
+struct VectorMath {
+  // 2^f on [-1/2, 1/2], exactly 1 at 0. Minimax fits, with relative errors of 1e-7 and 3e-16.
+  static GPUSVM_INLINE Vec<float> near_zero(Vec<float> f) {
+    Vec<float> sum(0.00132646474f);
+#pragma GCC unroll 5
+    for (float c : {0.00967151793f, 0.0555073401f, 0.24022242f, 0.693146977f, 1.0f}) sum = xsimd::fma(sum, f, Vec<float>(c));
+    return sum;
+  }
+  static GPUSVM_INLINE Vec<double> near_zero(Vec<double> f) {
+    Vec<double> sum(7.038238920039058e-09);
+#pragma GCC unroll 10
+    for (double c : {1.0208327449078969e-07, 1.3215653240615592e-06, 1.5252659401126852e-05, 0.00015403529994966538, 0.0013333558225854384, 0.009618129107982574, 0.0555041086644814, 0.24022650695909104, 0.6931471805599492, 1.0}) sum = xsimd::fma(sum, f, Vec<double>(c));
+    return sum;
+  }
+
+  // For x <= 0. Results that would soon be subnormal, which many processors handle slowly, are 0.
+  template <typename T>
+  static GPUSVM_INLINE Vec<T> exp2(Vec<T> x) {
+    const auto visible = x > Vec<T>(sizeof(T) == 4 ? -110 : -960);
+#ifdef __AVX512DQ__
+    if constexpr (sizeof(T) == 4) {
+      const Vec<T> fraction = _mm512_reduce_ps(x, 0);
+      return _mm512_maskz_scalef_ps(visible, near_zero(fraction), x - fraction);
+    } else {
+      const Vec<T> fraction = _mm512_reduce_pd(x, 0);
+      return _mm512_maskz_scalef_pd(visible, near_zero(fraction), x - fraction);
+    }
+#else
+    // Adding 1.5 * 2^mantissa leaves the nearest integer in the low bits.
+    using Bits = xsimd::as_integer_t<T>;
+    constexpr int kMantissa = std::numeric_limits<T>::digits - 1;
+    const Vec<T> magic(T(3) * T(Bits(1) << (kMantissa - 1))), shifted = x + magic;
+    const auto bits = xsimd::bitwise_cast<Bits>(near_zero(x - (shifted - magic))) +
+                      (xsimd::bitwise_cast<Bits>(shifted) << kMantissa);
+    return xsimd::select(visible, xsimd::bitwise_cast<T>(bits), Vec<T>(0));
+#endif
+  }
+
+  template <typename V>
+  static GPUSVM_INLINE V tanh(V x) {
+    return xsimd::tanh(x);
+  }
+  template <typename V>
+  static GPUSVM_INLINE V abs(V x) {
+    return xsimd::abs(x);
+  }
+  template <typename V>
+  static GPUSVM_INLINE V max(V x, V y) {
+    return xsimd::max(x, y);
+  }
+  template <typename V>
+  static GPUSVM_INLINE V min(V x, V y) {
+    return xsimd::min(x, y);
+  }
+};
+
+// Uninitialised storage on a cache-line boundary. Pages cost nothing until they are touched.
+template <typename T>
+class Buffer {
+ public:
+  Buffer() = default;
+  explicit Buffer(Index count) { reserve(count); }
+
+  // Growing discards the contents.
+  T* reserve(Index count) {
+    if (count <= capacity_) return data();
+    constexpr Index kHugePage = 2 << 20;
+    const Index bytes = count * Index(sizeof(T)), alignment = bytes >= 2 * kHugePage ? kHugePage : 64;
+    values_.reset(), capacity_ = 0;
+    values_.reset(static_cast<T*>(std::aligned_alloc(alignment, round_up(bytes, alignment))));
+    if (!values_) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+    if (alignment == kHugePage) madvise(data(), round_up(bytes, alignment), MADV_HUGEPAGE);
+#endif
+    capacity_ = count;
+    return data();
+  }
+
+  // Zeros, from pages that the system clears on first use.
+  static Buffer zeros(Index count) {
+    Buffer buffer;
+    buffer.values_.reset(static_cast<T*>(std::calloc(count + 1, sizeof(T))));
+    if (!buffer.values_) throw std::bad_alloc();
+    buffer.capacity_ = count;
+    return buffer;
+  }
+
+  T* data() const { return values_.get(); }
+  T& operator[](Index i) const { return data()[i]; }
+
+ private:
+  struct Free {
+    void operator()(T* values) const { std::free(values); }
+  };
+  std::unique_ptr<T, Free> values_;
+  Index capacity_ = 0;
+};
+
+}  // namespace gpusvm

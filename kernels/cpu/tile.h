@@ -1,0 +1,214 @@
+// A tile of kernel values between a panel and a few stored rows, and its weighted sums.
+//
+// The stages meet in a buffer that stays in the first-level cache. Loads and stores run beside the
+// arithmetic, so this costs little more than one fused loop, and each stage is compiled once.
+// An entry's bits do not depend on its place in the tile.
+#pragma once
+
+#include <array>
+
+#include "panel.h"
+
+namespace gpusvm {
+
+constexpr int kTileRows = 64;
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kRegisterRows = 8;  // of 32 vector registers, 24 hold sums
+#else
+constexpr int kRegisterRows = 4;
+#endif
+
+template <typename T>
+struct alignas(64) Tile {
+  T values[kTileRows][kWidth<T>];
+};
+
+// One feature's share of a product or, for a distance kernel `kind`, of a distance.
+template <int kind, typename V>
+GPUSVM_INLINE V add_term(V sum, V lanes, V value) {
+  if constexpr (kind == kLinear) {
+    return xsimd::fma(lanes, value, sum);
+  } else {
+    return sum + distance_term<kind, VectorMath>(lanes, value);
+  }
+}
+
+// out[r] = sum over k of term(lines[k], rows[r][k]), for R rows at once, in registers.
+template <int kind, int R, typename T>
+GPUSVM_INLINE void dense_block(const T* lines, Index depth, const T* const* rows, T* out) {
+  Vec<T> sums[R][kVectors];
+  const T* from[R];
+#pragma GCC unroll 8
+  for (int r = 0; r < R; ++r) {
+    from[r] = rows[r];
+#pragma GCC unroll 3
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = Vec<T>(0);
+  }
+  for (Index k = 0; k < depth; ++k, lines += kWidth<T>) {
+    Vec<T> lanes[kVectors];
+#pragma GCC unroll 3
+    for (int v = 0; v < kVectors; ++v) lanes[v] = load(lines + v * kLanes<T>);
+#pragma GCC unroll 8
+    for (int r = 0; r < R; ++r) {
+      const Vec<T> value(from[r][k]);
+#pragma GCC unroll 3
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = add_term<kind>(sums[r][v], lanes[v], value);
+    }
+  }
+#pragma GCC unroll 8
+  for (int r = 0; r < R; ++r) {
+#pragma GCC unroll 3
+    for (int v = 0; v < kVectors; ++v) sums[r][v].store_unaligned(out + (r * kVectors + v) * kLanes<T>);
+  }
+}
+
+template <int kind, typename T>
+void dense_sums(const T* lines, Index depth, const T* const* rows, int count, T* out) {
+  constexpr int R = kind == kLinear ? kRegisterRows : kRegisterRows / 2, W = kWidth<T>;
+  int r = 0;
+  for (; r + R <= count; r += R) dense_block<kind, R>(lines, depth, rows + r, out + r * W);
+  for (; r + 3 <= count; r += 3) dense_block<kind, 3>(lines, depth, rows + r, out + r * W);
+  for (; r < count; ++r) dense_block<kind, 1>(lines, depth, rows + r, out + r * W);
+}
+
+// out = sum over k of values[k] * line(k), or for a distance kernel the lanes' distance from that
+// sparse row, less their norms. Two sets of sums hide the latency of the additions.
+template <int kind, typename T, typename Line>
+GPUSVM_INLINE void sparse_sum(const T* values, Index count, Line&& line, T* out) {
+  Vec<T> even[kVectors], odd[kVectors];
+  const auto add = [&](Vec<T>* sums, Index k) __attribute__((always_inline)) {
+    const T* from = line(k);
+#pragma GCC unroll 3
+    for (int v = 0; v < kVectors; ++v) {
+      const Vec<T> lanes = load(from + v * kLanes<T>);
+      sums[v] = add_term<kind>(sums[v], lanes, Vec<T>(values[k]));
+      if constexpr (kind != kLinear) sums[v] -= xsimd::abs(lanes);
+    }
+  };
+#pragma GCC unroll 3
+  for (int v = 0; v < kVectors; ++v) even[v] = odd[v] = Vec<T>(0);
+  Index k = 0;
+  for (; k + 2 <= count; k += 2) add(even, k), add(odd, k + 1);
+  if (k < count) add(even, k);
+#pragma GCC unroll 3
+  for (int v = 0; v < kVectors; ++v) (even[v] + odd[v]).store_unaligned(out + v * kLanes<T>);
+}
+
+template <int kind, typename T>
+void sparse_sums(const Panel<T>& panel, const Rows<T>& rows, RowList ids, T* out) {
+  const T* lines = panel.values;
+  const std::int32_t* slots = panel.slots;
+  for (Index r = 0; r < ids.count; ++r, out += kWidth<T>) {
+    const Index first = rows.starts[ids[r]], count = rows.starts[ids[r] + 1] - first;
+    const std::int32_t* features = rows.indices + first;
+    const auto line = [&](Index k) { return lines + Index(slots[features[k]]) * kWidth<T>; };
+    sparse_sum<kind>(rows.values + first, count, line, out);
+    if constexpr (kind != kLinear) {
+      for (int lane = 0; lane < kWidth<T>; ++lane) {
+        out[lane] = std::max(out[lane] + panel.norms[lane], T(0));
+      }
+    }
+  }
+}
+
+// Distances by direct differences. A sparse row is first spread over the panel's lines.
+template <int kind, typename T>
+void direct_distances(const Panel<T>& panel, const Rows<T>& rows, RowList ids,
+                      const T* const* dense, T* out) {
+  if (!rows.sparse) return dense_sums<kind>(panel.values, panel.n_lines, dense, ids.count, out);
+  std::vector<T> spread;
+  for (Index r = 0; r < ids.count; ++r, out += kWidth<T>) {
+    spread.assign(panel.n_lines, 0);
+    double outside = 0;
+    for (Index k = rows.starts[ids[r]]; k < rows.starts[ids[r] + 1]; ++k) {
+      const std::int32_t slot = panel.slots[rows.indices[k]];
+      slot ? spread[slot] = rows.values[k] : outside += norm_of(rows.values + k, 1, kind);
+    }
+    const T* row = spread.data();
+    dense_sums<kind>(panel.values, panel.n_lines, &row, 1, out);
+    for (int lane = 0; lane < kWidth<T>; ++lane) out[lane] += T(outside);
+  }
+}
+
+template <typename T, typename Map>
+GPUSVM_INLINE void map_tile(T* values, Index count, Map&& map) {
+  for (Index r = 0; r < count; ++r) {
+#pragma GCC unroll 3
+    for (int v = 0; v < kVectors; ++v, values += kLanes<T>) {
+      map(load(values), r, v).store_unaligned(values);
+    }
+  }
+}
+
+// out[r][lane] = K(stored row ids[r], the panel's row `lane`), for at most kTileRows rows.
+template <typename T>
+void kernel_tile(const Formula& formula, const Panel<T>& panel, const Rows<T>& rows, RowList ids,
+                 T* out) {
+  using V = Vec<T>;
+  const int kind = formula.kind;
+  if (kind == kPrecomputed) {
+    return rows.matrix->typed([&](auto* entries) {
+      for (Index r = 0; r < ids.count; ++r, out += kWidth<T>) {
+        const auto* row = entries + ids[r] * rows.n_features;
+        for (int lane = 0; lane < panel.ids.count; ++lane) out[lane] = T(row[panel.ids[lane]]);
+        std::fill(out + panel.ids.count, out + kWidth<T>, T(0));
+      }
+    });
+  }
+
+  const T* dense[kTileRows];
+  if (!rows.sparse) {
+    for (Index r = 0; r < ids.count; ++r) dense[r] = rows.values + ids[r] * rows.n_features;
+  }
+  if (rows.direct) {
+    (kind == kRbf    ? direct_distances<kRbf, T>
+     : kind == kChi2 ? direct_distances<kChi2, T>
+                     : direct_distances<kLaplacian, T>)(panel, rows, ids, dense, out);
+  } else if (rows.sparse) {
+    (kind == kLaplacian ? sparse_sums<kLaplacian, T>
+     : kind == kChi2    ? sparse_sums<kChi2, T>
+                        : sparse_sums<kLinear, T>)(panel, rows, ids, out);
+  } else {
+    dense_sums<kLinear>(panel.values, panel.n_lines, dense, ids.count, out);
+  }
+
+  const V gamma(T(formula.gamma)), coef0(T(formula.coef0)), scale(T(-formula.gamma * kLog2e));
+  if (rows.direct || absolute_norm(kind)) {
+    // A distance may have overflowed, and zero times infinity would lose the value 1.
+    const V largest(std::numeric_limits<T>::max());
+    map_tile(out, ids.count, [&](V distance, Index, int) {
+      return decay<VectorMath>(xsimd::min(distance, largest), scale);
+    });
+  } else if (kind == kRbf) {
+    V offsets[kVectors];
+    for (int v = 0; v < kVectors; ++v) offsets[v] = load(panel.norms + v * kLanes<T>) * scale;
+    T row_offsets[kTileRows];
+    const T factor = scale.get(0);
+    for (Index r = 0; r < ids.count; ++r) row_offsets[r] = rows.norms[ids[r]] * factor;
+    const V twice_scale = T(-2) * scale;
+    map_tile(out, ids.count, [&](V dot, Index r, int v) __attribute__((always_inline)) {
+      return expanded_rbf<VectorMath>(dot, twice_scale, offsets[v] + row_offsets[r]);
+    });
+  } else if (kind == kPoly) {
+    const int degree = formula.degree;
+    map_tile(out, ids.count, [&](V dot, Index, int) { return polynomial(dot, gamma, coef0, degree); });
+  } else if (kind == kSigmoid) {
+    map_tile(out, ids.count, [&](V dot, Index, int) { return sigmoid<VectorMath>(dot, gamma, coef0); });
+  }
+}
+
+// Sums within a tile are taken in T; tiles add up in double.
+template <typename T>
+GPUSVM_INLINE void add_lanes(const T* __restrict sums, Index count, double* __restrict totals) {
+  for (Index i = 0; i < count; ++i) totals[i] += sums[i];
+}
+
+// totals[lane] += sum over r of weights[r] * line(r)[lane].
+template <typename T, typename Line>
+GPUSVM_INLINE void add_weighted(const T* weights, Index count, Line&& line, double* totals) {
+  alignas(64) T sums[kWidth<T>];
+  sparse_sum<kLinear>(weights, count, line, sums);
+  add_lanes(sums, kWidth<T>, totals);
+}
+
+}  // namespace gpusvm
