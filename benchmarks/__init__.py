@@ -1,0 +1,1 @@
+"""Times gpusvm beside its peers. See docs/benchmarks.md."""

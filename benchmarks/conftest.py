@@ -1,0 +1,117 @@
+"""Options, the `measure` fixture and the closing table."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from .harness import OURS, Case, Settings, Unavailable
+from .harness.report import LEGEND, report
+from .harness.session import Limits, Session
+from .harness.worker import JobFailed
+
+SESSION = pytest.StashKey[Session]()
+LIMITS = {
+    "cap": (120.0, "stop any one call after this many seconds"),
+    "behind": (1.5, "stop a peer at this multiple of the fastest peer's time"),
+    "lead": (math.inf, "stop a peer at this multiple of gpusvm's time"),
+    "repeat_for": (1.0, "repeat each call for about this many seconds"),
+    "budget": (math.inf, "skip whatever is left after this many seconds"),
+}
+
+
+def pytest_addoption(parser):
+    add = parser.getgroup("gpusvm benchmarks").addoption
+    add("--data", type=Path, help="a folder of LIBSVM-format files (write --data=FOLDER)")
+    add("--sets", help="more data sets for SVC, by name, separated by commas")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="which cases to run")
+    add("--dtype", choices=["float32", "float64"], help="default: float64 on cpu, else float32")
+    add("--peers", help="only these peers, separated by commas; 'none' for gpusvm alone")
+    add("--small", action="store_true", help="try the cases at tiny sizes, timing nothing")
+    add("--report", type=Path, help="also write the table to this file")
+    for name, (default, text) in LIMITS.items():
+        add(f"--{name.replace('_', '-')}", type=float, default=default, help=text)
+
+
+def pytest_configure(config):
+    option = config.option
+    if option.data and not option.data.is_dir():
+        raise pytest.UsageError(f"--data={option.data} is not a folder")
+    if option.device == "cuda":
+        import cupy
+
+        if "cudasim" in cupy.__version__ and not option.small:
+            raise pytest.UsageError("a simulated device's times mean nothing: pass --small")
+    settings = Settings(
+        device=option.device,
+        dtype=option.dtype or {"cpu": "float64", "cuda": "float32"}[option.device],
+        data=option.data and option.data.resolve(),
+        sets=tuple(option.sets.split(",")) if option.sets else (),
+        scratch=Path(tempfile.mkdtemp(prefix="gpusvm-benchmarks-")),
+        small=option.small,
+    )
+    session = Session(settings, Limits(**{name: getattr(option, name) for name in LIMITS}))
+    config.stash[SESSION] = session
+    config.add_cleanup(lambda: shutil.rmtree(settings.scratch))
+    config.add_cleanup(session.close)
+
+
+def pytest_generate_tests(metafunc):
+    entries = [
+        pytest.param(case, contender, id=f"{case.key}-{contender}")
+        for case in metafunc.function.cases(metafunc.config.stash[SESSION].settings)
+        for contender in case.contenders
+    ]
+    metafunc.parametrize(("case", "contender"), entries)
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if isinstance(item.callspec.params["case"], Case)]
+    entries = [item.callspec.params for item in items]
+    known = {"none"}.union(*(entry["case"].peers for entry in entries))
+    chosen = set(config.option.peers.split(",")) if config.option.peers else known
+    if chosen - known:
+        raise pytest.UsageError(f"--peers has {sorted(chosen - known)}; use {sorted(known)}")
+    items[:] = [
+        item
+        for item, entry in zip(items, entries, strict=True)
+        if entry["case"].device == config.option.device
+        and (entry["contender"] in chosen or entry["contender"] not in entry["case"].peers)
+    ]
+    for item in items:
+        item.add_marker(pytest.mark.benchmark(timer=config.stash[SESSION].clock))
+
+
+@pytest.fixture
+def measure(request, benchmark):
+    def measure(case, contender):
+        try:
+            outcome = request.config.stash[SESSION].measure(case, contender, benchmark)
+        except Unavailable as error:
+            pytest.skip(str(error))
+        except JobFailed as error:
+            if contender in case.peers:
+                pytest.skip(f"{contender} failed: {error}")
+            pytest.fail(str(error), pytrace=False)
+        benchmark.extra_info.update(outcome.figures, work=outcome.work)
+
+    return measure
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    session = config.stash[SESSION]
+    if not session.outcomes:
+        return
+    from gpusvm.versions import describe_versions
+
+    settings = session.settings
+    mode = "tiny sizes, nothing timed" if settings.small else LEGEND
+    lines = [describe_versions(), f"\n{OURS} on {settings.device}, {settings.dtype}; {mode}"]
+    text = "\n".join([*lines, *report(session.outcomes.values())]) + "\n"
+    terminalreporter.write(text)
+    if config.option.report:
+        config.option.report.write_text(text, encoding="utf-8")

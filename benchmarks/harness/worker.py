@@ -1,0 +1,118 @@
+"""Runs one contender's jobs in a process of its own.
+
+Native solvers cannot be interrupted, so a time cap needs a process to kill. It also keeps each
+library's patches, thread pools and device memory away from the others.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import time
+import traceback
+import warnings
+from multiprocessing.connection import Connection
+from typing import Any
+
+from .cases import OURS, Case, Settings, Unavailable
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["pytest", "sklearn.svm", "sklearn.datasets"])
+
+
+class JobFailed(Exception):
+    """The job raised an exception, or its process died."""
+
+
+class Worker:
+    """The parent's handle on a contender's process, which starts when first needed."""
+
+    def __init__(self) -> None:
+        self._process: Any = None
+
+    def call(self, seconds: float, method: str, *args: Any) -> Any:
+        """Call a method of `_Host`; past `seconds`, kill it and raise `TimeoutError`."""
+        if self._process is None:
+            self._pipe, far_end = _CONTEXT.Pipe()
+            self._process = _CONTEXT.Process(target=_serve, args=(far_end,))
+            self._process.start()
+            far_end.close()
+        try:
+            self._pipe.send((method, args))
+            if not self._pipe.poll(seconds):
+                self.stop()
+                raise TimeoutError
+            reply = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            self.stop()
+            raise JobFailed("its process died") from None
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def stop(self) -> None:
+        if self._process is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.kill()
+            self._process.join()
+            self._process = None
+
+
+class _Host:
+    """The job in hand, inside the worker."""
+
+    def setup(self, case: Case, contender: str, settings: Settings) -> float | None:
+        warnings.simplefilter("default" if contender == OURS else "ignore")
+        self.wait = lambda: None
+        if settings.device == "cuda":
+            self.wait = settings.xp.cuda.runtime.deviceSynchronize
+        self.job = case.setup(contender, settings, *case.args)
+        self.wait()
+        return self.job.work
+
+    def run(self, calls: int) -> float:
+        """The mean seconds of so many calls."""
+        start = time.perf_counter()
+        for _ in range(calls):
+            self.result = None
+            self.result = self.job.run()
+            self.wait()
+        return self.result if self.job.self_timed else (time.perf_counter() - start) / calls
+
+    def warm_up(self) -> None:
+        (self.job.warm_up or self.job.run)()
+        self.wait()
+
+    def check(self) -> dict[str, Any]:
+        return dict(self.job.check(self.result))
+
+    def release(self) -> None:
+        self.__dict__.clear()
+        gc.collect()
+        if cupy := sys.modules.get("cupy"):
+            cupy.get_default_memory_pool().free_all_blocks()
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()
+
+
+def _serve(pipe: Connection) -> None:
+    os.setpgid(0, 0)  # so that stopping the worker stops any program that a job started
+    host = _Host()
+    with contextlib.suppress(EOFError):
+        while True:
+            method, args = pipe.recv()
+            try:
+                reply = getattr(host, method)(*args)
+            except Unavailable as error:
+                reply = error
+            except ModuleNotFoundError as error:
+                ours = str(error.name).startswith(OURS)
+                reply = JobFailed(str(error)) if ours else Unavailable(f"no {error.name} installed")
+            except Exception:
+                reply = JobFailed(traceback.format_exc())
+            pipe.send(reply)
