@@ -46,6 +46,8 @@ function(simd_modules name)
 endfunction()
 
 native_module(processor kernels/cpu/processor.cpp)
+native_module(rows kernels/text/rows.cpp)
 simd_modules(kernels kernels/cpu/kernels.cpp)
+simd_modules(linear kernels/cpu/linear.cpp)
 
 install(DIRECTORY kernels/common kernels/cuda DESTINATION gpusvm_native)

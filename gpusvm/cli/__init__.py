@@ -1,0 +1,74 @@
+"""The ``gpusvm`` command. Each subcommand is a module, imported only when it runs."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from .options import Parser, UsageError, warn
+
+COMMANDS = {
+    "train": "train a kernel SVM or LS-SVM, as svm-train does",
+    "predict": "predict with any model, as svm-predict and LIBLINEAR's predict do",
+    "scale": "scale each feature to a range, as svm-scale does",
+    "train-linear": "train a linear model, as LIBLINEAR's train does",
+    "tune": "search a grid of C and gamma by cross-validation",
+    "convert": "write a model in another format",
+    "info": "describe a model file",
+    "versions": "show versions, the instruction set and any GPU",
+}
+
+
+def _overview() -> str:
+    commands = "".join(f"  {name:<14}{summary}\n" for name, summary in COMMANDS.items())
+    return (
+        f"usage: gpusvm COMMAND [options] FILE...\n\ncommands:\n{commands}\n"
+        "'gpusvm COMMAND --help' lists a command's options."
+    )
+
+
+def _run(arguments: list[str]) -> None:
+    name = arguments[0] if arguments else ""
+    if name in ("-h", "--help", "help"):
+        print(_overview())
+    elif name == "--version":
+        from .. import __version__
+
+        print("gpusvm", __version__)
+    elif name in COMMANDS:
+        command = importlib.import_module(f".{name.replace('-', '_')}", __name__)
+        parser = Parser(f"gpusvm {name}", COMMANDS[name])
+        command.add_options(parser)
+        if options := parser.read(arguments[1:]):
+            command.run(options)
+    else:
+        problem = f"unknown command {name!r}" if name else "no command given"
+        raise UsageError(f"{problem}; choose from {', '.join(COMMANDS)}")
+    sys.stdout.flush()
+
+
+def _one_line(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: warn(_one_line(message))  # type: ignore[arg-type]
+            _run(list(sys.argv[1:] if arguments is None else arguments))
+    except BrokenPipeError:
+        # The reader has what it wanted. Python would complain again as it flushes on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except (ValueError, OSError, MemoryError, ImportError, RuntimeError) as error:
+        print(f"gpusvm: error: {_one_line(error)}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,143 @@
+"""Reads options spelled as LIBSVM's tools spell them, and holds those that commands share."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Collection
+from typing import Any, NoReturn
+
+Options = argparse.Namespace
+
+
+class UsageError(ValueError):
+    """Options that cannot work."""
+
+
+def warn(message: str) -> None:
+    print(f"WARNING: {message}", file=sys.stderr)
+
+
+def printer(options: Options) -> Callable[[str], None]:
+    """`print`, unless ``-q`` was given."""
+    return (lambda _: None) if options.quiet else print
+
+
+def number(
+    wanted: str = "a finite number", allowed: Callable[[float], bool] = math.isfinite
+) -> Callable[[str], float]:
+    def read(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not (math.isfinite(value) and allowed(value)):
+            raise argparse.ArgumentTypeError(f"{text.strip()!r} is not {wanted}")
+        return value
+
+    return read
+
+
+def whole(low: int) -> Callable[[str], int]:
+    read = number(f"a whole number from {low}", lambda x: x.is_integer() and low <= x < 2**31)
+    return lambda text: int(read(text))
+
+
+def code(codes: Collection[int]) -> Callable[[str], int]:
+    read = number(f"one of {', '.join(map(str, codes))}", codes.__contains__)
+    return lambda text: int(read(text))
+
+
+FINITE = number()
+POSITIVE = number("a positive number", lambda x: x > 0)
+NON_NEGATIVE = number("a number from 0", lambda x: x >= 0)
+FRACTION = number("above 0 and at most 1", lambda x: 0 < x <= 1)
+SWITCH = code((0, 1))
+
+
+def source(name: str) -> Any:
+    return sys.stdin.buffer if name == "-" else name
+
+
+def sink(name: str) -> Any:
+    return sys.stdout.buffer if name == "-" else name
+
+
+def refuse_overwrite(output: str | None, *inputs: str | None) -> None:
+    for name in inputs:
+        both_files = output and name and os.path.isfile(output) and os.path.isfile(name)
+        if both_files and os.path.samefile(output, name):  # type: ignore[arg-type]
+            raise UsageError(f"the output {output} would replace the input {name}; name another")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str) -> None:
+        # -h is LIBSVM's switch for shrinking.
+        super().__init__(
+            prog,
+            description=description,
+            add_help=False,
+            allow_abbrev=False,
+            formatter_class=argparse.RawTextHelpFormatter,
+        )
+        self.add_argument("--help", action="store_true", help="show this message")
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see '{self.prog} --help'")
+
+    def option(self, flag: str, name: str, read: Any, default: Any, text: str, **more: Any) -> None:
+        if default is not None:
+            first, newline, rest = text.partition("\n")
+            text = f"{first} (default {default}){newline}{rest}"
+        more.setdefault("metavar", name)
+        self.add_argument(flag, dest=name, type=read, default=default, help=text, **more)
+
+    def switch(self, flag: str, name: str, text: str) -> None:
+        self.add_argument(flag, dest=name, action="store_true", help=text)
+
+    def add_common(self) -> None:
+        self.switch("-q", "quiet", "quiet mode")
+        self.option("--device", "device", str, "cpu", "cpu, cuda or cuda:N")
+
+    def add_training(self) -> None:
+        text = "written as -wi, such as -w1 2 -w-1 0.5: multiply C for the class labelled i"
+        pair = {"nargs": 2, "action": "append", "metavar": ("i", "weight")}
+        self.option("-w", "weights", FINITE, None, text, **pair)
+        self.option("-v", "folds", whole(2), None, "cross-validate, and write no model")
+        self.option("--seed", "seed", whole(0), 0, "seed of the folds and of any shuffling")
+        self.add_common()
+        self.add_argument("training_set_file", help="'-' reads standard input")
+
+    def add_model_output(self, formats: tuple[str, ...]) -> None:
+        text = f"one of {', '.join(formats)}"
+        self.option("--format", "format", str, formats[0], text, choices=formats)
+        self.add_argument("model_file", nargs="?", help="default: the data's name and .model, here")
+
+    def read(self, arguments: list[str]) -> Options | None:
+        """The options, or None once help has been shown."""
+        if "--help" in arguments or arguments == ["-h"]:
+            self.print_help()
+            return None
+        spelled = []
+        for argument in arguments:
+            if weight := re.fullmatch(r"-w([-+]?[\d.]+)", argument):
+                spelled += ["-w", f" {weight[1]}"]
+            else:
+                # A leading space keeps argparse from taking -1e-3 or -5,15,2 for a flag.
+                spelled.append(f" {argument}" if re.match(r"-[\d.]", argument) else argument)
+        return self.parse_intermixed_args(spelled)
+
+
+def model_path(options: Options) -> Any:
+    """Where a training command writes its model."""
+    data = options.training_set_file
+    if data == "-" and not options.model_file:
+        raise UsageError("name a model file when the data comes from standard input")
+    path = options.model_file or f"{os.path.basename(data)}.model"
+    refuse_overwrite(path, data)
+    if not os.path.isdir(os.path.dirname(path) or "."):
+        raise UsageError(f"cannot write {path}: its folder does not exist")
+    return sink(path)

@@ -1,0 +1,1 @@
+"""Plain models and data, to and from files."""

@@ -1,0 +1,140 @@
+"""A model as one C99 file: its constants, followed by predict.c."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from ..models.approximate import TableModel
+from ..models.predictor import N_DENSITY_MARKS, Predictor, density_levels
+from .export import checked_dtype, export_labels, terms_of
+from .rows import Rows
+
+OPENING = """\
+/* A {estimator} written by gpusvm. C99; it needs the maths library and no heap.
+ *
+ *   int {name}_predict(const {real} *x, {real} *scores, {real} *probabilities);
+ *
+ * x holds {name}_n_features values. scores receives {name}_n_scores values and probabilities
+ * {name}_n_probabilities; either may be NULL. The result is an index into {name}_labels, or 0 for a
+ * regressor, whose prediction is in scores. It is -1, and nothing is written, if the model does not
+ * cover x, as when a value is not finite. Threads may call it at once.
+ */
+#include <math.h>
+
+"""
+PER_LINE = 6
+
+
+def _string(text: str) -> str:
+    """A literal in which anything but letters and digits is an octal escape of its UTF-8."""
+    if "\0" in text:
+        raise ValueError(f"The c format cannot hold {text!r}: a C string ends at its first NUL.")
+    escaped = re.sub(rb"[^\w .-]", lambda byte: b"\\%03o" % byte[0][0], text.encode())
+    return f'"{escaped.decode()}"'
+
+
+def _listing(declaration: str, items: Iterable[str]) -> bytes:
+    return (f"{declaration}[] = {{\n" + "".join(f"{item},\n" for item in items) + "};\n").encode()
+
+
+def _array(name: str, array: np.ndarray) -> Iterator[bytes]:
+    """A constant in the smallest type that holds it exactly. C has no empty arrays."""
+    flat = np.ravel(array) if array.size else np.zeros(1, array.dtype)
+    if flat.dtype.kind == "i":
+        kind = "short" if flat.max() < 2**15 else "long"
+    else:
+        with np.errstate(over="ignore"):
+            kind = "float" if (flat.astype(np.float32) == flat).all() else "double"
+    yield f"static const {kind} {name}[] = {{\n".encode()
+    whole = len(flat) - len(flat) % PER_LINE
+    for part in (flat[:whole].reshape(-1, PER_LINE), flat[whole:].reshape(-1, 1)):
+        # The shortest text of a large number can be an integer that C has no type for.
+        digits = 0 if np.abs(flat).max() < 1e17 else 17
+        yield Rows.of_matrix(part).text(digits, digits).replace(b" ", b",")
+    yield b"};\n"
+
+
+def _model_constants(predictor: Predictor) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The macros and arrays that predict.c needs to find decision values."""
+    model = predictor.model
+    if isinstance(model, TableModel):
+        starts, levels = np.cumsum([0, *model.counts]), model.levels.astype(np.float32)
+        return {"TERM": "TABLE"}, {"starts": starts, "levels": levels, "table": model.table}
+    terms = terms_of(model)
+    vectors: Any = terms.vectors
+    arrays = {key: getattr(terms, key) for key in ("coef", "intercept", "segments", "phases")}
+    if isinstance(vectors, np.ndarray) and np.count_nonzero(vectors) * 3 > vectors.size:
+        arrays["vectors"] = vectors
+    elif vectors is not None:
+        rows = Rows.of_matrix(np.empty((vectors.shape[0], 0)), vectors, first_index=0)
+        arrays |= {"starts": rows.indptr, "columns": rows.indices, "vectors": rows.values}
+    else:
+        arrays["columns"] = terms.columns
+    macros = {
+        "TERM": terms.kernel.name.upper(),
+        "GAMMA": f"({float(terms.kernel.gamma)!r})",
+        "COEF0": f"({float(terms.kernel.coef0)!r})",
+        "DEGREE": int(terms.kernel.degree),
+        "N_TERMS": len(terms.intercept if terms.coef is None else terms.coef),
+        "SPARSE": "starts" in arrays,
+        "LAYOUT_BY_CLASS": terms.segments is not None,
+        "LAYOUT_DIRECT": terms.coef is None,
+    }
+    return macros, arrays
+
+
+def write(predictor: Predictor, stream: Any, dtype: Any = np.float64, name: str = "model") -> None:
+    real = "float" if checked_dtype(predictor, dtype, "c") == np.float32 else "double"
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w{0,39}", name, re.ASCII)):
+        raise ValueError(f"name={name!r} must be a C identifier: a letter, then at most 39 more.")
+    labels = export_labels(predictor, "c")
+    macros, arrays = _model_constants(predictor)
+    n_classes = 0 if labels is None else len(labels)
+    macros |= {
+        "REAL": real,
+        "PREDICT": f"{name}_predict",
+        "RULE": predictor.rule.upper().replace("-", "_"),
+        "N_FEATURES": predictor.width,
+        "N_CLASSES": n_classes,
+        "N_VALUES": predictor.model.n_outputs,
+        "N_SCORES": n_classes if predictor.scores_by_votes else predictor.model.n_outputs,
+        "N_MARKS": N_DENSITY_MARKS,
+        "PAIR_SCORES": not predictor.scores_by_votes,
+        "BREAK_TIES": predictor.breaks_ties,
+        "PROBABILITIES": predictor.has_probabilities,
+    }
+    public = [
+        f"const long {name}_n_features = N_FEATURES, {name}_n_scores = N_SCORES;\n".encode(),
+        f"const long {name}_n_probabilities = PROBABILITIES ? N_CLASSES : 0;\n".encode(),
+    ]
+    if labels is not None:
+        arrays["order"] = predictor.listed_order
+        kind, spell = {
+            "i": ("long long", lambda n: f"{n}LL" if n >= 0 else f"{n + 1}LL - 1"),
+            "f": ("double", repr),
+            "U": ("char *const", _string),
+        }[labels.dtype.kind]
+        public.append(_listing(f"const {kind} {name}_labels", map(spell, labels.tolist())))  # type: ignore[arg-type]
+    if predictor.feature_names is not None:
+        declaration = f"const char *const {name}_feature_names"
+        public.append(_listing(declaration, map(_string, predictor.feature_names)))
+    if predictor.platt is not None:
+        arrays["slope"], arrays["offset"] = predictor.platt
+    if predictor.density_marks is not None:
+        arrays |= {"marks": predictor.density_marks, "mark_levels": density_levels()}
+
+    stream.write(OPENING.format(estimator=predictor.estimator, name=name, real=real).encode())
+    for macro, value in macros.items():
+        stream.write(
+            f"#define {macro} {int(value) if isinstance(value, bool) else value}\n".encode()
+        )
+    stream.write(b"\n" + b"".join(public) + b"\n")
+    for key, array in arrays.items():
+        if array is not None:
+            stream.write(b"".join(_array(key, array)))
+    stream.write(resources.files(__package__).joinpath("predict.c").read_bytes())

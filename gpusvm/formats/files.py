@@ -1,0 +1,174 @@
+"""Opens paths and file objects: decompresses on the way in, and writes whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import os
+import re
+import stat
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+File = str | os.PathLike[str] | IO[Any]
+
+COMPRESSORS = {".gz": "gzip", ".bz2": "bz2"}
+MAX_HEADER_LINES = 1000
+MAX_HEADER_LINE_BYTES = 1 << 28
+
+
+class FormatError(ValueError):
+    """A file that cannot be read. The message names the file, the line if any, and the cause."""
+
+    def __init__(self, message: str, name: str | None = None, line: int | None = None) -> None:
+        place = name if line is None else f"{name}, line {line}"
+        super().__init__(message if name is None else f"{place}: {message}")
+
+
+def is_path(file: object) -> bool:
+    return isinstance(file, str | os.PathLike)
+
+
+def name_of(file: Any) -> str:
+    name = file if is_path(file) else getattr(file, "name", None)
+    return os.fsdecode(name) if is_path(name) else "<stream>"  # type: ignore[arg-type]
+
+
+def _compressor(path: Any) -> Any:
+    module = COMPRESSORS.get(os.path.splitext(os.fsdecode(path))[1].lower())
+    return importlib.import_module(module) if module else None
+
+
+class Reader:
+    """Bytes from a binary or text stream, with room to put some back."""
+
+    def __init__(self, stream: IO[Any], name: str) -> None:
+        self.name = name
+        self._stream = stream
+        self.line = 1  # where `words` has got to
+        self._returned = b""
+
+    def read(self, size: int) -> bytes:
+        """At least one byte unless the stream has ended; about `size` where there are so many."""
+        if self._returned:
+            data, self._returned = self._returned[:size], self._returned[size:]
+            return data
+        try:
+            data = self._stream.read(size)
+        except (EOFError, zlib.error, OSError) as error:
+            if getattr(error, "errno", None) is not None:
+                raise
+            raise FormatError(f"cannot be decompressed or read: {error}", self.name) from error
+        return data.encode() if isinstance(data, str) else data
+
+    def read_exactly(self, size: int) -> bytes:
+        """`size` bytes, or fewer at the end. Memory follows the file, not the claimed size."""
+        parts = []
+        while size > 0 and (part := self.read(min(size, 1 << 26))):
+            parts.append(part)
+            size -= len(part)
+        return b"".join(parts)
+
+    def put_back(self, data: bytes) -> None:
+        self._returned = data + self._returned
+
+    def peek(self, size: int) -> bytes:
+        data = self.read_exactly(size)
+        self.put_back(data)
+        return data
+
+    def words(self) -> Iterator[tuple[int, list[str]]]:
+        """The number and words of each line of a header, passing over blanks and comments."""
+        for _ in range(MAX_HEADER_LINES):
+            size = 1 << 12
+            while True:
+                data = self.peek(size)
+                end = re.search(rb"\r\n|\n|\r(?!\Z)", data)
+                if end or len(data) < size:
+                    break
+                if size >= MAX_HEADER_LINE_BYTES:
+                    raise FormatError(
+                        f"longer than the limit of {size} bytes", self.name, self.line
+                    )
+                size *= 4
+            if not data:
+                return
+            text = self.read_exactly(end.end() if end else len(data))
+            self.line += 1
+            if words := text.split(b"#")[0].decode("utf-8-sig", errors="replace").split():
+                yield self.line - 1, words
+        raise FormatError(f"the header is longer than {MAX_HEADER_LINES} lines", self.name)
+
+
+@contextlib.contextmanager
+def reading(file: Any) -> Iterator[Reader]:
+    """Open a path, decompressing by its suffix, or borrow a file object."""
+    if is_path(file):
+        with (_compressor(file) or io).open(file, "rb") as stream:
+            yield Reader(stream, name_of(file))
+    elif hasattr(file, "read"):
+        yield Reader(file, name_of(file))
+    else:
+        raise TypeError(f"Expected a path or an open file, got {type(file).__name__}.")
+
+
+class _TextWriter:
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def write(self, data: bytes) -> None:
+        self._stream.write(data.decode())
+
+
+@contextlib.contextmanager
+def writing(file: Any, *, text: bool = True) -> Iterator[Any]:
+    """A sink for bytes. A path keeps its old content unless the block ends without an error."""
+    if is_path(file):
+        with _replacing(os.fsdecode(file)) as stream:
+            compressor = _compressor(file)
+            with compressor.open(stream, "wb") if compressor else stream as sink:
+                yield sink
+    elif not hasattr(file, "write"):
+        raise TypeError(f"Expected a path or an open file, got {type(file).__name__}.")
+    elif not isinstance(file, io.TextIOBase):
+        yield file
+    elif text:
+        yield _TextWriter(file)
+    else:
+        raise TypeError(f"{name_of(file)} is open for text, but the format is binary: use 'wb'.")
+
+
+@contextlib.contextmanager
+def _replacing(path: str) -> Iterator[IO[bytes]]:
+    try:
+        old = os.stat(path)
+    except FileNotFoundError:
+        old = None
+    # Pipes and devices cannot be replaced, and /dev/stdout may lead to a file open elsewhere.
+    if old and (not stat.S_ISREG(old.st_mode) or path.startswith(("/dev/std", "/dev/fd/"))):
+        with open(path, "ab") as stream:
+            yield stream
+        return
+    if old and not os.access(path, os.W_OK):
+        raise PermissionError(13, os.strerror(13), path)
+    target = os.path.realpath(path)
+    scratch = os.path.join(os.path.dirname(target), f".gpusvm-{os.urandom(8).hex()}")
+    try:
+        mode = stat.S_IMODE(old.st_mode) if old else 0o666
+        descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    try:
+        if old:
+            os.fchmod(descriptor, mode)
+        with open(descriptor, "wb", closefd=False) as stream:
+            yield stream
+        os.fsync(descriptor)
+        os.replace(scratch, target)
+    except BaseException:
+        os.unlink(scratch)
+        raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,124 @@
+"""The ``key value...`` lines that open LIBSVM and LIBLINEAR models, and the rows that follow."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ..models.predictor import Predictor
+from .files import FormatError, Reader
+from .rows import MAX_INDEX, Rows, join, quoted, read_blocks
+
+MAX_CLASSES = 4096
+INT32 = np.iinfo(np.int32)
+
+
+class Header:
+    def __init__(self, reader: Reader, keys: Collection[str], last: str) -> None:
+        self._reader = reader
+        self._entries: dict[str, tuple[int, list[str]]] = {}
+        for line, (key, *words) in reader.words():
+            if key == last and not words:
+                return
+            if key not in keys or key in self._entries:
+                cause = "occurs twice" if key in keys else f"is not a key, and precedes {last!r}"
+                raise FormatError(f"{quoted(key.encode())} {cause}", reader.name, line)
+            self._entries[key] = line, words
+        raise FormatError(f"the file ends before the line {last!r}: it is cut short", reader.name)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._entries
+
+    def refuse(self, key: str, cause: str) -> NoReturn:
+        line = self._entries[key][0] if key in self else None
+        raise FormatError(f"{key} {cause}", self._reader.name, line)
+
+    def _words(self, key: str, count: int) -> list[str]:
+        if key not in self:
+            self.refuse(key, "is missing from the header")
+        words = self._entries[key][1]
+        if len(words) != count:
+            self.refuse(key, f"has {len(words)} values, but this model needs {count}")
+        return words
+
+    def choice(self, key: str, names: Collection[str]) -> str:
+        (word,) = self._words(key, 1)
+        if word not in names:
+            self.refuse(key, f"is {quoted(word.encode())}, not one of {', '.join(names)}")
+        return word
+
+    def numbers(self, key: str, count: int) -> np.ndarray:
+        words = self._words(key, count)
+        try:
+            numbers = np.array(words, dtype=np.float64)
+        except ValueError:
+            self.refuse(key, f"must hold numbers, not {quoted(' '.join(words).encode())}")
+        if not np.isfinite(numbers).all():
+            self.refuse(key, "is not finite")
+        return numbers
+
+    def number(self, key: str) -> float:
+        return float(self.numbers(key, 1)[0])
+
+    def integers(self, key: str, count: int, low: int = 0, high: int = MAX_INDEX) -> np.ndarray:
+        numbers = self.numbers(key, count)
+        bad = numbers[(numbers != numbers.round()) | (numbers < low) | (numbers > high)]
+        if len(bad):
+            self.refuse(key, f"is {bad[0]:.15g}, not a whole number from {low} to {high}")
+        return numbers.astype(np.int64)
+
+    def integer(self, key: str, low: int = 0, high: int = MAX_INDEX) -> int:
+        return int(self.integers(key, 1, low, high)[0])
+
+    def classes(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The labels ascending, and the place among them of each label as listed."""
+        labels = self.integers("label", count, INT32.min, INT32.max)
+        classes, order = np.unique(labels, return_inverse=True)
+        if len(classes) != count:
+            self.refuse("label", "lists a class twice")
+        return classes, order
+
+    def body(self, key: str, n_rows: int, n_leading: int, noun: str) -> Rows:
+        """The rest of the file, which the value of `key` says has `n_rows` rows."""
+
+        def counted(blocks: Iterable[Rows]) -> Iterator[Rows]:
+            found = 0
+            for rows in blocks:
+                found += len(rows)
+                if found > n_rows:
+                    self.refuse(key, f"calls for {n_rows} rows, but the file has more")
+                yield rows
+            if found < n_rows:
+                self.refuse(key, f"calls for {n_rows} rows, but the file ends after {found}")
+
+        start = f"{n_leading} {noun}{'' if n_leading == 1 else 's'}"
+        blocks = read_blocks(self._reader, n_leading, start=start, need_final_break=True)
+        return join(counted(blocks), n_leading)
+
+
+def header_text(entries: dict[str, Any], last: str) -> bytes:
+    """Entries that are None are left out. Numbers read back exactly."""
+    lines = []
+    for key, value in entries.items():
+        if value is not None:
+            words = (str(item).removesuffix(".0") for item in np.ravel(value).tolist())
+            lines.append(" ".join([key, *words]))
+    return "\n".join([*lines, last, ""]).encode()
+
+
+def cannot_hold(format_name: str, what: str, way_out: str = "format='native'") -> ValueError:
+    return ValueError(f"The {format_name} format cannot hold {what}. Use {way_out}.")
+
+
+def whole_labels(predictor: Predictor, format_name: str) -> np.ndarray:
+    """The classes as the C ints that both tools read."""
+    assert predictor.classes is not None
+    for label in predictor.classes.tolist():
+        if isinstance(label, str | bytes):
+            raise cannot_hold(format_name, f"string labels, such as {label!r}")
+        in_range = isinstance(label, int | float) and INT32.min <= label <= INT32.max
+        if not in_range or label != int(label):
+            raise cannot_hold(format_name, f"the label {label!r}, which is not a 32-bit integer")
+    return predictor.classes.astype(np.int64)

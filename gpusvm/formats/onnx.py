@@ -1,0 +1,249 @@
+"""A model as an ONNX graph of standard operators."""
+
+from __future__ import annotations
+
+import json
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ..backends.precision import EPS32, HUGE32, TINY32, largest_entry, safe_radius2
+from ..models.approximate import TableModel
+from ..models.arrays import is_sparse
+from ..models.predictor import Predictor, density_levels
+from ..models.probability import MIN_PROBABILITY
+from ..models.voting import class_pairs, pair_slots
+from .export import Terms, checked_dtype, export_labels, terms_of
+from .header import cannot_hold
+from .onnx_graph import Graph, Value, declare
+
+# A protocol buffer cannot exceed 2 GiB.
+MAX_BYTES = 2_000_000_000
+
+
+def _dense_vectors(terms: Terms) -> np.ndarray:
+    vectors: Any = terms.vectors
+    return np.asarray(vectors.toarray() if is_sparse(vectors) else vectors, np.float64)
+
+
+def _expansion_is_safe(terms: Terms, vectors: np.ndarray, single: bool) -> bool:
+    centred = vectors - vectors.mean(axis=0) if terms.kernel.name == "rbf" else vectors
+    radius2 = float(np.einsum("ij,ij->i", centred, centred).max())
+    if single:
+        mass = np.abs(terms.coef).sum(axis=0).max()  # type: ignore[arg-type]
+        if mass * largest_entry(terms.kernel, radius2) * EPS32 > 1e-2 or radius2 < TINY32:
+            return False
+    return radius2 <= safe_radius2(terms.kernel, vectors.shape[1], single)
+
+
+def _float32_suffices(terms: Terms, vectors: np.ndarray | None) -> bool:
+    if vectors is None or terms.kernel.name == "fourier":
+        return False
+    if terms.coef is None:
+        # A large intercept cancels a large product.
+        return np.abs(terms.intercept).max() < 100 and TINY32 < np.abs(vectors).max() < HUGE32
+    if terms.kernel.name in ("laplacian", "chi2") and (vectors.astype(np.float32) != vectors).any():
+        return False
+    return _expansion_is_safe(terms, vectors, single=True)
+
+
+def _distances(g: Graph, X: Value, vectors: np.ndarray, kernel: str) -> Value:
+    """By direct differences, a feature at a time."""
+    columns, transposed = g.Unsqueeze(X, [2]), g.constant(vectors.T)
+
+    def add_feature(feature: Value, total: Value) -> tuple[None, list[Value]]:
+        x, y = columns.take(feature, 1), transposed.take(feature, 0)
+        apart = x - y
+        if kernel == "chi2":
+            return None, [total + apart * (apart / g.Max(x + y, np.finfo(g.real).tiny))]
+        return None, [total + (g.Abs(apart) if kernel == "laplacian" else apart * apart)]
+
+    zeros = X.take([0], 1) * np.zeros(len(vectors))
+    return g.loop(vectors.shape[1], [zeros], add_feature)[0]
+
+
+def _terms(g: Graph, X: Value, terms: Terms, vectors: np.ndarray | None) -> Value:
+    name, gamma = terms.kernel.name, float(terms.kernel.gamma)
+    if vectors is None:
+        return X.take(terms.columns, 1)
+    if name == "rbf" and _expansion_is_safe(terms, vectors, single=False):
+        centre = vectors.mean(axis=0).astype(g.real)
+        X, vectors = X - centre, vectors - centre
+        exponent = X @ (2 * gamma * vectors.T) - gamma * (vectors * vectors).sum(axis=1)
+        return g.Exp(g.Min(exponent - (X * X).sum(1, keep=True) * gamma, 0.0))
+    if name in ("rbf", "laplacian", "chi2"):
+        return g.Exp(_distances(g, X, vectors, name) * -gamma)
+    dots = X @ vectors.T
+    if name == "fourier":
+        return g.Sin(dots + (terms.phases + np.pi / 2))  # type: ignore[operator]
+    if name == "linear":
+        return dots
+    inner = dots * gamma + float(terms.kernel.coef0)
+    return g.Tanh(inner) if name == "sigmoid" else g.Pow(inner, float(terms.kernel.degree))
+
+
+def _sums(g: Graph, K: Value, terms: Terms) -> Value:
+    if terms.coef is None:
+        return K
+    if terms.segments is None:
+        return K @ terms.coef
+    parts = [
+        g.Slice(K, [start], [stop], [1]) @ terms.coef[start:stop]
+        if stop > start
+        else K.take([0], 1) * np.zeros(terms.coef.shape[1])
+        for start, stop in pairwise(terms.segments)
+    ]
+    sums, (first, second) = g.Concat(*parts, axis=1), pair_slots(len(parts))
+    return sums.take(first, 1) + sums.take(second, 1)
+
+
+def _looked_up(g: Graph, X: Value, model: TableModel) -> Value:
+    """Rows outside the table get NaN."""
+    X, cell, found = X.cast(np.float32), None, None
+    for feature, axis in enumerate(model.axes()):
+        matches = g.Equal(X.take([feature], 1), g.constant(axis, np.float32)).cast(np.int32)
+        place, hit = g.ArgMax(matches, axis=1, keepdims=0), matches.sum(1)
+        cell = place if cell is None else cell * len(axis) + place
+        found = hit if found is None else found * hit
+    assert found is not None
+    table = g.constant(np.vstack([model.table, np.full(model.n_outputs, np.nan)]))
+    return table.take(g.Where(found.cast(bool), cell, len(model.table)), 0)
+
+
+def _by_class(g: Graph, first: Value, second: Value, k: int) -> Value:
+    """Shape (rows, k, k): at [i, j], class i's entry for its pair with j; zero where i is j."""
+    i, j = class_pairs(k)
+    source = np.full((k, k), 2 * len(i))
+    source[i, j], source[j, i] = np.arange(len(i)), np.arange(len(i)) + len(i)
+    return g.Concat(first, second, first.take([0], 1) * 0.0, axis=1).take(source, 1)
+
+
+def _first_largest(g: Graph, merit: Value, order: np.ndarray) -> Value:
+    return g.Gather(order, g.ArgMax(merit.take(order, 1), axis=1, keepdims=0))
+
+
+def _vote(g: Graph, values: Value, predictor: Predictor) -> tuple[Value, Value]:
+    """The winners, and the scores."""
+    k, rank = predictor.voting.n_classes, predictor.voting.rank
+    first, second = class_pairs(k)
+    takes_zero = (rank[first] > rank[second]) * 1.0
+    won = (values > 0.0).cast() * (1 - takes_zero) + (values >= 0.0).cast() * takes_zero
+    merit = _by_class(g, won, 1.0 - won, k).sum(2)
+    scores = values if k > 2 else g.Neg(values)
+    if predictor.scores_by_votes:
+        balance = _by_class(g, values, g.Neg(values), k).sum(2)
+        scores = merit + balance / (3.0 * (g.Abs(balance) + 1.0))
+    merit = scores if predictor.breaks_ties else merit
+    return _first_largest(g, merit, predictor.listed_order), scores
+
+
+def _coupled(g: Graph, values: Value, predictor: Predictor) -> Value:
+    """The iteration of models/probability.py."""
+    assert predictor.platt is not None
+    k, order, (slope, offset) = predictor.voting.n_classes, predictor.listed_order, predictor.platt
+    limit = np.log(1 / MIN_PROBABILITY - 1)
+    odds = g.Exp(g.Max(g.Min(values * slope + offset, limit), -limit))
+    first = 1.0 / (1.0 + odds)
+    if k == 2:
+        return g.Concat(first, odds * first, axis=1)
+    r, identity = _by_class(g, first, odds * first, k), g.constant(np.eye(k))
+    diagonal = (r * r).sum(1)
+    Q = g.Unsqueeze(diagonal, [1]) * identity - r * g.Transpose(r, perm=[0, 2, 1])
+
+    def sweep(_: Value, p: Value) -> tuple[Value, list[Value]]:
+        Qp = (Q * g.Unsqueeze(p, [1])).sum(2)
+        pQp = (p * Qp).sum(1, keep=True)
+        running = (g.Abs(Qp - pQp).max(1, keep=True) >= 0.005 / k).cast()
+        rate = running / diagonal
+
+        def update(turn: Value, p: Value, Qp: Value, pQp: Value) -> tuple[None, list[Value]]:
+            t, column = g.Gather(order, turn), g.Gather(order[:, None], turn)
+            before = Qp.take(column, 1)
+            step = (pQp / p.sum(1, keep=True) - before) * rate.take(column, 1)
+            Qp = Qp + step * Q.take(t, 1)
+            return None, [
+                p + step * identity.take(t, 0),
+                Qp,
+                pQp + step * (before + Qp.take(column, 1)),
+            ]
+
+        p = g.loop(k, [p, Qp, pQp], update)[0]
+        return g.ReduceSum(running, keepdims=0) > 0.0, [p / p.sum(1, keep=True)]
+
+    return g.loop(max(100, k), [diagonal * 0.0 + 1 / k], sweep)[0]
+
+
+def _probabilities(g: Graph, values: Value, predictor: Predictor) -> Value:
+    if predictor.platt is not None:
+        return _coupled(g, values, predictor)
+    if predictor.density_marks is not None:
+        reached = (values >= predictor.density_marks).cast(np.int64).sum(1, keep=True)
+        inlier = g.Gather(density_levels(), reached)
+        return g.Concat(1.0 - inlier, inlier, axis=1)
+    if predictor.model.n_outputs == 1:
+        values = g.Concat(g.Neg(values), values, axis=1)
+    # Each sigmoid, times a factor common to the row that keeps the largest from vanishing.
+    below = g.Min(values, 0.0)
+    shares = g.Exp(below - below.max(1, keep=True)) / (1.0 + g.Exp(g.Neg(g.Abs(values))))
+    return shares / shares.sum(1, keep=True)
+
+
+def _values(predictor: Predictor, dtype: np.dtype) -> tuple[Graph, Value]:
+    model = predictor.model
+    if isinstance(model, TableModel):
+        _require_room(model.table.size)
+        g = Graph(np.float64)
+        return g, _looked_up(g, g.value("X"), model)
+    terms, vectors = terms_of(model), None
+    if terms.vectors is not None:
+        n_terms, width = terms.vectors.shape
+        _require_room(n_terms * (width + 1) + (0 if terms.coef is None else terms.coef.size))
+        vectors = _dense_vectors(terms)
+    with np.errstate(over="ignore"):
+        g = Graph(
+            dtype if dtype == np.float32 and _float32_suffices(terms, vectors) else np.float64
+        )
+    return g, _sums(g, _terms(g, g.value("X").cast(), terms, vectors), terms) + terms.intercept
+
+
+def _require_room(n_numbers: int) -> None:
+    if 8 * n_numbers > MAX_BYTES:
+        what = f"{n_numbers:,} dense numbers, which exceed its 2 GB"
+        raise cannot_hold("onnx", what, "compress, or format='c', which keeps vectors sparse")
+
+
+def write(predictor: Predictor, stream: Any, dtype: Any = np.float64) -> None:
+    dtype, labels = checked_dtype(predictor, dtype, "onnx"), export_labels(predictor, "onnx")
+    g, values = _values(predictor, dtype)
+    outputs, notes = [], {}
+
+    def output(name: str, value: Value, dtype: Any, *shape: int) -> None:
+        (named,) = g.Identity(value, outputs=[g.value(name)])
+        outputs.append(declare(named, dtype, ["rows", *shape]))
+
+    scores, n_scores = values, predictor.model.n_outputs
+    if labels is not None:
+        order = predictor.listed_order
+        if predictor.rule == "one-vs-one":
+            winners, scores = _vote(g, values, predictor)
+            n_scores = len(labels) if predictor.scores_by_votes else n_scores
+        elif n_scores == 1:
+            winners = (values > 0.0 if order[0] == 1 else values >= 0.0).cast(np.int64).take(0, 1)
+        else:
+            winners = _first_largest(g, values, order)
+        kind = object if labels.dtype.kind == "U" else labels.dtype
+        output("label", g.Gather(g.constant(labels, kind), winners), kind)
+        notes["classes"] = json.dumps(labels.tolist())
+    if n_scores == 1:
+        output("scores", scores.take(0, 1).cast(dtype), dtype)
+    else:
+        output("scores", scores.cast(dtype), dtype, n_scores)
+    if labels is not None and predictor.has_probabilities:
+        output(
+            "probabilities", _probabilities(g, values, predictor).cast(dtype), dtype, len(labels)
+        )
+    if predictor.feature_names is not None:
+        notes["feature_names"] = json.dumps(predictor.feature_names)
+    rows = declare(g.value("X"), dtype, ["rows", predictor.width])
+    stream.write(g.serialized(predictor.estimator, [rows], outputs, notes))

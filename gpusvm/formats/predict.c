@@ -1,0 +1,250 @@
+
+#define ONE_VS_ONE 1
+#define ONE_VS_REST 2
+#define ONE_CLASS 3
+#define REGRESSION 4
+
+#define LINEAR 1
+#define POLY 2
+#define RBF 3
+#define SIGMOID 4
+#define LAPLACIAN 5
+#define CHI2 6
+#define PRECOMPUTED 7
+#define FOURIER 8
+#define TABLE 9
+
+/* A model is a weighted sum of N_TERMS functions of x, or a table. */
+
+#if TERM == RBF || TERM == LAPLACIAN || TERM == CHI2
+
+static double apart(double a, double b) {
+#if TERM == RBF
+  return (a - b) * (a - b);
+#elif TERM == LAPLACIAN
+  return fabs(a - b);
+#else
+  return a + b > 0 ? (a - b) * ((a - b) / (a + b)) : 0;
+#endif
+}
+
+/* `from_origin` is the distance of x from a vector of zeros. */
+static double term(const REAL *x, double from_origin, long i) {
+  double distance = 0;
+  long j;
+#if SPARSE
+  long at = starts[i];
+  if (GAMMA * from_origin < 1e4) {
+    for (; at < starts[i + 1]; ++at) {
+      distance += apart(x[columns[at]], vectors[at]) - apart(x[columns[at]], 0);
+    }
+    return exp(-GAMMA * (distance + from_origin));
+  }
+  /* The short way would cancel too many digits. */
+  for (j = 0; j < N_FEATURES; ++j) {
+    distance += apart(x[j], at < starts[i + 1] && columns[at] == j ? vectors[at++] : 0);
+  }
+#else
+  (void)from_origin;
+  for (j = 0; j < N_FEATURES; ++j) distance += apart(x[j], vectors[i * N_FEATURES + j]);
+#endif
+  return exp(-GAMMA * distance);
+}
+
+#elif TERM == PRECOMPUTED
+
+static double term(const REAL *x, double unused, long i) {
+  (void)unused;
+  return x[columns[i]];
+}
+
+#elif TERM != TABLE
+
+static double term(const REAL *x, double unused, long i) {
+  double dot = 0;
+  long j;
+  (void)unused;
+#if SPARSE
+  for (j = starts[i]; j < starts[i + 1]; ++j) dot += (double)x[columns[j]] * vectors[j];
+#else
+  for (j = 0; j < N_FEATURES; ++j) dot += (double)x[j] * vectors[i * N_FEATURES + j];
+#endif
+#if TERM == POLY
+  return pow(GAMMA * dot + COEF0, DEGREE);
+#elif TERM == SIGMOID
+  return tanh(GAMMA * dot + COEF0);
+#elif TERM == FOURIER
+  return cos(dot + phases[i]);
+#else
+  return dot;
+#endif
+}
+
+#endif
+
+#if RULE == ONE_VS_ONE
+/* Pairs of classes i < j come in lexicographic order, and a positive value favours i. */
+static long pair(long i, long j) {
+  const long low = i < j ? i : j, high = i < j ? j : i;
+  return low * (2 * N_CLASSES - low - 1) / 2 + high - low - 1;
+}
+#endif
+
+/* Returns 0 if the model does not cover x. */
+static int find_values(const REAL *x, double *values) {
+  long i, j;
+  for (j = 0; j < N_FEATURES; ++j) {
+    if (!isfinite(x[j]) || (TERM == CHI2 && x[j] < 0)) return 0;
+  }
+#if TERM == TABLE
+  long cell = 0;
+  for (j = 0; j < N_FEATURES; ++j) {
+    long low = starts[j], high = starts[j + 1] - 1;
+    while (low < high) {
+      i = low + (high - low) / 2;
+      if (levels[i] < (float)x[j]) {
+        low = i + 1;
+      } else {
+        high = i;
+      }
+    }
+    if (levels[low] != (float)x[j]) return 0;
+    cell = cell * (starts[j + 1] - starts[j]) + low - starts[j];
+  }
+  for (j = 0; j < N_VALUES; ++j) values[j] = table[cell * N_VALUES + j];
+#else
+  double from_origin = 0;
+#if SPARSE && (TERM == RBF || TERM == LAPLACIAN || TERM == CHI2)
+  for (j = 0; j < N_FEATURES; ++j) from_origin += apart(x[j], 0);
+#endif
+  for (j = 0; j < N_VALUES; ++j) values[j] = intercept[j];
+#if LAYOUT_BY_CLASS
+  for (long own = 0; own < N_CLASSES; ++own) {
+    for (i = segments[own]; i < segments[own + 1]; ++i) {
+      const double value = term(x, from_origin, i);
+      for (j = 0; j < N_CLASSES - 1; ++j) {
+        values[pair(own, j + (j >= own))] += value * coef[i * (N_CLASSES - 1) + j];
+      }
+    }
+  }
+#elif LAYOUT_DIRECT
+  for (i = 0; i < N_TERMS; ++i) values[i] += term(x, from_origin, i);
+#else
+  for (i = 0; i < N_TERMS; ++i) {
+    const double value = term(x, from_origin, i);
+    for (j = 0; j < N_VALUES; ++j) values[j] += value * coef[i * N_VALUES + j];
+  }
+#endif
+#endif
+  return 1;
+}
+
+#if PROBABILITIES && RULE == ONE_VS_ONE
+
+static double against(const double *chance, long i, long j) {
+  return i < j ? chance[pair(i, j)] : 1 - chance[pair(i, j)];
+}
+
+/* Platt's sigmoids, then pairwise coupling (Wu, Lin and Weng, 2004). Overwrites `chance`. */
+static void find_probabilities(double *chance, REAL *probabilities) {
+  double p[N_CLASSES], Qp[N_CLASSES], diagonal[N_CLASSES];
+  long i, j;
+  for (i = 0; i < N_VALUES; ++i) {
+    chance[i] = fmin(fmax(1 / (1 + exp(slope[i] * chance[i] + offset[i])), 1e-7), 1 - 1e-7);
+  }
+  for (i = 0; i < N_CLASSES; ++i) {
+    p[i] = N_CLASSES == 2 ? against(chance, i, 1 - i) : 1.0 / N_CLASSES;
+    for (diagonal[i] = 0, j = 0; j < N_CLASSES; ++j) {
+      if (j != i) diagonal[i] += against(chance, j, i) * against(chance, j, i);
+    }
+  }
+#define Q(i, j) ((i) == (j) ? diagonal[i] : -against(chance, i, j) * against(chance, j, i))
+  for (long sweep = 0; N_CLASSES > 2 && (sweep < 100 || sweep < N_CLASSES); ++sweep) {
+    double pQp = 0, worst = 0, total = 1;
+    for (i = 0; i < N_CLASSES; ++i) {
+      for (Qp[i] = 0, j = 0; j < N_CLASSES; ++j) Qp[i] += Q(i, j) * p[j];
+      pQp += p[i] * Qp[i];
+    }
+    for (i = 0; i < N_CLASSES; ++i) worst = fmax(worst, fabs(Qp[i] - pQp));
+    if (worst < 0.005 / N_CLASSES) break;
+    for (long turn = 0; turn < N_CLASSES; ++turn) {
+      const long t = order[turn];
+      const double before = Qp[t], step = (pQp / total - before) / diagonal[t];
+      for (j = 0; j < N_CLASSES; ++j) Qp[j] += step * Q(t, j);
+      pQp += step * (before + Qp[t]);
+      p[t] += step;
+      total += step;
+    }
+    for (i = 0; i < N_CLASSES; ++i) p[i] /= total;
+  }
+  for (i = 0; i < N_CLASSES; ++i) probabilities[i] = (REAL)p[i];
+}
+
+#elif PROBABILITIES && RULE == ONE_CLASS
+
+static void find_probabilities(double *values, REAL *probabilities) {
+  int reached = 0;
+  while (reached < N_MARKS && values[0] >= marks[reached]) ++reached;
+  probabilities[0] = (REAL)(1 - mark_levels[reached]);
+  probabilities[1] = (REAL)mark_levels[reached];
+}
+
+#elif PROBABILITIES
+
+/* Each class's sigmoid over their sum, in logarithms so that the sum cannot vanish. */
+static void find_probabilities(double *values, REAL *probabilities) {
+  double logs[N_CLASSES], largest = -HUGE_VAL, total = 0;
+  long i;
+  for (i = 0; i < N_CLASSES; ++i) {
+    const double value = N_VALUES > 1 ? values[i % N_VALUES] : i ? values[0] : -values[0];
+    logs[i] = fmin(value, 0) - log1p(exp(-fabs(value)));
+    largest = fmax(largest, logs[i]);
+  }
+  for (i = 0; i < N_CLASSES; ++i) total += exp(logs[i] - largest);
+  for (i = 0; i < N_CLASSES; ++i) probabilities[i] = (REAL)(exp(logs[i] - largest) / total);
+}
+
+#endif
+
+int PREDICT(const REAL *x, REAL *scores, REAL *probabilities) {
+  double values[N_VALUES];
+  long i, best = 0;
+  if (!find_values(x, values)) return -1;
+
+#if RULE == ONE_VS_ONE
+  double votes[N_CLASSES] = {0}, balance[N_CLASSES] = {0};
+  for (i = 0; i < N_CLASSES; ++i) {
+    for (long j = i + 1; j < N_CLASSES; ++j) {
+      const long a = order[i], b = order[j];
+      const double value = a < b ? values[pair(a, b)] : -values[pair(a, b)];
+      votes[value > 0 ? a : b] += 1;
+      balance[a] += value;
+      balance[b] -= value;
+    }
+  }
+  for (i = 0; i < N_CLASSES; ++i) balance[i] = votes[i] + balance[i] / (3 * (fabs(balance[i]) + 1));
+  const double *merit = BREAK_TIES ? balance : votes;
+  for (best = order[0], i = 1; i < N_CLASSES; ++i) {
+    if (merit[order[i]] > merit[best]) best = order[i];
+  }
+  for (i = 0; scores && i < N_SCORES; ++i) {
+    scores[i] = (REAL)(N_CLASSES == 2 ? -values[0] : PAIR_SCORES ? values[i] : balance[i]);
+  }
+#else
+#if RULE != REGRESSION && N_VALUES == 1
+  best = values[0] == 0 ? order[1] : values[0] > 0;
+#elif RULE != REGRESSION
+  for (best = order[0], i = 1; i < N_CLASSES; ++i) {
+    if (values[order[i]] > values[best]) best = order[i];
+  }
+#endif
+  for (i = 0; scores && i < N_SCORES; ++i) scores[i] = (REAL)values[i];
+#endif
+
+#if PROBABILITIES
+  if (probabilities) find_probabilities(values, probabilities);
+#else
+  (void)probabilities;
+#endif
+  return (int)best;
+}

@@ -1,0 +1,136 @@
+"""Scaling ranges as svm-scale finds, stores and applies them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from .files import File, FormatError, reading, writing
+from .rows import MAX_INDEX, Rows, read_blocks
+
+PIECE_ENTRIES = 1 << 19
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """Maps each feature from [low, high] to [lower, upper], and perhaps the label likewise."""
+
+    lower: float
+    upper: float
+    indices: np.ndarray  # sorted; constant features are left out
+    low: np.ndarray
+    high: np.ndarray
+    label: tuple[float, float, float, float] | None = None  # lower, upper, low, high
+
+
+def _stretch(x: np.ndarray, lower: float, upper: float, low: object, high: object) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        between = lower + (upper - lower) * (x - low) / np.subtract(high, low)  # type: ignore[call-overload]
+    scaled = np.where(x == low, lower, np.where(x == high, upper, between))
+    if not np.isfinite(scaled).all():
+        raise ValueError(f"Scaling the value {x[~np.isfinite(scaled)][0]:g} overflows.")
+    return scaled
+
+
+def find_ranges(
+    blocks: Iterable[Rows], lower: float, upper: float, label_limits: list[float] | None
+) -> Ranges:
+    """Absent entries count as 0. Memory follows the features in use, not the largest index."""
+    indices, counts = np.empty(0, np.int32), np.empty(0, np.int64)
+    low, high = np.empty(0), np.empty(0)
+    n_rows, label_low, label_high = 0, np.inf, -np.inf
+    for rows in blocks:
+        merged = np.union1d(indices, rows.used_indices())
+        old, places = np.searchsorted(merged, indices), rows.places_in(merged)
+        before = counts, low, high
+        counts = np.bincount(places, minlength=len(merged))
+        low, high = np.full(len(merged), np.inf), np.full(len(merged), -np.inf)
+        counts[old] += before[0]
+        low[old], high[old] = before[1:]
+        np.minimum.at(low, places, rows.values)
+        np.maximum.at(high, places, rows.values)
+        indices, n_rows = merged, n_rows + len(rows)
+        label_low = min(label_low, rows.leading.min())
+        label_high = max(label_high, rows.leading.max())
+    gaps = counts < n_rows
+    low[gaps], high[gaps] = np.minimum(low[gaps], 0), np.maximum(high[gaps], 0)
+    varies = low != high
+    label = (label_limits[0], label_limits[1], label_low, label_high) if label_limits else None
+    return Ranges(lower, upper, indices[varies], low[varies], high[varies], label)
+
+
+def scale(rows: Rows, ranges: Ranges) -> Iterator[Rows]:
+    """The scaled rows, in pieces of bounded size, as absent entries may become non-zero."""
+    width = len(ranges.indices)
+    labels = _stretch(rows.leading, *ranges.label) if ranges.label else rows.leading
+    places = rows.places_in(ranges.indices)
+    rows, places = rows.where(places >= 0), places[places >= 0]
+    limits = ranges.lower, ranges.upper
+    values = _stretch(rows.values, *limits, ranges.low[places], ranges.high[places])
+    absent = _stretch(np.zeros(width), *limits, ranges.low, ranges.high)
+    filled = np.flatnonzero(absent)
+    keys = rows.row_numbers() * width + places
+    step = max(1, PIECE_ENTRIES // max(len(filled), 1))
+    for start in range(0, len(rows), step):
+        stop = min(start + step, len(rows))
+        own = slice(rows.indptr[start], rows.indptr[stop])
+        starts = np.arange(start, stop + 1) * width
+        # Two sorted runs, which a stable sort merges with a row's own entry before its filler.
+        merged = np.concatenate([keys[own], (starts[:-1, None] + filled).ravel()])
+        entries = np.concatenate([values[own], np.tile(absent[filled], stop - start)])
+        order = np.argsort(merged, kind="stable")
+        merged, entries = merged[order], entries[order]
+        keep = (np.diff(merged, prepend=-1) != 0) & (entries != 0)
+        merged = merged[keep]
+        indices = ranges.indices[merged % max(width, 1)]
+        yield Rows(labels[start:stop], np.searchsorted(merged, starts), indices, entries[keep])
+
+
+def write_ranges(ranges: Ranges, file: File) -> None:
+    table = np.column_stack([ranges.indices, ranges.low, ranges.high])
+    with writing(file) as stream:
+        if ranges.label:
+            stream.write(b"y\n%.17g %.17g\n%.17g %.17g\n" % ranges.label)
+        stream.write(b"x\n%.17g %.17g\n" % (ranges.lower, ranges.upper))
+        stream.write(Rows.of_matrix(table).text(17, 17, trailing_space=False))
+
+
+def read_ranges(file: File) -> Ranges:
+    with reading(file) as reader:
+        lines = reader.words()
+
+        def pair(what: str) -> tuple[float, float]:
+            line, words = next(lines, (None, []))
+            try:
+                first, second = map(float, words)
+            except ValueError:
+                first = second = np.nan
+            if not -np.inf < first <= second < np.inf:
+                raise FormatError(f"expected {what}: two numbers in order", reader.name, line)
+            return first, second
+
+        line, words = next(lines, (1, []))
+        label = None
+        if words == ["y"]:
+            label = (*pair("the limits of y"), *pair("the range of y"))
+            line, words = next(lines, (line, []))
+        if words != ["x"]:
+            message = "not a file of scaling ranges, which has a line 'x'; write one with -s"
+            raise FormatError(message, reader.name, line)
+        lower, upper = pair("the lower and upper limits")
+        parts = [np.empty((0, 3))]
+        for rows in read_blocks(reader, 3, start="an index, a minimum and a maximum"):
+            index, low, high = rows.leading.T
+            bad = (index != index.round()) | (index < 0) | (index > MAX_INDEX) | (low > high)
+            bad |= np.diff(rows.indptr) > 0
+            if bad.any():
+                message = "expected a feature's index, its minimum and its maximum"
+                raise FormatError(message, reader.name, rows.line_of(bad.argmax()))
+            parts.append(rows.leading[low != high])
+    table = np.concatenate(parts)
+    indices, first, counts = np.unique(table[:, 0], return_index=True, return_counts=True)
+    if (counts > 1).any():
+        raise FormatError(f"index {indices[counts.argmax()]:.0f} has two ranges", reader.name)
+    return Ranges(lower, upper, indices.astype(np.int32), table[first, 1], table[first, 2], label)

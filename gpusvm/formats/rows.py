@@ -1,0 +1,293 @@
+"""Rows of the form ``number... index:value...``: LIBSVM data, and the bodies of model files."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from gpusvm_native import rows as native
+
+from .files import File, FormatError, Reader, reading
+
+MAX_INDEX: int = native.MAX_INDEX
+MAX_LINE_BYTES = 1 << 28
+BLOCK_BYTES = 1 << 22
+
+CAUSES = {
+    "leading": "{token} is not a number, but a row starts with {start}",
+    "short": "the row ends before it has {start}",
+    "pair": "expected index:value, with a whole index from 0, but found {token}",
+    "value": "the value in {token} is not a number",
+    "not finite": "{token} is not finite; remove or impute missing and infinite values",
+    "index": f"the index in {{token}} is above the limit of {MAX_INDEX}",
+    "repeat": "index {index} occurs twice in the row",
+}
+SIGNATURES = {
+    b"\x1f\x8b": "this is gzip data; give it a name that ends in .gz, or decompress it",
+    b"BZh": "this is bzip2 data; give it a name that ends in .bz2, or decompress it",
+    b"\xfd7zXZ": "this is xz data; decompress it first",
+    b"PK\x03\x04": "this is a zip archive or a spreadsheet, not LIBSVM text",
+    b"\xff\xfe": "this is UTF-16 text; save it as UTF-8 or ASCII",
+    b"\xfe\xff": "this is UTF-16 text; save it as UTF-8 or ASCII",
+    b"\x80": "this looks like a pickle, which gpusvm never reads",
+}
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Compressed sparse rows, with sorted indices numbered as in the file."""
+
+    leading: np.ndarray  # (rows, count): the label, or a support vector's coefficients
+    indptr: np.ndarray
+    indices: np.ndarray
+    values: np.ndarray
+    lines: np.ndarray | None = None  # where each row was read
+
+    def __len__(self) -> int:
+        return len(self.leading)
+
+    @property
+    def largest_index(self) -> int:
+        return int(self.indices.max(initial=0))
+
+    @property
+    def first_index(self) -> int:
+        """The index of the first feature: 0 if it occurs, and otherwise 1."""
+        return int(self.indices.min(initial=1))
+
+    def row_numbers(self) -> np.ndarray:
+        """The row of each entry."""
+        return np.repeat(np.arange(len(self)), np.diff(self.indptr))
+
+    def line_of(self, row: Any) -> int | None:
+        return None if self.lines is None else int(self.lines[row])
+
+    def line_of_entry(self, entry: Any) -> int | None:
+        return self.line_of(np.searchsorted(self.indptr, entry, side="right") - 1)
+
+    def where(self, keep: np.ndarray) -> Rows:
+        """The same rows with only the entries marked in `keep`."""
+        if keep.all():
+            return self
+        indptr = np.concatenate([[0], np.cumsum(keep)])[self.indptr]
+        return Rows(self.leading, indptr, self.indices[keep], self.values[keep], self.lines)
+
+    def places_in(self, known: np.ndarray) -> np.ndarray:
+        """Each entry's position among the sorted `known` indices, or -1."""
+        size = max(self.largest_index, int(known.max(initial=0))) + 1
+        if size <= 8 * len(self.indices):
+            table = np.full(size, -1, np.int32)
+            table[known] = np.arange(len(known))
+            return table[self.indices]
+        places = np.searchsorted(known, self.indices)
+        return np.where(np.append(known, -1)[places] == self.indices, places, -1).astype(np.int32)
+
+    def used_indices(self) -> np.ndarray:
+        if self.largest_index <= 8 * len(self.indices):
+            return np.flatnonzero(np.bincount(self.indices)).astype(np.int32)
+        return np.unique(self.indices)
+
+    def to_csr(self, first_index: int, n_features: int) -> Any:
+        from scipy.sparse import csr_matrix
+
+        arrays = self.values, self.indices - np.int32(first_index), self.indptr
+        return csr_matrix(arrays, shape=(len(self), n_features))
+
+    def to_dense(self, first_index: int, n_features: int) -> np.ndarray:
+        X = np.zeros((len(self), n_features))
+        X[self.row_numbers(), self.indices - first_index] = self.values
+        return X
+
+    def to_matrix(self, first_index: int, n_features: int) -> Any:
+        """Dense where that takes little more memory, which also spares importing SciPy."""
+        dense = len(self) * n_features <= max(4 * len(self.values), 1 << 16)
+        return (self.to_dense if dense else self.to_csr)(first_index, n_features)
+
+    @classmethod
+    def of_matrix(cls, leading: np.ndarray, X: Any = None, first_index: int = 1) -> Rows:
+        """The non-zero entries of a host matrix, dense or CSR, after the leading numbers."""
+        if X is None:
+            X = np.empty((len(leading), 0))
+        if isinstance(X, np.ndarray):
+            stored = X != 0
+            indptr = np.concatenate([[0], np.cumsum(stored.sum(axis=1))])
+            return cls(leading, indptr, np.nonzero(stored)[1] + first_index, X[stored])
+        return cls(leading, X.indptr, X.indices + first_index, X.data).where(X.data != 0)
+
+    def text(self, first_digits: int = 0, digits: int = 0, trailing_space: bool = True) -> bytes:
+        """Lines with ``%.{digits}g`` numbers; with 0 digits, the fewest that read back exactly."""
+        arrays = self.leading, self.indptr, self.indices, self.values
+        dtypes = np.float64, np.int64, np.int32, np.float64
+        return native.format(
+            *map(np.ascontiguousarray, arrays, dtypes), first_digits, digits, trailing_space
+        )
+
+
+def quoted(token: bytes) -> str:
+    return repr(token[:40].decode(errors="replace")) + ("..." if len(token) > 40 else "")
+
+
+def foreign_content(start: bytes) -> str | None:
+    """What a file is, if its first bytes show that it is not text."""
+    for signature, message in SIGNATURES.items():
+        if start.startswith(signature):
+            return message
+    return "this is binary data or UTF-16, not plain text" if b"\0" in start[:200] else None
+
+
+def _explain(block: bytes, offset: int, fault: tuple[str, bytes, int], start: str) -> str:
+    cause, token, index = fault
+    line = block.splitlines()[offset].split(b"#")[0][:10_000]
+    if foreign := foreign_content(block if offset == 0 else b"") or foreign_content(line):
+        return foreign
+    if start == "a label":
+        if line.lstrip().startswith((b"svm_type", b"solver_type", b"\x89GPUSVM")):
+            return "this is a model file, but a data file belongs here"
+        if b":" not in line and re.search(rb"[,;]|\S[ \t]+\S+[ \t]+\S", line):
+            kind = "a CSV file" if re.search(rb"[,;]|\S\t", line) else "a table (CSV) or a title"
+            return (
+                f"{quoted(line)} looks like {kind}, not 'label index:value ...'; "
+                "convert it, for example with sklearn.datasets.dump_svmlight_file"
+            )
+        if cause == "leading" and re.fullmatch(rb"\d+:.*", token):
+            return f"the row has no label before {quoted(token)}; write 0 if it is unknown"
+        if cause == "leading" and re.fullmatch(rb"[-+\d.]+(,[-+\d.]+)+", token):
+            return f"{quoted(token)} is several labels or has a decimal comma; give one number"
+    message = CAUSES[cause].format(token=quoted(token), index=index, start=start)
+    return message + ("; use a decimal point and no commas" if b"," in token else "")
+
+
+def _whole_lines(reader: Reader, block_bytes: int) -> Iterator[bytes | None]:
+    """Blocks that end at a line break or the file's end; None for a line beyond the limit."""
+    pending: list[bytes] = []
+    pending_bytes = 0
+    while block := reader.read(block_bytes):
+        # A final CR may be half of a CRLF.
+        end = block.rfind(b"\n") + 1 or block.rfind(b"\r", 0, -1) + 1
+        if end:
+            yield b"".join([*pending, block[:end]])
+            pending, pending_bytes = [], 0
+        pending.append(block[end:])
+        pending_bytes += len(block) - end
+        if pending_bytes > MAX_LINE_BYTES:
+            yield None
+    if pending_bytes:
+        yield b"".join(pending)
+
+
+def read_blocks(
+    reader: Reader,
+    n_leading: int = 1,
+    *,
+    start: str = "a label",
+    need_final_break: bool = False,
+    block_bytes: int = BLOCK_BYTES,
+) -> Iterator[Rows]:
+    """The rest of a file, some rows at a time. `start` names the leading numbers in errors."""
+    line = reader.line
+    for block in _whole_lines(reader, block_bytes):
+        if block is None:
+            raise FormatError(f"longer than the limit of {MAX_LINE_BYTES} bytes", reader.name, line)
+        n_lines, fault, arrays = native.parse(block, n_leading)
+        if fault:
+            raise FormatError(_explain(block, n_lines, fault, start), reader.name, line + n_lines)
+        leading, ends, indices, values, lines = arrays
+        if need_final_break and len(lines) and lines[-1] == n_lines:
+            message = "the file ends in mid-line, so it was cut short; if not, add a line break"
+            raise FormatError(message, reader.name, line + n_lines)
+        if len(ends):
+            leading = leading.reshape(len(ends), n_leading)
+            yield Rows(leading, np.concatenate([[0], ends]), indices, values, lines + line)
+        line += n_lines
+
+
+def join(blocks: Iterable[Rows], n_leading: int = 1) -> Rows:
+    parts = list(blocks)
+    if len(parts) == 1:
+        return parts[0]
+    counts = np.concatenate([[0], *(np.diff(part.indptr) for part in parts)])
+    return Rows(
+        np.concatenate([np.empty((0, n_leading)), *(part.leading for part in parts)]),
+        np.cumsum(counts),
+        np.concatenate([np.empty(0, np.int32), *(part.indices for part in parts)]),
+        np.concatenate([np.empty(0), *(part.values for part in parts)]),
+        np.concatenate([np.empty(0, np.int64), *(part.lines for part in parts)]),  # type: ignore[list-item]
+    )
+
+
+def read_data(file: File) -> tuple[Rows, str]:
+    """All rows of a data file, and its name."""
+    with reading(file) as reader:
+        rows = join(read_blocks(reader))
+    if not len(rows):
+        raise FormatError("the file has no rows", reader.name)
+    return rows, reader.name
+
+
+def load_data(
+    file: File,
+    n_features: int | None = None,
+    *,
+    zero_based: bool | Literal["auto"] = "auto",
+    dtype: Any = np.float64,
+) -> tuple[Any, np.ndarray]:
+    """Read a data file in LIBSVM's format, ``label index:value ...``.
+
+    Parameters
+    ----------
+    file : path or file object
+        A path that ends in ``.gz`` or ``.bz2`` is decompressed.
+    n_features : int, optional
+        The number of columns. The default is as many as the file's largest index needs, so give
+        the training set's count when reading a test set.
+    zero_based : bool or "auto", default="auto"
+        Whether the first column has index 0, not 1. "auto" means so if index 0 occurs.
+    dtype : {numpy.float64, numpy.float32}, default=numpy.float64
+        The type of the entries of X.
+
+    Returns
+    -------
+    X : scipy.sparse.csr_matrix of shape (n_samples, n_features)
+    y : ndarray of shape (n_samples,)
+
+    Raises
+    ------
+    ValueError
+        If the file is malformed. The message names the file, the line and the cause.
+
+    Examples
+    --------
+    >>> import io, gpusvm
+    >>> X, y = gpusvm.load_data(io.StringIO("+1 1:0.5 3:2\\n-1 2:1\\n"))
+    >>> X.toarray().tolist(), y.tolist()
+    ([[0.5, 0.0, 2.0], [0.0, 1.0, 0.0]], [1.0, -1.0])
+    """
+    if zero_based not in ("auto", True, False):
+        raise ValueError(f"zero_based={zero_based!r} is not one of True, False and 'auto'.")
+    if np.dtype(dtype) not in (np.float32, np.float64):
+        raise ValueError(f"dtype={np.dtype(dtype)} is not supported: use float32 or float64.")
+    if n_features is not None and not 0 < operator.index(n_features) <= MAX_INDEX + 1:
+        raise ValueError(f"n_features={n_features} is not between 1 and {MAX_INDEX + 1}.")
+    rows, name = read_data(file)
+
+    def refuse(bad: np.ndarray, cause: str) -> None:
+        if bad.any():
+            entry = bad.argmax()
+            raise FormatError(
+                f"index {rows.indices[entry]} {cause}", name, rows.line_of_entry(entry)
+            )
+
+    first = rows.first_index if zero_based == "auto" else 1 - int(zero_based)
+    refuse(rows.indices < first, "cannot occur with zero_based=False")
+    if n_features is None:
+        n_features = max(rows.largest_index + 1 - first, 1)
+    else:
+        refuse(rows.indices > n_features - 1 + first, f"is beyond n_features={n_features}")
+    if np.dtype(dtype) == np.float32:
+        refuse(np.abs(rows.values) > np.finfo(np.float32).max, "has a value too large for float32")
+    X = rows.to_csr(first, n_features).astype(dtype, copy=False)
+    return X, rows.leading[:, 0]

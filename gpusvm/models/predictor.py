@@ -1,0 +1,145 @@
+"""A fitted model with all that surrounds it: what a file holds, and an estimator is made from."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..backends.protocol import Array, Backend
+from .approximate import FourierModel, TableModel
+from .kernel import KernelModel
+from .linear import LinearModel
+from .one_vs_rest import best_class, logistic_probabilities
+from .probability import Platt
+from .voting import OneVsOne
+
+Model = KernelModel | LinearModel | FourierModel | TableModel
+
+# How each estimator turns decision values into a prediction.
+RULES = {
+    "SVC": "one-vs-one",
+    "NuSVC": "one-vs-one",
+    "LinearSVC": "one-vs-rest",
+    "LogisticRegression": "one-vs-rest",
+    "LSSVMClassifier": "one-vs-rest",
+    "SVR": "regression",
+    "NuSVR": "regression",
+    "LinearSVR": "regression",
+    "LSSVMRegressor": "regression",
+    "OneClassSVM": "one-class",
+}
+ONE_CLASS_LABELS = np.array([-1, 1])
+N_DENSITY_MARKS = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """Every array is on the host."""
+
+    estimator: str  # a key of RULES
+    model: Model
+    classes: np.ndarray | None = None  # ascending
+    order: np.ndarray | None = None  # the classes as a LIBSVM or LIBLINEAR file lists them
+    platt: np.ndarray | None = None  # (2, pairs): LIBSVM's probA and probB
+    noise_scale: float | None = None  # of a regressor's Laplace-distributed error
+    density_marks: np.ndarray | None = None  # one-class decision values at steps of probability
+    n_features: int | None = None  # None if the source did not say, so that any width will do
+    first_index: int = 1  # the number of the first feature in text files
+    feature_names: list[str] | None = None
+    parameters: dict[str, Any] = field(default_factory=dict)  # the estimator's
+    details: dict[str, Any] = field(default_factory=dict)  # facts of the fit; see docs/formats.md
+
+    @property
+    def rule(self) -> str:
+        return RULES[self.estimator]
+
+    @property
+    def labels(self) -> np.ndarray | None:
+        """What `winners` indexes."""
+        return ONE_CLASS_LABELS if self.rule == "one-class" else self.classes
+
+    @property
+    def listed_order(self) -> np.ndarray:
+        """The order of `labels` in which LIBSVM or LIBLINEAR break ties as this model does."""
+        assert self.labels is not None
+        if self.order is not None:
+            return self.order
+        ascending = np.arange(len(self.labels))
+        return ascending[::-1] if len(ascending) == 2 and self.rule != "one-vs-one" else ascending
+
+    @property
+    def width(self) -> int:
+        """The features that the model reads; for a precomputed kernel, the training rows."""
+        model = self.model
+        if isinstance(model, LinearModel):
+            return len(model.weights)
+        if isinstance(model, FourierModel):
+            return len(model.frequencies)
+        if isinstance(model, TableModel):
+            return len(model.counts)
+        if model.vectors is not None:
+            return model.vectors.shape[1]
+        used = len(model.coef) if model.indices is None else model.indices.max(initial=0) + 1
+        return self.n_features or int(used)
+
+    @property
+    def has_probabilities(self) -> bool:
+        calibrated = self.platt is not None or self.density_marks is not None
+        return calibrated or self.estimator == "LogisticRegression"
+
+    @property
+    def scores_by_votes(self) -> bool:
+        """Whether the estimator's decision function has a column for each class, not each pair."""
+        by_class = self.parameters.get("decision_function_shape", "ovr") == "ovr"
+        return self.rule == "one-vs-one" and self.model.n_outputs > 1 and by_class
+
+    @property
+    def breaks_ties(self) -> bool:
+        return self.scores_by_votes and bool(self.parameters.get("break_ties"))
+
+    @functools.cached_property
+    def voting(self) -> OneVsOne:
+        assert self.classes is not None
+        return OneVsOne(len(self.classes), self.order)
+
+    @functools.cached_property
+    def coupling(self) -> Platt | None:
+        return None if self.platt is None else Platt(self.voting, *self.platt)
+
+    def winners(self, values: Array, backend: Backend) -> Array:
+        """The index in `labels` of each row's prediction."""
+        assert self.labels is not None
+        if len(self.labels) == 1:
+            return backend.asarray(np.zeros(values.shape[0], np.int32))
+        if self.breaks_ties:
+            return best_class(self.voting.scores(values, backend), backend)
+        if self.rule == "one-vs-one":
+            return self.voting.winners(values, backend)
+        return best_class(values, backend, self.order)
+
+    def probabilities(self, values: Array, backend: Backend) -> Array:
+        """A column for each of `labels`."""
+        assert self.labels is not None
+        if len(self.labels) == 1:
+            return backend.asarray(np.ones((values.shape[0], 1)), values.dtype)
+        if self.coupling is not None:
+            return self.coupling.probabilities(values, backend)
+        if self.density_marks is not None:
+            return density_probabilities(values, self.density_marks, backend)
+        return logistic_probabilities(values, backend)
+
+
+def density_levels() -> np.ndarray:
+    """An inlier's probability, by the number of marks that its decision value has reached."""
+    return np.clip(np.arange(N_DENSITY_MARKS + 1) / N_DENSITY_MARKS, 0.001, 0.999)
+
+
+def density_probabilities(values: Array, marks: np.ndarray, backend: Backend) -> Array:
+    """The probabilities of outlier and inlier (Que and Lin, 2022)."""
+    xp = backend.xp
+    reached = xp.searchsorted(backend.asarray(marks, values.dtype), values[:, 0], side="right")
+    inlier = xp.take(backend.asarray(density_levels(), values.dtype), reached)
+    return xp.stack([1 - inlier, inlier], axis=1)

@@ -1,0 +1,76 @@
+"""Models that take rows of any width, as LIBSVM and LIBLINEAR do: absent features are zero."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from ..backends.protocol import Array, Backend, Matrix
+from .arrays import is_sparse, on_host
+from .kernel import KernelModel
+from .linear import LinearModel
+
+# Under these kernels, a feature that the other row lacks adds |value| ** power to the distance.
+DISTANCE_POWERS = {"rbf": 2, "laplacian": 1, "chi2": 1}
+MAX_KEPT_WIDTHS = 4
+
+
+def with_columns(X: Matrix, width: int) -> Matrix:
+    """A host matrix, cut or padded with zeros on the right."""
+    if width <= X.shape[1]:
+        return X[:, :width] if is_sparse(X) else np.ascontiguousarray(X[:, :width])
+    if is_sparse(X):
+        return type(X)((X.data, X.indices, X.indptr), shape=(X.shape[0], width))
+    if X.size and width > 4 * X.shape[1] + 64:
+        from scipy.sparse import csr_matrix
+
+        return with_columns(csr_matrix(X), width)
+    return np.pad(X, ((0, 0), (0, width - X.shape[1])))
+
+
+def resized(model: KernelModel | LinearModel, width: int) -> KernelModel | LinearModel:
+    """The model with the same values for rows that have `width` features."""
+    if isinstance(model, LinearModel):
+        weights = np.zeros((width, model.n_outputs))
+        weights[: len(model.weights)] = on_host(model.weights)[:width]
+        return LinearModel(weights, model.intercept, model.scale)
+    plain = KernelModel(*(getattr(model, field.name) for field in fields(KernelModel)))
+    if model.vectors is None:
+        needed = len(model.coef) if model.indices is None else model.indices.max(initial=-1) + 1
+        if width < needed:
+            raise ValueError(
+                f"X has kernel values for {width} training rows, but the model uses row {needed}."
+            )
+        return plain
+    vectors, coef = on_host(model.vectors), model.coef
+    if width < vectors.shape[1] and (power := DISTANCE_POWERS.get(model.kernel.name)):
+        tail = abs(vectors[:, width:])
+        with np.errstate(over="ignore"):
+            tail = tail.power(power) if is_sparse(tail) else tail**power
+            factors = np.exp(-model.kernel.gamma * np.asarray(tail.sum(axis=1)).reshape(-1, 1))
+        coef = on_host(coef) * factors
+    return replace(plain, vectors=with_columns(vectors, width), coef=coef)
+
+
+class AnyWidth:
+    """Keeps a resized model for each of the last few widths that it has met."""
+
+    def values(self: Any, X: Matrix, backend: Backend, *args: Any, **options: Any) -> Array:
+        kept, width = self._kept("widths", dict), X.shape[1]
+        if (model := kept.get(width)) is None:
+            if len(kept) >= MAX_KEPT_WIDTHS:
+                kept.clear()
+            model = kept[width] = resized(self, width)
+        return model.values(X, backend, *args, **options)
+
+
+@dataclass(frozen=True, eq=False)
+class AnyWidthKernelModel(AnyWidth, KernelModel):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class AnyWidthLinearModel(AnyWidth, LinearModel):
+    pass
