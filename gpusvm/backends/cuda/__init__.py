@@ -7,10 +7,14 @@ from typing import Any
 import array_api_compat.cupy
 import cupy
 import cupyx.scipy.sparse
+import numpy as np
 import scipy.sparse
 
-from ..protocol import Array
+from ..protocol import Array, DualSource, Expansion, Kernel, Matrix
+from .expansion import CudaExpansion, kernel_block
 from .modules import Module
+from .source import CudaDualSource
+from .tuning import Tuning
 
 
 class CudaBackend:
@@ -23,7 +27,10 @@ class CudaBackend:
     def __init__(self, device_id: int) -> None:
         self.device = cupy.cuda.Device(device_id)
         self.arch = int(self.device.compute_capability)
-        self.multiprocessors: int = self.device.attributes["MultiProcessorCount"]
+        attributes = self.device.attributes
+        self.multiprocessors: int = attributes["MultiProcessorCount"]
+        self.shared_limit: int = attributes["MaxSharedMemoryPerBlockOptin"]
+        self.tuning = Tuning()
         self._modules: dict[tuple[Any, ...], Module] = {}
 
     def module(self, file: str, **macros: Any) -> Module:
@@ -45,9 +52,33 @@ class CudaBackend:
         with self.device:
             return values.get() if cupyx.scipy.sparse.issparse(values) else cupy.asnumpy(values)
 
+    def scatter(self, values: Array, indices: Array, updates: Array) -> Array:
+        with self.device:
+            values[indices] = updates
+        return values
+
+    def kernel_block(self, kernel: Kernel, X: Matrix, Y: Matrix, dtype: Any) -> Array:
+        with self.device:
+            return kernel_block(self, kernel, X, Y, dtype)
+
+    def expansion(
+        self, kernel: Kernel, Y: Matrix, V: Array, segments: np.ndarray | None = None
+    ) -> Expansion:
+        with self.device:
+            return CudaExpansion(self, kernel, Y, V, segments)
+
+    def dual_source(self, kernel: Kernel, X: Matrix) -> DualSource:
+        with self.device:
+            return CudaDualSource(self, kernel, X)
+
     def free_memory(self) -> int:
         with self.device:
             pool = cupy.get_default_memory_pool()
             free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
             limit = pool.get_limit()
             return int(min(free, limit - pool.used_bytes()) if limit else free)
+
+    def linear(self, X: Any, bias: float) -> Any:
+        from .linear import cuda_design
+
+        return cuda_design(self, X, bias)

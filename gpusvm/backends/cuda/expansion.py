@@ -1,0 +1,97 @@
+"""Blocks of K, and K @ V, between any rows and a fixed set."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import cupy
+import numpy as np
+
+from ..protocol import Array, Kernel, Matrix
+from .operands import FLOAT32, Engine, Packed, Plain, Subset, ceil_div
+from .packing import largest_magnitudes
+from .tiles import Target, Tiles, weight_passes
+from .vectors import Built, Vectors
+
+if TYPE_CHECKING:
+    from . import CudaBackend
+
+# Columns of V within these magnitudes cannot take a float32 sum out of range.
+_LEAST_WEIGHT, _GREATEST_WEIGHT = 1e-10, 1e10
+
+
+def _part_rows(n_rows: int, row_bytes: int, workspace: int) -> int:
+    """Rows in each of the fewest equal parts that fit in `workspace`."""
+    return ceil_div(n_rows, ceil_div(n_rows, max(workspace // row_bytes, 1)))
+
+
+def kernel_block(backend: CudaBackend, kernel: Kernel, X: Matrix, Y: Matrix, dtype: Any) -> Array:
+    out = cupy.empty((X.shape[0], Y.shape[0]), dtype)
+    if out.size == 0:
+        return out
+    x, y, workspace = Plain.of(X), Plain.of(Y), backend.tuning.workspace
+    width = y.n_rows if y.sparse else _part_rows(y.n_rows, 12 * y.n_features + 256, workspace)
+    for left in range(0, y.n_rows, width):
+        vectors = Vectors(backend, kernel, y.part(left, width))
+        route = vectors.route(out.dtype == FLOAT32, x.data.dtype)
+        columns = Subset(vectors.plain.n_rows)
+        height = _part_rows(x.n_rows, vectors.row_bytes(x, route), workspace)
+        for top in range(0, x.n_rows, height):
+            for packed, rows, scatter in vectors.passes(x.part(top, height), route):
+                shape = (1, height, columns.size)
+                tiles = Tiles(backend, kernel, vectors.packed(packed.engine), shape, 0, out.dtype)
+                target = Target(out[top:, left:], 0, y.n_rows, scatter)
+                tiles.bind(packed, rows, columns, 1, target=target)()
+    return out
+
+
+class CudaExpansion:
+    """``K(., Y) @ V``. A call queues its work and returns without waiting for the device."""
+
+    def __init__(
+        self, backend: CudaBackend, kernel: Kernel, Y: Matrix, V: Array, segments: np.ndarray | None
+    ) -> None:
+        n_vectors, self._n_weights = V.shape
+        offsets = np.array([0, n_vectors]) if segments is None else segments
+        lengths = np.diff(offsets)
+        self._backend, self._V, self._n_segments = backend, V, len(lengths)
+        self._columns = Subset(n_vectors)
+        if self._n_segments > 1:
+            counts, begins = cupy.asarray(np.array([lengths, offsets[:-1]], np.int64))
+            self._columns = Subset(int(lengths.max()), counts, begins=begins)
+        self._built = Built()
+        self._vectors = Vectors(backend, kernel, Plain.of(Y)) if V.size else None
+        largest = largest_magnitudes(backend, V, n_vectors, self._n_weights, self._n_weights)
+        largest = largest[largest > 0]
+        self._single_safe = bool(np.all((largest > _LEAST_WEIGHT) & (largest < _GREATEST_WEIGHT)))
+
+    def __call__(self, X: Matrix) -> Array:
+        backend, vectors = self._backend, self._vectors
+        shape = (X.shape[0], self._n_segments * self._n_weights)
+        with backend.device:
+            if vectors is None or 0 in shape:
+                return cupy.zeros(shape, X.dtype)
+            x, out = Plain.of(X), cupy.empty(shape, X.dtype)
+            route = vectors.route(X.dtype == FLOAT32 and self._single_safe, X.dtype)
+            tiles, _ = self._plan(vectors, route.engine, x.n_rows)
+            row_bytes = vectors.row_bytes(x, route) + 8 * self._n_segments * tiles.sums_per_row
+            height = _part_rows(x.n_rows, row_bytes, backend.tuning.workspace)
+            for top in range(0, x.n_rows, height):
+                for packed, rows, scatter in vectors.passes(x.part(top, height), route):
+                    tiles, weights = self._plan(vectors, packed.engine, height)
+                    target = Target(out[top:], self._n_weights, shape[1], scatter)
+                    tiles.multiply(packed, rows, self._columns, self._n_segments, weights, target)
+            return out
+
+    def _plan(self, vectors: Vectors, engine: Engine, n_rows: int) -> tuple[Tiles, Array]:
+        y, weights = self._built.get(engine, functools.partial(self._pack, vectors, engine))
+        shape = (self._n_segments, n_rows, self._columns.size)
+        return Tiles(self._backend, vectors.kernel, y, shape, self._n_weights), weights
+
+    def _pack(self, vectors: Vectors, engine: Engine) -> tuple[Packed, Array]:
+        passes, width = weight_passes(self._n_weights)
+        padded = cupy.zeros((len(self._V), passes * width), engine.real)
+        padded[:, : self._n_weights] = self._V
+        by_pass = padded.reshape(-1, passes, width).transpose(1, 0, 2)
+        return vectors.packed(engine), cupy.ascontiguousarray(by_pass)

@@ -1,0 +1,129 @@
+"""The structs of kernels/cuda/operands.h, and the device arrays behind them."""
+
+from __future__ import annotations
+
+import enum
+import struct
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+
+from ..protocol import Array, Matrix
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+CHUNK_BYTES = 128
+Struct = np.ndarray
+
+
+def by_value(*fields: Any) -> Struct:
+    """A kernel argument of 8-byte fields: floats, integers, and arrays or None as pointers.
+
+    It does not keep its arrays alive. CuPy's pool reuses memory in stream order, so they need to
+    last only until the launch is queued.
+    """
+    codes = "".join(["d" if isinstance(field, float) else "q" for field in fields])
+    words = [field.data.ptr if isinstance(field, cupy.ndarray) else field or 0 for field in fields]
+    return np.frombuffer(struct.pack(codes, *words), f"V{8 * len(fields)}")
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+class Method(enum.IntEnum):
+    SPLIT_HALVES = 0
+    DOUBLE_MMA = 1
+    PRODUCTS = 2
+    DIFFERENCES = 3
+    SPARSE = 4
+    LOOKUP = 5
+
+
+class Engine(NamedTuple):
+    """A way to find kernel entries, and the dtype it computes in."""
+
+    method: Method
+    real: np.dtype
+
+    def row_bytes(self, n_features: int) -> int:
+        return max(ceil_div(n_features * self.real.itemsize, CHUNK_BYTES), 1) * CHUNK_BYTES
+
+
+class Subset(NamedTuple):
+    """The rows that each problem takes from a matrix. Pointers are arrays or addresses."""
+
+    size: int
+    counts: Any = None
+    count_stride: int = 1
+    begins: Any = None
+    stride: int = 0
+    rows: Any = None
+
+
+@dataclass(frozen=True)
+class Plain:
+    """A matrix as the caller has it. Unlike CuPy's CSR, slicing it never waits for the device."""
+
+    data: Array
+    n_rows: int
+    n_features: int
+    indptr: Array | None = None  # int64
+    indices: Array | None = None  # int32
+
+    @classmethod
+    def of(cls, X: Matrix) -> Plain:
+        if max(X.shape) >= 2**31:
+            raise ValueError(
+                f"A matrix of shape {X.shape} is too large for the CUDA backend, which numbers "
+                "rows and features in 31 bits. Pass it in parts, or use device='cpu'."
+            )
+        if isinstance(X, cupy.ndarray):
+            return cls(cupy.ascontiguousarray(X), *X.shape)
+        n_rows, n_features = X.shape
+        indptr = cupy.ascontiguousarray(X.indptr, np.int64)
+        indices = cupy.ascontiguousarray(X.indices, np.int32)
+        return cls(cupy.ascontiguousarray(X.data), n_rows, n_features, indptr, indices)
+
+    @property
+    def sparse(self) -> bool:
+        return self.indptr is not None
+
+    def part(self, start: int, count: int) -> Plain:
+        count = min(count, self.n_rows - start)
+        if count == self.n_rows:
+            return self
+        if self.indptr is None:
+            return Plain(self.data[start : start + count], count, self.n_features)
+        indptr = self.indptr[start : start + count + 1]
+        return Plain(self.data, count, self.n_features, indptr, self.indices)
+
+    def struct(self) -> Struct:
+        is_double = self.data.dtype == FLOAT64
+        return by_value(
+            self.data, is_double, self.n_rows, self.n_features, self.indptr, self.indices
+        )
+
+
+class Packed:
+    """Rows in the form that an engine reads."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        n_features: int,
+        data: Array,
+        stride: int,
+        terms: Array | None = None,
+        indptr: Array | None = None,
+        indices: Array | None = None,
+    ) -> None:
+        self.engine, self.n_features, self.data, self.stride = engine, n_features, data, stride
+        self._arrays = (terms, indptr, indices)
+        self.struct = by_value(data, stride, data.dtype == FLOAT64, *self._arrays)
+
+    @classmethod
+    def stored(cls, K: Array) -> Packed:
+        """A kernel matrix, whose entries are looked up."""
+        return cls(Engine(Method.LOOKUP, FLOAT64), 0, K, K.shape[1] * K.itemsize)

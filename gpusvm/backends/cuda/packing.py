@@ -1,0 +1,114 @@
+"""Launches the passes of kernels/cuda/rows.cu that measure, convert and pack rows."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import cupy
+import cupyx.scipy.sparse
+import numpy as np
+
+from ..precision import HUGE32
+from ..protocol import Array
+from .operands import FLOAT64, Engine, Method, Packed, Plain, Subset, by_value, ceil_div
+
+if TYPE_CHECKING:
+    from . import CudaBackend
+
+_ROW_LANES, _THREADS = 8, 128
+# Any point is a valid centre, and a sample's mean is nearly the best.
+_CENTRE_ROWS = 2048
+_HUGE64 = 1e300
+
+
+class Screen(NamedTuple):
+    """Counts the rows whose squared norms lie outside [low, high], into a zeroed `tally`.
+
+    With `unsafe` it lists them there; without, ``tally[1]`` gets the bits of the largest norm.
+    """
+
+    low: float = 0.0
+    high: float = math.inf
+    tally: Array | None = None
+    unsafe: Array | None = None
+
+
+_NO_SCREEN = Screen()
+
+
+def launch_pass(backend: CudaBackend, name: str, threads: int, *args: Any) -> None:
+    backend.module("rows.cu").launch(name, ceil_div(threads, _THREADS), _THREADS, *args)
+
+
+def centre_of(backend: CudaBackend, X: Plain) -> Array:
+    centre = cupy.empty(X.n_features, FLOAT64)
+    step = max(ceil_div(X.n_rows, _CENTRE_ROWS), 1)
+    launch_pass(backend, "find_centre", X.n_features * _ROW_LANES, X.struct(), step, centre)
+    return centre
+
+
+def as_dense(backend: CudaBackend, X: Plain) -> Plain:
+    if not X.sparse:
+        return X
+    dense = cupy.zeros((X.n_rows, X.n_features), X.data.dtype)
+    launch_pass(backend, "fill_dense", X.n_rows * _ROW_LANES, X.struct(), dense)
+    return Plain(dense, X.n_rows, X.n_features)
+
+
+def measure_rows(
+    backend: CudaBackend, X: Plain, centre: Array | None, limit: float
+) -> tuple[float, int]:
+    """The largest squared norm, and how many exceed `limit`. Waits for the device."""
+    tally = cupy.zeros(2, np.int64)
+    screen = by_value(*Screen(0.0, limit, tally))
+    arguments = X.struct(), by_value(*Subset(X.n_rows)), centre, math.inf, screen
+    launch_pass(backend, "pack_rows", X.n_rows * _ROW_LANES, *arguments, 0, 0, None, 0, None)
+    found = tally.get()
+    radius2 = float(found.view(FLOAT64)[1])
+    return math.inf if math.isnan(radius2) else radius2, int(found[0])
+
+
+def largest_magnitudes(backend: CudaBackend, A: Array, count: int, step: int, n: int) -> np.ndarray:
+    """For each c below n, the largest of ``|A.flat[c + i * step]|``. Waits for the device."""
+    largest = cupy.zeros(n, FLOAT64)
+    grid = (min(ceil_div(count, 8 * _THREADS), 256), min(n, 1024))
+    source = Plain.of(A)
+    arguments = source.struct(), count, step, n, largest
+    backend.module("rows.cu").launch("find_largest", grid, _THREADS, *arguments)
+    return np.asarray(largest.get())
+
+
+def pack(
+    backend: CudaBackend,
+    X: Plain,
+    engine: Engine,
+    centre: Array | None,
+    screen: Screen = _NO_SCREEN,
+    subset: Subset | None = None,
+) -> Packed:
+    """X, or the rows of it in `subset`, as `engine` reads them."""
+    if engine.method == Method.SPARSE:
+        X = X if X.sparse else Plain.of(cupyx.scipy.sparse.csr_matrix(X.data))
+        values = X.data.astype(FLOAT64, copy=False)
+        return Packed(engine, X.n_features, values, 0, None, X.indptr, X.indices)
+    X = as_dense(backend, X)
+    is_double, stride = engine.real == FLOAT64, engine.row_bytes(X.n_features)
+    packed = cupy.empty((X.n_rows, stride), np.uint8)
+    terms = cupy.empty((X.n_rows, 2), engine.real)
+    launch_pass(
+        backend,
+        "pack_rows",
+        X.n_rows * _ROW_LANES,
+        X.struct(),
+        by_value(*(subset or Subset(X.n_rows))),
+        None if engine.method == Method.DIFFERENCES else centre,
+        _HUGE64 if is_double else HUGE32,
+        by_value(*screen),
+        int(engine.method),
+        int(is_double),
+        packed,
+        stride,
+        terms,
+    )
+    return Packed(engine, X.n_features, packed, stride, terms)

@@ -1,0 +1,167 @@
+"""Rounds of two-level SMO, queued several at a time with all of their state on the device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import cupy
+import numpy as np
+
+from ..protocol import Array, Duals, Effort, Kernel
+from .operands import FLOAT64, Packed, Subset, by_value, ceil_div
+from .tiles import Target, Tiles
+
+if TYPE_CHECKING:
+    from . import CudaBackend
+
+# `Problem` in kernels/cuda/duals.h.
+PROBLEM = np.dtype(
+    [
+        *[(name, np.int64) for name in ("size", "per_sign", "max_steps")],
+        *[(name, np.float64) for name in ("gamma", "tol")],
+        *[(name, np.int64) for name in ("working", "moved", "steps", "stalled")],
+        ("gap", np.float64),
+        ("level", np.float64, 2),
+    ]
+)
+_WORDS = PROBLEM.itemsize // 8
+# As in select.cu and solve.cu.
+_MAX_BUCKETS, _OWN_BUCKETS, _MAX_SLICES, _OWN_VARIABLES = 4096, 8, 8, 4
+# A whole problem's round goes on until its gradients' rounding starts to matter.
+_WHOLE_SHRINK = {4: 1e-4, 8: 1e-12}
+_WHOLE_STEPS, _STEPS_PER_SLOT = 1 << 14, 4
+_ASSUMED_FREE = 1 << 24
+
+
+def _whole_warps(threads: int) -> int:
+    return 32 * max(ceil_div(threads, 32), 1)
+
+
+def _field(table: Array, name: str) -> tuple[int, int]:
+    """The address and stride of one field of the problems."""
+    return table.data.ptr + PROBLEM.fields[name][1], _WORDS  # type: ignore[index]
+
+
+class Rounds:
+    """The launches of one round, bound once to the arrays of `duals`, which they update."""
+
+    def __init__(
+        self, backend: CudaBackend, kernel: Kernel, packed: Packed, duals: Duals, effort: Effort
+    ) -> None:
+        self._backend, self._kernel, self._packed, self._duals = backend, kernel, packed, duals
+        count, self._size = len(duals.sizes), int(duals.sizes.max())
+        tuning, real = backend.tuning, packed.engine.real
+        self.whole = self._size <= tuning.whole_problem
+        self.capacity = 8 * ceil_div(self._size, 8) if self.whole else tuning.working_set
+
+        problems = np.zeros(count, PROBLEM)
+        problems["size"], problems["per_sign"] = duals.sizes, duals.per_sign
+        problems["gamma"], problems["tol"] = duals.gamma, effort.tol
+        problems["max_steps"] = effort.max_steps
+        problems["working"] = np.where(effort.max_steps > 0, duals.sizes, 0)
+        self._table = cupy.asarray(problems.view(np.int64).reshape(count, _WORDS))
+
+        shape = (count, self.capacity)
+        self._set_variables = None if self.whole else cupy.empty(shape, np.int32)
+        self._set_rows = duals.rows if self.whole else cupy.empty(shape, np.int32)
+        self._stamps = None if self.whole else cupy.zeros(duals.rows.shape, np.int32)
+        self._moved_rows, self._changes = cupy.empty(shape, np.int32), cupy.empty(shape, real)
+
+        # The problems take turns with the scratch, which changes none of their arithmetic.
+        gram_bytes, allowed = self.capacity**2 * real.itemsize, tuning.gram_bytes
+        if count * gram_bytes > _ASSUMED_FREE:
+            allowed = min(allowed, backend.free_memory() // 2)
+        group = ceil_div(count, ceil_div(count, max(allowed // gram_bytes, 1)))
+        self._grams = cupy.empty((group, self.capacity, self.capacity), real)
+        self._solves = [self._bind_solve(slice(p, p + group)) for p in range(0, count, group)]
+        self._update, partials = self._bind_update()
+        self._survey, self._choose = self._bind_selection(partials)
+        self._round = 0
+        self._select()
+
+    def queue(self) -> None:
+        """Queue one round. It does nothing for a problem that has stopped."""
+        grams_stay = self.whole and len(self._solves) == 1 and self._round > 1
+        for fill_grams, solve in self._solves:
+            if not grams_stay:
+                fill_grams()
+            solve()
+        self._update()
+        self._select()
+
+    def problems(self) -> np.ndarray:
+        """The problems' state, once the queued rounds have run."""
+        return np.asarray(self._table.get()).view(PROBLEM)[:, 0]
+
+    def _select(self) -> None:
+        self._round += 1
+        self._survey()
+        self._choose(self._round)
+
+    def _variables(self, group: slice) -> np.ndarray:
+        duals = self._duals
+        arrays = (duals.rows, duals.lower, duals.upper, duals.coef, duals.gradient)
+        return by_value(*(array[group] for array in arrays), duals.rows.shape[1])
+
+    def _sets(self, group: slice) -> np.ndarray:
+        variables = None if self._set_variables is None else self._set_variables[group]
+        return by_value(variables, self._set_rows[group], self.capacity)
+
+    def _bind_solve(self, group: slice) -> tuple[Callable[[], None], Callable[[], None]]:
+        backend, capacity, table = self._backend, self.capacity, self._table[group]
+        count, real = len(table), self._grams.dtype
+        set_rows = self._set_rows[group]
+        rows = Subset(capacity, *_field(table, "working"), None, set_rows.shape[1], set_rows)
+        tiles = Tiles(backend, self._kernel, self._packed, (count, capacity, capacity), 0, real)
+        target = Target(self._grams, capacity**2, capacity)
+        gammas = _field(table, "gamma")
+        fill_grams = tiles.bind(self._packed, rows, rows, count, gammas=gammas, target=target)
+        solve = functools.partial(
+            backend.module("solve.cu", REAL=real).launch,
+            *("solve", count, _whole_warps(capacity // _OWN_VARIABLES)),
+            *(self._variables(group), table, self._sets(group), self._grams),
+            _WHOLE_SHRINK[real.itemsize] if self.whole else float(backend.tuning.round_shrink),
+            _WHOLE_STEPS if self.whole else _STEPS_PER_SLOT * capacity,
+            *(self._moved_rows[group], self._changes[group]),
+            shared=16 * capacity,
+        )
+        return fill_grams, solve
+
+    def _bind_update(self) -> tuple[Callable[[], None], np.ndarray]:
+        table, all_rows, size = self._table, self._duals.rows, self._size
+        count = len(table)
+        tiles = Tiles(self._backend, self._kernel, self._packed, (count, size, self.capacity), 1)
+        sums = cupy.empty(count * size * tiles.sums_per_row, FLOAT64)
+        rows = Subset(size, *_field(table, "size"), None, all_rows.shape[1], all_rows)
+        moved = Subset(
+            self.capacity, *_field(table, "moved"), None, self.capacity, self._moved_rows
+        )
+        gammas = _field(table, "gamma")
+        update = tiles.bind(
+            self._packed, rows, moved, count, gammas=gammas, weights=self._changes, sums=sums
+        )
+        self._sums = sums
+        return update, tiles.partials(sums, size)
+
+    def _bind_selection(
+        self, partials: np.ndarray
+    ) -> tuple[Callable[[], None], Callable[[int], None]]:
+        count, lists = len(self._table), 4 if self._duals.per_sign.any() else 2
+        # A whole problem needs only its gap.
+        buckets = 32 if self.whole else min(_whole_warps(self._size), _MAX_BUCKETS)
+        slices = min(ceil_div(self._size, 4 * buckets), _MAX_SLICES)
+        self._candidates = [cupy.empty((count, lists, buckets), t) for t in (FLOAT64, np.int32)]
+        candidates = by_value(*self._candidates, lists, buckets)
+        launch, everyone = self._backend.module("select.cu").launch, slice(None)
+        state = self._variables(everyone), self._table
+        survey = functools.partial(
+            launch, "survey", count * buckets // 32, 32 * slices, *state, partials, candidates
+        )
+        choose = functools.partial(
+            launch,
+            *("choose", count, _whole_warps(buckets // _OWN_BUCKETS)),
+            *(*state, candidates, self._sets(everyone), self._stamps),
+        )
+        return survey, choose

@@ -1,0 +1,135 @@
+"""Training rows on the device: kernel products for any batch, and SMO rounds over them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import cupy
+import numpy as np
+
+from ..protocol import Array, Duals, Effort, Kernel, Matrix
+from .operands import CHUNK_BYTES, FLOAT64, Engine, Method, Packed, Plain, Subset
+from .packing import as_dense, largest_magnitudes
+from .rounds import Rounds
+from .tiles import Target, Tiles
+from .vectors import Vectors
+
+if TYPE_CHECKING:
+    from . import CudaBackend
+
+# Work is counted in the time that tensor cores take for 32 features of one entry, estimated
+# from instruction rates: a data-centre card should do about 2e12 of these a second.
+_CHUNK_WORK = {
+    Method.SPLIT_HALVES: 1,
+    Method.DOUBLE_MMA: 2,
+    Method.PRODUCTS: 4,
+    Method.DIFFERENCES: 8,
+}
+_LOOKUP_WORK, _WORK_PER_STORED = 8, 6
+# After this much, it is worth the caller's while to look for settled variables.
+_WORK_BEFORE_SHRINKING = 2e10
+# No more than this is queued at once, so that Ctrl-C is noticed in time.
+_WORK_PER_CHECK = 2e10
+_CHECKS_PER_CALL = 32
+
+
+class CudaDualSource:
+    patience = 10_000
+
+    def __init__(self, backend: CudaBackend, kernel: Kernel, X: Matrix) -> None:
+        self._backend, self._kernel, self._n_rows = backend, kernel, X.shape[0]
+        self._vectors: Vectors | None = None
+        # The whole kernel matrix, and the engine and gamma that it stands in for.
+        self._stored: Packed | None = None
+        self._stored_for: tuple[Engine, float] | None = None
+        if kernel.name == "precomputed":
+            K = as_dense(backend, Plain.of(X)).data
+            self._stored = Packed.stored(K)
+            self.radius2 = float(largest_magnitudes(backend, K, len(K), K.shape[1] + 1, 1)[0])
+        else:
+            self._vectors = Vectors(backend, kernel, Plain.of(X))
+            self.radius2 = self._vectors.radius2
+
+    def product(
+        self,
+        rows: Array,
+        n_rows: np.ndarray,
+        columns: Array,
+        n_columns: np.ndarray,
+        weights: Array,
+        gamma: np.ndarray,
+        precise: bool,
+    ) -> Array:
+        with self._backend.device:
+            out = cupy.zeros(rows.shape, FLOAT64)
+            if not (n_rows.any() and n_columns.any()):
+                return out
+            packed = self._packed(gamma, precise)
+            words = [n_rows, n_columns, np.array(gamma, FLOAT64).view(np.int64)]
+            row_counts, column_counts, gammas = cupy.asarray(np.array(words, np.int64))
+            rows, columns = (cupy.ascontiguousarray(side, np.int32) for side in (rows, columns))
+            left = Subset(int(n_rows.max()), row_counts, 1, None, rows.shape[1], rows)
+            right = Subset(int(n_columns.max()), column_counts, 1, None, columns.shape[1], columns)
+            weights = cupy.ascontiguousarray(weights, packed.engine.real)
+            tiles = Tiles(self._backend, self._kernel, packed, (len(out), left.size, right.size), 1)
+            target = Target(out, out.shape[1], 1)
+            tiles.multiply(packed, left, right, len(out), weights, target, (gammas, 1))
+            return out
+
+    def advance(self, duals: Duals, effort: Effort) -> np.ndarray:
+        wanted = (effort.max_steps > 0) & (duals.sizes > 0)
+        if not wanted.any():
+            return np.zeros(len(wanted), np.int64)
+        with self._backend.device:
+            packed = self._store_if_it_pays(duals, effort, wanted)
+            for name in ("rows", "lower", "upper", "coef", "gradient"):
+                setattr(duals, name, cupy.ascontiguousarray(getattr(duals, name)))
+            rounds = Rounds(self._backend, self._kernel, packed, duals, effort)
+            most = 1 if rounds.whole else self._backend.tuning.rounds_per_check
+            work_per_row, work = self._entry_work(packed) * rounds.capacity / 2, 0.0
+            for _ in range(_CHECKS_PER_CALL):
+                round_work = work_per_row * int(duals.sizes[wanted].sum())
+                queued = min(max(int(_WORK_PER_CHECK / round_work), 1), most)
+                for _ in range(queued):
+                    rounds.queue()
+                problems = rounds.problems()
+                wanted, work = problems["working"] > 0, work + queued * round_work
+                may_shrink = effort.shrinking and not rounds.whole
+                if not wanted.any() or (may_shrink and work >= _WORK_BEFORE_SHRINKING):
+                    break
+            return problems["steps"].copy()
+
+    def _packed(self, gamma: np.ndarray, precise: bool) -> Packed:
+        if self._vectors is not None:
+            engine = self._vectors.training_engine(gamma, precise)
+            if self._stored_for != (engine, gamma[0]) or (gamma != gamma[0]).any():
+                return self._vectors.packed(engine)
+        assert self._stored is not None
+        return self._stored
+
+    def _entry_work(self, packed: Packed) -> float:
+        method = packed.engine.method
+        if method == Method.LOOKUP:
+            return _LOOKUP_WORK
+        if method == Method.SPARSE:
+            return _WORK_PER_STORED * (1 + packed.data.size / self._n_rows)
+        return _CHUNK_WORK[method] * (1 + packed.stride / CHUNK_BYTES)
+
+    def _store_if_it_pays(self, duals: Duals, effort: Effort, wanted: np.ndarray) -> Packed:
+        """Keep the whole kernel matrix if entries are dear and the batch will use most of them."""
+        gamma, n = duals.gamma[wanted], self._n_rows
+        packed = self._packed(gamma, effort.precise)
+        if (
+            self._entry_work(packed) < 3 * _LOOKUP_WORK
+            or n * n * packed.engine.real.itemsize > effort.cache_bytes
+            or 2 * np.square(duals.sizes[wanted], dtype=float).sum() < n * n
+            or (gamma != gamma[0]).any()
+        ):
+            return packed
+        self._stored = self._stored_for = None
+        K = cupy.empty((n, n), packed.engine.real)
+        tiles = Tiles(self._backend, replace(self._kernel, gamma=gamma[0]), packed, (1, n, n))
+        tiles.bind(packed, Subset(n), Subset(n), 1, target=Target(K, 0, n))()
+        self._stored, self._stored_for = Packed.stored(K), (packed.engine, gamma[0])
+        return self._stored

@@ -1,0 +1,41 @@
+"""Tile shapes and work sizes. A benchmark may replace a backend's `tuning` between calls."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block's tile has 32 rows for each warp. Stages and blocks are lowered to what fits."""
+
+    warps: int  # 1 to 8
+    columns: int  # a multiple of 8, at most 128
+    stages: int  # chunks in flight in shared memory, at least 2
+    blocks: int  # for each multiprocessor; it sets the compiler's register limit
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Every setting changes the order of sums at most, never the accuracy."""
+
+    # Few features: the exponential dominates, and small independent blocks overlap it with their
+    # neighbours' products. Many: large tiles cut the traffic through L2.
+    halves_narrow: Tiling = Tiling(4, 64, 2, 3)
+    halves_wide: Tiling = Tiling(8, 128, 4, 1)
+    double_narrow: Tiling = Tiling(4, 32, 2, 3)
+    double_wide: Tiling = Tiling(8, 64, 4, 1)
+    plain: Tiling = Tiling(4, 32, 2, 3)
+    sparse: Tiling = Tiling(4, 8, 2, 8)
+    lookup: Tiling = Tiling(4, 16, 2, 4)
+    wide_chunks: int = 3  # wide tilings serve rows of at least this many 128-byte chunks
+    wide_entries: int = 1 << 22  # and at least this many kernel entries
+    waves: int = 16  # columns are split until each multiprocessor has this many blocks
+    wide_splits: int = 8  # and, for wide rows, at least this often, to keep the rows in L2
+    workspace: int = 1 << 28  # bytes of packed rows and partial sums for one part of X
+
+    working_set: int = 1024  # a multiple of 32, at most 2048
+    whole_problem: int = 2048  # a problem up to this size, at most 2048, is its own working set
+    gram_bytes: int = 1 << 31  # for the working sets' kernel matrices
+    round_shrink: float = 0.1  # a round ends at this share of its starting gap
+    rounds_per_check: int = 8

@@ -1,0 +1,171 @@
+"""The fixed side of a kernel product: measured once, and packed for each engine on demand."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import cupy
+import numpy as np
+
+from ..precision import HUGE32, TINY32, safe_radius2
+from ..protocol import Array, Kernel
+from .operands import FLOAT32, FLOAT64, Engine, Method, Packed, Plain, Subset
+from .packing import Screen, as_dense, centre_of, measure_rows, pack
+
+if TYPE_CHECKING:
+    from . import CudaBackend
+
+# Tensor cores multiply this many zeros in the time it takes to walk past one stored entry.
+_DENSE_PER_STORED = 32
+_ALWAYS_DENSE_FEATURES = 64
+# Split halves keep 22 bits, which costs as much accuracy as a float32 sum of this many terms.
+_SPLIT_AS_FEATURES = 128
+# Equal terms round the same way, so a float32 sum over more chunks could drift too far.
+_MOST_SINGLE_FEATURES = 4096
+# Rows too far out for a float32 or float64 norm are taken to be infinitely far, which is right
+# above these gammas.
+_LEAST_GAMMA = {True: 1e-20, False: 1e-290}
+
+
+class Route(NamedTuple):
+    """`engine` serves all rows; `fallback` redoes those with squared norms outside [low, high]."""
+
+    engine: Engine
+    fallback: Engine | None = None
+    low: float = 0.0
+    high: float = math.inf
+
+
+class Built:
+    """Device data built once, and then read from any thread and stream."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, tuple[Any, Any]] = {}
+
+    def get(self, key: Hashable, build: Callable[[], Any]) -> Any:
+        stream = cupy.cuda.get_current_stream()
+        if key not in self._entries:
+            value, ready = build(), cupy.cuda.Event(disable_timing=True)
+            ready.record(stream)
+            self._entries.setdefault(key, (value, ready))  # of two racing threads, one wins
+        value, ready = self._entries[key]
+        stream.wait_event(ready)
+        return value
+
+
+class Vectors:
+    """Rows Y of ``K(., Y)``. Making them waits for the device once."""
+
+    def __init__(self, backend: CudaBackend, kernel: Kernel, Y: Plain) -> None:
+        dense_limit = max(_DENSE_PER_STORED * Y.data.size, _ALWAYS_DENSE_FEATURES * Y.n_rows)
+        if Y.n_rows * Y.n_features <= dense_limit:
+            Y = as_dense(backend, Y)
+        self.backend, self.kernel, self.plain = backend, kernel, Y
+        self._centre = centre_of(backend, Y) if kernel.name == "rbf" and not Y.sparse else None
+        limit = self._limit(kernel, single=True)
+        self.radius2, self._n_unsafe = measure_rows(backend, Y, self._centre, limit)
+        self._built = Built()
+
+    def packed(self, engine: Engine) -> Packed:
+        return self._built.get(engine, lambda: pack(self.backend, self.plain, engine, self._centre))
+
+    def passes(self, X: Plain, route: Route) -> Iterator[tuple[Packed, Subset, Array | None]]:
+        """X packed for each engine of `route`: its rows, and where each one's result belongs.
+
+        The fallback's rows are counted on the device, so nothing waits for it.
+        """
+        if route.fallback is None:
+            yield pack(self.backend, X, route.engine, self._centre), Subset(X.n_rows), None
+            return
+        X = as_dense(self.backend, X)
+        count, unsafe = cupy.zeros(1, np.int64), cupy.empty(X.n_rows, np.int32)
+        screen = Screen(route.low, route.high, count, unsafe)
+        yield pack(self.backend, X, route.engine, self._centre, screen), Subset(X.n_rows), None
+        redone = Subset(X.n_rows, count, count_stride=0)
+        gathered = redone._replace(rows=unsafe)
+        yield pack(self.backend, X, route.fallback, None, subset=gathered), redone, unsafe
+
+    def row_bytes(self, X: Plain, route: Route) -> int:
+        """The memory that `passes` takes for each row of X."""
+        if self.plain.sparse:
+            return 1 if X.sparse else 24 * X.n_features
+        engines = filter(None, (route.engine, route.fallback))
+        dense = X.n_features * X.data.itemsize if X.sparse else 0
+        return dense + sum(engine.row_bytes(X.n_features) + 20 for engine in engines)
+
+    def route(self, single: bool, x_dtype: np.dtype) -> Route:
+        """The fastest way to entries as accurate as float32 (`single`) or float64 promises."""
+        kernel = self.kernel
+        if self.plain.sparse:
+            return Route(Engine(Method.SPARSE, FLOAT64))
+        if kernel.name in ("laplacian", "chi2"):
+            return Route(self._differences(kernel, single and x_dtype == FLOAT32))
+        if kernel.name != "rbf":
+            return self._dot_route() if single else Route(self._products(False))
+
+        # An entry's error is in proportion to the entry, and rows of very different norms are far
+        # apart. So a pair is safe if either of its rows is.
+        limit = self._limit(kernel, single)
+        if self.radius2 <= limit:
+            return Route(self._products(single))
+        direct = self._differences(kernel, single and x_dtype == FLOAT32)
+        if single and (limit < 0 or 2 * self._n_unsafe > self.plain.n_rows):
+            return Route(direct) if direct.real == FLOAT32 else self.route(False, x_dtype)
+        return Route(direct) if limit < 0 else Route(self._products(single), direct, high=limit)
+
+    def training_engine(self, gammas: np.ndarray, precise: bool) -> Engine:
+        """The engine for K(Y, Y). Unless `precise`, the solver has found float32 good enough."""
+        if self.plain.sparse:
+            return Engine(Method.SPARSE, FLOAT64)
+        ends = [replace(self.kernel, gamma=float(end)) for end in (gammas.min(), gammas.max())]
+        single = (
+            not precise
+            and TINY32 < self.radius2 < HUGE32
+            and all(_LEAST_GAMMA[True] < end.gamma < HUGE32 for end in ends)
+        )
+        if self.kernel.name in ("laplacian", "chi2"):
+            return self._differences(ends[1], single)
+        if self.kernel.name == "rbf" and any(self.radius2 > self._limit(e, False) for e in ends):
+            return Engine(Method.DIFFERENCES, FLOAT64)
+        return self._products(single)
+
+    def _products(self, single: bool) -> Engine:
+        if self.backend.arch < 80:
+            return Engine(Method.PRODUCTS, FLOAT32 if single else FLOAT64)
+        return (
+            Engine(Method.SPLIT_HALVES, FLOAT32) if single else Engine(Method.DOUBLE_MMA, FLOAT64)
+        )
+
+    def _differences(self, kernel: Kernel, single: bool) -> Engine:
+        """Float32 serves only rows that it holds exactly."""
+        as_direct = Kernel("laplacian", kernel.gamma)
+        single = (
+            single
+            and self.plain.data.dtype == FLOAT32
+            and self.radius2 <= self._limit(as_direct, True)
+        )
+        return Engine(Method.DIFFERENCES, FLOAT32 if single else FLOAT64)
+
+    def _limit(self, kernel: Kernel, single: bool) -> float:
+        if single and self.plain.n_features > _MOST_SINGLE_FEATURES:
+            return -1.0
+        if kernel.name == "rbf" and not kernel.gamma > _LEAST_GAMMA[single]:
+            return -1.0
+        split = self._products(single).method == Method.SPLIT_HALVES
+        n_features = max(self.plain.n_features, _SPLIT_AS_FEATURES if split else 0)
+        return safe_radius2(kernel, n_features, single)
+
+    def _dot_route(self) -> Route:
+        """Float32 for the rows whose products neither overflow, vanish, nor blur a sigmoid."""
+        kernel, radius2 = self.kernel, self.radius2
+        limit = self._limit(kernel, True)
+        if not TINY32 <= radius2 <= limit:
+            return Route(self._products(False))
+        least_base = TINY32 ** (1 / max(kernel.degree, 1)) if kernel.name == "poly" else TINY32
+        least_dot = max(least_base - abs(kernel.coef0), 0.0) / kernel.gamma
+        low = max(least_dot**2 / radius2, TINY32)
+        high = min(limit**2 / radius2, HUGE32)
+        return Route(self._products(True), self._products(False), low, high)

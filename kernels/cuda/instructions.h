@@ -1,0 +1,182 @@
+// Single instructions and warp-wide steps that the kernels share. Needs no CUDA header.
+#pragma once
+
+namespace gpusvm {
+
+// What a Python int arrives as, and the type of every offset.
+using Index = long long;
+
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+template <typename T, int n>
+struct alignas(sizeof(T) * n % 16 ? sizeof(T) * n : 16) Vector {
+  T at[n];
+};
+
+template <typename T>
+__device__ __forceinline__ T infinity() {
+  return T(__int_as_float(0x7f800000));
+}
+
+struct DeviceMath {
+  static __device__ __forceinline__ float exp2(float x) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+  }
+  // For x <= 0. Unlike the library's it has no branch, so a thread's entries overlap.
+  static __device__ __forceinline__ double exp2(double x) {
+    constexpr double kRounder = 6755399441055744.0;  // 1.5 * 2^52
+    const double rounded = x + kRounder;
+    const double fraction = x - (rounded - kRounder);
+    const double result = exp2_series<0>(fraction);
+    const int high = __double2hiint(result) + int(unsigned(__double2loint(rounded)) << 20);
+    return x > -1020.0 ? __hiloint2double(high, __double2loint(result)) : 0.0;
+  }
+  static __device__ __noinline__ float tanh(float x) { return ::tanhf(x); }
+  static __device__ __noinline__ double tanh(double x) { return ::tanh(x); }
+  template <typename T>
+  static __device__ __forceinline__ T abs(T x) {
+    return ::fabs(x);
+  }
+  template <typename T>
+  static __device__ __forceinline__ T max(T x, T y) {
+    return ::fmax(x, y);
+  }
+  template <typename T>
+  static __device__ __forceinline__ T min(T x, T y) {
+    return ::fmin(x, y);
+  }
+
+ private:
+  static constexpr __device__ double exp2_coefficient(int power) {
+    return power == 0 ? 1.0 : exp2_coefficient(power - 1) * 0.6931471805599453 / power;
+  }
+  template <int power>
+  static __device__ __forceinline__ double exp2_series(double x) {
+    constexpr double coefficient = exp2_coefficient(power);
+    if constexpr (power == 12) {
+      return coefficient;
+    } else {
+      return fma(exp2_series<power + 1>(x), x, coefficient);
+    }
+  }
+};
+
+__device__ __forceinline__ unsigned shared_address(const void* pointer) {
+  return unsigned(__cvta_generic_to_shared(pointer));
+}
+
+// Starts a copy from global to shared memory, of zeros unless `wanted`. `from` must be valid.
+template <int bytes>
+__device__ __forceinline__ void start_copy(void* to, const void* from, bool wanted = true) {
+#if __CUDA_ARCH__ >= 800
+  const int size = wanted ? bytes : 0;
+  if constexpr (bytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(size));
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
+                 "l"(from), "n"(bytes), "r"(size));
+  }
+#else
+  using Words = Vector<int, bytes / 4>;
+  *static_cast<Words*>(to) = wanted ? *static_cast<const Words*>(from) : Words{};
+#endif
+}
+
+__device__ __forceinline__ void close_copy_group() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until at most `pending` of this thread's groups are in flight.
+template <int pending>
+__device__ __forceinline__ void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+#endif
+}
+
+// Four 8 x 8 matrices of halves; each lane names one row of 16 bytes.
+__device__ __forceinline__ void load_matrices(unsigned (&to)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(shared_address(row)));
+}
+
+// c += a b, for 16 rows, 8 columns and 16 features in half precision.
+__device__ __forceinline__ void multiply_add(float (&c)[4], const unsigned (&a)[4], unsigned b0,
+                                             unsigned b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The same for 8 features in double precision: a lane gives two of them for each of its rows.
+__device__ __forceinline__ void multiply_add(double (&c)[4], Vector<double, 2> top,
+                                             Vector<double, 2> bottom, Vector<double, 2> b) {
+#if __CUDA_ARCH__ >= 900
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+d"(c[0]), "+d"(c[1]), "+d"(c[2]), "+d"(c[3])
+      : "d"(top.at[0]), "d"(bottom.at[0]), "d"(top.at[1]), "d"(bottom.at[1]), "d"(b.at[0]),
+        "d"(b.at[1]));
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+d"(c[i % 2 * 2]), "+d"(c[i % 2 * 2 + 1])
+        : "d"((i % 2 ? bottom : top).at[i / 2]), "d"(b.at[i / 2]));
+  }
+#endif
+}
+
+__device__ __forceinline__ unsigned short to_half(float x) {
+  unsigned short half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
+  return half;
+}
+
+__device__ __forceinline__ float from_half(unsigned short half) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));
+  return x;
+}
+
+__device__ __forceinline__ int warp_min(int x) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_min_sync(kAllLanes, x);
+#else
+  for (int offset = 16; offset; offset /= 2) x = min(x, __shfl_xor_sync(kAllLanes, x, offset));
+  return x;
+#endif
+}
+
+__device__ __forceinline__ int warp_sum(int x) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(kAllLanes, x);
+#else
+  for (int offset = 16; offset; offset /= 2) x += __shfl_xor_sync(kAllLanes, x, offset);
+  return x;
+#endif
+}
+
+// The first lane that holds the smallest value. Floating-point bits order as integers do once
+// the magnitude of a negative value is flipped.
+__device__ __forceinline__ int lane_of_min(float x) {
+  const int bits = __float_as_int(x), key = bits ^ (bits >> 31 & 0x7fffffff);
+  return __ffs(__ballot_sync(kAllLanes, key == warp_min(key))) - 1;
+}
+
+__device__ __forceinline__ int lane_of_min(double x) {
+  const int flip = __double2hiint(x) >> 31, high = __double2hiint(x) ^ (flip & 0x7fffffff);
+  const bool tied = high == warp_min(high);
+  const int low = tied ? __double2loint(x) ^ flip ^ int(0x80000000) : 0x7fffffff;
+  const bool least = low == warp_min(low);
+  return __ffs(__ballot_sync(kAllLanes, tied && least)) - 1;
+}
+
+}  // namespace gpusvm

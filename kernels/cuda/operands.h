@@ -1,0 +1,73 @@
+// What the tile kernel reads. backends/cuda/operands.py builds these structs, word for word.
+#pragma once
+
+#include "instructions.h"
+
+namespace gpusvm {
+
+// How a tile's products or distances are found; as `Method` in operands.py.
+enum Method { kSplitHalves, kDoubleMma, kProducts, kDifferences, kSparse, kLookup };
+
+// A packed row is a whole number of chunks, padded with zeros. A chunk holds 32 floats, 16
+// doubles, or the high halves of 32 features and then their low halves.
+constexpr int kChunkBytes = 128, kUnitBytes = 16, kUnitsPerChunk = kChunkBytes / kUnitBytes;
+
+// The rows of a matrix: packed, CSR, or those of a stored kernel matrix.
+struct Rows {
+  const char* data;
+  Index stride;     // bytes from one row to the next
+  Index is_double;  // stored kernel matrix only
+  const void*
+      terms;  // packed only: each row's squared norm, and the factor that undoes its scaling
+  const Index* indptr;
+  const int* indices;
+};
+
+// The rows that each problem of a batch takes from a matrix.
+struct Subset {
+  Index size;          // the largest count
+  const Index* count;  // per problem; `size` if null
+  Index count_stride;
+  const Index* begin;  // per problem: its first position; problem * `stride` if null
+  Index stride;
+  const int* index;  // the row at each position; the position itself if null
+
+  __device__ int count_of(Index problem) const {
+    return int(count ? count[problem * count_stride] : size);
+  }
+  __device__ Index begin_of(Index problem) const {
+    return begin ? begin[problem] : problem * stride;
+  }
+  __device__ int row_at(Index position) const { return index ? index[position] : int(position); }
+};
+
+// A problem's columns are cut into slabs, one to a block. Slab s of problem p leaves its sums at
+// data[((p * splits + s) * rows + row) * width + weight], unless it has no columns.
+struct Partials {
+  double* data;
+  Index splits, slab, rows, width;
+
+  __device__ double* at(Index problem, Index split, Index row) const {
+    return data + ((problem * splits + split) * rows + row) * width;
+  }
+  __device__ double total(Index problem, int columns, Index row, Index weight) const {
+    double sum = 0;
+    const double* part = at(problem, 0, row) + weight;
+    for (Index first = 0; first < columns; first += slab, part += rows * width) sum += *part;
+    return sum;
+  }
+};
+
+// Entry (problem, row, column) of a result lies at
+// data[problem * problem_stride + (scatter ? scatter[row] : row) * row_stride + column].
+struct Target {
+  void* data;
+  Index problem_stride, row_stride;
+  const int* scatter;
+
+  __device__ Index offset(Index problem, Index row) const {
+    return problem * problem_stride + (scatter ? scatter[row] : row) * row_stride;
+  }
+};
+
+}  // namespace gpusvm

@@ -1,0 +1,156 @@
+// The passes before and after the tile kernel. They are bound by memory, so one build serves
+// every dtype.
+#include "operands.h"
+
+namespace gpusvm {
+
+// A matrix as the caller has it: row-major, or CSR if `indptr` is given.
+struct Source {
+  const void* data;
+  Index is_double, rows, features;
+  const Index* indptr;
+  const int* indices;
+
+  __device__ double operator[](Index i) const {
+    return is_double ? static_cast<const double*>(data)[i] : static_cast<const float*>(data)[i];
+  }
+};
+
+// Squared norms outside [low, high] are unsafe, though zero never is.
+struct Screen {
+  double low, high;
+  unsigned long long* tally;  // the count of unsafe rows, then the bits of the largest norm
+  int* unsafe;                // their numbers, in no fixed order; may be null
+};
+
+constexpr int kRowLanes = 8;
+
+__device__ __forceinline__ Index thread_number() {
+  return Index(blockIdx.x) * blockDim.x + threadIdx.x;
+}
+
+// The mean of every `step`-th row. Launch: kRowLanes threads a feature.
+extern "C" __global__ void find_centre(Source x, Index step, double* __restrict__ centre) {
+  const Index feature = thread_number() / kRowLanes, count = (x.rows + step - 1) / step;
+  double sum = 0;
+  if (feature < x.features) {
+    for (Index i = threadIdx.x % kRowLanes; i < count; i += kRowLanes) {
+      sum += x[i * step * x.features + feature];
+    }
+  }
+  for (int offset = 1; offset < kRowLanes; offset *= 2) {
+    sum += __shfl_xor_sync(kAllLanes, sum, offset);
+  }
+  if (feature < x.features && threadIdx.x % kRowLanes == 0) centre[feature] = sum / count;
+}
+
+// Writes CSR rows into a zeroed matrix of their dtype. Launch: kRowLanes threads a row.
+extern "C" __global__ void fill_dense(Source x, void* out) {
+  const Index row = thread_number() / kRowLanes;
+  if (row >= x.rows) return;
+  for (Index i = x.indptr[row] + threadIdx.x % kRowLanes; i < x.indptr[row + 1]; i += kRowLanes) {
+    const Index at = row * x.features + x.indices[i];
+    if (x.is_double) {
+      static_cast<double*>(out)[at] = x[i];
+    } else {
+      static_cast<float*>(out)[at] = static_cast<const float*>(x.data)[i];
+    }
+  }
+}
+
+__device__ __forceinline__ void screen_row(const Screen& screen, Index row, double norm2) {
+  if (!(norm2 <= screen.high && (norm2 >= screen.low || norm2 == 0))) {
+    const unsigned long long place = atomicAdd(screen.tally, 1ull);
+    if (screen.unsafe) screen.unsafe[place] = int(row);
+  }
+  // The bits of non-negative doubles order as integers, with NaN above them all.
+  const unsigned long long bits = __double_as_longlong(fabs(norm2));
+  if (!screen.unsafe && bits > __ldcg(screen.tally + 1)) atomicMax(screen.tally + 1, bits);
+}
+
+// Centres, screens and packs the rows in `subset`; any of the three may be left out by a null.
+// A CSR matrix can only be screened. Launch: kRowLanes threads a row.
+//
+// A centred row with a squared norm beyond `far` is packed as zeros with an infinite norm, which
+// makes its RBF entries 0 where products would overflow.
+extern "C" __global__ void pack_rows(Source x, Subset subset, const double* __restrict__ centre,
+                                     double far, Screen screen, Index method, Index is_double,
+                                     char* __restrict__ packed, Index stride, void* terms) {
+  const Index position = thread_number() / kRowLanes;
+  const int lane = threadIdx.x % kRowLanes;
+  const bool inside = position < subset.count_of(0);
+  Index begin = 0, length = 0;
+  if (inside) {
+    const Index row = subset.row_at(position);
+    begin = x.indptr ? x.indptr[row] : row * x.features;
+    length = x.indptr ? x.indptr[row + 1] - begin : x.features;
+  }
+  const auto value = [&](Index f) { return x[begin + f] - (centre ? centre[f] : 0.0); };
+
+  double norm2 = 0;
+  for (Index f = lane; f < length; f += kRowLanes) norm2 = fma(value(f), value(f), norm2);
+  for (int offset = 1; offset < kRowLanes; offset *= 2) {
+    norm2 += __shfl_xor_sync(kAllLanes, norm2, offset);
+  }
+  if (!inside) return;
+  if (screen.tally && lane == 0) screen_row(screen, position, norm2);
+  if (!packed) return;
+  if (centre && !(norm2 <= far)) norm2 = infinity<double>(), length = 0;
+
+  // A power of two that brings the norm near 2^13, where both halves are normal numbers.
+  const int exponent = max(min(((__double2hiint(norm2) >> 20) - 1023) / 2 - 13, 100), -100);
+  const double magnify = __hiloint2double((1023 - exponent) << 20, 0);
+  char* out = packed + position * stride;
+  for (Index f = lane; f < stride / (is_double ? 8 : 4); f += kRowLanes) {
+    const double entry = f < length ? value(f) : 0.0;
+    if (method == kSplitHalves) {
+      const unsigned short high = to_half(float(entry * magnify));
+      unsigned short* chunk = reinterpret_cast<unsigned short*>(out + f / 32 * kChunkBytes);
+      chunk[f % 32] = high;
+      chunk[f % 32 + 32] = to_half(float(entry * magnify - from_half(high)));
+    } else if (is_double) {
+      reinterpret_cast<double*>(out)[f] = entry;
+    } else {
+      reinterpret_cast<float*>(out)[f] = float(entry);
+    }
+  }
+  if (lane != 0) return;
+  if (is_double) {
+    static_cast<Vector<double, 2>*>(terms)[position] = {norm2, 1.0};
+  } else {
+    const float scale = length ? __int_as_float((127 + exponent) << 23) : 0.f;
+    static_cast<Vector<float, 2>*>(terms)[position] = {float(norm2), scale};
+  }
+}
+
+// Adds up each entry's slabs in order. Launch: a thread for each (problem, row, weight).
+extern "C" __global__ void collect_sums(Partials partials, Subset rows, Subset columns,
+                                        Index problems, Index weights, Target target,
+                                        Index is_double) {
+  const Index entry = thread_number(), weight = entry % weights;
+  const Index row = entry / weights % rows.size, problem = entry / weights / rows.size;
+  if (problem >= problems || row >= rows.count_of(problem)) return;
+  const double sum = partials.total(problem, columns.count_of(problem), row, weight);
+  const Index at = target.offset(problem, row) + weight;
+  if (is_double) {
+    static_cast<double*>(target.data)[at] = sum;
+  } else {
+    static_cast<float*>(target.data)[at] = float(sum);
+  }
+}
+
+// largest[c] = the largest magnitude among x[first + c + i * step], for i below `count`, as bits.
+// Launch: any number of threads along x, and a block along y for each c.
+extern "C" __global__ void find_largest(Source x, Index count, Index step, Index columns,
+                                        unsigned long long* largest) {
+  for (Index c = blockIdx.y; c < columns; c += gridDim.y) {
+    double found = 0;
+    for (Index i = thread_number(); i < count; i += Index(gridDim.x) * blockDim.x) {
+      found = fmax(found, fabs(x[c + i * step]));
+    }
+    const unsigned long long bits = __double_as_longlong(found);
+    if (bits > __ldcg(largest + c)) atomicMax(largest + c, bits);
+  }
+}
+
+}  // namespace gpusvm

@@ -1,0 +1,192 @@
+// Second-order SMO (Fan, Chen and Lin, 2005) on each problem's working set.
+//
+// Launch:    a block for each problem, with a thread for every kOwn variables.
+// Layout:    gradients live in registers. A step reads two rows of the set's kernel matrix, whose
+//            rows are `sets.capacity` entries apart, and passes two barriers.
+// Precision: coefficients are double. Gradients are REAL and measured from the group's level; they
+//            steer this round only, after which the true ones are updated from the changes.
+#include "../common/pair_step.h"
+#include "block.h"
+#include "duals.h"
+
+namespace gpusvm {
+
+using Real = REAL;
+
+constexpr int kOwn = 4, kMaxThreads = 512;
+
+struct Riser {
+  Real key, diagonal;  // the key is the gradient
+  int slot;
+};
+
+struct Faller {
+  Real key, slope, curvature;  // the key is the objective's change, up to a factor
+  int slot;
+};
+
+// Only ranks candidates, so a fast division will do.
+__device__ __forceinline__ float gain_of(float slope, float curvature) {
+  return slope * __fdividef(slope, curvature);
+}
+__device__ __forceinline__ double gain_of(double slope, double curvature) {
+  double inverse;
+  asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(inverse) : "d"(curvature));
+  return slope * (slope * inverse);
+}
+
+// A thread's variables. Bit k of a mask speaks of variable k.
+struct Own {
+  Real gradient[kOwn], diagonal[kOwn];
+  unsigned can_rise = 0, can_fall = 0, in_second_group = 0;
+
+  __device__ __forceinline__ static int slot(int k) { return threadIdx.x * kOwn + k; }
+
+  // One bound is zero, and `bound` is the other.
+  __device__ __forceinline__ void note(int at, double coef, double bound) {
+    if (at / kOwn != threadIdx.x) return;
+    const unsigned bit = 1u << at % kOwn;
+    can_rise = coef < fmax(bound, 0.0) ? can_rise | bit : can_rise & ~bit;
+    can_fall = coef > fmin(bound, 0.0) ? can_fall | bit : can_fall & ~bit;
+  }
+
+  __device__ __forceinline__ Riser best_riser(unsigned allowed) const {
+    Riser best{infinity<Real>(), 0, 0};
+#pragma unroll
+    for (int k = 0; k < kOwn; ++k) {
+      if ((can_rise & allowed) >> k & 1 && gradient[k] < best.key) {
+        best = {gradient[k], diagonal[k], slot(k)};
+      }
+    }
+    return best;
+  }
+
+  // Also reports whether any pair with the riser violates by more than `tol`.
+  __device__ __forceinline__ Faller best_faller(unsigned allowed, const Riser& riser,
+                                                const Vector<Real, kOwn>& row, Real tol,
+                                                bool& violated) const {
+    Faller best{infinity<Real>(), 0, 0, 0};
+#pragma unroll
+    for (int k = 0; k < kOwn; ++k) {
+      const Real slope = gradient[k] - riser.key;
+      const Real curvature = (riser.diagonal - row.at[k]) + (diagonal[k] - row.at[k]);
+      const Real key = -gain_of(slope, curvature > 0 ? curvature : Real(kMinCurvature));
+      const bool eligible = (can_fall & allowed) >> k & 1 && slope > 0;
+      violated |= eligible && slope > tol;
+      if (eligible && key < best.key) best = {key, slope, curvature, slot(k)};
+    }
+    return best;
+  }
+};
+
+// Ends a round once its gap is `shrink` of what it was, or after `round_steps` steps. Leaves the
+// rows and changes of the coefficients that moved in `moved_rows` and `changes`, shaped as `sets`.
+extern "C" __global__ void __launch_bounds__(kMaxThreads)
+    solve(Variables all, Problem* problems, WorkingSets sets, const Real* __restrict__ grams,
+          double shrink, Index round_steps, int* __restrict__ moved_rows,
+          Real* __restrict__ changes) {
+  extern __shared__ double coefs[];  // then the bounds
+  __shared__ Riser riser_slots[2][32];
+  __shared__ Faller faller_slots[2][32];
+  __shared__ int count_slots[2][32];
+  Exchange<Riser> risers{riser_slots};
+  Exchange<Faller> fallers{faller_slots};
+  Exchange<int> counts{count_slots};
+  double* bounds = coefs + sets.capacity;
+
+  const Index p = blockIdx.x;
+  const Problem& problem = problems[p];
+  const int size = problem.working, stride = sets.capacity;
+  if (size == 0) return;
+  const bool per_sign = problem.per_sign;
+  const Real* gram = grams + p * stride * stride;
+  const auto position = [&](int slot) {
+    return p * all.width + (sets.variables ? sets.variables[p * stride + slot] : slot);
+  };
+  const auto row_of = [&](int slot) {
+    const int first = Own::slot(0) < size ? Own::slot(0) : 0;
+    return *reinterpret_cast<const Vector<Real, kOwn>*>(gram + slot * stride + first);
+  };
+
+  Own own;
+#pragma unroll
+  for (int k = 0; k < kOwn; ++k) {
+    const int slot = Own::slot(k);
+    own.gradient[k] = own.diagonal[k] = 0;
+    if (slot >= size) continue;
+    const Index at = position(slot);
+    const int group = group_of(per_sign, all.lower[at]);
+    coefs[slot] = all.coef[at], bounds[slot] = all.lower[at] + all.upper[at];
+    own.gradient[k] = Real(all.gradient[at] - problem.level[group]);
+    own.diagonal[k] = gram[slot * stride + slot];
+    own.in_second_group |= group << k;
+    own.note(slot, coefs[slot], bounds[slot]);
+  }
+
+  // A little under the problem's own, so that rounding here does not leave its gap just above.
+  const Real tol = Real(fmax(0.9 * problem.tol, shrink * problem.gap));
+  const int max_steps = int(min(round_steps, problem.max_steps - problem.steps));
+  int steps = 0, idle_groups = 0, raised = -1, lowered = -1;
+  unsigned allowed = ~own.in_second_group;
+  PairStep step{};
+  const auto record_step = [&] {
+    if (threadIdx.x == 0 && raised >= 0) coefs[raised] = step.raised, coefs[lowered] = step.lowered;
+    raised = -1;
+  };
+  // The groups take turns, until none has a step to take.
+  for (; steps < max_steps && idle_groups <= per_sign; allowed = per_sign ? ~allowed : allowed) {
+    const Riser riser = block_min(own.best_riser(allowed), risers);
+    record_step();  // only now has everyone read the old values
+    const Vector<Real, kOwn> rising_row = row_of(riser.slot);
+    bool violated = false;
+    const Faller faller =
+        block_min(own.best_faller(allowed, riser, rising_row, tol, violated), fallers, &violated);
+    ++idle_groups;
+    if (!violated || !(faller.slope > 0)) continue;
+
+    const Vector<Real, kOwn> falling_row = row_of(faller.slot);
+    const double rising = coefs[riser.slot], rising_bound = bounds[riser.slot];
+    const double falling = coefs[faller.slot], falling_bound = bounds[faller.slot];
+    step = pair_step(faller.slope, faller.curvature, rising, fmax(rising_bound, 0.0), falling,
+                     fmin(falling_bound, 0.0));
+    const bool moves = step.raised != rising || step.lowered != falling;
+    if (!moves || !(step.length < infinity<double>())) continue;
+
+    const Real length = Real(step.length);
+#pragma unroll
+    for (int k = 0; k < kOwn; ++k) {
+      own.gradient[k] = fma(length, rising_row.at[k] - falling_row.at[k], own.gradient[k]);
+    }
+    raised = riser.slot, lowered = faller.slot;
+    own.note(raised, step.raised, rising_bound);
+    own.note(lowered, step.lowered, falling_bound);
+    ++steps, idle_groups = 0;
+  }
+  __syncthreads();
+  record_step();
+  __syncthreads();
+
+  double change[kOwn];
+  int n_moved = 0;
+#pragma unroll
+  for (int k = 0; k < kOwn; ++k) {
+    const int slot = Own::slot(k);
+    change[k] = slot < size ? coefs[slot] - all.coef[position(slot)] : 0.0;
+    n_moved += change[k] != 0;
+  }
+  const Count count = block_count(n_moved, counts);
+  Index place = p * stride + count.before;
+#pragma unroll
+  for (int k = 0; k < kOwn; ++k) {
+    if (change[k] == 0) continue;
+    const Index at = position(Own::slot(k));
+    all.coef[at] = coefs[Own::slot(k)];
+    moved_rows[place] = all.rows[at], changes[place++] = Real(change[k]);
+  }
+  if (threadIdx.x == 0) {
+    Problem& out = problems[p];
+    out.moved = count.total, out.steps += steps, out.stalled = count.total == 0;
+  }
+}
+
+}  // namespace gpusvm
