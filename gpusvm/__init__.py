@@ -7,6 +7,16 @@ from typing import Any
 
 # Each public name and its module. They load on first use, so importing the package is cheap.
 _PUBLIC = {
+    "SVC": "estimators.svc",
+    "NuSVC": "estimators.svc",
+    "SVR": "estimators.svr",
+    "NuSVR": "estimators.svr",
+    "OneClassSVM": "estimators.one_class",
+    "load_data": "formats.rows",
+    "LinearSVC": "estimators.linear_svm",
+    "LinearSVR": "estimators.linear_svm",
+    "LogisticRegression": "estimators.logistic",
+    "l1_min_c": "estimators.linear_svm",
     "kernel_matmul": "estimators.pairwise",
     "kernel_matrix": "estimators.pairwise",
 }

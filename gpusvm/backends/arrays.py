@@ -11,6 +11,7 @@ import numpy as np
 from .protocol import Array
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_ADDED_DTYPE = 2  # `dtype.isbuiltin` for those that ml_dtypes adds to NumPy
 _STANDARD_DTYPES = (
     *("float32", "float64", "bool"),
     *(f"{sign}int{bits}" for bits in (64, 32, 16, 8) for sign in ("", "u")),
@@ -42,7 +43,7 @@ def is_cupy(values: Any) -> bool:
 
 def is_foreign(values: Any) -> bool:
     """Whether `values` belongs to an array library other than NumPy and SciPy."""
-    if isinstance(values, np.ndarray | np.generic | list | tuple):
+    if isinstance(values, np.ndarray | np.generic | list | tuple | type):
         return False
     if compat.is_dask_array(values) or compat.is_pydata_sparse_array(values):
         return False
@@ -60,11 +61,12 @@ def numpy_dtype(values: Array) -> np.dtype:
 
 def floating_dtype(dtype: np.dtype) -> np.dtype:
     """The dtype in which numbers of `dtype` are computed: float32 for narrow floats."""
-    return FLOAT32 if dtype.kind == "f" and dtype.itemsize <= 4 else FLOAT64
+    narrow = (dtype.kind == "f" and dtype.itemsize <= 4) or dtype.isbuiltin == _ADDED_DTYPE
+    return FLOAT32 if narrow else FLOAT64
 
 
 def detached(values: Array) -> Array:
-    """A PyTorch or JAX array in a state that DLPack and NumPy can take."""
+    """A PyTorch or JAX array as plain values on one device, with no gradient to follow."""
     if compat.is_torch_array(values):
         import torch
 
@@ -73,11 +75,7 @@ def detached(values: Array) -> Array:
                 f"A PyTorch tensor with layout {values.layout} cannot be read. "
                 "Pass a SciPy or CuPy sparse matrix, or call to_dense()."
             )
-        values = values.detach().resolve_neg().resolve_conj()
-        shared = (torch.float16, torch.float32, torch.float64)
-        return (
-            values.float() if values.is_floating_point() and values.dtype not in shared else values
-        )
+        return values.detach().resolve_neg().resolve_conj()
     if compat.is_jax_array(values):
         import jax
 
@@ -88,8 +86,22 @@ def detached(values: Array) -> Array:
             )
         if len(values.devices()) > 1:
             values = jax.device_put(values, min(values.devices(), key=lambda device: device.id))
-        return values.astype("float32") if values.dtype.kind == "V" else values
     return values
+
+
+def is_exotic(values: Array) -> bool:
+    """Whether a PyTorch or JAX array has a dtype that NumPy lacks, such as bfloat16."""
+    if compat.is_torch_array(values):
+        narrow = values.is_floating_point() and values.itemsize < 4
+        return narrow and values.dtype != sys.modules["torch"].float16
+    return compat.is_jax_array(values) and values.dtype.isbuiltin == _ADDED_DTYPE
+
+
+def widened(values: Array) -> Array:
+    """`values` in float32 if its dtype is exotic."""
+    if not is_exotic(values):
+        return values
+    return values.float() if compat.is_torch_array(values) else values.astype("float32")
 
 
 def to_numpy(values: Any) -> Any:
@@ -100,7 +112,7 @@ def to_numpy(values: Any) -> Any:
         return np.asarray(values)
     if is_cupy(values):
         return values.get()
-    values = detached(values)
+    values = widened(detached(values))
     if compat.is_torch_array(values):
         return values.cpu().numpy()
     if compat.is_jax_array(values):

@@ -56,7 +56,7 @@ def _cupy() -> Any:
     except ImportError as error:
         raise RuntimeError(
             "Computing on a CUDA device needs CuPy, which cannot be imported. Install "
-            "gpusvm[cuda12] or gpusvm[cuda13], or use device='cpu'."
+            "gpusvm[cuda12] or gpusvm[cuda13], or use host arrays with device='cpu'."
         ) from error
     if not cupy.cuda.is_available():
         raise RuntimeError(

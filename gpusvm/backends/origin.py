@@ -12,7 +12,7 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from .arrays import detached, is_cupy, is_foreign, is_sparse, to_numpy
+from .arrays import detached, is_cupy, is_exotic, is_foreign, is_sparse, to_numpy, widened
 from .dispatch import cuda_backend, location, select_backend
 from .memory import using
 from .protocol import Array, Backend
@@ -22,7 +22,7 @@ class Origin:
     """NumPy, which also answers for lists, data frames and SciPy. It holds no data."""
 
     def borrow(self, values: Any) -> Any:
-        """`values` as an array of the backend on whose device it lies, without a copy."""
+        """`values` as an array of the backend on whose device it lies; a copy only if exotic."""
         return values
 
     def restore(self, values: Array) -> Array:
@@ -84,7 +84,7 @@ class _Bridged(Origin):
             return to_numpy(values)
         # DLPack makes CuPy's current stream wait for whatever is still writing the values.
         with using(cuda_backend(self.cuda_id)):
-            return sys.modules["cupy"].from_dlpack(values)
+            return sys.modules["cupy"].from_dlpack(widened(values))
 
     def restore(self, values: Array) -> Array:
         if is_sparse(values):
@@ -104,7 +104,7 @@ class _Bridged(Origin):
 
 class _Torch(_Bridged):
     def _from_host(self, values: np.ndarray) -> Array:
-        return sys.modules["torch"].from_numpy(np.require(values, None, "CW")).to(self.device)
+        return sys.modules["torch"].from_numpy(np.require(values, None, ["C", "W"])).to(self.device)
 
     def _from_card(self, values: Array) -> Array:
         return sys.modules["torch"].from_dlpack(values)
@@ -136,7 +136,10 @@ class _Jax(_Bridged):
 
 
 def adopt(values: Any) -> tuple[Any, Origin]:
-    """`values` as an array of a backend (unchanged if it is no array), and where it came from."""
+    """`values` as an array of a backend, and where it came from.
+
+    What is no array is left as it is. So is one whose dtype is exotic, which borrowing would copy.
+    """
     if not is_foreign(values):
         return values, HOST
     values = detached(values)
@@ -146,7 +149,7 @@ def adopt(values: Any) -> tuple[Any, Origin]:
         origin = _Namespace(select_backend("auto", values))
     else:
         origin = (_Torch if compat.is_torch_array(values) else _Jax)(values.device, where)
-    return origin.borrow(values), origin
+    return (values if is_exotic(values) else origin.borrow(values)), origin
 
 
 def move(values: Array, backend: Backend) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from . import csr
-from .arrays import FLOAT32, FLOAT64, floating_dtype, is_foreign, is_sparse, numpy_dtype
+from .arrays import FLOAT32, FLOAT64, floating_dtype, is_exotic, is_foreign, is_sparse, numpy_dtype
 from .dispatch import backend_of, cpu_backend, select_backend
 from .memory import require_memory, using
 from .origin import HOST, Origin, adopt, move
@@ -66,7 +66,7 @@ class Rows:
     home: Backend  # where the values lie; `backend` is where they are computed with
     origin: Origin = HOST
     sparse = False
-    _frame = False
+    _needs_copy = False  # a data frame, or a dtype that the backends lack
     _whole: Matrix = None
 
     def __init__(
@@ -79,7 +79,7 @@ class Rows:
         backend: Backend | None = None,
     ) -> None:
         self.name, self._kernel = name, kernel
-        if type(X) is np.ndarray and (X.dtype is FLOAT64 or X.dtype is FLOAT32):
+        if type(X) is np.ndarray and X.dtype in (FLOAT64, FLOAT32):
             self.dtype: np.dtype = X.dtype
             self.home = cpu_backend()
         else:
@@ -109,11 +109,10 @@ class Rows:
         """Note the origin, dtype and layout of anything but a plain NumPy float array."""
         X, self.origin = adopt(X)
         self.sparse = is_sparse(X)
-        self._frame = _is_frame(X, "pandas") or _is_frame(X, "polars")
-        if self._frame:
-            head = np.asarray(X.head(1))
-            dtype = head.dtype
-            check_real(dtype, self.name)
+        is_frame = _is_frame(X, "pandas") or _is_frame(X, "polars")
+        self._needs_copy = is_frame or is_exotic(X)
+        if is_frame:
+            dtype = np.asarray(X.head(1)).dtype
         else:
             if isinstance(X, np.ma.MaskedArray) and np.ma.is_masked(X):
                 raise ValueError(
@@ -122,7 +121,7 @@ class Rows:
             if not (self.sparse or is_foreign(X)):
                 X = np.asarray(X)
             dtype = numpy_dtype(X)
-            check_real(dtype, self.name)
+        check_real(dtype, self.name)
         self.dtype = floating_dtype(dtype)
         self.home = backend_of(X)
         return X
@@ -130,16 +129,18 @@ class Rows:
     def _is_ready(self) -> bool:
         """Whether slices of the source are matrices as they stand."""
         X = self._source
-        if self.sparse or self._frame or self.home is not self.backend:
+        if self.sparse or self._needs_copy or self.home is not self.backend:
             return False
         if type(X) is np.ndarray:
             flags = X.flags
-            return X.dtype is self.dtype and flags.c_contiguous and flags.aligned
+            return X.dtype == self.dtype and flags.c_contiguous and flags.aligned
         return self.home.name == "cuda" and X.dtype == self.dtype and X.flags.c_contiguous
 
     def _floats(self, part: Any) -> Matrix:
         """Dense rows of the source, in `dtype` and contiguous, on whichever side can hold them."""
         home = self.home
+        if self._needs_copy and is_exotic(part):
+            part = self.origin.borrow(part)
         if _is_frame(part, "pandas") and np.asarray(part.head(1)).dtype.kind == "O":
             # Mixed and nullable columns: pandas converts whole numeric columns at once.
             numeric = all(dtype.kind in "biuf" for dtype in part.dtypes)
@@ -194,7 +195,7 @@ class Rows:
                 X = csr.canonical_rows(X, 0, self.shape[0], self.dtype, self.name)
                 X = X[home.asarray(indices)]
                 X = csr.canonical_rows(X, 0, len(indices), self.dtype, self.name)
-            elif home.name == "cpu":
+            elif home.name == "cpu" or self._needs_copy:
                 X = self._floats(getattr(X, "iloc", X)[indices, :])
             else:
                 X = self._floats(home.xp.take(X, home.asarray(indices), axis=0))
@@ -235,9 +236,8 @@ class Rows:
         `function` returns one row for each row; `width` is how many values it holds for each.
         """
         n_rows, backend = self.shape[0], self.backend
-        ready = self._is_ready()
-        step = self._chunk_rows(8 * width + (8 if ready else self._row_bytes()))
-        if ready and n_rows <= step and self.origin is HOST:
+        step = self._chunk_rows(8 * width + self._row_bytes())
+        if n_rows <= step and self.origin is HOST and self._is_ready():
             return function(self._deliver(self._source), backend)
         with self.origin.computing(backend):
             if n_rows <= step:

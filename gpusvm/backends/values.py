@@ -45,7 +45,7 @@ def check_not_negative(values: Array, xp: Any, name: str) -> None:
     if math.prod(values.shape) and (lowest := float(xp.min(values))) < 0:
         raise ValueError(
             f"Negative values in data passed as {name} (down to {lowest:g}): the chi2 kernel is "
-            "defined only for values of 0 and above, such as counts. Rescale, or use another kernel."
+            "defined only for values of 0 and above, such as counts. Rescale, or change kernel."
         )
 
 
@@ -55,7 +55,7 @@ def check_real(dtype: np.dtype, name: str) -> None:
             f"Complex data not supported: {name} has dtype {dtype}. Pass its real and imaginary "
             "parts as separate columns."
         )
-    if dtype.kind in "mMV":
+    if dtype.kind in "mM" or dtype.type is np.void:
         raise TypeError(
             f"{name} has dtype {dtype}, which holds no plain numbers. Convert it to float."
         )
@@ -65,7 +65,7 @@ def host_floats(values: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
     """A C-contiguous, aligned array of `dtype`; `values` itself if it is one."""
     try:
         with np.errstate(over="ignore"):
-            return np.require(values, dtype, "CAE")
+            return np.require(values, dtype, ["C", "A", "E"])
     except (TypeError, ValueError, OverflowError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"{name} must hold only numbers, but: {error}") from None

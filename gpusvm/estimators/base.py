@@ -76,7 +76,7 @@ class Estimator(BaseEstimator):
     _target_dtype: np.dtype
 
     def _check_parameters(self) -> None:
-        kind = type(self)
+        kind: Any = type(self)
         check_parameters(kind.__name__, vars(self), _merged_constraints(kind))
 
     def _named_kernel(self) -> str | None:
@@ -114,7 +114,7 @@ class Estimator(BaseEstimator):
     def _start_anew(self, origin: Origin) -> None:
         if "_origin" in vars(self):
             for name in [name for name in vars(self) if name[-1] == "_" and name[0] != "_"]:
-                del vars(self)[name]
+                delattr(self, name)
         self._origin = origin
 
     def _adopt(

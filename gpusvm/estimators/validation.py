@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import warnings
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -65,39 +67,46 @@ def check_targets(
     return targets, floating_dtype(y.dtype)
 
 
-def _unique_objects(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _unique_strings(labels: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """`np.unique` by hashing, which is far quicker than sorting Python objects."""
-    labels = y.tolist()
-    distinct = set(labels)
-    if not all(isinstance(label, str) for label in distinct):
-        if any(isinstance(label, str) for label in distinct):
-            other = next(label for label in distinct if not isinstance(label, str))
-            found = "NaN" if isinstance(other, float) and np.isnan(other) else repr(other)
-            raise ValueError(
-                f"Input y contains {found} among labels that are strings. Drop the rows that have "
-                "no label, and give all labels one type."
-            )
-        raise ValueError(
-            "Unknown label type: y has dtype object, but its labels are not strings. Give it an "
-            "integer, boolean or string dtype, and drop the rows that have no label."
-        )
-    code_of = {label: code for code, label in enumerate(sorted(distinct))}
+    code_of = {label: code for code, label in enumerate(sorted(set(labels)))}
     codes = np.fromiter(map(code_of.__getitem__, labels), np.int64, len(labels))
     return np.array(list(code_of), dtype=object), codes
+
+
+def _unique(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique` with the inverse, in a third of its time."""
+    ordered = np.sort(y)
+    is_first = np.empty(len(y), dtype=bool)
+    is_first[0] = True
+    is_first[1:] = ordered[1:] != ordered[:-1]
+    classes = ordered[is_first]
+    return classes, classes.searchsorted(y).astype(np.int64, copy=False)
+
+
+def _unboxed(labels: list[Any]) -> np.ndarray:
+    """Labels that came as Python objects, and are not all strings, as a numeric array."""
+    others = [label for label in labels if not isinstance(label, str)]
+    strays = [label for label in others if not isinstance(label, Real | np.bool_)]
+    if strays or len(others) < len(labels):
+        stray = (strays or others)[0]
+        found = "NaN" if isinstance(stray, float) and math.isnan(stray) else repr(stray)
+        raise ValueError(
+            f"Unknown label type: y contains {found}, but labels must be all numbers or all "
+            "strings. Drop the rows that have no label, and give the rest one type."
+        )
+    return np.array(labels)
 
 
 def encode_labels(y: Any, n_rows: int, owner: str) -> tuple[np.ndarray, np.ndarray]:
     """The sorted classes, and each row's index into them."""
     y = _check_y(y, n_rows, owner, multi_output=False)
-    if y.dtype.kind == "O":
-        classes, codes = _unique_objects(y)
+    if y.dtype.kind != "O":
+        classes, codes = _unique(y)
+    elif all(issubclass(kind, str) for kind in set(map(type, y))):
+        classes, codes = _unique_strings(y.tolist())
     else:
-        ordered = np.sort(y)
-        is_first = np.empty(n_rows, dtype=bool)
-        is_first[0] = True
-        is_first[1:] = ordered[1:] != ordered[:-1]
-        classes = ordered[is_first]
-        codes = classes.searchsorted(y).astype(np.int64, copy=False)
+        classes, codes = _unique(y := _unboxed(y.tolist()))
     suspect = len(classes) > max(2, n_rows // 2)
     if classes.dtype.kind == "f":
         check_finite(classes, np, "y")

@@ -12,6 +12,8 @@ from ..backends.protocol import Array, Backend, Kernel, Matrix
 from ..backends.rows import Rows
 
 MEDIAN_ROWS = 1000
+# Below this, values may differ although their variance rounds to zero.
+_SQUARES_VANISH = 1e-130
 # Values in one block of the variance: a CPU's cache holds them, and a card is kept busy.
 _BLOCK = {"cpu": 1 << 15, "cuda": 1 << 24, "generic": 1 << 22}
 
@@ -37,9 +39,9 @@ def resolve_gamma(gamma: float | str, kernel: str, X: Matrix | Rows, backend: Ba
 def _scale(X: Matrix | Rows, backend: Backend) -> float:
     with np.errstate(over="ignore", invalid="ignore"):
         spread = X.shape[1] * variance(X, backend)
-    if spread == 0:
+    if spread == 0 and not 0 < _largest(X, backend) < _SQUARES_VANISH:
         return 1.0
-    if not 0 < 1.0 / spread < math.inf:
+    if spread == 0 or not 0 < 1.0 / spread < math.inf:
         raise ValueError(
             "The dual coefficients or intercepts are not finite for X on this scale: its variance "
             "is beyond float64, so gamma cannot be derived from it. Rescale X, for example with "
@@ -54,6 +56,11 @@ def _value_blocks(X: Matrix | Rows, backend: Backend) -> Iterator[Array]:
         values = chunk.data if is_sparse(chunk) else backend.xp.reshape(chunk, (-1,))
         for start in range(0, values.shape[0], size):
             yield values[start : min(start + size, values.shape[0])]
+
+
+def _largest(X: Matrix | Rows, backend: Backend) -> float:
+    xp = backend.xp
+    return max((float(xp.max(xp.abs(block))) for block in _value_blocks(X, backend)), default=0.0)
 
 
 def _moments(block: Array, backend: Backend) -> tuple[float, float]:

@@ -51,10 +51,19 @@ class GenericBackend:
             return self.xp.astype(compat.to_device(values, self.device), wanted, copy=False)
         values = np.asarray(values)
         name = self._supported(values.dtype if dtype is None else dtype)
-        return self.xp.asarray(np.require(values, name, "CW"), device=self.device)
+        return self.xp.asarray(np.require(values, name, ["C", "W"]), device=self.device)
 
     def to_host(self, values: Array) -> Any:
         return to_numpy(values)
+
+    def scatter(self, values: Array, indices: Array, updates: Array) -> Array:
+        xp, count = self.xp, indices.shape[0]
+        if count == 0:
+            return values
+        # The array API cannot assign by index, so each place looks itself up instead.
+        places = xp.arange(values.shape[0], dtype=indices.dtype, device=self.device)
+        found = xp.clip(xp.searchsorted(indices, places), max=count - 1)
+        return xp.where(xp.take(indices, found) == places, xp.take(updates, found), values)
 
     def free_memory(self) -> int:
         """The host's: the array API has no way to ask a device."""
@@ -70,3 +79,8 @@ class GenericBackend:
 
     def dual_source(self, kernel: Kernel, X: Matrix) -> DualSource:
         return GenericSource(self, kernel, X)
+
+    def linear(self, X: Matrix, bias: float) -> Any:
+        from ..linear import Design
+
+        return Design(self, X, bias)

@@ -14,6 +14,8 @@ from .kernels import TILE_VALUES, entries, spans, squared_norms, tile_shape
 class GenericSource:
     """The training rows stay on the device; only indices go to it, and only kernel sums return."""
 
+    patience = 500
+
     def __init__(self, backend: Backend, kernel: Kernel, X: Matrix) -> None:
         self.backend, self.kernel, self.X = backend, kernel, X
         self._depth = 1 if kernel.name == "precomputed" else X.shape[1]
