@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..backends import backend_of
+from ..backends import backend_of, is_sparse, to_numpy
+from ..backends.arrays import is_foreign
 from ..backends.protocol import Array, Backend, Matrix
 
 T = TypeVar("T")
@@ -19,18 +20,8 @@ CHUNK_ENTRIES = 1 << 22
 
 _packing = threading.RLock()
 
-
-def is_sparse(X: Matrix) -> bool:
-    return hasattr(X, "indptr")
-
-
-def is_array(value: Any) -> bool:
-    return hasattr(value, "shape") and hasattr(value, "dtype")
-
-
-def on_host(values: Array) -> Any:
-    """Any backend's array or CSR matrix as NumPy's or SciPy's."""
-    return values if type(values) is np.ndarray else backend_of(values).to_host(values)
+# Any backend's array or CSR matrix as NumPy's or SciPy's.
+on_host = to_numpy
 
 
 def on_backend(values: Array, backend: Backend, dtype: Any = None) -> Array:
@@ -88,7 +79,7 @@ class Packable:
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            name: on_host(value) if is_array(value) and not np.isscalar(value) else value
+            name: on_host(value) if is_foreign(value) else value
             for name, value in self.__dict__.items()
             if name != "_packed"
         }

@@ -56,8 +56,14 @@ class OneVsOne(Packable):
 
     def winners(self, values: Array, backend: Backend) -> Array:
         """The index of each row's class."""
+        if self.n_classes == 2 and self.order is None:
+            return cast(values[:, 0] <= 0, backend.xp.int32, backend)
         tally = self._tally(backend, values.dtype)
         return backend.xp.argmax(tally.wins(values) + tally.losses_and_ties, axis=1)
+
+    def best_scores(self, values: Array, backend: Backend) -> Array:
+        """As `winners`, but a tie goes to the highest of `scores`."""
+        return backend.xp.argmax(self.scores(values, backend), axis=1)
 
     def scores(self, values: Array, backend: Backend) -> Array:
         """scikit-learn's one-vs-rest scores: votes, plus summed values squashed to within 1/3."""
@@ -66,6 +72,12 @@ class OneVsOne(Packable):
 
     def _tally(self, backend: Backend, dtype: Any) -> _Tally:
         return self._kept((backend, dtype), _Tally, self, backend, dtype)
+
+
+@functools.lru_cache(maxsize=16)
+def plain_voting(n_classes: int) -> OneVsOne:
+    """Voting among classes in ascending order, whose tables all such models share."""
+    return OneVsOne(n_classes)
 
 
 class _Tally:

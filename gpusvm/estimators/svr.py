@@ -1,0 +1,132 @@
+"""The kernel regressors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from ..backends.protocol import Array
+from .base import Fit, Regressor
+from .svm_base import BaseSVM, Targets
+from .svm_docs import documented
+
+
+class BaseSVR(Regressor, BaseSVM):
+    """Regression on one target."""
+
+    @documented
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train the regressor.
+
+        Parameters
+        ----------
+        {X}
+        y : array of shape (n_samples,)
+        {sample_weight}
+
+        Returns
+        -------
+        self
+        """
+        self._fit(X, y, sample_weight)
+        return self
+
+    def _targets(self, fit: Fit, y: Any, sample_weight: Any) -> Targets:
+        return Targets(fit.targets(y), fit.weights(sample_weight))
+
+    @documented
+    def predict(self, X: Any) -> Array:
+        """Return the predicted targets.
+
+        Parameters
+        ----------
+        {X}
+
+        Returns
+        -------
+        array of shape (n_samples,)
+            In the wider of X's and the training target's floating dtypes.
+        """
+        return self._predict_targets(
+            X, lambda X, backend, dtype: self._model.values(X, backend, dtype)[:, 0]
+        )
+
+
+@documented
+class SVR(BaseSVR):
+    """Support vector regression, with the interface of scikit-learn's.
+
+    Parameters
+    ----------
+    {C}
+    epsilon : float, default=0.1
+        Errors up to this size, in the target's units, cost nothing.
+    {kernel}
+    {solver}
+
+    Attributes
+    ----------
+    {attributes}
+    """
+
+    _form = "epsilon_svr"
+
+    def __init__(
+        self,
+        *,
+        C: float = 1.0,
+        epsilon: float = 0.1,
+        kernel: str | Callable[..., Any] = "rbf",
+        degree: int = 3,
+        gamma: str | float = "scale",
+        coef0: float = 0.0,
+        shrinking: bool = True,
+        tol: float = 1e-3,
+        cache_size: float = 200,
+        verbose: int = False,
+        max_iter: int = -1,
+        warm_start: bool = False,
+        device: str = "auto",
+    ) -> None:
+        self._set_all(locals())
+
+
+@documented
+class NuSVR(BaseSVR):
+    """Support vector regression that finds its own epsilon.
+
+    Parameters
+    ----------
+    nu : float, default=0.5
+        At most this share of the rows has an error that costs anything, and at least this share
+        supports the model. In (0, 1].
+    C : float, default=1.0
+        The cost of an error, against a smooth model. Positive and finite.
+    {kernel}
+    {solver}
+
+    Attributes
+    ----------
+    {attributes}
+    """
+
+    _form = "nu_svr"
+
+    def __init__(
+        self,
+        *,
+        nu: float = 0.5,
+        C: float = 1.0,
+        kernel: str | Callable[..., Any] = "rbf",
+        degree: int = 3,
+        gamma: str | float = "scale",
+        coef0: float = 0.0,
+        shrinking: bool = True,
+        tol: float = 1e-3,
+        cache_size: float = 200,
+        verbose: int = False,
+        max_iter: int = -1,
+        warm_start: bool = False,
+        device: str = "auto",
+    ) -> None:
+        self._set_all(locals())

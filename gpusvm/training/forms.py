@@ -1,0 +1,320 @@
+"""The five SVM formulations: from weighted points to dual problems, and back to a model."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..backends.protocol import Kernel
+from ..models import KernelModel, Platt
+from ..models.arrays import take_rows
+from ..models.voting import class_pairs
+from ..solvers.duals import DualSolutions
+from .points import Points, weight_before
+from .problems import Problems, ragged_range
+
+# LIBSVM's names, in the order of its numbering.
+FORMS = ("c_svc", "nu_svc", "one_class", "epsilon_svr", "nu_svr")
+
+
+class SvmSettings(NamedTuple):
+    """What one fit minimises. A form ignores the parameters that it does not have."""
+
+    form: str
+    kernel: Kernel
+    C: float = 1.0
+    nu: float = 0.5
+    epsilon: float = 0.1
+    tol: float = 1e-3
+
+    @property
+    def cost(self) -> float:
+        """The bound on the coefficient of a row of weight one, before nu-SVC's rescaling."""
+        return 1.0 if self.form in ("nu_svc", "one_class") else self.C
+
+
+@dataclass
+class SvmFit:
+    """A model, on its training backend, and how it was reached.
+
+    The host arrays have an entry for each output of the model. `margin` is what nu-SVC's
+    coefficients were divided by (LIBSVM reports its inverse as C), and minus nu-SVR's epsilon.
+    """
+
+    model: KernelModel
+    settings: SvmSettings
+    n_rows: int
+    n_iter: np.ndarray
+    converged: np.ndarray
+    gap: np.ndarray
+    objective: np.ndarray
+    margin: np.ndarray
+    platt: Platt | None = None
+
+    @property
+    def lacks_margin(self) -> bool:
+        """Whether a nu-SVC's margin is lost in the solver's error, which rescaling magnifies."""
+        return self.settings.form == "nu_svc" and bool((self.margin <= self.gap).any())
+
+
+class Form:
+    """The dual problems over one set of points, for any values of the parameters."""
+
+    def __init__(self, points: Points) -> None:
+        self.points = points
+
+    def problems(self, settings: SvmSettings, start: SvmFit | None) -> Problems:
+        """The problems to solve, begun near an earlier fit on the same rows if there is one."""
+        raise NotImplementedError
+
+    def fit(self, settings: SvmSettings, solved: DualSolutions) -> SvmFit:
+        """The model that the solutions stand for."""
+        raise NotImplementedError
+
+    def _earlier(self, start: SvmFit) -> np.ndarray:
+        assert start.model.indices is not None
+        return self.points.gather(start.model.indices, start.model.coef)
+
+    def _assemble(
+        self,
+        settings: SvmSettings,
+        solved: DualSolutions,
+        rows: np.ndarray,
+        coef: np.ndarray,
+        segments: np.ndarray | None = None,
+        scale: float = 1.0,
+    ) -> SvmFit:
+        data, kernel = self.points.data, settings.kernel
+        if not math.isfinite(coef.sum() + solved.intercept.sum()):
+            raise ValueError(
+                "The dual coefficients or intercepts are not finite: the data or C is too large "
+                "for float64. Scale the features and the target, or lower C."
+            )
+        vectors = None if kernel.name == "precomputed" else take_rows(data.X, rows, data.backend)
+        model = KernelModel(kernel, vectors, coef, solved.intercept, segments, rows, scale)
+        progress = solved.n_iter, solved.converged, solved.gap, solved.objective, solved.margin
+        return SvmFit(model, settings, data.n_rows, *progress)
+
+
+class ClassPairs(Form):
+    """C-SVC and nu-SVC: a problem for each pair of classes that both have weight."""
+
+    def __init__(self, points: Points) -> None:
+        assert points.y is not None
+        self.points = points
+        self.counts = np.bincount(points.y, minlength=points.data.n_classes)
+        self.live, self.lengths, point, self.sign, self.slot = pair_layout(self.counts)
+        self.rows, self.weight = points.rows[point], points.weight[point]
+
+    def problems(self, settings: SvmSettings, start: SvmFit | None) -> Problems:
+        lengths, cap = self.lengths, settings.cost * self.weight
+        sizes = lengths[::2] + lengths[1::2]
+        tol, alpha = np.full(len(sizes), settings.tol), None
+        if start is not None:
+            alpha = np.abs(self._earlier(start)).ravel()[self.slot]
+        if settings.form == "nu_svc":
+            if start is not None and alpha is not None:
+                alpha *= self._of_live(_divisors(start.margin)).repeat(sizes)
+            sides = _run_sums(cap, lengths).reshape(-1, 2)
+            # Callers check nu; a fold that falls just short of it gets the most that it can.
+            each = np.minimum(settings.nu / 2 * sides.sum(axis=1), sides.min(axis=1))
+            alpha = _with_sums(alpha, cap, lengths, each.repeat(2))
+            tol *= np.minimum(each, 1.0)
+            linear = np.zeros(len(cap))
+        else:
+            if start is not None and alpha is not None:
+                alpha = _carried_over(alpha, self.weight, lengths, start.settings.C, settings.C)
+            linear = -self.sign
+        gamma = np.full(len(sizes), settings.kernel.gamma)
+        coef = None if alpha is None else alpha * self.sign
+        return Problems(self.rows, cap * self.sign, linear, coef, sizes, gamma, tol)
+
+    def fit(self, settings: SvmSettings, solved: DualSolutions) -> SvmFit:
+        points, k = self.points, len(self.counts)
+        table = np.zeros(len(points.rows) * (k - 1))
+        table[self.slot] = solved.coef
+        rows, coef = points.spread(table.reshape(-1, k - 1), settings.cost)
+        assert points.data.y is not None
+        labels = points.data.y[rows]
+        if self.live is not None:
+            solved = self._with_idle_pairs(solved)
+        if settings.form == "nu_svc":
+            divisors = _divisors(solved.margin)
+            coef /= divisors[pairs_by_class(k)][labels]
+            rescaled = {
+                "intercept": solved.intercept / divisors,
+                "objective": solved.objective / divisors**2,
+            }
+            solved = DualSolutions(**vars(solved) | rescaled)
+        return self._assemble(settings, solved, rows, coef, labels.searchsorted(np.arange(k + 1)))
+
+    def _of_live(self, values: np.ndarray) -> np.ndarray:
+        return values if self.live is None else values[self.live]
+
+    def _with_idle_pairs(self, solved: DualSolutions) -> DualSolutions:
+        """Add the pairs that had nothing to solve: a class without weight loses to any other."""
+        first, second = class_pairs(len(self.counts))
+        present = np.sign(self.counts).astype(np.float64)
+        idle = {"intercept": present[first] - present[second], "margin": 1, "converged": True}
+        fields = dict(vars(solved))
+        for name in fields.keys() - {"coef"}:
+            fields[name] = np.full(len(first), idle.get(name, 0), fields[name].dtype)
+            fields[name][self.live] = getattr(solved, name)
+        return DualSolutions(**fields)
+
+
+class OneClass(Form):
+    """One problem, whose coefficients sum to nu times the total weight."""
+
+    def problems(self, settings: SvmSettings, start: SvmFit | None) -> Problems:
+        points = self.points
+        sizes, total = np.array([len(points.rows)]), settings.nu * points.weight.sum(keepdims=True)
+        alpha = None if start is None else self._earlier(start)[:, 0]
+        coef = _with_sums(alpha, points.weight, sizes, total)
+        # Gradients scale with the sum; under a small one, any start would pass for converged.
+        tol = settings.tol * np.minimum(total, 1.0)
+        gamma = np.array([settings.kernel.gamma])
+        return Problems(points.rows, points.weight, np.zeros(len(coef)), coef, sizes, gamma, tol)
+
+    def fit(self, settings: SvmSettings, solved: DualSolutions) -> SvmFit:
+        rows, coef = self.points.spread(solved.coef[:, None], 1.0)
+        scale = max(abs(float(solved.intercept[0])), min(float(coef.sum()), 1.0))
+        return self._assemble(settings, solved, rows, coef, scale=scale)
+
+
+class Regression(Form):
+    """SVR and nu-SVR: one problem, with a positive and a negative variable for each point."""
+
+    def __init__(self, points: Points) -> None:
+        self.points = points
+        assert points.y is not None
+        # The coefficients sum to zero, so a shift of the targets moves the intercept alone.
+        self.centre = float(np.median(points.y))
+        self.targets = points.y - self.centre
+
+    def problems(self, settings: SvmSettings, start: SvmFit | None) -> Problems:
+        points, n = self.points, len(self.targets)
+        # Until the last line: the positive variables, then the negative ones.
+        lengths, weight = np.array([n, n]), np.tile(points.weight, 2)
+        cap, alpha = settings.C * weight, None
+        if start is not None:
+            earlier = self._earlier(start)[:, 0]
+            alpha = np.maximum(np.concatenate([earlier, -earlier]), 0.0)
+            alpha = _carried_over(alpha, weight, lengths, start.settings.C, settings.C)
+        epsilon = settings.epsilon
+        if settings.form == "nu_svr":
+            epsilon, each = 0.0, settings.nu * cap.sum() / 4
+            alpha = _with_sums(alpha, cap, lengths, np.array([each, each]))
+        signs = np.array([1.0, -1.0])
+        return Problems(
+            points.rows.repeat(2),
+            (cap[:n, None] * signs).ravel(),
+            (epsilon * signs - self.targets[:, None]).ravel(),
+            None if alpha is None else (alpha.reshape(2, n).T * signs).ravel(),
+            np.array([2 * n]),
+            np.array([settings.kernel.gamma]),
+            np.array([settings.tol]),
+        )
+
+    def fit(self, settings: SvmSettings, solved: DualSolutions) -> SvmFit:
+        rows, coef = self.points.spread((solved.coef[::2] + solved.coef[1::2])[:, None], settings.C)
+        solved = DualSolutions(**vars(solved) | {"intercept": solved.intercept + self.centre})
+        scale = float(np.abs(self.targets).mean()) or 1.0
+        return self._assemble(settings, solved, rows, coef, scale=scale)
+
+
+def formulate(form: str, points: Points) -> Form:
+    if form in ("c_svc", "nu_svc"):
+        return ClassPairs(points)
+    return OneClass(points) if form == "one_class" else Regression(points)
+
+
+@functools.lru_cache(maxsize=16)
+def _runs(n_classes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For both sides of each pair in turn: the class, its coefficient column and its sign."""
+    first, second = class_pairs(n_classes)
+    classes = np.column_stack([first, second]).ravel()
+    columns = np.column_stack([second - 1, first]).ravel()
+    return classes, columns, np.tile([1.0, -1.0], len(first))
+
+
+class PairLayout(NamedTuple):
+    """One-vs-one variables end to end. A pair is two runs: its first class, then its second."""
+
+    live: np.ndarray | None  # which pairs have both classes; None if all do
+    lengths: np.ndarray  # of the live pairs' runs
+    point: np.ndarray  # this and the rest have an entry for each variable
+    sign: np.ndarray
+    slot: np.ndarray  # the place in a flattened (point, other class) table
+
+
+def pair_layout(counts: np.ndarray) -> PairLayout:
+    """The layout for points sorted by class, with these counts."""
+    k, live = len(counts), None
+    classes, columns, signs = _runs(k)
+    if not counts.all():
+        live = counts[classes].reshape(-1, 2).all(axis=1)
+        classes, columns, signs = (run[live.repeat(2)] for run in _runs(k))
+    lengths = counts[classes]
+    point = ragged_range((counts.cumsum() - counts)[classes], lengths)
+    slot = point if k == 2 else point * (k - 1) + columns.repeat(lengths)
+    return PairLayout(live, lengths, point, signs.repeat(lengths), slot)
+
+
+def pairs_by_class(n_classes: int) -> np.ndarray:
+    """The pair behind each coefficient column of each class, of shape (classes, classes - 1)."""
+    classes, columns, _ = _runs(n_classes)
+    table = np.empty((n_classes, n_classes - 1), np.intp)
+    table[classes, columns] = np.arange(len(classes)) // 2
+    return table
+
+
+def _divisors(margin: np.ndarray) -> np.ndarray:
+    """nu-SVC's margins; where there is none, the coefficients stay as they are."""
+    return np.where(margin > 1e-150, margin, 1.0)
+
+
+def _run_sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return np.add.reduceat(values, lengths.cumsum() - lengths)
+
+
+def _with_sums(
+    alpha: np.ndarray | None, cap: np.ndarray, lengths: np.ndarray, sums: np.ndarray
+) -> np.ndarray:
+    """Magnitudes between zero and `cap` whose runs have these sums, begun from `alpha` or zero.
+
+    Variables fill up or drain in order, which leaves most of them at a bound.
+    """
+    alpha = np.zeros(len(cap)) if alpha is None else np.minimum(alpha, cap)
+    missing = sums - _run_sums(alpha, lengths)
+    # A sum that is off by its own rounding is not worth freeing a variable for.
+    slack = (1e-12 * sums).repeat(lengths)
+    limit = np.where((missing > 0).repeat(lengths), cap, 0.0)
+    needed = np.abs(missing).repeat(lengths)
+    room = np.abs(limit - alpha)
+    move = needed - weight_before(np.minimum(room, needed), lengths)
+    moved = np.where(move + slack >= room, limit, alpha + np.copysign(move, limit - alpha))
+    return np.where(move > slack, moved, alpha)
+
+
+def _carried_over(
+    alpha: np.ndarray, weight: np.ndarray, lengths: np.ndarray, old_C: float, C: float
+) -> np.ndarray:
+    """A start under the bound C from magnitudes found under `old_C`; runs come in pairs.
+
+    Variables at their bound tend to stay there, so a problem that has any is scaled with C. One
+    that has none is still solved under a larger C.
+    """
+    cap = C * weight
+    if math.isfinite(old_C) and math.isfinite(C):
+        at_bound = alpha >= old_C * weight * (1 - 1e-12)
+        sizes = lengths[::2] + lengths[1::2]
+        scales = np.logical_or.reduceat(at_bound, sizes.cumsum() - sizes)
+        alpha = np.where(at_bound, cap, alpha * np.where(scales, C / old_C, 1.0).repeat(sizes))
+    alpha = np.minimum(alpha, cap)
+    lighter = _run_sums(alpha, lengths).reshape(-1, 2).min(axis=1)
+    return _with_sums(alpha, cap, lengths, lighter.repeat(2))

@@ -1,0 +1,101 @@
+"""Weighted training rows as the solver sees them: sorted by class, with exact copies merged."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..backends.protocol import Backend, Kernel, Matrix
+from ..models.duplicates import first_copies
+from .problems import ragged_range
+
+
+class TrainingSet:
+    """A matrix and its targets, shared by any number of fits.
+
+    `y` is on the host: class indices below `n_classes`, float64 targets, or None for one class.
+    """
+
+    def __init__(
+        self, X: Matrix, y: np.ndarray | None, backend: Backend, kernel: Kernel, n_classes: int = 0
+    ) -> None:
+        self.X, self.y, self.backend, self.n_classes = X, y, backend, n_classes
+        self.n_rows: int = X.shape[0]
+        first = None if kernel.name == "precomputed" else first_copies(X, backend)
+        # Rows in the order of their points, and a number that only a point's copies share.
+        self.order: np.ndarray
+        self.copy_of: np.ndarray | None = None
+        if first is None:
+            self.order = np.arange(self.n_rows) if not n_classes else y.argsort(kind="stable")  # type: ignore[union-attr]
+            return
+        if y is None or n_classes:
+            keys = first if y is None else first + self.n_rows * y.astype(np.int64)
+            self.order = keys.argsort(kind="stable")
+            self.copy_of = keys[self.order]
+        else:
+            self.order = np.lexsort((y, first))
+            differs = (np.diff(first[self.order]) != 0) | (np.diff(y[self.order]) != 0)
+            self.copy_of = np.concatenate([[0], differs.cumsum()])
+
+
+class Points:
+    """The distinct (row, target) pairs of positive weight. A point weighs what its copies do.
+
+    Copies have the same gradient, so one variable with the sum of their bounds stands for them.
+    """
+
+    def __init__(self, data: TrainingSet, weight: np.ndarray | None) -> None:
+        members, copy_of = data.order, data.copy_of
+        if weight is None:
+            weight = np.ones(data.n_rows)
+        else:
+            weight = weight[members]
+            if not weight.all():
+                kept = weight.nonzero()[0]
+                members, weight = members[kept], weight[kept]
+                copy_of = None if copy_of is None else copy_of[kept]
+        self.data, self._members, self._member_weight = data, members, weight
+        self._starts: np.ndarray | None = None
+        if copy_of is not None:
+            self._starts = np.flatnonzero(np.diff(copy_of, prepend=-1))
+            members, weight = members[self._starts], np.add.reduceat(weight, self._starts)
+        self.rows, self.weight = members.astype(np.int32), weight
+        self.y = None if data.y is None else data.y[members]
+
+    def gather(self, rows: np.ndarray, coef: np.ndarray) -> np.ndarray:
+        """Each point's sum of the coefficients that these training rows hold."""
+        table = np.zeros((self.data.n_rows, coef.shape[1]))
+        table[rows] = coef
+        table = table[self._members]
+        return table if self._starts is None else np.add.reduceat(table, self._starts, axis=0)
+
+    def spread(self, coef: np.ndarray, C: float) -> tuple[np.ndarray, np.ndarray]:
+        """The support rows, by class and then ascending, and their share of points' coefficients.
+
+        Copies fill up in order, so at most one of them is neither empty nor at its bound.
+        """
+        support = coef.any(axis=1).nonzero()[0]
+        coef = coef.take(support, axis=0)
+        if self._starts is None:
+            return self._members[support], coef
+        copies = np.diff(self._starts, append=len(self._members))[support]
+        members = ragged_range(self._starts[support], copies)
+        weight = self._member_weight[members]
+        before = weight_before(weight, copies)
+        with np.errstate(invalid="ignore"):
+            taken = np.where(before > 0, C * before, 0.0)[:, None]
+        full = np.repeat(np.abs(coef) >= C * self.weight[support, None], copies, axis=0)
+        coef, bound = np.repeat(coef, copies, axis=0), C * weight[:, None]
+        coef = np.copysign(np.where(full, bound, np.clip(np.abs(coef) - taken, 0, bound)), coef)
+        kept = coef.any(axis=1).nonzero()[0]
+        rows = self._members[members[kept]]
+        keys = rows + self.data.n_rows * self.data.y[rows] if self.data.n_classes else rows  # type: ignore[index]
+        order = keys.argsort()
+        return rows[order], coef[kept[order]]
+
+
+def weight_before(weight: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """For each entry, the sum of the earlier ones in its run. No run is empty."""
+    before = np.zeros(len(weight))
+    weight[:-1].cumsum(out=before[1:])
+    before -= before[lengths.cumsum() - lengths].repeat(lengths)
+    return before

@@ -1,0 +1,154 @@
+"""Training kernel SVMs: one fit with its probability folds, or many fits in one batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..backends import backend_of, require_memory
+from ..backends.protocol import Backend, Matrix
+from ..solvers.duals import SmoSettings
+from .forms import Form, SvmFit, SvmSettings, formulate
+from .platt import N_FOLDS, calibrate, stratified_folds
+from .points import Points, TrainingSet
+from .problems import solve_together
+
+# Host memory for one variable: its layout, its problem, its solution and its coefficient.
+BYTES_PER_VARIABLE = 96
+
+
+class Trial(NamedTuple):
+    """One fit among many. `start` is an earlier fit on the same training set."""
+
+    form: Form
+    settings: SvmSettings
+    start: SvmFit | None = None
+
+
+def train_svm(
+    X: Matrix,
+    y: np.ndarray | None,
+    backend: Backend,
+    settings: SvmSettings,
+    smo: SmoSettings,
+    *,
+    classes: Sequence[object] | np.ndarray = (),
+    weight: np.ndarray | None = None,
+    probability: np.random.Generator | None = None,
+    start: SvmFit | None = None,
+) -> SvmFit:
+    """Fit any of the five forms.
+
+    `y` and `weight` are on the host: indices into `classes` or float64 targets, and float64
+    weights that include any class weights. `settings.tol` replaces `smo.tol`. Given a generator
+    to draw folds with, a classifier also gets Platt's sigmoids. `start` is ignored unless it has
+    the same form and the same numbers of rows and classes.
+    """
+    check_feasible(y, weight, settings, classes)
+    n_fits = 1 if probability is None else 1 + N_FOLDS
+    check_memory(X.shape[0], len(classes), n_fits)
+    data = TrainingSet(X, y, backend, settings.kernel, len(classes))
+    n_outputs = max(len(classes) * (len(classes) - 1) // 2, 1)
+    if start is not None:
+        earlier = start.settings.form, start.n_rows, start.model.n_outputs
+        start = start if earlier == (settings.form, data.n_rows, n_outputs) else None
+    trials = [Trial(formulate(settings.form, Points(data, weight)), settings, start)]
+    if probability is None:
+        return train_together(trials, smo)[0]
+
+    folds = stratified_folds(data, weight, probability)
+    for fold in range(folds.max() + 1):
+        kept = (folds != fold) * (1.0 if weight is None else weight)
+        trials.append(Trial(formulate(settings.form, Points(data, kept)), settings))
+    fit, *others = train_together(trials, smo)
+    fit.platt = calibrate(data, weight, fit.model, folds, [other.model for other in others])
+    return fit
+
+
+def train_together(trials: Sequence[Trial], smo: SmoSettings) -> list[SvmFit]:
+    """Fit trials in one batch. They share a training set, a form and all of a kernel but gamma."""
+    fits = _solve(trials, smo)
+    # nu-SVC's error is divided by its margin, so a narrow one calls for a second, closer look.
+    narrow = [i for i, fit in enumerate(fits) if _has_narrow_margin(fit)]
+    if narrow and smo.max_iter < 0:
+        closer = [
+            Trial(form, settings._replace(tol=settings.tol * 1e-3), fits[i])
+            for i in narrow
+            for form, settings, _ in [trials[i]]
+        ]
+        steps = 10_000 + 10 * max(int(fits[i].n_iter.max()) for i in narrow)
+        for i, fit in zip(narrow, _solve(closer, replace(smo, max_iter=steps)), strict=True):
+            if (fit.gap <= fits[i].settings.tol).all():
+                n_iter = fit.n_iter + fits[i].n_iter
+                first = fits[i]
+                fits[i] = replace(
+                    fit, settings=first.settings, n_iter=n_iter, converged=first.converged
+                )
+    return fits
+
+
+def _has_narrow_margin(fit: SvmFit) -> bool:
+    return fit.settings.form == "nu_svc" and bool((fit.margin <= 10 * fit.gap).any())
+
+
+def _solve(trials: Sequence[Trial], smo: SmoSettings) -> list[SvmFit]:
+    data, shared = trials[0].form.points.data, trials[0].settings
+    groups = [form.problems(settings, start) for form, settings, start in trials]
+    per_sign = shared.form in ("nu_svc", "nu_svr")
+    solutions = solve_together(groups, per_sign, shared.kernel, data.X, data.backend, smo)
+    return [
+        trial.form.fit(trial.settings, solved)
+        for trial, solved in zip(trials, solutions, strict=True)
+    ]
+
+
+def check_memory(n_rows: int, n_classes: int, n_fits: int) -> None:
+    """Refuse one-vs-one problems whose variables alone would not fit."""
+    n_bytes = BYTES_PER_VARIABLE * n_fits * (n_rows + n_classes) * max(n_classes - 1, 0)
+    if n_bytes > 1 << 26:
+        require_memory(
+            backend_of(np.empty(0)),
+            n_bytes,
+            f"One-vs-one training of {n_classes:,} classes on {n_rows:,} rows",
+            "Use fewer classes or rows, or a one-vs-rest model such as LinearSVC. If the target "
+            "is a quantity, use SVR.",
+        )
+
+
+def check_feasible(
+    y: np.ndarray | None,
+    weight: np.ndarray | None,
+    settings: SvmSettings,
+    classes: Sequence[object] | np.ndarray = (),
+) -> None:
+    """Refuse a problem that has no solution, before any kernel value is computed."""
+    if settings.form == "nu_svr" and math.isinf(settings.C):
+        raise ValueError("C=inf leaves nu-SVR without a solution. Use a finite C, or SVR.")
+    if not len(classes) or (weight is None and settings.form == "c_svc"):
+        return
+    assert y is not None
+    totals = np.bincount(y, weight, minlength=len(classes))
+    present = totals.nonzero()[0]
+    if len(present) < 2:
+        raise ValueError(
+            f"Invalid input - all samples with positive weights belong to the same class, or there "
+            f"are none: {len(present)} class of {len(classes)} has any weight. Give weight to rows "
+            f"of at least two classes."
+        )
+    if settings.form != "nu_svc":
+        return
+    small, large = present[totals[present].argmin()], totals.argmax()
+    limit = 2 * totals[small] / (totals[small] + totals[large])
+    if settings.nu > limit * (1 + 1e-12):
+        names, unit = np.asarray(classes).tolist(), "rows" if weight is None else "in weight"
+        digits = 2 - math.floor(math.log10(limit))
+        raise ValueError(
+            f"The specified nu is infeasible: nu={settings.nu:g} for classes {names[large]!r} "
+            f"({totals[large]:g} {unit}) and {names[small]!r} ({totals[small]:g} {unit}) exceeds "
+            f"twice the smaller class's share. "
+            f"Use nu <= {math.floor(limit * 10**digits) / 10**digits:g}, or SVC."
+        )
