@@ -1,7 +1,7 @@
 """The other kernel estimators, sparse data and probabilities on the CPU."""
 
 from .harness import Case, compare
-from .harness.estimators import CPU_PEERS, PREDICTION_PEERS, Fit, fit_job, predict_job
+from .harness.estimators import PREDICTION_PEERS, Fit, fit_job, predict_job
 
 REGRESSION = ["cadata:scaled", "abalone"]
 CLASSIFICATION = ["cod-rna", "letter"]
@@ -20,21 +20,15 @@ GROUPS = [
 ]
 
 
-def peers_of(fit, peers):
-    """scikit-learn-intelex has no one-class SVM."""
-    peers = peers[1:] if fit.estimator == "OneClassSVM" else peers
-    return peers[::-1] if fit.data == "letter" else peers
-
-
 def predict_case(group, fit):
     args = fit, "predict_proba" if group == "probability" else "predict"
-    peers = tuple(sorted(peers_of(fit, PREDICTION_PEERS)))
+    peers = tuple(peer for peer in PREDICTION_PEERS if peer in fit.cpu_peers)
     return Case(f"{group} predict", str(fit), predict_job, args, peers, targets={"peer": 3})
 
 
 test_fit = compare(
     [
-        Case(f"{group} fit", str(fit), fit_job, (fit,), peers_of(fit, CPU_PEERS), (), {"peer": aim})
+        Case(f"{group} fit", str(fit), fit_job, (fit,), fit.cpu_peers, targets={"peer": aim})
         for group, aim, fits in GROUPS
         for fit in fits
     ]

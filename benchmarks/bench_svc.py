@@ -3,7 +3,6 @@
 from .harness import Case, compare, datasets
 from .harness.baselines import gemm_job
 from .harness.estimators import (
-    CPU_PEERS,
     PREDICTED_ROWS,
     PREDICTION_PEERS,
     Fit,
@@ -28,9 +27,7 @@ def decision_job(contender, settings, fit):
 
 def fit_case(group, data, C, **targets):
     fit = Fit("SVC", data, {"C": C})
-    # Among many small pairs of classes, LIBSVM is usually the one to beat.
-    peers = CPU_PEERS[::-1] if data == "letter" else CPU_PEERS
-    return Case(group, f"{data} C{C}", fit_job, (fit,), peers, targets=targets)
+    return Case(group, f"{data} C{C}", fit_job, (fit,), fit.cpu_peers, targets=targets)
 
 
 def decision_case(data, **targets):

@@ -44,6 +44,13 @@ class Fit:
         params = (f"{name}{value}".removesuffix("True") for name, value in self.params.items())
         return " ".join([self.estimator, self.data, *params])
 
+    @property
+    def cpu_peers(self) -> tuple[str, ...]:
+        if self.estimator == "OneClassSVM":  # which scikit-learn-intelex lacks
+            return CPU_PEERS[1:]
+        # With many classes or few support vectors, LIBSVM is usually the one to beat.
+        return CPU_PEERS[::-1] if self.data.startswith(("letter", "skin")) else CPU_PEERS
+
     def path(self, contender: str, settings: Settings) -> Path:
         return settings.scratch / f"{self} {contender} {settings.dtype}.pickle"
 
