@@ -19,6 +19,7 @@ _PUBLIC = {
     "l1_min_c": "estimators.linear_svm",
     "kernel_matmul": "estimators.pairwise",
     "kernel_matrix": "estimators.pairwise",
+    "show_versions": "versions",
 }
 
 __all__ = sorted(_PUBLIC)

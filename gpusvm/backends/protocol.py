@@ -159,3 +159,6 @@ class Backend(Protocol):
 
     def dual_source(self, kernel: Kernel, X: Matrix) -> DualSource:
         """Pack training rows for the SMO solver."""
+
+    def linear(self, X: Matrix, bias: float) -> Any:
+        """Training rows for the linear models, as a `backends.linear.Design`."""

@@ -51,3 +51,8 @@ class CpuBackend:
         from .linalg import CpuLinalg
 
         return CpuLinalg()
+
+    def linear(self, X: Matrix, bias: float) -> Any:
+        from .linear import CpuDesign
+
+        return CpuDesign(self, X, bias)

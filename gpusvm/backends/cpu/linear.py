@@ -1,0 +1,180 @@
+"""Compiled products and coordinate sweeps for the linear models."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..linear import Design
+from ..protocol import Backend, Matrix
+from .native import load
+
+
+class Swept(NamedTuple):
+    """How coordinate descent ended, per problem."""
+
+    passes: np.ndarray  # coordinate visits, in units of a whole sweep
+    converged: np.ndarray
+
+
+def _native_view(X: Matrix, bias: float) -> tuple[Any, tuple[Any, ...]]:
+    """X for compiled code, and the arrays that must outlive the view."""
+    if isinstance(X, np.ndarray):
+        arrays: tuple[Any, ...] = (np.ascontiguousarray(X), None, None)
+    else:
+        index = np.promote_types(X.indices.dtype, X.indptr.dtype)
+        indices = (np.ascontiguousarray(part, index) for part in (X.indices, X.indptr))
+        arrays = (np.ascontiguousarray(X.data), *indices)
+    return load("linear").matrix(*arrays, *X.shape, bias), arrays
+
+
+def _sweep(name: str, problems: int, *arguments: Any) -> Swept:
+    outcomes = np.empty((problems, 2))
+    getattr(load("linear"), name)(*arguments, outcomes)
+    return Swept(outcomes[:, 0], outcomes[:, 1] > 0)
+
+
+def stored_lasso(
+    H: np.ndarray,
+    gradient: np.ndarray,
+    penalty: np.ndarray,
+    V: np.ndarray,
+    tol: np.ndarray,
+    max_passes: float,
+    seed: int,
+) -> Swept:
+    """Lower ``gradient'd + d'Hd / 2 + penalty'|V + d|`` for each problem, adding d to V.
+
+    A problem stops when its violations add up to `tol`, and is skipped if that is infinite.
+    """
+    diagonal = np.diagonal(H, axis1=1, axis2=2).copy()
+    return _sweep("stored_lasso", len(V), H, gradient, diagonal, penalty, V, tol, max_passes, seed)
+
+
+def solve_ridged(H: np.ndarray, ridge: np.ndarray, B: np.ndarray) -> np.ndarray:
+    """As `Design.solve`."""
+    solution = B.copy()
+    load("linear").solve(H, ridge, solution)
+    return solution
+
+
+class CpuDesign(Design):
+    """Reads dense or CSR rows in place. Problems, or chunks of rows, go to separate threads."""
+
+    has_sweeps = True
+    batch_entries = 1 << 20
+    call_cost = 1e5
+    flop_cost = 0.08
+
+    def __init__(self, backend: Backend, X: Matrix, bias: float) -> None:
+        if not isinstance(X, np.ndarray) and X.nnz == X.shape[0] * X.shape[1]:
+            X = X.data[: X.nnz].reshape(X.shape)
+        super().__init__(backend, X, bias)
+        self.xp = np
+        self.sparse = not isinstance(X, np.ndarray)
+        self._view, self._arrays = _native_view(X, self.bias)
+
+    @cached_property
+    def product_cost(self) -> float:
+        entries = self.X.nnz if self.sparse else 0.3 * self.X.size
+        return entries + 5.0 * self.n_rows
+
+    @cached_property
+    def gram_cost(self) -> float:
+        if not self.sparse:
+            return super().gram_cost / 2 + self.product_cost
+        sizes = np.diff(self.X.indptr) + 4.0
+        return float(np.sum(sizes * sizes)) / 2
+
+    def take(self, rows: np.ndarray) -> CpuDesign:
+        return CpuDesign(self.backend, self.X[rows], self.bias)
+
+    def zeros(self, *shape: int) -> np.ndarray:
+        return np.zeros(shape)
+
+    def column(self, values: np.ndarray) -> np.ndarray:
+        return np.asarray(values, dtype=np.float64)[:, None]
+
+    def dots(self, A: np.ndarray, B: np.ndarray) -> np.ndarray:
+        # Not BLAS, whose idle threads would spin against ours and whose sums follow its threads.
+        return np.einsum("ij,ij->i", A, B)
+
+    def _product(self, name: str, shape: tuple[int, ...], *batches: np.ndarray) -> np.ndarray:
+        out = np.empty((len(batches[0]), *shape))
+        getattr(load("linear"), name)(self._view, *batches, out)
+        return out
+
+    def forward(self, W: np.ndarray) -> np.ndarray:
+        return self._product("forward", (self.n_rows,), W)
+
+    def backward(self, U: np.ndarray) -> np.ndarray:
+        return self._product("backward", (self.width,), U)
+
+    def normal(self, D: np.ndarray, V: np.ndarray) -> np.ndarray:
+        return self._product("normal", (self.width,), D, V)
+
+    def squares(self, D: np.ndarray) -> np.ndarray:
+        return self._product("squares", (self.width,), D)
+
+    def gram(self, D: np.ndarray) -> np.ndarray:
+        return self._product("gram", (self.width, self.width), D)
+
+    def solve(self, H: np.ndarray, ridge: np.ndarray, B: np.ndarray) -> np.ndarray:
+        return solve_ridged(H, ridge, B) if B.shape[1] <= 2048 else super().solve(H, ridge, B)
+
+    def dual_sweeps(
+        self,
+        form: tuple[bool, bool, bool, float],
+        target: np.ndarray,
+        cost: np.ndarray,
+        duals: np.ndarray,
+        W: np.ndarray,
+        tol: np.ndarray,
+        max_passes: np.ndarray,
+        seed: int,
+    ) -> Swept:
+        """Dual coordinate descent, which updates `duals` and ``W = duals X`` in place.
+
+        `form` is (logistic, squared, regression, epsilon). `tol` bounds the sum of the KKT
+        violations in regression, and their range otherwise.
+        """
+        arguments = (*form, target, cost, duals, W, tol, max_passes, seed)
+        return _sweep("dual_sweeps", len(W), self._view, *arguments)
+
+    def crammer_singer_sweeps(
+        self,
+        onehot: np.ndarray,
+        cost: np.ndarray,
+        duals: np.ndarray,
+        W: np.ndarray,
+        tol: np.ndarray,
+        max_passes: np.ndarray,
+        seed: int,
+    ) -> Swept:
+        """As `dual_sweeps`, for one problem whose classes are the rows of the batch."""
+        shares = np.ascontiguousarray((cost * onehot - duals).T)
+        arguments = (onehot.argmax(axis=0), cost, shares, W, tol[0], max_passes[0], seed)
+        swept = _sweep("crammer_singer_sweeps", 1, self._view, *arguments)
+        duals[:] = cost * onehot - shares.T
+        return swept
+
+    @cached_property
+    def _columns(self) -> tuple[Any, tuple[Any, ...]]:
+        return _native_view(self.X.T.tocsr() if self.sparse else self.X.T, 0.0)
+
+    def factored_lasso(
+        self,
+        D: np.ndarray,
+        gradient: np.ndarray,
+        diagonal: np.ndarray,
+        penalty: np.ndarray,
+        V: np.ndarray,
+        tol: np.ndarray,
+        max_passes: float,
+        seed: int,
+    ) -> Swept:
+        """As `stored_lasso`, with ``H = X' diag(D) X``. The first call copies X by columns."""
+        arguments = (self.bias, D, gradient, diagonal, penalty, V, tol, max_passes, seed)
+        return _sweep("factored_lasso", len(V), self._columns[0], *arguments)

@@ -1,0 +1,119 @@
+"""The linear models' view of a data matrix, in array-API code. CPU and CUDA refine it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from .protocol import Array, Backend, Matrix
+
+
+class Design:
+    """X with one more, constant, column when `bias` is not zero. X is never changed.
+
+    Every method works on a batch of problems in float64, whatever X's dtype. Weights have the
+    shape (problems, width), and values per row the shape (problems, n_rows).
+    """
+
+    has_sweeps = False  # whether compiled coordinate descent can read the rows
+    batch_entries = 1 << 24  # the size of a batch's largest array, if one problem fits in it
+    chunk_entries = 1 << 22  # of X, widened or scaled at one time
+    # Rough costs, in units of one entry of X read by a product.
+    call_cost = 2e6  # the fixed part of one conjugate-gradient step
+    flop_cost = 0.05  # a multiplication inside a matrix product or factorisation
+
+    def __init__(self, backend: Backend, X: Matrix, bias: float) -> None:
+        self.backend, self.xp, self.X, self.bias = backend, backend.xp, X, float(bias)
+        self.n_rows, self.n_features = X.shape
+        self.width = self.n_features + (bias != 0)
+
+    @property
+    def product_cost(self) -> float:
+        return float(self.n_rows * self.width)
+
+    @property
+    def gram_cost(self) -> float:
+        return self.flop_cost * self.n_rows * self.width**2
+
+    def take(self, rows: Array) -> Design:
+        """A copy of some rows."""
+        return type(self)(self.backend, self.xp.take(self.X, rows, axis=0), self.bias)
+
+    def zeros(self, *shape: int) -> Array:
+        return self.xp.zeros(shape, dtype=self.xp.float64, device=self.backend.device)
+
+    def column(self, values: np.ndarray) -> Array:
+        """One host number per problem, shaped to scale a batch."""
+        return self.backend.asarray(np.asarray(values, dtype=np.float64)[:, None])
+
+    def dots(self, A: Array, B: Array) -> Array:
+        """The inner product of each problem's two vectors."""
+        return self.xp.sum(A * B, axis=1)
+
+    def forward(self, W: Array) -> Array:
+        """``W X'``."""
+        Z = self._times(W[:, : self.n_features])
+        return Z + self.bias * W[:, self.n_features :] if self.bias else Z
+
+    def backward(self, U: Array) -> Array:
+        """``U X``."""
+        return self._with_constant(self._transposed_times(U, False), U, self.bias)
+
+    def normal(self, D: Array, V: Array) -> Array:
+        """``X' diag(D) X v`` for each problem."""
+        return self.backward(D * self.forward(V))
+
+    def squares(self, D: Array) -> Array:
+        """The diagonal of ``X' diag(D) X`` for each problem."""
+        return self._with_constant(self._transposed_times(D, True), D, self.bias**2)
+
+    def gram(self, D: Array) -> Array:
+        """``X' diag(D) X``, of shape (problems, width, width). D may have either sign."""
+        xp = self.xp
+        grams = []
+        for k in range(D.shape[0]):
+            used = xp.nonzero(D[k, :])[0]
+            total = self.zeros(self.width, self.width)
+            for part in self._slices(used.shape[0]):
+                rows = self._dense_rows(used[part])
+                if self.bias:
+                    rows = xp.concat([rows, self.zeros(rows.shape[0], 1) + self.bias], axis=1)
+                total = total + (rows.T * xp.take(D[k, :], used[part])) @ rows
+            grams.append(total)
+        return xp.stack(grams)
+
+    def solve(self, H: Array, ridge: Array, B: Array) -> Array:
+        """Solve ``(H + diag(ridge)) x = b`` for each problem, where H is positive semidefinite."""
+        eye = self.xp.eye(H.shape[1], dtype=H.dtype, device=self.backend.device)
+        return self.xp.linalg.solve(H + eye * ridge[:, None, :], B[..., None])[..., 0]
+
+    def _with_constant(self, sums: Array, U: Array, constant: float) -> Array:
+        if not self.bias:
+            return sums
+        return self.xp.concat([sums, constant * self.xp.sum(U, axis=1, keepdims=True)], axis=1)
+
+    def _slices(self, count: int) -> Iterator[slice]:
+        step = max(1, self.chunk_entries // self.width)
+        return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+    def _widened(self, rows: Array) -> Array:
+        return self.xp.astype(rows, self.xp.float64, copy=False)
+
+    def _dense_rows(self, rows: Array) -> Array:
+        return self._widened(self.xp.take(self.X, rows, axis=0))
+
+    def _times(self, W: Array) -> Array:
+        if self.X.dtype == self.xp.float64:
+            return W @ self.X.T
+        parts = [W @ self._widened(self.X[part, :]).T for part in self._slices(self.n_rows)]
+        return self.xp.concat(parts, axis=1)
+
+    def _transposed_times(self, U: Array, squared: bool) -> Array:
+        if self.X.dtype == self.xp.float64 and not squared:
+            return U @ self.X
+        total = self.zeros(U.shape[0], self.n_features)
+        for part in self._slices(self.n_rows):
+            rows = self._widened(self.X[part, :])
+            total = total + U[:, part] @ (rows * rows if squared else rows)
+        return total

@@ -1,0 +1,150 @@
+"""The augmented Lagrangian method for non-smooth losses with the L2 penalty.
+
+Each round minimises the loss smoothed around the current dual variables by semismooth Newton
+steps, takes the pulls there as the new dual variables, and sharpens the smoothing (Rockafellar,
+1976; Yan and Li, 2020). Unlike coordinate descent, it is not slowed by the columns' scales.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from ...backends.protocol import Array
+from .hessian import Hessian
+from .newton import Iterate, minimise
+from .problem import OBJECTIVE_SHARE, Control, Problem, Solution
+
+GROWTH = 4.0  # of sigma per round
+MAX_GROWTH = 1e9  # beyond it, the rounding of Z would swamp the pulls
+MIN_ROWS_TO_SCREEN = 1000
+
+
+def solve_nonsmooth(
+    problem: Problem, control: Control, W: Array, duals: Array, budget: np.ndarray
+) -> Solution:
+    """Continue from W and feasible `duals` until LIBLINEAR's KKT criterion and the gap are met."""
+    design, xp = problem.design, problem.design.xp
+    loss: Any = problem.loss
+    Z = design.forward(W)
+    objective = problem.objective(W, Z)
+    floor = 1e-12 * np.abs(objective)  # the optimum may be zero
+    enough = problem.dual_tol(control.tol)
+    sigma = first_sigma = _first_sigma(problem, Z, duals)
+    hessian, reach = Hessian(problem), None
+    n_iter, converged = np.zeros(problem.count, int), np.zeros(problem.count, bool)
+    best, stale = np.full(problem.count, np.inf), np.zeros(problem.count, int)
+    while (running := ~converged & (n_iter < budget) & (stale < 10)).any():
+        smoothed = dataclasses.replace(problem, loss=loss.smoothed(duals, sigma))
+        size = np.abs(objective) + floor
+        left = np.where(running, budget - n_iter, 0)
+        end = _round(smoothed, W, Z, duals, reach, left, hessian, size)
+        n_iter += np.maximum(end.n_iter, running)
+        # How far each row is from its KKT conditions, in units of the decision value.
+        pull = xp.where(design.column(running) > 0, end.point.pull, duals)
+        violations = xp.abs(pull - duals) * loss.inverse_cost / sigma
+        if problem.regression:
+            violation = problem.host(xp.sum(violations, axis=1))
+        else:
+            violation = 2 * design.backend.to_host(xp.max(violations, axis=1))
+            violation = violation.max(keepdims=True) if loss.coupled else violation
+        if design.n_rows >= MIN_ROWS_TO_SCREEN:
+            moved = xp.max(xp.abs(end.Z - Z), axis=0)
+            reach = moved + 2 * xp.mean(moved)
+        W, Z, duals = end.W, end.Z, pull
+
+        value = problem.host(loss.value(Z))
+        objective = problem.penalty(W) + value
+        gap = value - problem.host(loss.dual_value(duals)) + problem.dots(duals, Z) + end.excess
+        size = np.abs(objective) + floor
+        stale = np.where(violation < best / 2, 0, stale + (sigma >= first_sigma * MAX_GROWTH))
+        best = np.minimum(best, violation)
+        reached = (violation <= enough) | (stale >= 3) & (gap <= 1e-9 * size)
+        converged |= running & reached & (gap <= OBJECTIVE_SHARE * size + floor)
+        control.report(objective)
+        sigma = min(sigma * GROWTH, first_sigma * MAX_GROWTH)
+    return Solution(W, duals, objective, n_iter, converged)
+
+
+def _first_sigma(problem: Problem, Z: Array, duals: Array) -> float:
+    """Smooth over about the width of a typical residual."""
+    loss, xp = problem.loss, problem.design.xp
+    if loss.coupled:
+        return 1.0
+    residual = float(xp.sum(loss.cost * xp.abs(loss.target - Z)))
+    return float(xp.sum(loss.cost)) / residual if residual > 0 else 1.0
+
+
+def _round(
+    problem: Problem,
+    W: Array,
+    Z: Array,
+    anchor: Array,
+    reach: Array | None,
+    budget: np.ndarray,
+    hessian: Hessian,
+    scale: np.ndarray,
+) -> Iterate:
+    """Minimise a smoothed problem, reading only the rows within `reach` of a change of pull.
+
+    The other rows are checked afterwards, and join in if they turn out to matter.
+    """
+    design, xp = problem.design, problem.design.xp
+    loss: Any = problem.loss
+    used = np.zeros(problem.count, int)
+    keep = None if reach is None else loss.slack(Z) <= reach
+    if keep is not None:
+        pull = loss.at(Z).pull
+        keep = keep | xp.any(pull != anchor, axis=0)
+    while keep is not None and 0 < int(xp.count_nonzero(keep)) < 0.3 * design.n_rows:
+        part, rows = problem.restricted(keep, pull)
+        within = Hessian(part)
+        within.expected_steps = hessian.expected_steps
+        end = _inner(
+            part,
+            W,
+            xp.take(Z, rows, axis=1),
+            xp.take(anchor, rows, axis=1),
+            budget - used,
+            within,
+            scale,
+        )
+        hessian.expected_steps = within.expected_steps
+        used += end.n_iter
+        reached = design.forward(end.W)
+        point = loss.at(reached)
+        missed = ~keep & xp.any(point.pull != pull, axis=0)
+        if not xp.any(missed):
+            return dataclasses.replace(end, Z=reached, point=point, n_iter=used)
+        before = problem.objective(W, Z)
+        if (problem.penalty(end.W) + problem.host(point.value) <= before).all():
+            W, Z = end.W, reached
+        reach = 2 * reach
+        keep = keep | missed | (loss.slack(Z) <= reach)
+        if (used >= budget).all():
+            break
+    end = _inner(problem, W, Z, anchor, budget - used, hessian, scale)
+    end.n_iter += used
+    return end
+
+
+def _inner(
+    problem: Problem,
+    W: Array,
+    Z: Array,
+    anchor: Array,
+    budget: np.ndarray,
+    hessian: Hessian,
+    scale: np.ndarray,
+) -> Iterate:
+    """Minimise until the error left is small beside the dual variables' move."""
+    loss: Any = problem.loss
+
+    def done(iterate: Iterate) -> np.ndarray:
+        move = iterate.point.pull - anchor
+        distance = problem.dots(move, move * loss.inverse_cost) / (2 * loss.sigma)
+        return iterate.excess <= 0.2 * distance
+
+    return minimise(problem, W, Z, done, budget, hessian, scale)

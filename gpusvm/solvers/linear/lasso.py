@@ -1,0 +1,142 @@
+"""The subproblem of a proximal Newton step: a quadratic model plus the L1 penalty."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...backends.cpu.linear import CpuDesign, solve_ridged, stored_lasso
+from ...backends.protocol import Array
+from .hessian import Hessian
+
+MAX_PASSES = 100.0
+MAX_GRADIENT_STEPS = 500
+MAX_STORED_WIDTH = 2048
+
+
+def shrink(xp: Any, values: Array, amount: Array) -> Array:
+    return values - xp.minimum(xp.maximum(values, -amount), amount)
+
+
+def violation(xp: Any, W: Array, gradient: Array, penalty: Array) -> Array:
+    """The L1 norm of the smallest subgradient, for each problem."""
+    smallest = xp.where(W == 0, shrink(xp, gradient, penalty), gradient + penalty * xp.sign(W))
+    return xp.sum(xp.abs(smallest), axis=1)
+
+
+def solve_model(
+    hessian: Hessian, curvature: Array, gradient: Array, W: Array, tol: np.ndarray, seed: int
+) -> Array:
+    """Minimise ``gradient'(V - W) + (V - W)'H(V - W) / 2 + |V|_1`` to a violation of `tol`.
+
+    Problems whose `tol` is infinite keep their W.
+    """
+    design, running = hessian.design, np.isfinite(tol)
+    penalty, backend = hessian.problem.penalised(), design.backend
+    narrow = design.width <= min(MAX_STORED_WIDTH, design.n_rows)
+    if narrow and hessian.steps_worth_storing(curvature, running) <= 4 * hessian.expected_steps:
+        # Sweeps over a small matrix are serial work, which the host does best.
+        V, slope, mask = (np.array(backend.to_host(each)) for each in (W, gradient, penalty))
+        for part, gram, rounding in hessian.stored(curvature, running):
+            if gram is not None:
+                H = np.array(backend.to_host(gram), order="C")
+                np.einsum("kii->ki", H)[:] += backend.to_host(rounding)
+                _solve_stored(H, slope[part], mask[0], V[part], 0.01 * tol[part], seed)
+        return backend.asarray(V)
+
+    times, diagonal = hessian.operator(curvature)
+    diagonal = _positive(design.xp, diagonal)
+    if isinstance(design, CpuDesign):
+        V = W.copy()
+        swept = design.factored_lasso(
+            curvature, gradient, diagonal, penalty, V, tol, MAX_PASSES, seed
+        )
+        steps = swept.passes.max()
+    else:
+        V, steps = _accelerated_gradient(hessian, times, diagonal, gradient, W, tol)
+    hessian.expected_steps = max(hessian.expected_steps, steps)
+    return V
+
+
+def _positive(xp: Any, diagonal: Array) -> Array:
+    """A column with no curvature still needs a finite step."""
+    return xp.where(diagonal > 0, diagonal, 1e-8)
+
+
+def _solve_stored(
+    H: np.ndarray,
+    gradient: np.ndarray,
+    penalty: np.ndarray,
+    V: np.ndarray,
+    tol: np.ndarray,
+    seed: int,
+) -> None:
+    """Coordinate descent finds the signs; where it crawls, an exact solve finds the values."""
+    each = np.arange(len(penalty))
+    H[:, each, each] = _positive(np, H[:, each, each])
+    start, tol = V.copy(), tol.copy()
+
+    def slope() -> np.ndarray:
+        return gradient + np.einsum("kij,kj->ki", H, V - start)
+
+    for _ in range(10):
+        tol[stored_lasso(H, slope(), penalty, V, tol, 2 * MAX_PASSES, seed).converged] = np.inf
+        if np.isinf(tol).all():
+            return
+        slopes = slope()
+        for k in np.flatnonzero(np.isfinite(tol)):
+            _solve_face(H[k], slopes[k], penalty, V[k])
+
+
+def _solve_face(H: np.ndarray, slope: np.ndarray, penalty: np.ndarray, v: np.ndarray) -> None:
+    """Move v towards the minimum among points with its signs, dropping weights that reach zero."""
+    for _ in range(10):
+        face = np.flatnonzero(v)
+        block = H[np.ix_(face, face)]
+        downhill = -(slope + penalty * np.sign(v))[face]
+        step = solve_ridged(block[None], 1e-12 * np.diag(block)[None], downhill[None])[0]
+        room = np.where((step * v[face] < 0) & (penalty[face] > 0), -v[face] / step, np.inf)
+        length = room.min(initial=1.0)
+        v[face] = np.where(room == length, 0, v[face] + length * step)
+        if length == 1:
+            return
+        slope = slope + length * np.einsum("ij,j->i", H[:, face], step)
+
+
+def _accelerated_gradient(
+    hessian: Hessian,
+    times: Callable[[Array], Array],
+    diagonal: Array,
+    gradient: Array,
+    W: Array,
+    tol: np.ndarray,
+) -> tuple[Array, int]:
+    """FISTA (Beck and Teboulle, 2009), scaled by the diagonal, with backtracking and restarts."""
+    problem, xp, column = hessian.problem, hessian.xp, hessian.design.column
+    penalty = problem.penalised()
+    V, slope = W, gradient
+    ahead, ahead_slope = V, slope
+    bound, age = np.ones(problem.count), np.zeros(problem.count)
+    live = np.isfinite(tol)
+    for step in range(MAX_GRADIENT_STEPS):
+        rate = 1.0 / (column(bound) * diagonal)
+        move = shrink(xp, ahead - rate * ahead_slope, rate * penalty) - ahead
+        image = times(move)
+        needed = problem.dots(move, image) / problem.dots(move, diagonal * move)
+        taken = live & ~(needed > bound * (1 + 1e-9))
+        bound = np.where(taken | ~live, 0.97 * bound, np.maximum(needed, 1.5 * bound))
+        new = xp.where(column(taken) > 0, ahead + move, V)
+        new_slope = xp.where(column(taken) > 0, ahead_slope + image, slope)
+        uphill = problem.dots(diagonal * move, new - V) < 0
+        age = np.where(uphill, 0, age + taken)
+        momentum, waits = column(age / (age + 3)), column(taken) == 0
+        ahead = xp.where(waits, ahead, new + momentum * (new - V))
+        ahead_slope = xp.where(waits, ahead_slope, new_slope + momentum * (new_slope - slope))
+        V, slope = new, new_slope
+        if step % 4 == 3:
+            live &= problem.host(violation(xp, V, slope, penalty)) > tol
+            if not live.any():
+                break
+    return V, step + 1

@@ -1,0 +1,222 @@
+"""Losses as functions of the decision values Z, of shape (problems, rows).
+
+A row's *pull* is minus the loss's derivative, and also its dual variable: at the optimum of an
+L2-penalised problem, ``W = pull @ X``. The non-smooth losses are maxima over bounded pulls.
+`smoothed` subtracts ``(pull - anchor)^2 / (2 sigma cost)`` inside that maximum, which gives the
+differentiable function that the augmented Lagrangian method minimises.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self
+
+from ...backends.linear import Design
+from ...backends.protocol import Array
+
+
+class Point(NamedTuple):
+    """A smooth loss at some Z."""
+
+    value: Array  # (problems,)
+    pull: Array
+    curvature: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Loss:
+    design: Design
+    target: Array  # +-1 in classification; one-hot for Crammer-Singer
+    cost: Array  # C times the row's weight
+
+    coupled: ClassVar[bool] = False  # the rows of the batch are the classes of a single problem
+
+    @property
+    def xp(self) -> Any:
+        return self.design.xp
+
+    @property
+    def smooth(self) -> bool:
+        return True
+
+    @cached_property
+    def inverse_cost(self) -> Array:
+        """Zero for the rows that cost nothing."""
+        return 1.0 / self.xp.where(self.cost > 0, self.cost, math.inf)
+
+    def at(self, Z: Array) -> Point:
+        raise NotImplementedError
+
+    def value(self, Z: Array) -> Array:
+        return self.at(Z).value
+
+    def dual_value(self, pull: Array) -> Array:
+        """The minimum over Z of ``loss(Z) + pull . Z``."""
+        raise NotImplementedError
+
+    def mapped(self, design: Design, pick: Callable[[Array], Array]) -> Self:
+        """The loss of a part of the batch."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        arrays = {name: pick(value) for name, value in fields.items() if hasattr(value, "shape")}
+        return dataclasses.replace(self, design=design, **arrays)
+
+
+class Logistic(Loss):
+    def at(self, Z: Array) -> Point:
+        xp = self.xp
+        wrong = self._against * Z
+        odds = xp.exp(xp.minimum(wrong, 40.0))  # beyond it, 1 + odds rounds to odds
+        value = self.design.dots(self.cost, xp.maximum(xp.log1p(odds), wrong))
+        right = 1.0 / (1.0 + odds)
+        odds *= right
+        odds *= self.cost
+        right *= odds
+        odds *= self.target
+        return Point(value, odds, right)
+
+    @cached_property
+    def _against(self) -> Array:
+        return -self.target
+
+    def dual_value(self, pull: Array) -> Array:
+        xp = self.xp
+        share = xp.minimum(xp.maximum(xp.abs(pull) * self.inverse_cost, 1e-300), 1 - 1e-16)
+        return -self.design.dots(self.cost, share * xp.log(share) + (1 - share) * xp.log1p(-share))
+
+
+@dataclass(frozen=True, eq=False)
+class Piecewise(Loss):
+    """``cost * max over u in [lower, upper] of u (target - z) - epsilon |u| - u^2 / (2 sigma)``.
+
+    The squared losses have ``sigma = 2`` and no finite bound but zero. The hinge, the
+    epsilon-insensitive and the one-class loss have no last term. The pull is ``cost * u``.
+    """
+
+    lower: Array | float
+    upper: Array | float
+    sigma: float = math.inf
+    epsilon: float = 0.0
+    regression: bool = False
+    anchor: Array | None = None  # for u
+
+    @property
+    def smooth(self) -> bool:
+        return self.sigma < math.inf
+
+    def smoothed(self, anchor: Array, sigma: float) -> Piecewise:
+        return dataclasses.replace(self, anchor=anchor * self.inverse_cost, sigma=sigma)
+
+    @cached_property
+    def _centre(self) -> Array:
+        return self.target if self.anchor is None else self.target + self.anchor / self.sigma
+
+    @cached_property
+    def _stiffness(self) -> Array:
+        return self.sigma * self.cost
+
+    def _beyond_tube(self, residual: Array) -> Array:
+        if self.epsilon:
+            residual -= self.xp.minimum(self.xp.maximum(residual, -self.epsilon), self.epsilon)
+        return residual
+
+    def _unclipped_and_clipped(self, Z: Array) -> tuple[Array, Array]:
+        free = self._beyond_tube(self._centre - Z)
+        free *= self.sigma
+        return free, self.xp.minimum(self.xp.maximum(free, self.lower), self.upper)
+
+    def at(self, Z: Array) -> Point:
+        xp, dots = self.xp, self.design.dots
+        free, u = self._unclipped_and_clipped(Z)
+        pull = self.cost * u
+        inside = (u == free) & (u != 0) if self.epsilon else u == free
+        curvature = xp.astype(inside, xp.float64)
+        curvature *= self._stiffness
+        return Point((dots(pull, free) - dots(pull, u) / 2) / self.sigma, pull, curvature)
+
+    def value(self, Z: Array) -> Array:
+        if self.smooth:
+            return self.at(Z).value
+        excess = self._beyond_tube(self.target - Z)
+        return self.design.dots(
+            self.cost, self.xp.maximum(self.lower * excess, self.upper * excess)
+        )
+
+    def dual_value(self, pull: Array) -> Array:
+        value = self.design.dots(pull, self.target)
+        if self.epsilon:
+            value -= self.epsilon * self.xp.sum(self.xp.abs(pull), axis=1)
+        if self.smooth:
+            value -= self.design.dots(pull, pull * self.inverse_cost) / (2 * self.sigma)
+        return value
+
+    def slack(self, Z: Array) -> Array:
+        """How far each row's decision values can move before its pull changes."""
+        xp = self.xp
+        free, u = self._unclipped_and_clipped(Z)
+        slack = xp.abs(free - u) / self.sigma
+        if self.epsilon:
+            slack = xp.maximum(slack, self.epsilon - xp.abs(self._centre - Z))
+        return xp.min(slack, axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class CrammerSinger(Loss):
+    """``cost * max over u on the simplex of (u - target) . (z - target)``.
+
+    That is the largest of ``z[m] + (m != y) - z[y]``. `cost` has one row, and the pull is
+    ``cost * (target - u)``. A row's curvature is `Point.curvature`, a constant on the classes
+    that share its u, times the projection that removes their mean.
+    """
+
+    sigma: float = math.inf
+    anchor: Array | None = None  # for u
+
+    coupled: ClassVar[bool] = True
+
+    @property
+    def smooth(self) -> bool:
+        return self.sigma < math.inf
+
+    def smoothed(self, anchor: Array, sigma: float) -> CrammerSinger:
+        shares = self.target - anchor * self.inverse_cost
+        return dataclasses.replace(self, anchor=shares, sigma=sigma)
+
+    def _above_level(self, Z: Array) -> Array:
+        """Values whose positive parts are u: the projection onto the simplex (Michelot, 1986)."""
+        xp = self.xp
+        score = Z - self.target
+        point = self.anchor + self.sigma * (score - xp.max(score, axis=0))
+        level, before = xp.max(point, axis=0) - 1.0, math.inf
+        while True:
+            used = xp.astype(point > level, xp.float64)
+            counts = xp.sum(used, axis=0)
+            if not (count := float(xp.sum(counts))) < before:
+                return point - level
+            level, before = (xp.sum(used * point, axis=0) - 1.0) / counts, count
+
+    def at(self, Z: Array) -> Point:
+        xp, dots = self.xp, self.design.dots
+        u = xp.maximum(self._above_level(Z), 0.0)
+        used = xp.astype(u > 0, xp.float64)
+        u /= xp.sum(u, axis=0)  # exactly one where one class has it all
+        pull, moved = self.cost * (self.target - u), u - self.anchor
+        value = dots(pull, self.target - Z) - dots(self.cost * moved, moved) / (2 * self.sigma)
+        shared = xp.astype(xp.sum(used, axis=0) > 1, xp.float64)
+        return Point(value, pull, used * (self.sigma * self.cost * shared))
+
+    def value(self, Z: Array) -> Array:
+        score = Z - self.target
+        worst = self.xp.max(score, axis=0)
+        return self.design.dots(self.cost * self.target, worst - score)
+
+    def dual_value(self, pull: Array) -> Array:
+        return self.design.dots(pull, self.target)
+
+    def slack(self, Z: Array) -> Array:
+        xp, above = self.xp, self._above_level(Z)
+        nearest = xp.min(xp.where(above > 0, math.inf, -above), axis=0) / (2 * self.sigma)
+        return xp.where(xp.count_nonzero(above > 0, axis=0) > 1, 0.0, nearest)

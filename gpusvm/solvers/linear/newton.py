@@ -1,0 +1,158 @@
+"""Newton's method with a line search, for smooth losses with the L2 penalty."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...backends.protocol import Array
+from .hessian import Hessian
+from .losses import Point
+from .problem import OBJECTIVE_SHARE, Control, Problem, Solution, require_finite
+
+MAX_TRIALS = 40
+
+
+@dataclass
+class Iterate:
+    """Host arrays have one entry a problem."""
+
+    W: Array
+    Z: Array
+    point: Point
+    objective: np.ndarray
+    norm: np.ndarray  # of the gradient
+    # An estimate of the distance to the optimal objective: the least of what the last step
+    # promised and, with every weight penalised, the bound norm^2 / 2.
+    excess: np.ndarray
+    n_iter: np.ndarray
+    converged: np.ndarray
+
+
+def minimise(
+    problem: Problem,
+    W: Array,
+    Z: Array,
+    done: Callable[[Iterate], np.ndarray],
+    budget: np.ndarray,
+    hessian: Hessian,
+    scale: np.ndarray | None = None,
+) -> Iterate:
+    """Step until `done`, until rounding hides all progress, or for `budget` steps.
+
+    `scale` is the size of the objective, for problems that omit a constant from it.
+    """
+    design, penalised = problem.design, problem.penalised()
+    ridge = penalised
+    if problem.free_bias:  # its curvature may vanish
+        typical = float(design.xp.mean(problem.loss.cost))
+        ridge = penalised + (1.0 - penalised) * (1e-8 * typical * design.bias**2)
+    point = problem.loss.at(Z)
+    objective = problem.penalty(W) + problem.host(point.value)
+    promised, idle = np.full(problem.count, np.inf), np.zeros(problem.count, int)
+    n_iter, converged = np.zeros(problem.count, int), np.zeros(problem.count, bool)
+    first_norm = None
+    while True:
+        outer = penalised * W if problem.tilt is None else penalised * W - problem.tilt
+        downhill = design.backward(point.pull) - outer
+        norm = np.sqrt(problem.dots(downhill, downhill))
+        require_finite(objective, norm)
+        size = np.abs(objective) if scale is None else np.maximum(np.abs(objective), scale)
+        excess = promised if problem.free_bias else np.minimum(promised, norm**2 / 2)
+        excess = np.where(norm == 0, 0, excess)
+        iterate = Iterate(W, Z, point, objective, norm, excess, n_iter, converged)
+        converged |= done(iterate) | ((idle >= 2) & (excess <= 1e-8 * size))
+        running = ~converged & (n_iter < budget) & (idle < 4)
+        if not running.any():
+            return iterate
+
+        first_norm = norm if first_norm is None else first_norm
+        accuracy = np.clip(np.sqrt(norm / np.maximum(first_norm, 1e-300)), 0.03, 0.1)
+        downhill = downhill * design.column(running)
+        step = hessian.solve(point.curvature, ridge, downhill, accuracy, running)
+        decrement = problem.dots(downhill, step)
+        require_finite(decrement)
+        line = Line(problem, Z, design.forward(step), step, outer, penalised)
+        before = problem.host(point.value)
+        length, Z, point = line.search(before, decrement, 1e-13 * size)
+        W = W + design.column(length) * step
+        before, objective = objective, problem.penalty(W) + problem.host(point.value)
+        idle = np.where(before - objective > 1e-15 * size, 0, idle + 1) * running + idle * ~running
+        promised = np.where(running, np.abs(decrement) * np.maximum(length, 1), promised)
+        n_iter += running
+
+
+class Line:
+    """The objective along a step. A trial costs no product with X."""
+
+    def __init__(
+        self, problem: Problem, Z: Array, shift: Array, step: Array, outer: Array, penalised: Array
+    ) -> None:
+        self.problem, self.Z, self.shift = problem, Z, shift
+        self.linear = problem.dots(outer, step)
+        self.quadratic = problem.dots(step, penalised * step)
+
+    def search(
+        self, loss: np.ndarray, decrement: np.ndarray, noise: np.ndarray
+    ) -> tuple[np.ndarray, Array, Point]:
+        """A length at which the slope has all but vanished, and Z and the loss there.
+
+        The slope rises with the length, so Newton steps on it are kept within a bracket.
+        """
+        problem, column = self.problem, self.problem.design.column
+        length = (decrement > 0).astype(float)
+        low, high = np.zeros_like(length), np.full_like(length, np.inf)
+        low_slope, high_slope = -decrement, np.ones_like(length)
+        settled = decrement <= noise
+        for trial in range(MAX_TRIALS + 1):
+            Z = self.Z + (self.shift if (length == 1).all() else column(length) * self.shift)
+            point = problem.loss.at(Z)
+            slope = self.linear + length * self.quadratic - problem.dots(point.pull, self.shift)
+            rise = problem.host(point.value) - loss
+            rise += length * (self.linear + length * self.quadratic / 2)
+            settled |= (np.abs(slope) <= 0.1 * decrement) & ((slope <= 0) | (rise <= noise))
+            if settled.all() or trial == MAX_TRIALS:
+                break
+            short = slope < 0
+            low, low_slope = np.where(short, length, low), np.where(short, slope, low_slope)
+            high, high_slope = np.where(short, high, length), np.where(short, high_slope, slope)
+            bend = self.quadratic + problem.dots(point.curvature * self.shift, self.shift)
+            guess = length - slope / bend
+            share = np.clip(low_slope / (low_slope - high_slope), 0.1, 0.9)
+            fallback = np.where(np.isinf(high), 4 * length, low + share * (high - low))
+            trusted = (low < guess) & (guess < np.minimum(high, 10 * length)) & (trial % 4 != 3)
+            guess = low if trial == MAX_TRIALS - 1 else np.where(trusted, guess, fallback)
+            length = np.where(settled, length, guess)
+        return length, Z, point
+
+
+def solve_smooth(
+    problem: Problem, control: Control, W: Array | None, budget: np.ndarray
+) -> Solution:
+    """Lower the gradient to LIBLINEAR's share of its norm at zero, starting from W if it helps."""
+    design, batch = problem.design, problem.count
+    zeros, Z = design.zeros(batch, design.width), design.zeros(batch, design.n_rows)
+    share = problem.primal_tol(control.tol)
+    enough = None
+    if W is None:
+        W = zeros
+    else:
+        point, start = problem.loss.at(Z), design.forward(W)
+        gradient = design.backward(point.pull)
+        enough = share * np.sqrt(problem.dots(gradient, gradient))
+        helps = design.column(
+            (problem.objective(W, start) < problem.host(point.value)) | (budget < 1)
+        )
+        W, Z = W * helps, start * helps
+
+    def done(iterate: Iterate) -> np.ndarray:
+        nonlocal enough
+        if enough is None:
+            enough = share * iterate.norm
+        control.report(iterate.objective)
+        return (iterate.norm <= enough) & (iterate.excess <= OBJECTIVE_SHARE * iterate.objective)
+
+    end = minimise(problem, W, Z, done, budget, Hessian(problem))
+    return Solution(end.W, None, end.objective, end.n_iter, end.converged)

@@ -1,0 +1,63 @@
+"""Proximal Newton for smooth losses with the L1 penalty (Yuan, Ho and Lin, 2012)."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...backends.protocol import Array
+from .hessian import Hessian
+from .lasso import solve_model, violation
+from .problem import OBJECTIVE_SHARE, Control, Problem, Solution, require_finite
+
+MAX_HALVINGS = 50
+
+
+def solve_l1(problem: Problem, control: Control, start: Array | None) -> Solution:
+    """Lower the smallest subgradient to LIBLINEAR's share of its norm at zero."""
+    design, xp, loss = problem.design, problem.design.xp, problem.loss
+    penalty, hessian = problem.penalised(), Hessian(problem)
+    W, Z = design.zeros(problem.count, design.width), design.zeros(problem.count, design.n_rows)
+    point = loss.at(Z)
+    gradient = -design.backward(point.pull)
+    at_zero = problem.host(violation(xp, W, gradient, penalty))
+    enough = problem.primal_tol(control.tol) * at_zero
+    converged = at_zero <= 1e-10  # C is no more than the smallest useful one, but for rounding
+    if start is not None:
+        W = start * design.column(~converged)
+        Z = design.forward(W)
+        point = loss.at(Z)
+        gradient = -design.backward(point.pull)
+    objective = problem.penalty(W) + problem.host(point.value)
+    promised = np.full(problem.count, np.inf)
+    n_iter, idle = np.zeros(problem.count, int), np.zeros(problem.count, int)
+    while True:
+        error = problem.host(violation(xp, W, gradient, penalty))
+        require_finite(objective, error**2)
+        control.report(objective)
+        converged |= (error <= enough) & (promised <= OBJECTIVE_SHARE * objective)
+        converged |= (idle >= 2) & (promised <= 1e-8 * objective)
+        running = ~converged & (n_iter < control.max_iter) & (idle < 4)
+        if not running.any():
+            return Solution(W, None, objective, n_iter, converged)
+
+        tol = np.where(running, 0.1 * error, np.inf)
+        V = solve_model(hessian, point.curvature, gradient, W, tol, control.seed + n_iter.max())
+        step = V - W
+        shift = design.forward(step)
+        change = gradient * step + penalty * (xp.abs(V) - xp.abs(W))
+        decrement = -problem.host(xp.sum(change, axis=1))
+        require_finite(decrement)
+        length, before = running.astype(float), objective
+        for halvings in range(MAX_HALVINGS + 1):
+            moved, shifted = W + design.column(length) * step, Z + design.column(length) * shift
+            point = loss.at(shifted)
+            objective = problem.penalty(moved) + problem.host(point.value)
+            lowered = objective <= before * (1 + 1e-14) - 0.01 * length * np.abs(decrement)
+            if (lowered | (length == 0)).all():
+                break
+            length = np.where(lowered, length, length / 2 if halvings < MAX_HALVINGS - 1 else 0)
+        W, Z = moved, shifted
+        gradient = -design.backward(point.pull)
+        idle = np.where(before - objective > 1e-15 * before, 0, idle + 1)
+        promised = np.where(running, np.abs(decrement), promised)
+        n_iter += running

@@ -1,0 +1,106 @@
+"""Chooses the method for a batch, and hands slow coordinate descent over to Newton's method."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...backends.cpu.linear import CpuDesign
+from ...backends.protocol import Array
+from .lagrangian import solve_nonsmooth
+from .losses import Piecewise
+from .newton import solve_smooth
+from .problem import OBJECTIVE_SHARE, Control, Problem, Solution, require_finite
+from .proximal import solve_l1
+
+# Sweeps that coordinate descent gets before it hands over.
+NARROW_PASSES, WIDE_PASSES = 10, 300
+
+
+def solve_linear(
+    problem: Problem, control: Control, W: Array | None = None, duals: Array | None = None
+) -> Solution:
+    """Solve every problem of the batch, from weights and feasible dual variables if given."""
+    with np.errstate(all="ignore"):  # the solvers look for overflow themselves
+        if problem.l1:
+            return solve_l1(problem, control, W)
+        design = problem.design
+        budget = np.full(problem.count, control.max_iter)
+        passes = _passes(problem, control, warm=W is not None and duals is None)
+        if not (isinstance(design, CpuDesign) and passes):
+            return _finish(problem, control, W, duals, budget)
+
+        solution = _sweep(problem, design, control, duals, passes)
+        unfinished = np.flatnonzero(~solution.converged)
+        budget = np.where(solution.converged, 0, budget - solution.n_iter)
+        # Smooth problems share their products; the others each narrow down to their own rows.
+        together = problem.loss.smooth or problem.loss.coupled
+        for k in unfinished[:1] if together else unfinished:
+            rows = slice(None) if together else slice(k, k + 1)
+            part = problem if together else problem.one(k)
+            assert solution.duals is not None
+            end = _finish(part, control, solution.W[rows], solution.duals[rows], budget[rows])
+            solution.W[rows], solution.objective[rows] = end.W, end.objective
+            solution.n_iter[rows] += end.n_iter
+            solution.converged[rows] |= end.converged
+            if end.duals is None:
+                solution.duals = None
+            else:
+                solution.duals[rows] = end.duals
+        return solution
+
+
+def _passes(problem: Problem, control: Control, warm: bool) -> int:
+    """How many sweeps of dual coordinate descent to try first."""
+    design, smooth = problem.design, problem.loss.smooth
+    if problem.free_bias or (smooth and (warm or control.dual is False)):
+        return 0
+    order = design.width * (problem.loss.target.shape[0] if problem.loss.coupled else 1)
+    narrow = design.flop_cost * order**3 < 30 * design.product_cost
+    if smooth and narrow and control.dual is None:
+        return 0
+    return min(NARROW_PASSES if narrow else WIDE_PASSES, control.max_iter // 2)
+
+
+def _finish(
+    problem: Problem, control: Control, W: Array | None, duals: Array | None, budget: np.ndarray
+) -> Solution:
+    if problem.loss.smooth:
+        return solve_smooth(problem, control, W, budget)
+    design, batch = problem.design, problem.loss.target.shape[0]
+    W = design.zeros(batch, design.width) if W is None else W
+    duals = design.zeros(batch, design.n_rows) if duals is None else duals
+    return solve_nonsmooth(problem, control, W, duals, budget)
+
+
+def _sweep(
+    problem: Problem, design: CpuDesign, control: Control, start: Array | None, limit: int
+) -> Solution:
+    """Dual coordinate descent, until both LIBLINEAR's criterion and the duality gap are met."""
+    loss = problem.loss
+    duals = np.zeros(loss.target.shape) if start is None else np.array(start, order="C")
+    W = design.backward(duals)
+    tol = problem.dual_tol(control.tol)
+    passes = np.zeros(problem.count)
+    converged, running = np.zeros(problem.count, bool), np.ones(problem.count, bool)
+    seed = control.seed
+    while running.any():
+        arguments = (loss.target, loss.cost, duals, W, tol, (limit - passes) * running, seed)
+        if loss.coupled:
+            swept = design.crammer_singer_sweeps(*arguments)
+        elif isinstance(loss, Piecewise):
+            form = (False, loss.smooth, loss.regression, loss.epsilon)
+            swept = design.dual_sweeps(form, *arguments)
+        else:
+            swept = design.dual_sweeps((True, False, False, 0.0), *arguments)
+        passes += swept.passes
+        objective = problem.objective(W, design.forward(W))
+        require_finite(objective)
+        control.report(objective)
+        gap = objective + problem.penalty(W) - problem.host(loss.dual_value(duals))
+        converged |= swept.converged & (gap <= OBJECTIVE_SHARE * objective)
+        running &= swept.converged & ~converged & (swept.passes > 0)
+        # The gap falls about as fast as the violations, or as their square if the loss is smooth.
+        wanted = np.nan_to_num(OBJECTIVE_SHARE * objective / np.abs(gap))
+        tol = tol * np.clip(0.7 * wanted ** (0.5 if loss.smooth else 1.0), 0.01, 0.5)
+        seed += 1
+    return Solution(W, duals, objective, np.ceil(passes).astype(int), converged)

@@ -1,0 +1,209 @@
+"""Training for everything that LIBLINEAR solves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..backends import to_numpy
+from ..backends.linear import Design
+from ..backends.protocol import Array, Backend, Matrix
+from ..solvers.linear import Control, Problem, Solution, solve_linear
+from ..solvers.linear.losses import CrammerSinger, Logistic, Loss, Piecewise
+
+REGRESSION_LOSSES = ("epsilon_insensitive", "squared_epsilon_insensitive")
+L1_LOSSES = ("squared_hinge", "logistic")
+LOSSES = ("hinge", *L1_LOSSES, "crammer_singer", *REGRESSION_LOSSES, "one_class")
+
+
+@dataclass(frozen=True)
+class LinearSettings:
+    """An objective, ``penalty(w) + C * sum(weight * loss)``, and how far to minimise it."""
+
+    loss: str
+    penalty: str = "l2"
+    dual: bool | None = None  # begin with dual coordinate descent; None leaves it to the solver
+    C: float = 1.0
+    epsilon: float = 0.0  # regression only
+    nu: float = 0.5  # one-class only, which ignores C and the bias
+    tol: float = 1e-4
+    max_iter: int = 1000
+    bias: float = 0.0  # the value of a constant extra feature; zero for none
+    penalize_bias: bool = True
+    seed: int = 0
+    progress: Callable[[float], None] | None = None  # called with the objective
+
+
+# LIBLINEAR's solver types, with its defaults. Where it names a dual method for a smooth loss, the
+# optimum is the same, and the solver takes whichever way is shorter.
+LIBLINEAR_SOLVERS = {
+    0: LinearSettings("logistic", dual=False, tol=0.01),
+    1: LinearSettings("squared_hinge", tol=0.1),
+    2: LinearSettings("squared_hinge", dual=False, tol=0.01),
+    3: LinearSettings("hinge", tol=0.1),
+    4: LinearSettings("crammer_singer", tol=0.1),
+    5: LinearSettings("squared_hinge", "l1", tol=0.01),
+    6: LinearSettings("logistic", "l1", tol=0.01),
+    7: LinearSettings("logistic", tol=0.1),
+    11: LinearSettings("squared_epsilon_insensitive", dual=False, epsilon=0.1, tol=1e-4),
+    12: LinearSettings("squared_epsilon_insensitive", epsilon=0.1, tol=0.1),
+    13: LinearSettings("epsilon_insensitive", epsilon=0.1, tol=0.1),
+    21: LinearSettings("one_class", tol=0.01),
+}
+
+
+@dataclass(frozen=True)
+class LinearFit:
+    """Decision values are ``X @ coef.T + intercept``, in float64 on the backend.
+
+    Two classes have one column, positive for the second, except under Crammer and Singer's loss.
+    The host arrays have one entry for each problem solved.
+    """
+
+    coef: Array
+    intercept: Array
+    objective: np.ndarray
+    n_iter: np.ndarray
+    converged: np.ndarray
+    C: float
+    batches: tuple[Solution, ...]  # for a warm start
+
+
+def train_linear(
+    X: Matrix,
+    y: Array | None,
+    backend: Backend,
+    settings: LinearSettings,
+    *,
+    n_classes: int = 0,
+    weight: Array | None = None,
+    class_weight: np.ndarray | None = None,
+    start: LinearFit | None = None,
+) -> LinearFit:
+    """Fit class indices, regression targets or, for the one-class loss, no y at all.
+
+    As in LIBLINEAR, a class's weight in a one-vs-rest problem applies only where it is the one.
+    `start` is a fit of the same rows with another C.
+    """
+    xp, solutions = backend.xp, []
+    control = Control(
+        settings.tol, settings.max_iter, settings.dual, settings.seed, settings.progress
+    )
+    problems = _problems(X, y, backend, settings, n_classes, weight, class_weight)
+    for index, problem in enumerate(problems):
+        W = duals = None
+        if start is not None:
+            W, duals = start.batches[index].W, start.batches[index].duals
+            duals = None if duals is None else duals * min(1.0, settings.C / start.C)
+        elif settings.loss == "one_class":
+            W, duals = _one_class_start(problem, settings.nu)
+        solutions.append(solve_linear(problem, control, W, duals))
+    W, n_features = xp.concat([each.W for each in solutions]), X.shape[1]
+    return LinearFit(
+        W[:, :n_features],
+        problem.design.bias * xp.sum(W[:, n_features:], axis=1),
+        np.concatenate([each.objective for each in solutions]),
+        np.concatenate([each.n_iter for each in solutions]),
+        np.concatenate([each.converged for each in solutions]),
+        settings.C,
+        tuple(solutions),
+    )
+
+
+def smallest_c(
+    X: Matrix, y: Array, backend: Backend, settings: LinearSettings, *, n_classes: int
+) -> float:
+    """The C up to which an L1-penalised model is all zeros; infinite if it always is."""
+    steepest = 0.0
+    for problem in _problems(X, y, backend, settings, n_classes, None, None):
+        design = problem.design
+        gradient = design.backward(problem.loss.at(design.zeros(problem.count, design.n_rows)).pull)
+        steepest = max(steepest, float(design.xp.max(design.xp.abs(gradient))))
+    return settings.C / steepest if steepest else math.inf
+
+
+def _problems(
+    X: Matrix,
+    y: Array | None,
+    backend: Backend,
+    settings: LinearSettings,
+    n_classes: int,
+    weight: Array | None,
+    class_weight: np.ndarray | None,
+) -> Iterator[Problem]:
+    """The batches that make up one model."""
+    name, l1 = settings.loss, settings.penalty == "l1"
+    if name not in (L1_LOSSES if l1 else LOSSES) or settings.penalty not in ("l1", "l2"):
+        raise ValueError(
+            f"There is no solver for penalty={settings.penalty!r} with loss={name!r}. "
+            f"The L2 penalty takes {LOSSES}, and the L1 penalty {L1_LOSSES}."
+        )
+    weights = np.ones(X.shape[0]) if weight is None else to_numpy(weight)
+    if name == "one_class":
+        yield _one_class_problem(backend.linear(X, 1.0), weights, settings.nu)
+        return
+
+    design = backend.linear(X, settings.bias)
+    free_bias = bool(settings.bias) and not settings.penalize_bias
+    costs, labels = settings.C * weights, to_numpy(y)
+    for target, cost in _targets_and_costs(design, name, labels, n_classes, costs, class_weight):
+        target, cost = (backend.asarray(each, np.float64) for each in (target, cost))
+        yield Problem(_loss(design, settings, target, cost), l1, free_bias)
+
+
+def _targets_and_costs(
+    design: Design,
+    name: str,
+    y: np.ndarray,
+    n_classes: int,
+    costs: np.ndarray,
+    class_weight: np.ndarray | None,
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    if name in REGRESSION_LOSSES:
+        yield np.ascontiguousarray(y)[None], costs[None]
+        return
+    weighted = costs if class_weight is None else costs * class_weight[y]
+    if name == "crammer_singer":
+        yield y == np.arange(n_classes)[:, None], weighted[None]
+    elif n_classes == 2:
+        yield 2.0 * y[None] - 1, weighted[None]
+    else:
+        batches = math.ceil(n_classes * max(design.n_rows, design.width) / design.batch_entries)
+        # Two problems at least, so that coordinate descent has work for a second thread.
+        for classes in np.array_split(np.arange(n_classes), max(1, min(batches, n_classes // 2))):
+            own = y == classes[:, None]
+            yield 2.0 * own - 1, np.where(own, weighted, costs)
+
+
+def _loss(design: Design, settings: LinearSettings, target: Array, cost: Array) -> Loss:
+    name, xp = settings.loss, design.xp
+    if name == "logistic":
+        return Logistic(design, target, cost)
+    if name == "crammer_singer":
+        return CrammerSinger(design, target, cost)
+    sigma, bound = (2.0, 1e300) if name.startswith("squared") else (math.inf, 1.0)
+    if name in REGRESSION_LOSSES:
+        return Piecewise(design, target, cost, -bound, bound, sigma, settings.epsilon, True)
+    ends = bound * target
+    return Piecewise(design, target, cost, xp.minimum(ends, 0.0), xp.maximum(ends, 0.0), sigma)
+
+
+def _one_class_problem(design: Design, weights: np.ndarray, nu: float) -> Problem:
+    """``|w|^2 / 2 - nu n rho + sum max(0, rho - w.x)``, with ``-rho`` as an unpenalised bias."""
+    tilt = np.zeros((1, design.width))
+    tilt[0, -1] = -nu * weights.sum()
+    cost = design.backend.asarray(weights[None], np.float64)
+    loss = Piecewise(design, design.zeros(1, design.n_rows), cost, 0.0, 1.0)
+    return Problem(loss, free_bias=True, tilt=design.backend.asarray(tilt))
+
+
+def _one_class_start(problem: Problem, nu: float) -> tuple[Array, Array]:
+    """Equal dual variables, and the boundary through the mean row."""
+    design, penalised = problem.design, problem.penalised()
+    duals = nu * problem.loss.cost
+    W = design.backward(duals) * penalised
+    offset = design.dots(W, W)[:, None] / design.xp.sum(duals)
+    return W - offset * (1.0 - penalised), duals

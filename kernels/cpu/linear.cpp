@@ -1,0 +1,179 @@
+// Bindings for the linear models' products and coordinate sweeps.
+// gpusvm/backends/cpu/linear.py allocates every array and documents the shapes.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+
+#include <optional>
+#include <variant>
+
+#include "cpu/linear_primal.h"
+#include "cpu/linear_solve.h"
+
+namespace nb = nanobind;
+
+namespace gpusvm::linear {
+namespace {
+
+template <typename T>
+using Input = nb::ndarray<const T, nb::c_contig, nb::device::cpu>;
+using In = Input<double>;
+using Out = nb::ndarray<double, nb::c_contig, nb::device::cpu>;
+using Untyped = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
+
+// Views arrays that the Python owner keeps alive.
+struct Matrix {
+  std::variant<Design<DenseRows<float>>, Design<DenseRows<double>>,
+               Design<SparseRows<float, std::int32_t>>, Design<SparseRows<double, std::int32_t>>,
+               Design<SparseRows<float, std::int64_t>>, Design<SparseRows<double, std::int64_t>>>
+      design;
+
+  template <typename Body>
+  void run(Body&& body) const {
+    run_released([&](Job& job) { std::visit([&](const auto& x) { body(job, x); }, design); });
+  }
+};
+
+template <typename Real>
+Matrix view(const Real* values, const std::optional<Untyped>& columns,
+            const std::optional<Untyped>& offsets, Index n_rows, Index n_columns, double bias) {
+  if (!columns) return {Design<DenseRows<Real>>{{values, n_rows, n_columns}, bias}};
+  const auto sparse = [&](auto zero) -> Matrix {
+    using Int = decltype(zero);
+    return {
+        Design<SparseRows<Real, Int>>{{values, static_cast<const Int*>(columns->data()),
+                                       static_cast<const Int*>(offsets->data()), n_rows, n_columns},
+                                      bias}};
+  };
+  return columns->itemsize() == 4 ? sparse(std::int32_t{}) : sparse(std::int64_t{});
+}
+
+Matrix matrix(Untyped values, std::optional<Untyped> columns, std::optional<Untyped> offsets,
+              Index n_rows, Index n_columns, double bias) {
+  const void* data = values.data();
+  return values.itemsize() == 4
+             ? view(static_cast<const float*>(data), columns, offsets, n_rows, n_columns, bias)
+             : view(static_cast<const double*>(data), columns, offsets, n_rows, n_columns, bias);
+}
+
+// Runs solve(problem) for each row of `outcomes` on its own thread, and stores how it ended.
+template <typename Solve>
+void each_problem(Job& job, Out& outcomes, Solve&& solve) {
+  job.parallel_for(outcomes.shape(0), max_threads(), [&](Index k, int) {
+    const Outcome outcome = solve(k);
+    outcomes.data()[2 * k] = outcome.passes, outcomes.data()[2 * k + 1] = outcome.converged;
+  });
+}
+
+void dual_sweeps(const Matrix& matrix, bool logistic, bool squared, bool regression, double epsilon,
+                 In target, In cost, Out beta, Out W, In tol, In max_passes, std::uint64_t seed,
+                 Out outcomes) {
+  matrix.run([&](Job& job, const auto& x) {
+    using X = std::decay_t<decltype(x)>;
+    each_problem(job, outcomes, [&](Index k) {
+      const Index at = k * x.n_rows;
+      const auto solve = [&](auto rule) {
+        return sweep_rows(job, rule, target.data() + at, cost.data() + at, beta.data() + at,
+                          tol.data()[k], max_passes.data()[k], seed);
+      };
+      double* w = W.data() + k * x.width();
+      if (max_passes.data()[k] < 1) return Outcome{0, false};
+      return logistic ? solve(LogisticRule<X>{x, w})
+                      : solve(PiecewiseRule<X>{x, w, squared, regression, epsilon});
+    });
+  });
+}
+
+void crammer_singer_sweeps(const Matrix& matrix, Input<std::int64_t> labels, In cost, Out shares,
+                           Out W, double tol, double max_passes, std::uint64_t seed, Out outcomes) {
+  matrix.run([&](Job& job, const auto& x) {
+    using Rule = CrammerSingerRule<std::decay_t<decltype(x)>>;
+    std::vector<typename Rule::Item> items;
+    for (Index i = 0; i < x.n_rows; ++i) {
+      if (cost.data()[i] > 0) items.push_back({i, labels.data()[i], cost.data()[i], x.norm2(i)});
+    }
+    Rule rule(x, W.shape(0), shares.data(), W.data());
+    each_problem(job, outcomes,
+                 [&](Index) { return sweep(job, items, rule, tol, max_passes, seed); });
+  });
+}
+
+// The arguments that both forms of the L1 sweep share; hessian_of(problem) tells them apart.
+template <typename HessianOf>
+void lasso(Job& job, HessianOf&& hessian_of, In& gradient, In& diagonal, In& penalty, Out& V,
+           In& tol, double max_passes, std::uint64_t seed, Out& outcomes) {
+  const Index width = V.shape(1);
+  each_problem(job, outcomes, [&](Index k) {
+    if (std::isinf(tol.data()[k])) return Outcome{0, true};
+    const Index at = k * width;
+    LassoRule<decltype(hessian_of(k))> rule{hessian_of(k), gradient.data() + at,
+                                            diagonal.data() + at, penalty.data(), V.data() + at};
+    return sweep_columns(job, std::move(rule), width, tol.data()[k], max_passes, seed);
+  });
+}
+
+void stored_lasso(In H, In gradient, In diagonal, In penalty, Out V, In tol, double max_passes,
+                  std::uint64_t seed, Out outcomes) {
+  const Index width = V.shape(1);
+  const auto hessian_of = [&](Index k) {
+    return StoredHessian{H.data() + k * width * width, width};
+  };
+  run_released([&](Job& job) {
+    lasso(job, hessian_of, gradient, diagonal, penalty, V, tol, max_passes, seed, outcomes);
+  });
+}
+
+void factored_lasso(const Matrix& transposed, double bias, In curvature, In gradient, In diagonal,
+                    In penalty, Out V, In tol, double max_passes, std::uint64_t seed,
+                    Out outcomes) {
+  transposed.run([&](Job& job, const auto& columns) {
+    const auto hessian_of = [&](Index k) {
+      return FactoredHessian<std::decay_t<decltype(columns)>>{
+          columns, bias, curvature.data() + k * columns.n_columns};
+    };
+    lasso(job, hessian_of, gradient, diagonal, penalty, V, tol, max_passes, seed, outcomes);
+  });
+}
+
+}  // namespace
+}  // namespace gpusvm::linear
+
+NB_MODULE(MODULE_NAME, module) {
+  using namespace gpusvm;
+  using namespace gpusvm::linear;
+  nb::class_<Matrix>(module, "Matrix");
+  module.def("matrix", &matrix, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(),
+             nb::arg());
+  module.def("forward", [](const Matrix& matrix, In W, Out out) {
+    matrix.run([&](Job& job, const auto& x) { forward(job, x, W.shape(0), W.data(), out.data()); });
+  });
+  module.def("backward", [](const Matrix& matrix, In U, Out out) {
+    matrix.run([&](Job& job, const auto& x) {
+      backward(job, x, U.shape(0), U.data(), nullptr, out.data());
+    });
+  });
+  module.def("normal", [](const Matrix& matrix, In D, In V, Out out) {
+    matrix.run([&](Job& job, const auto& x) {
+      backward(job, x, D.shape(0), D.data(), V.data(), out.data());
+    });
+  });
+  module.def("squares", [](const Matrix& matrix, In D, Out out) {
+    matrix.run([&](Job& job, const auto& x) { squares(job, x, D.shape(0), D.data(), out.data()); });
+  });
+  module.def("gram", [](const Matrix& matrix, In D, Out out) {
+    matrix.run([&](Job& job, const auto& x) { gram(job, x, D.shape(0), D.data(), out.data()); });
+  });
+  module.def("solve", [](In H, In ridge, Out B) {
+    const Index problems = B.shape(0), order = B.shape(1);
+    run_released([&](Job& job) {
+      job.parallel_for(problems, order > 32 ? max_threads() : 1, [&](Index k, int) {
+        const Index at = k * order;
+        solve_ridged(H.data() + at * order, ridge.data() + at, order, B.data() + at);
+      });
+    });
+  });
+  module.def("dual_sweeps", &dual_sweeps);
+  module.def("crammer_singer_sweeps", &crammer_singer_sweeps);
+  module.def("stored_lasso", &stored_lasso);
+  module.def("factored_lasso", &factored_lasso);
+}
