@@ -21,9 +21,10 @@ def warn(message: str) -> None:
     print(f"WARNING: {message}", file=sys.stderr)
 
 
-def printer(options: Options) -> Callable[[str], None]:
-    """`print`, unless ``-q`` was given."""
-    return (lambda _: None) if options.quiet else print
+def printer(options: Options, output: str | None = None) -> Callable[[str], None]:
+    """Prints progress: nowhere with ``-q``, and to standard error if `output` is "-"."""
+    stream = sys.stderr if output == "-" else sys.stdout
+    return lambda text: None if options.quiet else print(text, file=stream, flush=True)
 
 
 def number(

@@ -147,7 +147,7 @@ def _explain(block: bytes, offset: int, fault: tuple[str, bytes, int], start: st
     if start == "a label":
         if line.lstrip().startswith((b"svm_type", b"solver_type", b"\x89GPUSVM")):
             return "this is a model file, but a data file belongs here"
-        if b":" not in line and re.search(rb"[,;]|\S[ \t]+\S+[ \t]+\S", line):
+        if b":" not in line and re.search(rb"[,;|]|\S\t+\S|\S[ \t]+\S+[ \t]+\S", line):
             kind = "a CSV file" if re.search(rb"[,;]|\S\t", line) else "a table (CSV) or a title"
             return (
                 f"{quoted(line)} looks like {kind}, not 'label index:value ...'; "

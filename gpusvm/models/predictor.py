@@ -132,6 +132,10 @@ class Predictor:
         return logistic_probabilities(values, backend)
 
 
+def model_on_host(model: Model) -> Model:
+    return type(model)(**model.__getstate__())
+
+
 def density_levels() -> np.ndarray:
     """An inlier's probability, by the number of marks that its decision value has reached."""
     return np.clip(np.arange(N_DENSITY_MARKS + 1) / N_DENSITY_MARKS, 0.001, 0.999)

@@ -71,7 +71,8 @@ class Parser {
     if (end_ - at_ > 1 && at_[0] == '+' && at_[1] != '-') ++at_;
     auto parsed = std::from_chars(at_, end_, value);
     if (parsed.ec == std::errc::result_out_of_range) {
-      long double wide = HUGE_VALL;  // tells underflow, which is zero, from overflow
+      // Underflow is zero. A wider type tells it from overflow; beyond that, the exponent's sign.
+      long double wide = std::find(at_ + 1, parsed.ptr, '-') == parsed.ptr;
       std::from_chars(at_, parsed.ptr, wide);
       value = std::abs(wide) < 1 ? 0 : HUGE_VAL;
     } else if (parsed.ec != std::errc()) {

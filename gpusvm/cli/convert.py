@@ -1,0 +1,30 @@
+"""``gpusvm convert``."""
+
+from __future__ import annotations
+
+import os
+
+from ..formats.models import FORMATS, read_model, write_model
+from .options import Options, Parser, UsageError, refuse_overwrite, sink, source
+
+SUFFIXES = {".gpusvm": "native", ".onnx": "onnx", ".c": "c"}
+
+
+def add_options(parser: Parser) -> None:
+    text = f"one of {', '.join(FORMATS)}\n(default: by the suffix, {', '.join(SUFFIXES)})"
+    parser.option("--format", "format", str, None, text, choices=FORMATS)
+    text = "onnx and c: float32 or float64, for rows and scores (default float64)"
+    parser.option("--dtype", "dtype", str, None, text, choices=("float32", "float64"))
+    parser.option("--name", "name", str, None, "c: prefix of the public names (default model)")
+    parser.add_argument("model_file", help="native, LIBSVM or LIBLINEAR")
+    parser.add_argument("output_file", help="'-' writes standard output")
+
+
+def run(options: Options) -> None:
+    format_name = options.format or SUFFIXES.get(os.path.splitext(options.output_file)[1].lower())
+    if not format_name:
+        raise UsageError(f"add --format and one of {', '.join(FORMATS)}")
+    refuse_overwrite(options.output_file, options.model_file)
+    predictor, _ = read_model(source(options.model_file))
+    extras = {"dtype": options.dtype, "name": options.name}
+    write_model(predictor, sink(options.output_file), format_name, **extras)

@@ -1,0 +1,224 @@
+"""``gpusvm predict``: svm-predict and LIBLINEAR's predict, a block of the file at a time."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+
+from ..backends import select_backend
+from ..backends.protocol import Array, Backend, Matrix
+from ..backends.rows import Rows as Query
+from ..formats.files import FormatError, reading, writing
+from ..formats.models import read_model
+from ..formats.rows import Rows, read_blocks
+from ..models.kernel import KernelModel, reordered_pairs
+from ..models.linear import LinearModel
+from ..models.predictor import Predictor
+from ..models.widths import DISTANCE_POWERS, resized
+from .data import Tally
+from .options import (
+    SWITCH,
+    Options,
+    Parser,
+    UsageError,
+    printer,
+    refuse_overwrite,
+    sink,
+    source,
+    warn,
+)
+
+NOISE_NOTE = (
+    "Prob. model for test data: target value = predicted value + z,\n"
+    "z: Laplace distribution e^(-|z|/sigma)/(2sigma),sigma="
+)
+# Numbers written for one piece of a block, so that many classes do not multiply its memory.
+PIECE_NUMBERS = 1 << 21
+
+
+def add_options(parser: Parser) -> None:
+    parser.option("-b", "probability", SWITCH, 0, "whether to write probabilities, 0 or 1")
+    parser.switch("--decision-values", "decision_values", "write decision values after each label")
+    parser.switch("--zero-based", "zero_based", "the data's index 0 is the model's first feature")
+    parser.add_common()
+    parser.add_argument("test_file", help="'-' reads standard input")
+    parser.add_argument("model_file", help="native, LIBSVM or LIBLINEAR")
+    parser.add_argument("output_file", help="'-' writes standard output")
+
+
+class Aligner:
+    """Lays a file's entries over the model's features."""
+
+    def __init__(self, predictor: Predictor, name: str, zero_based: bool, from_liblinear: bool):
+        self.predictor, self.name, self.width = predictor, name, predictor.width
+        model = predictor.model
+        self.kernel = model.kernel.name if isinstance(model, KernelModel) else None
+        self.first = 0 if zero_based else predictor.first_index
+        # svm-predict takes index 0 for one more feature. To other models it means "from zero".
+        self._as_libsvm = predictor.n_features is None and not from_liblinear
+        self._blocks = 0
+        self._warned = False
+        self._wider: Any = None
+
+    def __call__(self, rows: Rows) -> tuple[Any, Matrix]:
+        """A model, and a matrix that fits it."""
+        model: Any = self.predictor.model
+        self._blocks += 1
+        if self.kernel == "precomputed":
+            needed = len(model.coef) if model.indices is None else model.indices.max(initial=-1) + 1
+            if rows.largest_index + 1 - self.first < needed:
+                message = f"the model needs kernel values up to index {needed - 1 + self.first}"
+                raise FormatError(message, self.name, rows.line_of(0))
+        elif rows.first_index < self.first:
+            self._meet_index_zero(rows)
+        columns = rows.indices - self.first
+        known = (columns >= 0) & (columns < self.width)
+        unknown = ~known & (rows.values != 0)
+        if unknown.any() and not isinstance(model, KernelModel | LinearModel):
+            entry = unknown.argmax()
+            message = f"index {rows.indices[entry]} is beyond the model's {self.width} features"
+            raise FormatError(message, self.name, rows.line_of_entry(entry))
+        if not (unknown.any() and self.kernel in DISTANCE_POWERS):
+            return model, rows.where(known).to_matrix(self.first, self.width)
+
+        # Features that no vector has still add to distances: one more column stands for them all.
+        power, rest = DISTANCE_POWERS[self.kernel], rows.where(unknown)
+        if self.kernel == "chi2" and rest.values.min() < 0:
+            raise FormatError("the chi2 kernel takes no negative values", self.name)
+        lengths = np.bincount(
+            rest.row_numbers(), np.abs(rest.values).clip(max=1e150) ** power, len(rows)
+        )
+        rows = rows.where(known)
+        ends = rows.indptr[1:]
+        folded = Rows(
+            rows.leading,
+            rows.indptr + np.arange(len(rows) + 1),
+            np.insert(rows.indices - self.first, ends, self.width),
+            np.insert(rows.values, ends, lengths ** (1 / power)),
+        )
+        self._wider = self._wider or resized(model, self.width + 1)
+        return self._wider, folded.to_matrix(0, self.width + 1)
+
+    def _meet_index_zero(self, rows: Rows) -> None:
+        advice = "if the file counts features from 0, add --zero-based"
+        if not self._as_libsvm and self._blocks > 1:
+            line = rows.line_of_entry(rows.indices.argmin())
+            raise FormatError(f"index 0 first occurs here; {advice}", self.name, line)
+        if not self._as_libsvm:
+            self.first = 0
+        elif not self._warned:
+            self._warned = True
+            warn(f"{self.name} has index 0, which the model lacks; {advice}")
+
+
+class Columns:
+    """The numbers of each output line: the prediction, or its index, and what the options add."""
+
+    def __init__(self, predictor: Predictor, options: Options) -> None:
+        self.predictor = predictor
+        self.classifies = predictor.labels is not None
+        self.probability = bool(options.probability) and self.classifies
+        self.decision_values = options.decision_values and self.classifies
+        if self.classifies:
+            self.order = order = predictor.listed_order
+            if predictor.rule == "one-vs-one":
+                self.outputs, self.signs = reordered_pairs(order)
+            elif len(order) == 2:
+                self.outputs, self.signs = np.zeros(1, int), np.array([2.0 * order[0] - 1])
+            else:
+                self.outputs, self.signs = order, np.ones(len(order))
+
+    def heading(self) -> bytes:
+        if self.predictor.rule == "one-class":
+            return b"label normal outlier\n" if self.probability else b""
+        if not (self.probability or self.decision_values):
+            return b""
+        return b" ".join([b"labels", *(self.names()[i] for i in self.order)]) + b"\n"
+
+    def names(self) -> list[bytes]:
+        """The labels as words; a string that is not one word is quoted."""
+        words = (
+            json.dumps(x) if isinstance(x, str) and (x.split() != [x] or x[0] == '"') else str(x)
+            for x in self.predictor.labels.tolist()  # type: ignore[union-attr]
+        )
+        return [word.encode(errors="backslashreplace") for word in words]
+
+    def __call__(self, values: Array, backend: Backend) -> Array:
+        if not self.classifies:
+            return values
+        xp, predictor = backend.xp, self.predictor
+        winners, parts = predictor.winners(values, backend), []
+        if self.probability:
+            order = backend.asarray(self.order)
+            parts.append(xp.take(predictor.probabilities(values, backend), order, axis=1))
+            if predictor.platt is not None:
+                winners = xp.take(order, xp.argmax(parts[0], axis=1))
+        if self.decision_values:
+            picked = xp.take(values, backend.asarray(self.outputs), axis=1)
+            parts.append(picked * backend.asarray(self.signs))
+        return xp.concat([xp.astype(winners, values.dtype)[:, None], *parts], axis=1)
+
+    def write(self, table: np.ndarray, true: np.ndarray, stream: Any, tally: Tally) -> None:
+        labels = self.predictor.labels
+        digits = 6 if self.probability and not self.decision_values else 17
+        if labels is None:
+            text = Rows.of_matrix(table).text(17, 17, trailing_space=False)
+            if table.shape[1] == 1:
+                tally.add(table[:, 0], true)
+        else:
+            winners = table[:, 0].astype(np.intp)
+            exact = labels.dtype.kind in "biuf" and np.abs(labels.astype(float)).max() < 2**53
+            table[:, 0] = labels[winners] if exact else 0
+            text = Rows.of_matrix(table).text(17, digits, trailing_space=False)
+            if exact:
+                tally.add(table[:, 0], true)
+            else:
+                names, lines = self.names(), text.splitlines(keepends=True)
+                text = b"".join(names[i] + line[1:] for i, line in zip(winners, lines, strict=True))
+        stream.write(text)
+
+
+def run(options: Options) -> None:
+    refuse_overwrite(options.output_file, options.test_file, options.model_file)
+    select_backend(options.device, None)
+    predictor, format_name = read_model(options.model_file)
+    say, from_liblinear = printer(options, options.output_file), format_name == "liblinear"
+    calibrated = predictor.has_probabilities or predictor.noise_scale is not None
+    if options.probability and not calibrated:
+        advice = "train-linear -s 0, 6 or 7" if from_liblinear else "train -b 1"
+        raise UsageError(f"{options.model_file} has no probability estimates; {advice} gives them")
+    if calibrated and not options.probability and not from_liblinear:
+        say("Model supports probability estimates, but disabled in prediction.")
+    if options.probability and predictor.noise_scale is not None:
+        say(f"{NOISE_NOTE}{predictor.noise_scale:g}")
+
+    columns, tally, n_rows = Columns(predictor, options), Tally(), 0
+    wide = options.probability or options.decision_values or predictor.labels is None
+    step = max(1, PIECE_NUMBERS // (predictor.model.n_outputs + 3 if wide else 1))
+    with reading(source(options.test_file)) as reader, writing(sink(options.output_file)) as stream:
+        align = Aligner(predictor, reader.name, options.zero_based, from_liblinear)
+        stream.write(columns.heading())
+        for rows in read_blocks(reader):
+            model, X = align(rows)
+            n_rows += len(rows)
+            for start in range(0, len(rows), step):
+                part = X if step >= len(rows) else X[start : start + step]
+                table = _evaluate(model, part, columns, options.device, align.kernel)
+                columns.write(table, rows.leading[start : start + step, 0], stream, tally)
+        if not n_rows:
+            raise FormatError("the file has no rows", reader.name)
+    if tally.count and predictor.labels is None:
+        say(f"Mean squared error = {tally.mean_squared_error:g} (regression)")
+        say(f"Squared correlation coefficient = {tally.squared_correlation:g} (regression)")
+    elif tally.count:
+        note = "" if from_liblinear else " (classification)"
+        say(f"Accuracy = {tally.accuracy:g}% ({tally.correct}/{tally.count}){note}")
+
+
+def _evaluate(model: Any, X: Matrix, columns: Columns, device: str, kernel: Any) -> np.ndarray:
+    def table(rows: Matrix, backend: Backend) -> Array:
+        return model.values(rows, backend, then=lambda values: columns(values, backend))
+
+    return Query(X, device, kernel=kernel if kernel == "chi2" else None).map(table)
