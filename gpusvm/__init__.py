@@ -12,6 +12,8 @@ _PUBLIC = {
     "SVR": "estimators.svr",
     "NuSVR": "estimators.svr",
     "OneClassSVM": "estimators.one_class",
+    "LSSVMClassifier": "estimators.lssvm",
+    "LSSVMRegressor": "estimators.lssvm",
     "load_data": "formats.rows",
     "LinearSVC": "estimators.linear_svm",
     "LinearSVR": "estimators.linear_svm",

@@ -160,5 +160,9 @@ class Backend(Protocol):
     def dual_source(self, kernel: Kernel, X: Matrix) -> DualSource:
         """Pack training rows for the SMO solver."""
 
+    @property
+    def linalg(self) -> Any:
+        """The steps of dense factorisations, as a `backends.linalg.Linalg`."""
+
     def linear(self, X: Matrix, bias: float) -> Any:
         """Training rows for the linear models, as a `backends.linear.Design`."""

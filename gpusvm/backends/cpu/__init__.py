@@ -14,7 +14,7 @@ from .kernels import Block, CpuDualSource, CpuExpansion
 
 class CpuBackend:
     name = "cpu"
-    xp = np
+    xp: Any = np
     device = "cpu"
     has_float64 = True
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import array_api_compat.cupy
@@ -77,6 +78,12 @@ class CudaBackend:
             free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
             limit = pool.get_limit()
             return int(min(free, limit - pool.used_bytes()) if limit else free)
+
+    @functools.cached_property
+    def linalg(self) -> Any:
+        from .linalg import CudaLinalg
+
+        return CudaLinalg(self.device)
 
     def linear(self, X: Any, bias: float) -> Any:
         from .linear import cuda_design

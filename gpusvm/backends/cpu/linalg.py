@@ -1,0 +1,136 @@
+"""BLAS and LAPACK on strided views, in place and without the GIL.
+
+Every threaded call goes to SciPy's library. NumPy ships a second one, and the idle threads of
+either would take the cores from the other.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+from scipy.linalg import cython_blas, cython_lapack
+
+from ..linalg import Linalg
+from . import native
+
+# Below this many multiplications a product runs on one thread, and NumPy is cheaper to call.
+_SMALL = 1 << 16
+# With more vectors than this, BLAS makes up for reading a symmetric matrix twice.
+_FEW_VECTORS = 32
+_PREFIX = {4: "s", 8: "d"}
+_REAL = {4: ctypes.c_float, 8: ctypes.c_double}
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@functools.cache
+def _routine(name: str) -> Callable[..., None]:
+    capsule = cython_blas.__pyx_capi__.get(name) or cython_lapack.__pyx_capi__[name]
+    return ctypes.CFUNCTYPE(None)(_capsule_address(capsule, _capsule_name(capsule)))
+
+
+def _call(name: str, itemsize: int, *arguments: Any) -> None:
+    """Call a Fortran routine, which takes everything by address."""
+
+    def address(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return ctypes.c_void_p(value.ctypes.data)
+        if isinstance(value, bytes):
+            return value
+        return ctypes.byref((ctypes.c_int if isinstance(value, int) else _REAL[itemsize])(value))
+
+    _routine(_PREFIX[itemsize] + name)(*map(address, arguments))
+
+
+def _row_stride(A: np.ndarray) -> int:
+    """Entries from one row to the next, or 0 unless rows are contiguous and in order."""
+    (rows, columns), (down, across) = A.shape, A.strides
+    if columns > 1 and across != A.itemsize:
+        return 0
+    if rows == 1:
+        return columns
+    return down // A.itemsize if down >= columns * A.itemsize and down % A.itemsize == 0 else 0
+
+
+def _operand(A: np.ndarray) -> tuple[bytes, np.ndarray, int]:
+    """The flag, storage and leading dimension under which Fortran sees ``A.T``."""
+    if stride := _row_stride(A):
+        return b"N", A, stride
+    if stride := _row_stride(A.T):
+        return b"T", A.T, stride
+    return b"N", np.ascontiguousarray(A), A.shape[1]
+
+
+def _product(out: np.ndarray, A: np.ndarray, B: np.ndarray, scale: float) -> None:
+    """``out += scale * A @ B``."""
+    (rows, columns), depth, stride = out.shape, A.shape[1], _row_stride(out)
+    if not (stride and A.shape[0] == rows and B.shape == (depth, columns)):
+        raise ValueError(f"cannot put {A.shape} @ {B.shape} into the rows of {out.shape}")
+    if not out.dtype == A.dtype == B.dtype:
+        raise TypeError(f"cannot put {A.dtype} @ {B.dtype} into {out.dtype}")
+    flag, a, lda = _operand(A)
+    if columns == 1:
+        flag = b"T" if flag == b"N" else b"N"
+        vector = np.ascontiguousarray(B)
+        _call("gemv", a.itemsize, flag, *a.shape[::-1], scale, a, lda, vector, 1, 1.0, out, stride)
+        return
+    flag_b, b, ldb = _operand(B)
+    sizes = (columns, rows, depth)
+    _call("gemm", a.itemsize, flag_b, flag, *sizes, scale, b, ldb, a, lda, 1.0, out, stride)
+
+
+class CpuLinalg(Linalg):
+    def __init__(self) -> None:
+        super().__init__(np)
+
+    def copy(self, A: np.ndarray, dtype: Any) -> np.ndarray:
+        return A.astype(dtype, order="C")
+
+    def multiply(self, A: np.ndarray, B: np.ndarray) -> np.ndarray:
+        if A.size * B.shape[1] < _SMALL:
+            return A @ B
+        out = np.zeros((A.shape[0], B.shape[1]), A.dtype)
+        _product(out, A, B, 1.0)
+        return out
+
+    def accumulate(self, out: np.ndarray, A: np.ndarray, B: np.ndarray, scale: float = 1.0) -> None:
+        if A.size * B.shape[1] < _SMALL:
+            out += scale * (A @ B)
+        else:
+            _product(out, A, B, float(scale))
+
+    def symmetric_product(self, panels: list[np.ndarray], V: np.ndarray) -> np.ndarray:
+        n, count = V.shape
+        if count > _FEW_VECTORS:
+            return super().symmetric_product(panels, V)
+        sums = np.zeros((min(16, 1 + n // 512), count, n), V.dtype)
+        native.load("triangle").product(panels, np.ascontiguousarray(V.T), sums)
+        return self.copy(sums.sum(axis=0).T, V.dtype)
+
+    def inverse_cholesky(self, A: np.ndarray) -> np.ndarray | None:
+        size, status = A.shape[0], np.zeros(1, np.intc)
+        factor = np.array(A.T, order="C")
+        _call("potrf", A.itemsize, b"L", size, factor, size, status)
+        if status[0]:
+            return None
+        _call("trtri", A.itemsize, b"L", b"N", size, factor, size, status)
+        return np.tril(factor.T)
+
+    def eigh(self, A: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return scipy.linalg.eigh(A, driver="evd", check_finite=False)
+
+    def orthonormal(self, A: np.ndarray) -> np.ndarray:
+        return scipy.linalg.qr(A, mode="economic", check_finite=False)[0]
+
+    def svd(self, A: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return scipy.linalg.svd(A, check_finite=False, lapack_driver="gesvd")

@@ -1,0 +1,68 @@
+"""The dense steps from which the LS-SVM solvers build their factorisations, in array-API code."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .protocol import Array
+
+
+class Linalg:
+    """Each call is short, so that a factorisation made of them can be interrupted.
+
+    The CPU and CUDA backends replace some methods with in-place library calls. Operands may be
+    slices or transposes of C-contiguous arrays, and share one floating dtype.
+    """
+
+    # The edge of the diagonal tiles of a large factorisation.
+    tile = 512
+    # Bytes that an iterative solver may spend to go faster. A constant of the device, so that
+    # results never depend on what happens to be free.
+    workspace = 1 << 30
+
+    def __init__(self, xp: Any) -> None:
+        self.xp = xp
+
+    def copy(self, A: Array, dtype: Any) -> Array:
+        """A new C-contiguous array."""
+        return self.xp.reshape(self.xp.astype(self.xp.reshape(A, (-1,)), dtype), A.shape)
+
+    def multiply(self, A: Array, B: Array) -> Array:
+        """``A @ B`` as a new C-contiguous array."""
+        return A @ B
+
+    def accumulate(self, out: Array, A: Array, B: Array, scale: float = 1.0) -> None:
+        """``out += scale * A @ B``, for an `out` whose rows are contiguous."""
+        out += scale * (A @ B)
+
+    def symmetric_product(self, panels: list[Array], V: Array) -> Array:
+        """``A @ V``; each panel holds the next columns of the symmetric A, from the diagonal down."""
+        out, n = self.copy(self.xp.zeros_like(V), V.dtype), V.shape[0]
+        for panel in panels:
+            height, width = panel.shape
+            start, stop = n - height, n - height + width
+            self.accumulate(out[start:stop, :], panel.T, V[start:, :])
+            if stop < n:
+                self.accumulate(out[stop:, :], panel[width:, :], V[start:stop, :])
+        return out
+
+    def inverse_cholesky(self, A: Array) -> Array | None:
+        """The inverse of A's lower Cholesky factor, or None unless A is positive definite."""
+        xp = self.xp
+        # The standard does not say how `cholesky` fails, so it only gets what it can factor.
+        values = xp.linalg.eigvalsh(A)
+        if not values[0] > A.shape[0] * xp.finfo(A.dtype).eps * values[-1]:
+            return None
+        return xp.tril(xp.linalg.inv(xp.linalg.cholesky(A)))
+
+    def eigh(self, A: Array) -> tuple[Array, Array]:
+        values, vectors = self.xp.linalg.eigh(A)
+        return values, vectors
+
+    def orthonormal(self, A: Array) -> Array:
+        """Orthonormal columns, as many as the tall A has, whose span holds A's."""
+        return self.xp.linalg.qr(A)[0]
+
+    def svd(self, A: Array) -> tuple[Array, Array, Array]:
+        left, values, right = self.xp.linalg.svd(A)
+        return left, values, right

@@ -1,0 +1,146 @@
+"""Finite sets of features in which LS-SVM is ridge regression: X's columns, or kernel centres."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from ...backends import is_sparse
+from ...backends.precision import EPS64
+from ...backends.protocol import Array, Backend, Matrix
+from .system import KernelMatrix, as_dtype, entry_cost, fits_float32, is_definite
+from .triangle import Factor, Triangle, add_to_diagonal
+
+
+class Basis(Protocol):
+    """Features F of the rows, and the matrix P of the penalty ``coef' P coef``.
+
+    Whitened features are those in which P is close to a diagonal of `signs`.
+    """
+
+    size: int
+    definite: bool
+    signs: Array
+
+    def prepare(self, X: Matrix, dtype: Any) -> Matrix:
+        """Rows as the next three methods take them, for products in `dtype` or better."""
+
+    def evaluator(self, coef: Array) -> Callable[[Matrix], Array]:
+        """The function from rows to ``F @ coef``."""
+
+    def transposed(self, X: Matrix, R: Array) -> Array:
+        """``F' @ R``."""
+
+    def whitened(self, X: Matrix) -> Array:
+        """The whitened features, with one column for each row, as a new float64 array."""
+
+    def penalty(self, coef: Array) -> Array:
+        """``P @ coef``."""
+
+    def whiten(self, G: Array) -> Array:
+        """From sums of features to sums of whitened ones."""
+
+    def unwhiten(self, U: Array) -> Array:
+        """From coefficients of the whitened features to those of the features."""
+
+
+class Columns:
+    """The columns of X less their `mean`. Sparse rows are centred only in effect."""
+
+    definite = True
+
+    def __init__(self, mean: Array, backend: Backend) -> None:
+        self.mean, self.backend, self.size = mean, backend, mean.shape[0]
+        self.signs = backend.xp.ones_like(mean)
+
+    def prepare(self, X: Matrix, dtype: Any) -> Matrix:
+        X = as_dtype(X, self.backend.xp.float64, self.backend)
+        return X if is_sparse(X) else X - self.mean
+
+    def evaluator(self, coef: Array) -> Callable[[Matrix], Array]:
+        multiply = self.backend.linalg.multiply
+        offset = multiply(self.mean[None, :], coef)
+        return lambda X: X @ coef - offset if is_sparse(X) else multiply(X, coef)
+
+    def transposed(self, X: Matrix, R: Array) -> Array:
+        if is_sparse(X):
+            return X.T @ R - self.mean[:, None] * self.backend.xp.sum(R, axis=0)
+        return self.backend.linalg.multiply(X.T, R)
+
+    def whitened(self, X: Matrix) -> Array:
+        if is_sparse(X):
+            return (X.toarray() - self.mean).T
+        return self.backend.xp.asarray(X, copy=True).T
+
+    def penalty(self, coef: Array) -> Array:
+        return coef
+
+    whiten = unwhiten = penalty
+
+
+class Centres:
+    """Kernel values against a few rows, as in Falkon (Rudi, Carratino and Rosasco, 2017).
+
+    `K` is the centres' own kernel matrix. Where that is precomputed, `evaluate` gives the kernel
+    values of any rows against the centres.
+    """
+
+    def __init__(self, K: KernelMatrix, evaluate: Callable[[Matrix], Array] | None = None) -> None:
+        self.K, self.backend, self.size, self._evaluate = K, K.backend, K.n, evaluate
+        xp = self.backend.xp
+        self.definite = is_definite(K.kernel)
+        self.cost = 100.0 if K.given else entry_cost(K.X)
+        # Distances survive the rounding to float32 only near the origin.
+        centred = K.kernel.name in ("rbf", "laplacian") and not is_sparse(K.X)
+        double = as_dtype(K.X, xp.float64, self.backend)
+        self._origin = xp.mean(double, axis=0) if centred else None
+        self._centres = double - self._origin if centred else double
+        self.allows_float32 = not K.given and fits_float32(self._centres, xp)
+
+        matrix = Triangle.build(K.n, lambda i, j: K.block(i, j, xp.float64), self.backend)
+        # Close centres make this matrix singular. The shift reaches only the preconditioner.
+        for panel in matrix.panels:
+            add_to_diagonal(panel, SHIFT * K.n * EPS64 * (K.largest or 1.0), xp)
+        self._root = Factor.of(matrix)
+        ones = xp.ones((K.n, 1), dtype=xp.float64, device=self.backend.device)
+        self.signs = self._root.signed(ones)[:, 0]
+
+    def prepare(self, X: Matrix, dtype: Any) -> Matrix:
+        xp = self.backend.xp
+        if self._evaluate:
+            return as_dtype(self._evaluate(X), xp.float64, self.backend)
+        if self._origin is not None:
+            X = xp.astype(X, xp.float64, copy=False) - self._origin
+        single = dtype == xp.float32 and fits_float32(X, xp)
+        return as_dtype(X, xp.float32 if single else xp.float64, self.backend)
+
+    def evaluator(self, coef: Array) -> Callable[[Matrix], Array]:
+        if self.K.given:
+            return lambda K: self.backend.linalg.multiply(K, coef)
+        return self.backend.expansion(self.K.kernel, self._centres, coef)
+
+    def transposed(self, X: Matrix, R: Array) -> Array:
+        if self.K.given:
+            return self.backend.linalg.multiply(X.T, R)
+        centres = as_dtype(self._centres, X.dtype, self.backend)
+        return self.backend.expansion(self.K.kernel, X, R)(centres)
+
+    def whitened(self, X: Matrix) -> Array:
+        float64 = self.backend.xp.float64
+        if self.K.given:
+            return self.whiten(X.T)
+        return self._root.forward(
+            self.backend.kernel_block(self.K.kernel, self._centres, X, float64)
+        )
+
+    def penalty(self, coef: Array) -> Array:
+        return self.K.product(coef, self.backend.xp.float64)
+
+    def whiten(self, G: Array) -> Array:
+        return self._root.forward(self.backend.linalg.copy(G, G.dtype))
+
+    def unwhiten(self, U: Array) -> Array:
+        return self._root.backward(self.backend.linalg.copy(U, U.dtype))
+
+
+SHIFT = 100

@@ -1,0 +1,159 @@
+"""Preconditioned Krylov iterations on all columns at once, and refinement around them.
+
+The iterations are endless generators of ``(solution, error)``; the caller decides when to stop.
+`error` is the worst column's residual, in the Euclidean norm or the preconditioner's.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ...backends.protocol import Array
+
+Operator = Callable[[Array], Array]
+Iterates = Iterator[tuple[Array, float]]
+# Called now and then with the stage of the work and a figure for it.
+Progress = Callable[[str, float], None]
+
+# A float32 product cannot reduce a residual much further in one run.
+REACH32 = 1e-6
+REACH64 = 1e-13
+
+
+def column_dots(A: Array, B: Array, xp: Any) -> Array:
+    return xp.sum(A * B, axis=0)
+
+
+def column_norms(A: Array, xp: Any) -> Array:
+    return xp.sqrt(column_dots(A, A, xp))
+
+
+def ratio(top: Array, bottom: Array, xp: Any) -> Array:
+    """``top / bottom``, but zero in a column that is already solved exactly."""
+    solved = bottom == 0
+    return xp.where(
+        solved, xp.zeros_like(top), top / xp.where(solved, xp.ones_like(bottom), bottom)
+    )
+
+
+def conjugate_gradients(
+    product: Operator, precondition: Operator, rhs: Array, xp: Any, euclidean: bool
+) -> Iterates:
+    """For definite systems. Polak and Ribière's update tolerates a float32 preconditioner."""
+    solution, residual = xp.zeros_like(rhs), rhs
+    direction = scaled = precondition(residual)
+    energy = column_dots(residual, scaled, xp)
+    while True:
+        image = product(direction)
+        step = ratio(energy, column_dots(direction, image, xp), xp)
+        solution, residual = solution + step * direction, residual - step * image
+        if euclidean:
+            yield solution, float(xp.max(column_norms(residual, xp)))
+        scaled = precondition(residual)
+        turn = ratio(-step * column_dots(image, scaled, xp), energy, xp)
+        direction, energy = scaled + turn * direction, column_dots(residual, scaled, xp)
+        if not euclidean:
+            yield solution, math.sqrt(float(xp.max(xp.abs(energy))))
+
+
+def minimal_residuals(
+    product: Operator, precondition: Operator, rhs: Array, xp: Any, euclidean: bool
+) -> Iterates:
+    """MINRES (Paige and Saunders, 1975), for any symmetric system and a definite preconditioner."""
+
+    def normalised(vector: Array) -> tuple[Array, Array, Array]:
+        scaled = precondition(vector)
+        length = xp.sqrt(xp.abs(column_dots(vector, scaled, xp)))
+        inverse = ratio(xp.ones_like(length), length, xp)
+        return vector * inverse, scaled * inverse, length
+
+    basis, scaled, remaining = normalised(rhs)
+    solution = old_basis = direction = old_direction = xp.zeros_like(rhs)
+    residual = rhs
+    coupling = sine = old_sine = xp.zeros_like(remaining)
+    cosine = old_cosine = xp.ones_like(remaining)
+    while True:
+        image = product(scaled) - coupling * old_basis
+        diagonal = column_dots(scaled, image, xp)
+        new_basis, new_scaled, new_coupling = normalised(image - diagonal * basis)
+        # Two earlier rotations and a new one keep the Lanczos matrix triangular.
+        far, near = old_sine * coupling, cosine * old_cosine * coupling + sine * diagonal
+        unrotated = cosine * diagonal - sine * old_cosine * coupling
+        pivot = xp.hypot(unrotated, new_coupling)
+        old_cosine, old_sine = cosine, sine
+        cosine, sine = ratio(unrotated, pivot, xp), ratio(new_coupling, pivot, xp)
+        new_direction = ratio(scaled - near * direction - far * old_direction, pivot, xp)
+        solution = solution + cosine * remaining * new_direction
+        remaining = -sine * remaining
+        residual = sine * sine * residual + cosine * remaining * new_basis
+        old_basis, basis, scaled, coupling = basis, new_basis, new_scaled, new_coupling
+        old_direction, direction = direction, new_direction
+        yield (
+            solution,
+            float(xp.max(column_norms(residual, xp) if euclidean else xp.abs(remaining))),
+        )
+
+
+@dataclass
+class Budget:
+    """Counts iterations over all the runs of one solve."""
+
+    limit: float
+    progress: Progress | None = None
+    # Give up as soon as the rate of convergence says that the limit will not do.
+    forecast: bool = False
+    spent: int = 0
+    exhausted: bool = False
+
+    def run(self, iterates: Iterates, start: float, reach: float, tol: float) -> Array:
+        """Iterate from the error `start` until it is `tol`, or `reach` times what it was."""
+        goal = max(0.7 * tol, reach * start)
+        best, least, found = None, math.inf, 0
+        for count, (solution, error) in enumerate(iterates, 1):
+            self.spent += 1
+            if best is None or error < least:
+                best, least, found = solution, error, count
+            if self.progress:
+                self.progress("residual", error)
+            # The residuals of conjugate gradients may rise for a long while before they fall.
+            if not goal < error < math.inf or count > 2 * found + 200:
+                break
+            needed = 0.0
+            if self.forecast and count >= max(6, self.limit / 5):
+                rate = math.log(start / least) / count
+                needed = math.log(least / tol) / rate if rate > 0 else math.inf
+            if self.spent + needed >= self.limit:
+                self.exhausted = True
+                break
+        return best
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A candidate solution, with its residual recomputed in float64."""
+
+    coef: Array
+    intercept: Array
+    residual: Array
+    error: float
+
+
+def refine(
+    start: Estimate,
+    correct: Callable[[Estimate], Array],
+    assess: Operator,
+    tol: float,
+    budget: Budget,
+) -> Estimate:
+    """Add corrections until the error is `tol` or stops falling fast; return the best estimate."""
+    best = start
+    while best.error > tol and not budget.exhausted:
+        trial = assess(best.coef + correct(best))
+        stalled = not trial.error < 0.3 * best.error
+        best = trial if trial.error < best.error else best
+        if stalled:
+            break
+    return best

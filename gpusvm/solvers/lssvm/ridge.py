@@ -1,0 +1,284 @@
+"""Ridge regression on a `Basis`, in passes over chunks of rows.
+
+It minimises ``sum(cost * (y - F coef - b)^2) + coef' P coef``, with ``cost = C w``, by conjugate
+gradients on the normal equations. The preconditioner is the same equations over a sample of the
+rows; over all of them it is a direct solver. The intercept b is the last row of the unknowns.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...backends import is_sparse, require_memory
+from ...backends.precision import EPS32
+from ...backends.protocol import Array, Matrix
+from ...backends.rows import Rows
+from .bases import Basis, Centres, Columns
+from .exact import Settings, Solution
+from .krylov import (
+    REACH32,
+    REACH64,
+    Estimate,
+    Operator,
+    column_dots,
+    conjugate_gradients,
+    minimal_residuals,
+    refine,
+)
+from .system import as_dtype
+from .triangle import Factor, Triangle, add_to_diagonal, spans, triangle_bytes
+
+# The sample has at least this many rows for each centre.
+SAMPLE_PER_CENTRE = 8
+# Sparse columns beyond this count are never gathered into a dense matrix unasked.
+MAX_SPARSE_COLUMNS = 8192
+
+
+class Ridge:
+    """`targets` is float64 on the backend; `cost` is on the host, and zero for rows left out."""
+
+    def __init__(
+        self, rows: Rows, basis: Basis, targets: Array, cost: np.ndarray, settings: Settings
+    ) -> None:
+        self.rows, self.basis, self.targets, self.settings = rows, basis, targets, settings
+        self.backend, self.xp = rows.backend, rows.backend.xp
+        self._host_cost, self.cost = cost, self.backend.asarray(cost[:, None])
+        self._lengths = self.xp.sqrt(column_dots(targets, self.cost * targets, self.xp))
+        self._lengths = self.xp.where(self._lengths > 0, self._lengths, 1.0)
+        self._only_chunk: dict[Any, Matrix] = {}
+        self._factor: Factor | None = None
+        self.direct = False
+        self.budget = settings.budget(basis.size)
+
+    def chunks(self, dtype: Any) -> Iterator[tuple[slice, Matrix]]:
+        n_rows = self.rows.shape[0]
+        if dtype in self._only_chunk:
+            yield slice(0, n_rows), self._only_chunk[dtype]
+            return
+        for start, X in self.rows.chunks(self._chunk_rows()):
+            X = self.basis.prepare(X, dtype)
+            if X.shape[0] == n_rows:
+                self._only_chunk[dtype] = X
+            yield slice(start, start + X.shape[0]), X
+
+    def _chunk_rows(self) -> int:
+        entries = self.backend.linalg.workspace // 128
+        if isinstance(self.basis, Centres) and self.basis.K.given:
+            return max(1, entries // max(self.rows.shape[1], self.basis.size))
+        if self.rows.sparse and isinstance(self.basis, Columns):
+            return self.rows.shape[0]
+        return max(1, entries // (64 + (0 if self.rows.sparse else self.rows.shape[1])))
+
+    def _blocks(self, X: Matrix) -> Iterator[tuple[slice, Array]]:
+        """The whitened features of a few rows at a time."""
+        step = max(1, self.backend.linalg.workspace // 256 // self.basis.size)
+        for span in spans(X.shape[0], step):
+            yield span, self.basis.whitened(X[span] if is_sparse(X) else X[span, :])
+
+    def _sample(self, size: int) -> Iterator[tuple[Matrix, np.ndarray]]:
+        """Rows and their weights. A row is drawn in proportion to its cost."""
+        cost = self._host_cost
+        if self.direct:
+            yield from ((X, cost[span]) for span, X in self.chunks(self.xp.float64))
+            return
+        share = cost.sum() / size
+        chance = np.minimum(cost / share, 1.0)
+        drawn = np.flatnonzero(np.random.default_rng(0).random(len(cost)) < chance)
+        for span in spans(len(drawn), self._chunk_rows()):
+            X = self.basis.prepare(self.rows.take(drawn[span]), self.xp.float64)
+            yield X, np.maximum(cost[drawn[span]], share)
+
+    def factor(self, sample_size: float) -> None:
+        """Factor the whitened normal equations over a sample, with the intercept eliminated."""
+        backend, xp, linalg, size = self.backend, self.xp, self.backend.linalg, self.basis.size
+        self.direct = sample_size >= np.count_nonzero(self._host_cost)
+
+        def zeros(*shape: int) -> Array:
+            return xp.zeros(shape, dtype=xp.float64, device=backend.device)
+
+        gram = Triangle.build(size, lambda i, j: zeros(i.stop - i.start, j.stop - j.start), backend)
+        sums, self._total, done = zeros(size, 1), 0.0, 0
+        for X, weight in self._sample(int(sample_size)):
+            self._total += float(weight.sum())
+            roots = backend.asarray(np.sqrt(weight))
+            for part, F in self._blocks(X):
+                F *= roots[part]
+                linalg.accumulate(sums, F, roots[part][:, None])
+                for span, panel in gram.located():
+                    linalg.accumulate(panel, F[span.start :, :], F[span, :].T)
+                done += F.shape[1]
+                if self.settings.progress:
+                    self.settings.progress("rows", done)
+        self._mean = sums / self._total
+        for span, panel in gram.located():
+            linalg.accumulate(panel, sums[span.start :, :], self._mean[span, :].T, -1.0)
+            add_to_diagonal(panel, self.basis.signs[span], xp)
+            if not math.isfinite(float(xp.max(xp.abs(panel)))):
+                raise ValueError(
+                    "Sums of squared features overflow on this data. Scale the features, or lower "
+                    "C, gamma or degree."
+                )
+        self._factor = Factor.of(gram)
+
+    def use_diagonal(self) -> None:
+        """Precondition sparse columns by a hundredth of their diagonal, as LIBLINEAR does."""
+        assert isinstance(self.basis, Columns)
+        self._total = float(self._host_cost.sum())
+        squares = sum(
+            X.multiply(X).T @ self.cost[span, :] for span, X in self.chunks(self.xp.float64)
+        )
+        spread = squares - self._total * self.basis.mean[:, None] ** 2
+        self._diagonal = 1 + 0.01 * self.xp.abs(spread)
+
+    def precondition(self, G: Array, signed: bool = False) -> Array:
+        """Positive definite unless `signed`."""
+        top, last = G[:-1, :], G[-1:, :]
+        if self._factor is None:
+            return self.xp.concat([top / self._diagonal, last / self._total])
+        U = self._factor.forward(self.basis.whiten(top) - self._mean * last)
+        U = self._factor.backward(self._factor.signed(U) if signed else U)
+        intercept = last / self._total - self.xp.sum(self._mean * U, axis=0)
+        return self.xp.concat([self.basis.unwhiten(U), intercept])
+
+    def _normal(self, unknowns: Array | None, targets: Array | None, dtype: Any) -> Array:
+        """One pass: the normal equations' right-hand side for `targets`, less their left."""
+        xp, basis = self.xp, self.basis
+        top: Any = 0.0
+        last: Any = 0.0
+        if unknowns is not None:
+            evaluate, top = basis.evaluator(unknowns[:-1, :]), -basis.penalty(unknowns[:-1, :])
+        for span, X in self.chunks(dtype):
+            R: Any = 0.0 if targets is None else targets[span, :]
+            if unknowns is not None:
+                R = R - xp.astype(evaluate(X), xp.float64, copy=False) - unknowns[-1:, :]
+            R = R * self.cost[span, :]
+            top = top + xp.astype(basis.transposed(X, R), xp.float64, copy=False)
+            last = last + xp.sum(R, axis=0, keepdims=True)
+        return xp.concat([top, last])
+
+    def assess(self, unknowns: Array | None) -> Estimate:
+        """The error estimates that of the fitted values, relative to the targets."""
+        xp = self.xp
+        if unknowns is not None and not math.isfinite(float(xp.max(xp.abs(unknowns)))):
+            return Estimate(unknowns, unknowns[-1, :], unknowns, math.inf)
+        residual = self._normal(unknowns, self.targets, xp.float64)
+        unknowns = xp.zeros_like(residual) if unknowns is None else unknowns
+        scaled = residual / self._lengths
+        energy = float(xp.max(xp.abs(column_dots(scaled, self.precondition(scaled), xp))))
+        return Estimate(unknowns, unknowns[-1, :], residual, math.sqrt(energy))
+
+    def solve(self, start: Estimate, tol: float, reach32: float = 1.0) -> Estimate:
+        """`reach32` is the share of a residual that float32 products can be trusted to leave."""
+        xp, budget, best = self.xp, self.budget, start
+        method = conjugate_gradients if self.basis.definite else minimal_residuals
+
+        def directly(estimate: Estimate) -> Array:
+            budget.spent += 1
+            return self.precondition(estimate.residual, signed=True)
+
+        def iterating(dtype: Any, reach: float) -> Operator:
+            def product(V: Array) -> Array:
+                size = float(xp.max(xp.abs(V)))
+                return -size * self._normal(V / size, None, dtype) if 0 < size < math.inf else V
+
+            def correct(estimate: Estimate) -> Array:
+                rhs = estimate.residual / self._lengths
+                iterates = method(product, self.precondition, rhs, xp, False)
+                return budget.run(iterates, estimate.error, reach, tol) * self._lengths
+
+            return correct
+
+        attempts: list[Operator] = [directly] if self.direct else []
+        if reach32 < 0.03:
+            attempts.append(iterating(xp.float32, max(reach32, REACH32)))
+        for correct in (*attempts, iterating(xp.float64, REACH64)):
+            best = refine(best, correct, self.assess, tol, budget)
+        return best
+
+    def fitted(self, coef: Array) -> Array:
+        """``F @ coef`` for every row."""
+        evaluate = self.basis.evaluator(coef)
+        return self.xp.concat([evaluate(X) for _, X in self.chunks(self.xp.float64)])
+
+    def loo_residuals(self, residuals: Array) -> Array:
+        """Each residual over one less its row's leverage. The solver must be direct."""
+        assert self._factor is not None
+        forms = [
+            self._factor.inverse_forms(self.backend.linalg.copy(F - self._mean, F.dtype))
+            for _, X in self.chunks(self.xp.float64)
+            for _, F in self._blocks(X)
+        ]
+        return residuals / (1 - self.cost * (self.xp.concat(forms)[:, None] + 1 / self._total))
+
+    def solution(self, estimate: Estimate, solver: str) -> Solution:
+        coef, loo = estimate.coef[:-1, :], None
+        if self.settings.leave_one_out and self.direct:
+            loo = self.loo_residuals(self.targets - self.fitted(coef) - estimate.intercept)
+        return Solution(coef, estimate.intercept, estimate.error, self.budget.spent, solver, loo)
+
+
+def solve_on_centres(
+    rows: Rows, basis: Centres, targets: Array, cost: np.ndarray, settings: Settings
+) -> Solution:
+    """The coefficients of the centres."""
+    xp, size, n_rows = rows.backend.xp, basis.size, rows.shape[0]
+    ridge = Ridge(rows, basis, targets, cost, settings)
+    # A sample that takes as long as a few passes saves as many.
+    sample = max(SAMPLE_PER_CENTRE * size, SAMPLE_PASSES * n_rows * basis.cost / size)
+    ridge.factor(n_rows if settings.leave_one_out == "exact" or 2 * sample > n_rows else sample)
+    reach32 = 1.0
+    if basis.allows_float32 and not ridge.direct:
+        # The size, in the norm of the error, of independent rounding errors in one product.
+        noise = rows.backend.asarray(np.random.default_rng(0).normal(size=(size + 1, 1)))
+        gain = abs(float(xp.sum(noise * ridge.precondition(noise))))
+        reach32 = NOISE * EPS32 * basis.K.largest * math.sqrt(cost.sum() * gain)
+    if DEBUG:
+        print("sample", sample, "reach32", reach32)
+    return ridge.solution(ridge.solve(ridge.assess(None), settings.tol, reach32), "nystrom")
+
+
+def solve_primal(
+    rows: Rows, targets: Array, cost: np.ndarray, settings: Settings
+) -> tuple[Solution, Array]:
+    """The linear kernel's weights, and the dual coefficients ``cost * residual``."""
+    backend, (n_rows, size) = rows.backend, rows.shape
+    xp, shares, mean, stored = backend.xp, backend.asarray(cost / cost.sum()), 0.0, 0
+    for start, X in rows.chunks():
+        X, stored = as_dtype(X, xp.float64, backend), stored + (X.nnz if rows.sparse else 0)
+        part = shares[start : start + X.shape[0]][:, None]
+        mean = mean + (X.T @ part if rows.sparse else backend.linalg.multiply(X.T, part))[:, 0]
+    ridge = Ridge(rows, Columns(mean, backend), targets, cost, settings)
+    direct = size <= MAX_SPARSE_COLUMNS and n_rows * size * size <= 1e5 * stored
+    if direct or not rows.sparse or settings.leave_one_out == "exact":
+        what = f"The primal system for {size:,} features"
+        require_memory(backend, triangle_bytes(size, 8, backend), what, "Use solver='cg'.")
+        ridge.factor(n_rows)
+    else:
+        ridge.use_diagonal()
+
+    # The bordered system's residual is X times the normal equations'. On unscaled columns no
+    # float64 vector makes it small, though the weights are right: then the latter must do.
+    best, goal, used = ridge.assess(None), settings.tol, backend.asarray(cost[:, None] > 0)
+    while True:
+        best = ridge.solve(best, goal)
+        weights, gap = best.coef[:-1, :], best.residual
+        dual = xp.where(used, ridge.fitted(gap[:-1, :]), 0.0)
+        error = math.sqrt(float(xp.max(column_dots(dual, dual, xp) + gap[-1, :] ** 2)))
+        if not (error > settings.tol and 0 < best.error <= goal):
+            break
+        goal = best.error * min(0.01, 0.1 * settings.tol / error)
+    solution = ridge.solution(best, "primal")
+    dual = ridge.cost * (targets - ridge.fitted(weights) - best.intercept)
+    intercept = best.intercept - xp.sum(mean[:, None] * weights, axis=0)
+    error = error if ridge.budget.exhausted else min(error, best.error)
+    return replace(solution, intercept=intercept, error=error), dual
+
+
+SAMPLE_PASSES = 0.7
+NOISE = 0.1
+DEBUG = False

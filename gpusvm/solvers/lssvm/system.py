@@ -1,0 +1,185 @@
+"""The bordered system over one kernel matrix, and the judge of its solutions."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...backends import is_sparse
+from ...backends.precision import EPS32, largest_entry
+from ...backends.protocol import Array, Backend, Kernel, Matrix
+from .krylov import Estimate, Operator, column_dots
+from .triangle import Triangle, add_to_diagonal, spans
+
+# Kernels with ones on the diagonal, whose other entries fall towards zero with distance.
+LOCAL_KERNELS = ("rbf", "laplacian", "chi2")
+# Magnitudes between which float32 has room for squares and long sums.
+TINY, HUGE = 1e-12, 1e12
+
+
+def as_dtype(X: Matrix, dtype: Any, backend: Backend) -> Matrix:
+    return X if X.dtype == dtype else backend.asarray(X, dtype)
+
+
+def is_definite(kernel: Kernel) -> bool:
+    """Whether the kernel's matrices are known to be positive semi-definite."""
+    if kernel.name == "poly":
+        return kernel.coef0 >= 0
+    return kernel.name not in ("sigmoid", "precomputed")
+
+
+def entry_cost(X: Matrix) -> float:
+    """About the work of one kernel entry, in the operations of a large matrix product."""
+    if is_sparse(X):
+        return 200.0 + 20.0 * X.nnz / X.shape[0]
+    return 100.0 + 2.5 * X.shape[1]
+
+
+def fits_float32(X: Matrix, xp: Any) -> bool:
+    values = X.data if is_sparse(X) else X
+    return bool(values.size) and TINY < max(float(xp.max(values)), -float(xp.min(values))) < HUGE
+
+
+def overflow(kernel: Kernel) -> ValueError:
+    return ValueError(
+        f"The {kernel.name} kernel's values overflow on this data. "
+        "Scale the features, or lower gamma or degree."
+    )
+
+
+class KernelMatrix:
+    """``K(X, X)``, computed on demand. With the precomputed kernel, X is that matrix."""
+
+    def __init__(self, kernel: Kernel, X: Matrix, backend: Backend) -> None:
+        self.kernel, self.X, self.backend = kernel, X, backend
+        self.n: int = X.shape[0]
+        self.given = kernel.name == "precomputed"
+        self.largest = self._largest()
+        if not self.largest * self.n < 1e300:
+            raise overflow(kernel)
+
+    def _largest(self) -> float:
+        xp = self.backend.xp
+        if self.given:
+            return max(float(xp.max(self.X)), -float(xp.min(self.X)))
+        if self.kernel.name not in ("linear", "poly"):
+            return 1.0
+        X = self._double
+        ones = xp.ones(X.shape[1], dtype=xp.float64, device=self.backend.device)
+        radius2 = float(xp.max((X.multiply(X) if is_sparse(X) else X * X) @ ones))
+        return largest_entry(self.kernel, radius2)
+
+    @cached_property
+    def _double(self) -> Matrix:
+        return as_dtype(self.X, self.backend.xp.float64, self.backend)
+
+    @cached_property
+    def _single(self) -> Matrix:
+        xp, X = self.backend.xp, self.X
+        if X.dtype != xp.float32 and self.kernel.name in ("rbf", "laplacian") and not is_sparse(X):
+            X = X - xp.mean(X, axis=0)
+        return as_dtype(X, xp.float32, self.backend)
+
+    def _rows(self, span: slice) -> Matrix:
+        return self.X[span] if is_sparse(self.X) else self.X[span, :]
+
+    def block(self, rows: slice, columns: slice, dtype: Any) -> Array:
+        """A new C-contiguous array."""
+        if self.given:
+            return self.backend.linalg.copy(self.X[rows, columns], dtype)
+        return self.backend.kernel_block(self.kernel, self._rows(rows), self._rows(columns), dtype)
+
+    def rows(self, indices: np.ndarray, dtype: Any) -> Array:
+        """The rows at these host indices, as a new array."""
+        index, X = self.backend.asarray(indices), self.X
+        picked = X[index] if is_sparse(X) else self.backend.xp.take(X, index, axis=0)
+        if self.given:
+            return as_dtype(picked, dtype, self.backend)
+        return self.backend.kernel_block(self.kernel, picked, X, dtype)
+
+    def diagonal(self) -> Array:
+        xp = self.backend.xp
+        if self.kernel.name in LOCAL_KERNELS:
+            return xp.ones(self.n, dtype=xp.float64, device=self.backend.device)
+        tiles = spans(self.n, self.backend.linalg.tile // 4)
+        blocks = (self.block(span, span, xp.float64) for span in tiles)
+        return xp.concat([xp.asarray(xp.linalg.diagonal(block), copy=True) for block in blocks])
+
+    def product(self, V: Array, dtype: Any) -> Array:
+        """``K @ V`` in float64, from entries of `dtype`, without storing K."""
+        backend, xp = self.backend, self.backend.xp
+        if self.given:
+            dtype = xp.result_type(dtype, self.X.dtype)
+            V = xp.astype(V, dtype, copy=False)
+            chunks = spans(self.n, max(1, (1 << 22) // self.n))
+            rows = (xp.astype(self.X[span, :], dtype, copy=False) for span in chunks)
+            values = xp.concat([backend.linalg.multiply(chunk, V) for chunk in rows])
+        elif self.kernel.name == "linear":
+            values = self._double @ (self._double.T @ V)
+        else:
+            X = self._single if dtype == xp.float32 else self._double
+            values = backend.expansion(self.kernel, X, V)(X)
+        return xp.astype(values, xp.float64, copy=False)
+
+    def product_cost(self) -> float:
+        """The work of `product`, in the units of `entry_cost`."""
+        if self.kernel.name == "linear":
+            return 1000.0 * (self.X.nnz if is_sparse(self.X) else self.X.size / 5)
+        return self.n * self.n * (50.0 if self.given else entry_cost(self.X))
+
+
+@dataclass(frozen=True)
+class System:
+    """Each column of `targets` is centred and of unit length, or zero."""
+
+    K: KernelMatrix
+    ridge: Array  # float64, (n,)
+    targets: Array  # float64, (n, outputs)
+
+    @property
+    def backend(self) -> Backend:
+        return self.K.backend
+
+    def suits_float32(self) -> bool:
+        """Whether refinement from float32 is likely to converge; the trace bounds the condition."""
+        xp, K = self.backend.xp, self.K
+        return (
+            K.largest * float(xp.sum(1 / self.ridge)) * EPS32 < 1
+            and TINY < K.largest < HUGE
+            and TINY < float(xp.min(self.ridge)) <= float(xp.max(self.ridge)) < HUGE
+            and fits_float32(K.X, xp)
+        )
+
+    def triangle(self, dtype: Any) -> Triangle:
+        """H, ready to multiply or to factor."""
+        xp = self.backend.xp
+        H = Triangle.build(self.K.n, lambda i, j: self.K.block(i, j, dtype), self.backend)
+        for span, panel in H.located():
+            add_to_diagonal(panel, xp.astype(self.ridge[span], dtype, copy=False), xp)
+        return H
+
+    def product(self, V: Array, dtype: Any) -> Array:
+        return self.K.product(V, dtype) + self.ridge[:, None] * V
+
+    def start(self) -> Estimate:
+        xp = self.backend.xp
+        zeros = xp.zeros_like(self.targets)
+        return Estimate(zeros, zeros[0, :], self.targets, float(xp.any(self.targets != 0)))
+
+    def assess(self, coef: Array, product: Operator | None = None) -> Estimate:
+        """The best intercept for `coef`, and the worst column's residual in the bordered system."""
+        xp = self.backend.xp
+        image = product(coef) if product else None
+        if not product and math.isfinite(float(xp.max(xp.abs(coef)))):
+            image = self.product(coef, xp.float64)
+        if image is None:
+            return Estimate(coef, coef[0, :], coef, math.inf)
+        residual = self.targets - image
+        intercept = xp.sum(residual, axis=0) / self.K.n
+        residual -= intercept
+        squares = column_dots(residual, residual, xp) + xp.sum(coef, axis=0) ** 2
+        return Estimate(coef, intercept, residual, math.sqrt(float(xp.max(squares))))

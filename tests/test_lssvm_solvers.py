@@ -1,0 +1,269 @@
+"""Every LS-SVM solver against a dense float64 solve."""
+
+import warnings
+
+import numpy as np
+import pytest
+import scipy.sparse
+from helpers import kernel_oracle, to_host
+from lssvm_oracle import KERNELS, RBF, centre_predictions, predictions, problem, residual, solve
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import Ridge
+
+from gpusvm import LSSVMRegressor
+from gpusvm.solvers.lssvm.triangle import Factor, Triangle
+
+EXACT = ["cholesky", "cg", "stored_cg"]
+
+
+@pytest.fixture(autouse=True)
+def small_tiles(backend, monkeypatch):
+    """Makes a hundred rows take the paths of many thousands: tiles, float32 and chunks."""
+    monkeypatch.setattr(backend.linalg, "tile", 24 if backend.name == "cpu" else 28)
+    monkeypatch.setattr(backend.linalg, "workspace", 1 << 21)
+
+
+@pytest.fixture
+def free_memory(backend, monkeypatch):
+    monkeypatch.setattr("gpusvm.backends.memory._ALWAYS_TRIED", 0)
+    return lambda count: monkeypatch.setattr(type(backend), "free_memory", lambda self: count)
+
+
+@pytest.mark.parametrize("definite", [True, False])
+def test_the_tiled_factor_inverts_a_symmetric_matrix(backend, put, definite):
+    rng = np.random.default_rng(0)
+    A, B = rng.normal(size=(53, 53)), rng.normal(size=(53, 3))
+    A = A @ A.T + np.eye(53) if definite else A + A.T
+    matrix = Triangle.of(put(A), backend)
+    assert_allclose(to_host(matrix @ put(B)), A @ B, atol=1e-11)
+
+    factor = Factor.of(matrix)
+
+    assert_allclose(to_host(factor.solve(put(B))), np.linalg.solve(A, B), atol=1e-8)
+    assert_allclose(to_host(factor.inverse_diagonal()), np.diag(np.linalg.inv(A)), atol=1e-8)
+
+
+@pytest.mark.parametrize("solver", EXACT)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_solvers_match_a_dense_solve(backend, put, kernel, solver):
+    if backend.name == "cuda" and kernel not in ("rbf", "linear", "sigmoid"):
+        pytest.skip("the kernel suite covers the other kernels, which are slow to compile")
+    X, Y, weight = problem()
+    coef, intercept = solve(kernel_oracle(X, X, **KERNELS[kernel]), Y, 2 * weight)
+
+    model = LSSVMRegressor(C=2, solver=solver, tol=1e-10, **KERNELS[kernel])
+    model.fit(put(X), put(Y), put(weight))
+
+    assert model.solver_ == solver
+    assert_allclose(to_host(model.dual_coef_), coef.T, atol=1e-6)
+    assert_allclose(to_host(model.intercept_), intercept, atol=1e-6)
+
+
+@pytest.mark.parametrize("solver", [*EXACT, "auto"])
+@pytest.mark.parametrize(("C", "tol"), [(1e-6, 1e-6), (1, 1e-3), (1e3, 1e-6), (1e6, 1e-6)])
+def test_a_fit_that_does_not_warn_has_the_residual_it_reports(put, solver, C, tol):
+    X, Y, weight = problem(130)
+    X = (X + 1000).astype(np.float32)
+
+    model = LSSVMRegressor(C=C, tol=tol, solver=solver, **RBF).fit(put(X), put(Y), put(weight))
+
+    recomputed = residual(model, kernel_oracle(X, X, **RBF), Y, C * weight)
+    assert recomputed <= 2 * tol
+    assert model.residual_ == pytest.approx(recomputed, rel=0.01, abs=1e-9)
+
+
+@pytest.mark.parametrize("solver", [*EXACT, "primal"])
+def test_sparse_rows_give_the_dense_answer(put, solver):
+    X, Y, weight = problem(features=9)
+    X[X < 2] = 0
+    params = KERNELS["linear" if solver == "primal" else "rbf"]
+    rows = put(scipy.sparse.csr_matrix(X))
+
+    model = LSSVMRegressor(solver=solver, tol=1e-10, **params).fit(rows, put(Y), put(weight))
+
+    assert_allclose(to_host(model.predict(rows)), predictions(X, Y, weight, X, params), atol=1e-7)
+
+
+@pytest.mark.parametrize("solver", EXACT)
+def test_a_precomputed_kernel_may_be_indefinite_with_a_singular_corner(put, solver):
+    X, Y, weight = problem(60)
+    K = kernel_oracle(X, X, **RBF) - 0.1 * kernel_oracle(X[:, :1], X[:, :1], "linear")
+    K[0, 0] = -1 / weight[0]
+    weight[7] = 0
+    used = np.flatnonzero(weight)
+    coef, intercept = solve(K[np.ix_(used, used)], Y[used], weight[used])
+
+    model = LSSVMRegressor(kernel="precomputed", solver=solver, tol=1e-9)
+    model.fit(put(K), put(Y), put(weight))
+
+    assert_allclose(to_host(model.predict(put(K))), K[:, used] @ coef + intercept, atol=1e-6)
+
+
+def test_the_border_can_make_a_singular_matrix_solvable(put):
+    H, y = np.array([[1.0, -1, 0], [-1, 2, -1], [0, -1, 1]]), np.array([[1.0], [2], [4]])
+
+    model = LSSVMRegressor(kernel="precomputed", C=1).fit(put(H - np.eye(3)), put(y))
+
+    assert residual(model, H - np.eye(3), y, 1.0) < 2e-6
+
+
+@pytest.mark.parametrize("solver", EXACT)
+@pytest.mark.parametrize("C", [1e6, 1e10, 1e16, 1e100])
+def test_contradicting_duplicates_with_a_huge_c_are_solved_or_warn(put, solver, C):
+    X, Y, _ = problem(40)
+    X, Y = np.vstack([X, X[:10]]), np.vstack([Y, Y[:10] + 1])
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = LSSVMRegressor(C=C, solver=solver, max_iter=150, **RBF).fit(put(X), put(Y))
+
+    assert [each.category for each in caught] == [ConvergenceWarning] * (model.residual_ > 2e-6)
+    assert np.isfinite(to_host(model.dual_coef_)).all()
+    assert not (caught and C == 1e6)
+    if not caught:
+        assert residual(model, kernel_oracle(X, X, **RBF), Y, C) < 1e-5
+        assert_allclose(to_host(model.predict(put(X[:10]))), Y[:10] + 0.5, atol=1e-3)
+
+
+def test_max_iter_ends_the_iterations_with_a_warning(put):
+    X, Y, _ = problem()
+    with pytest.warns(ConvergenceWarning, match="max_iter=1;"):
+        model = LSSVMRegressor(solver="cg", max_iter=1, **RBF).fit(put(X), put(Y))
+    assert model.n_iter_ == 1
+
+
+def test_auto_stores_the_matrix_only_if_it_fits(put, free_memory):
+    X, Y, _ = problem(300)
+    rows, targets = put(X), put(Y)
+    roomy = LSSVMRegressor(**RBF).fit(rows, targets)
+
+    free_memory(200_000)
+    tight = LSSVMRegressor(**RBF).fit(rows, targets)
+
+    assert (roomy.solver_, tight.solver_) == ("cholesky", "cg")
+    assert_allclose(to_host(tight.dual_coef_), to_host(roomy.dual_coef_), atol=1e-4)
+    with pytest.raises(MemoryError, match=r"300 rows needs .* solver='cg'"):
+        LSSVMRegressor(solver="cholesky", **RBF).fit(rows, targets)
+
+
+@pytest.mark.parametrize("shape", [(70, 5), (20, 45)])
+def test_the_primal_matches_the_dual(put, shape):
+    X, Y, weight = problem(*shape)
+    coef, intercept = solve(X @ X.T, Y, 3 * weight)
+
+    model = LSSVMRegressor(C=3, kernel="linear", solver="primal").fit(put(X), put(Y), put(weight))
+
+    assert_allclose(to_host(model.dual_coef_), coef.T, atol=1e-9)
+    assert_allclose(to_host(model.coef_), coef.T @ X, atol=1e-9)
+    assert_allclose(to_host(model.intercept_), intercept, atol=1e-9)
+
+
+def test_the_primal_is_accurate_on_columns_of_any_scale_and_offset(put):
+    X, Y, _ = problem(200)
+    X = X * [1e6, 1, 1e-3, 1] + [0, 1e8, 0, 0]
+    reference = Ridge(alpha=0.01, solver="svd").fit(X, Y)
+
+    model = LSSVMRegressor(C=100, kernel="linear").fit(put(X), put(Y))
+
+    assert model.solver_ == "primal"
+    assert_allclose(to_host(model.coef_), reference.coef_, rtol=1e-6)
+    assert_allclose(to_host(model.predict(put(X))), reference.predict(X), atol=1e-6)
+
+
+def test_the_primal_iterates_on_wide_sparse_rows(put):
+    X = scipy.sparse.random(150, 20_000, density=2e-3, format="csr", random_state=0)
+    _, Y, weight = problem(150)
+
+    model = LSSVMRegressor(C=5, kernel="linear").fit(put(X), put(Y), put(weight))
+
+    assert model.solver_ == "primal" and model.n_iter_ > 2
+    assert residual(model, (X @ X.T).toarray(), Y, 5 * weight) <= 2e-6
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "sigmoid"])
+def test_every_row_as_a_centre_gives_the_exact_model(put, kernel):
+    X, Y, weight = problem(50)
+
+    model = LSSVMRegressor(n_centers=1000, **KERNELS[kernel]).fit(put(X), put(Y), put(weight))
+
+    expected = predictions(X, Y, weight, X + 0.1, KERNELS[kernel])
+    assert_allclose(to_host(model.predict(put(X + 0.1))), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("features", "C"), [(6, 1.0), (6, 1e4), (1, 10.0)])
+def test_centres_solve_their_least_squares_problem(put, monkeypatch, features, C):
+    """With one feature, the centres' kernel matrix is singular in float64."""
+    monkeypatch.setattr("gpusvm.solvers.lssvm.ridge.SAMPLE_PASSES", 0)
+    X, Y, weight = problem(700, features)
+    weight[::5] = 0
+
+    model = LSSVMRegressor(C=C, n_centers=30, **RBF).fit(put(X), put(Y), put(weight))
+
+    support = to_host(model.support_)
+    assert model.solver_ == "nystrom" and model.n_iter_ > 2
+    assert len(support) == 30 and weight[support].all()
+    expected = centre_predictions(X, Y, C * weight, X[support], X, RBF)
+    assert_allclose(to_host(model.predict(put(X))), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [RBF, KERNELS["sigmoid"], KERNELS["linear"], {"kernel": "linear", "solver": "cholesky"}],
+    ids=["rbf", "sigmoid", "primal", "dual"],
+)
+def test_leave_one_out_equals_refitting(put, params):
+    X, Y, weight = problem(40)
+    weight[3] = 0
+    kernel = {name: value for name, value in params.items() if name != "solver"}
+
+    model = LSSVMRegressor(C=4, leave_one_out=True, **params).fit(put(X), put(Y), put(weight))
+
+    for row in range(len(X)):
+        rest = np.setdiff1d(np.flatnonzero(weight), row)
+        refit = predictions(X[rest], Y[rest], 4 * weight[rest], X[[row]], kernel)
+        assert_allclose(to_host(model.loo_residuals_)[row], Y[row] - refit[0], atol=1e-7)
+
+
+def test_leave_one_out_with_centres_equals_refitting_on_the_same_centres(put):
+    X, Y, weight = problem(40)
+
+    model = LSSVMRegressor(n_centers=9, leave_one_out=True, **RBF).fit(put(X), put(Y), put(weight))
+
+    centres = to_host(model.support_vectors_)
+    for row in range(len(X)):
+        refit = centre_predictions(X, Y, weight * (np.arange(40) != row), centres, X[[row]], RBF)
+        assert_allclose(to_host(model.loo_residuals_)[row], Y[row] - refit[0], atol=1e-7)
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "sigmoid"])
+def test_one_decomposition_gives_every_c_its_leave_one_out_values(put, monkeypatch, kernel):
+    X, Y, weight = problem(23)
+    X[5] = X[4]
+    Cs = np.logspace(-2, 3, 6)
+    model = LSSVMRegressor(leave_one_out=True, **KERNELS[kernel])
+    alone = [Y - model.set_params(C=C).fit(X, Y, weight).loo_residuals_ for C in Cs]
+    monkeypatch.delattr("gpusvm.training.lssvm.solve_exactly")
+
+    path = LSSVMRegressor(**KERNELS[kernel])._loo_path(put(X), Y, weight, [{"C": C} for C in Cs])
+
+    assert_allclose([values for _, values in path], alone, atol=1e-6)
+
+
+@pytest.mark.parametrize("params", [{"solver": each} for each in EXACT] + [{"n_centers": 9}])
+def test_fits_repeat_bit_for_bit(put, params):
+    X, Y, _ = problem()
+    first, second = (LSSVMRegressor(**params, **RBF).fit(put(X), put(Y)) for _ in range(2))
+    assert_array_equal(to_host(first.dual_coef_), to_host(second.dual_coef_))
+
+
+@pytest.mark.parametrize("params", [{"solver": each} for each in EXACT] + [{"n_centers": 9}])
+def test_targets_of_any_size_scale_the_solution(put, params):
+    X, Y, _ = problem(outputs=1)
+    sizes = np.array([1, 1e-200, 1e200, 0])
+
+    model = LSSVMRegressor(**params, **RBF).fit(put(X), put(Y * sizes))
+
+    coef = to_host(model.dual_coef_)
+    assert_allclose(coef[1:3] / sizes[1:3, None], coef[[0, 0]], atol=1e-4)
+    assert not coef[3].any()
