@@ -3,18 +3,15 @@
 import copy
 import functools
 
-import numpy as np
-
 from .bench_gpu_ceilings import copy_job
 from .harness import OURS, Case, Job, compare
 from .harness.baselines import TiledRbf, compiled_rbf, gemm_job, keops_rbf, to_torch
 from .harness.datasets import normal, to_host
 from .harness.estimators import Fit, fit_job
-from .harness.optimality import rbf_matmul
+from .harness.optimality import product_error
 
 ROWS, VECTORS = 1_000_000, 50_000
 PEER_ROWS = 1 << 18  # the peers work tile by tile, so their rate shows on fewer rows
-CHECKED_ROWS = 256
 PEERS = ("cublas", "torch.compile", "keops", "cuml")
 
 
@@ -26,7 +23,7 @@ def fitted(contender, settings, n_features, n_classes=2, n_vectors=VECTORS):
 
 
 def decision_job(contender, settings, n_features):
-    """Work is in kernel entries; the error is relative to the sum of the weights' magnitudes."""
+    """Work is in kernel entries."""
     if contender == "gemm":
         job = gemm_job(settings)
         job.work /= 2 * n_features
@@ -48,11 +45,7 @@ def decision_job(contender, settings, n_features):
             run = functools.partial(build(*tensors[1:], gamma), tensors[0])
 
     def check(values):
-        weights, values = to_host(v).astype(float), values[:CHECKED_ROWS]
-        values = values.cpu().numpy() if hasattr(values, "cpu") else to_host(values)
-        exact = rbf_matmul(X[:CHECKED_ROWS], Y, weights[:, None], gamma).ravel() + bias
-        scale = np.abs(weights).sum() + np.abs(bias).sum()
-        return {"vectors": len(Y), "error": float(np.abs(values.ravel() - exact).max() / scale)}
+        return {"vectors": len(Y), "error": product_error(values, X, Y, v, gamma, bias)}
 
     return Job(run, check, work=len(X) * len(Y))
 

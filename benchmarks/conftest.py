@@ -96,7 +96,7 @@ def measure(request, benchmark):
         except JobFailed as error:
             if contender in case.peers:
                 pytest.skip(f"{contender} failed: {error}")
-            pytest.fail(str(error), pytrace=False)
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
         benchmark.extra_info.update(outcome.figures, work=outcome.work)
 
     return measure

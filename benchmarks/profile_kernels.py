@@ -1,4 +1,4 @@
-"""One fused RBF product at each benchmarked width, for ``ncu --profile-from-start=off``."""
+"""One fused RBF product at each benchmarked width: something short to run under a profiler."""
 
 import sys
 
@@ -11,7 +11,4 @@ random = cupy.random.default_rng(0)
 for n_features in (32, 128, 784):
     shapes = (n_rows, n_features), (n_vectors, n_features), (n_vectors, 1)
     X, Y, V = (random.standard_normal(shape, dtype="float32") for shape in shapes)
-    gpusvm.kernel_matmul(X, Y, V, gamma=1 / n_features)
-    cupy.cuda.runtime.profilerStart()
     gpusvm.kernel_matmul(X, Y, V, gamma=1 / n_features).get()
-    cupy.cuda.runtime.profilerStop()

@@ -57,10 +57,11 @@ def load(name: str, settings: Settings) -> Data:
         order = np.random.default_rng(0).permutation(len(y))
         Z, t = X[order], y[order]
     if settings.small:
-        # Few classes as well as few rows, so that each class keeps several.
-        common = np.isin(y, np.unique(y)[:4]) if len(np.unique(y)) <= 26 else np.ones(len(y), bool)
-        keep = np.random.default_rng(0).permutation(np.flatnonzero(common))[: settings.size(len(y))]
-        X, y, Z, t = X[keep], y[keep], Z[: len(keep)], t[: len(keep)]
+        labels = np.unique(y)
+        labels = (
+            labels[:4] if len(labels) <= 26 else labels
+        )  # so that each class keeps several rows
+        (X, y), (Z, t) = _few_rows(X, y, labels, settings), _few_rows(Z, t, labels, settings)
     xp = settings.xp
     return Data(_place(X, settings), xp.asarray(y), _place(Z, settings), xp.asarray(t), held_out)
 
@@ -79,6 +80,12 @@ def normal(shape: tuple[int, ...], settings: Settings, seed: int = 0) -> Any:
     return settings.xp.random.default_rng(seed).standard_normal(shape, dtype=settings.dtype)
 
 
+def _few_rows(X: Any, y: np.ndarray, labels: np.ndarray, settings: Settings) -> tuple[Any, Any]:
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(np.isin(y, labels)))
+    rows = rows[: settings.size(len(rows))]
+    return X[rows], y[rows]
+
+
 def _place(X: Any, settings: Settings) -> Any:
     if not scipy.sparse.issparse(X):
         return settings.xp.asarray(X, dtype=settings.dtype)
@@ -92,11 +99,11 @@ def _place(X: Any, settings: Settings) -> Any:
 
 
 def _from_folder(stem: str, variant: str, settings: Settings) -> tuple[Any, ...]:
-    paths = [path for path in (find(stem, settings), find(f"{stem}.t", settings)) if path]
-    if not find(stem, settings):
+    training, test = find(stem, settings), find(f"{stem}.t", settings)
+    if not training:
         raise Unavailable(f"no {stem} in the --data folder")
     read = joblib.Memory(settings.scratch, verbose=0).cache(sklearn.datasets.load_svmlight_files)
-    X, y, Z, t = (*read(paths), None, None)[:4]
+    X, y, Z, t = (*read([training, test] if test else [training]), None, None)[:4]
     if variant != "sparse":
         X, Z = X.toarray(), None if Z is None else Z.toarray()
     if variant == "scaled":

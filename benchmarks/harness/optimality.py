@@ -15,6 +15,7 @@ from array_api_compat import array_namespace
 from .baselines import TiledRbf
 from .datasets import to_host
 
+CHECKED_ROWS = 256
 AT_BOUND = 1e-6  # relative; some libraries round their coefficients to float32
 
 
@@ -23,6 +24,14 @@ def rbf_matmul(X: Any, Y: Any, V: np.ndarray, gamma: float) -> np.ndarray:
     xp = array_namespace(X)
     X, Y, V = (xp.asarray(array, dtype=xp.float64) for array in (X, Y, V))
     return to_host(TiledRbf(Y, V, gamma)(X))
+
+
+def product_error(values: Any, X: Any, Y: Any, v: Any, gamma: float, bias: Any = 0.0) -> float:
+    """The worst error of ``K(X, Y) @ v + bias`` on the first rows, over ``sum |v| + |bias|``."""
+    values, v = values[:CHECKED_ROWS], to_host(v).astype(np.float64)
+    values = values.cpu().numpy() if hasattr(values, "cpu") else to_host(values)
+    exact = rbf_matmul(X[:CHECKED_ROWS], Y, v[:, None], gamma).ravel() + bias
+    return float(np.abs(values.ravel() - exact).max() / (np.abs(v).sum() + np.abs(bias).sum()))
 
 
 def default_gamma(X: Any) -> float:

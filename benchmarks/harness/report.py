@@ -22,7 +22,9 @@ def report(cases: Iterable[list[Outcome]]) -> Iterator[str]:
             ours = next((o for o in outcomes if o.contender == OURS and o.cost), None)
             best = _fastest_peer(outcomes)
             rows += [_row(outcome, ours, outcome is outcomes[0]) for outcome in outcomes]
-            if ours and not ours.stopped:
+            if ours and ours.stopped:
+                rows.append(("", "target", "", "", "MISSED: stopped, and left out of the mean"))
+            elif ours:
                 rows += [("", "target", "", "", text) for text in _verdict(ours, best, outcomes)]
                 speedups += [(_ratio(best, ours), best.stopped)] if best else []
         yield f"\n== {group}"

@@ -18,9 +18,10 @@ PYTEST = [PYTHON, "-m", "pytest", "-p", "no:cacheprovider"]
 LARGE_TESTS = "tests/test_gpu_large.py"
 # Each benchmark stage's share of the budget, and its files.
 BENCHMARKS = {
-    "predict": (85, ["bench_gpu_ceilings.py", "bench_gpu_predict.py"]),
-    "fit": (70, ["bench_gpu_fit.py"]),
+    "predict": (75, ["bench_gpu_ceilings.py", "bench_gpu_predict.py"]),
+    "fit": (60, ["bench_gpu_fit.py"]),
     "lssvm": (85, ["bench_lssvm.py"]),
+    "sweep": (55, ["bench_gpu_sweep.py"]),
 }
 
 
@@ -57,19 +58,14 @@ def plan(work, small):
 
         return Stage(name, share, commands)
 
-    def sweep(seconds):
-        arguments = [PYTHON, "-m", "benchmarks.sweep_tiles", f"--budget={seconds - 6:.0f}", *size]
-        return [Command("sweep", "benchmarks.log", arguments)]
-
-    profiler = ["ncu", "--clock-control=none", "--profile-from-start=off", "--set=detailed"]
+    profiler = ["ncu", "--clock-control=none", "--kernel-name=kernel_tiles", "--set=detailed"]
     profiled = [PYTHON, "-m", "benchmarks.profile_kernels", *size]
     return [
         one("wheels", 10, "build.log", *install, *map(str, sorted(CARRIED.glob("wheels/*.whl")))),
-        one("build", 70, "build.log", *install, "--no-build-isolation", "."),
+        one("build", 60, "build.log", *install, "--no-build-isolation", "."),
         Stage("checks", 85, checks),
         one("large", 25, "tests.log", *PYTEST, "-q", "-rfEs", LARGE_TESTS),
         *(benchmark(name, *details) for name, details in BENCHMARKS.items()),
-        Stage("sweep", 25, sweep),
         one("profile", 15, "profile.log", *profiler, *profiled),
     ]
 
@@ -119,7 +115,7 @@ def parse_options(names):
 
 
 def main():
-    options = parse_options(["checks", "large", *BENCHMARKS, "sweep", "profile"])
+    options = parse_options(["checks", "large", *BENCHMARKS, "profile"])
     deadline, results, essential = time.monotonic() + options.budget, [], ("wheels", "build")
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="gpusvm-") as folder:
