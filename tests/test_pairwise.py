@@ -66,7 +66,7 @@ def test_torch_and_jax(library):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("offset,scale", [(0, 1), (1e4, 1), (0, 1e-15), (0, 1e15)])
 def test_a_device_without_float64_keeps_the_promise(name, offset, scale):
-    xp = pytest.importorskip("array_api_strict", minversion="2.6")
+    xp = pytest.importorskip("array_api_strict")
     x, y = (((A + offset) * scale).astype("float32") for A in (X, Y))
     gamma = 1 / (scale if name in ("laplacian", "chi2") else scale**2)
     given = xp.asarray(x, device=xp.Device("no_float64"))

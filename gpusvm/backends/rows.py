@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -192,8 +193,7 @@ class Rows:
         X, home = self._source, self.home
         with using(home):
             if self.sparse:
-                X = csr.canonical_rows(X, 0, self.shape[0], self.dtype, self.name)
-                X = X[home.asarray(indices)]
+                X = X[home.asarray(indices)]  # follows `indptr` only, which has been checked
                 X = csr.canonical_rows(X, 0, len(indices), self.dtype, self.name)
             elif home.name == "cpu" or self._needs_copy:
                 X = self._floats(getattr(X, "iloc", X)[indices, :])
@@ -204,17 +204,19 @@ class Rows:
     def whole(self) -> Matrix:
         """All rows as one matrix, which is converted once and may be the caller's own memory."""
         if self._whole is None:
-            if self._is_ready():
-                self._whole = self._deliver(self._source)
-            else:
-                require_memory(
-                    self.backend,
-                    self.shape[0] * self._row_bytes(),
-                    f"A {self.dtype} copy of {self.name}, with shape {self.shape},",
-                    "Pass fewer rows, or a C-contiguous float32 array on the device that computes.",
-                )
-                self._whole = self.slice(0, self.shape[0])
+            self._whole = self._deliver(self._source) if self._is_ready() else self._convert()
         return self._whole
+
+    def _convert(self) -> Matrix:
+        n_rows, n_bytes = self.shape[0], self.shape[0] * self._row_bytes()
+        if self.sparse and self.home is self.backend:
+            return self.slice(0, n_rows)  # usually no copy at all
+        what = f"A {self.dtype} copy of {self.name}, with shape {self.shape},"
+        way_out = "Pass fewer rows, or a C-contiguous float32 array on the device that computes."
+        require_memory(self.backend, n_bytes, what, way_out)
+        if self.sparse or n_bytes <= CHUNK_BYTES[self.backend.name]:
+            return self.slice(0, n_rows)
+        return self._join((chunk for _, chunk in self.chunks()), self.backend)
 
     def _row_bytes(self) -> int:
         if self.sparse:
@@ -243,21 +245,20 @@ class Rows:
             if n_rows <= step:
                 return self.origin.restore(function(self.slice(0, n_rows), backend))
             parts = (function(chunk, backend) for _, chunk in self.chunks(step))
-            return self.origin.restore(self._join(parts))
+            return self.origin.restore(self._join(parts, self.home))
 
-    def _join(self, parts: Iterator[Array]) -> Array:
-        home = self.home
-        if home.name == "generic":
-            return home.xp.concat([move(part, home) for part in parts], axis=0)
+    def _join(self, parts: Iterator[Array], backend: Backend) -> Array:
+        """One array on `backend`, from parts that each hold the next rows."""
+        if backend.name == "generic":
+            return backend.xp.concat([move(part, backend) for part in parts], axis=0)
         joined, start = None, 0
         for part in parts:
-            with using(home):
+            with using(backend):
                 if joined is None:
                     shape, dtype = (self.shape[0], *part.shape[1:]), numpy_dtype(part)
-                    n_bytes = np.prod(shape, dtype=float) * dtype.itemsize
-                    what = f"The result, with shape {shape},"
-                    require_memory(home, n_bytes, what, "Pass the rows in several batches.")
-                    joined = home.xp.empty(shape, dtype=dtype)
-                joined[start : start + part.shape[0]] = move(part, home)
+                    what, way_out = f"An array of shape {shape}", "Pass fewer rows at a time."
+                    require_memory(backend, math.prod(shape) * dtype.itemsize, what, way_out)
+                    joined = backend.xp.empty(shape, dtype=dtype)
+                joined[start : start + part.shape[0]] = move(part, backend)
             start += part.shape[0]
         return joined

@@ -159,13 +159,21 @@ class Estimator(BaseEstimator):
         if features:
             state = self.__dict__
             if "feature_names_in_" in state or hasattr(X, "columns"):
-                validate_data(self, X, reset=False, skip_check_array=True)
+                self._compare_feature_names(X)
             if rows.shape[1] != state.get("n_features_in_", rows.shape[1]):
                 raise ValueError(
                     f"X has {rows.shape[1]} features, but {type(self).__name__} is expecting "
                     f"{self.n_features_in_} features as input."
                 )
         return rows
+
+    def _compare_feature_names(self, X: Any) -> None:
+        names = vars(self).get("feature_names_in_")
+        given = getattr(X, "columns", None)
+        given = given.tolist() if hasattr(given, "tolist") else given
+        # scikit-learn words every mismatch, but takes longer to find none than a prediction does.
+        if names is None or given != names.tolist():
+            validate_data(self, X, reset=False, skip_check_array=True)
 
     def _predict_values(
         self, X: Any, function: RowFunction, width: int = 0, features: bool = True
