@@ -49,6 +49,6 @@ native_module(processor kernels/cpu/processor.cpp)
 native_module(rows kernels/text/rows.cpp)
 simd_modules(kernels kernels/cpu/kernels.cpp)
 simd_modules(linear kernels/cpu/linear.cpp)
-simd_modules(triangle kernels/cpu/triangle.cpp)
+simd_modules(matvec kernels/cpu/matvec.cpp)
 
 install(DIRECTORY kernels/common kernels/cuda DESTINATION gpusvm_native)

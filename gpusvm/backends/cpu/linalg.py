@@ -1,6 +1,6 @@
 """BLAS and LAPACK on strided views, in place and without the GIL.
 
-Every threaded call goes to SciPy's library. NumPy ships a second one, and the idle threads of
+Every threaded BLAS call goes to SciPy's library. NumPy ships a second one, and the idle threads of
 either would take the cores from the other.
 """
 
@@ -20,8 +20,8 @@ from . import native
 
 # Below this many multiplications a product runs on one thread, and NumPy is cheaper to call.
 _SMALL = 1 << 16
-# With more vectors than this, BLAS makes up for reading a symmetric matrix twice.
-_FEW_VECTORS = 32
+# Up to this many vectors, against rows at least this long, memory bounds a product.
+_FEW_VECTORS, _LONG_ROW = 32, 128
 _PREFIX = {4: "s", 8: "d"}
 _REAL = {4: ctypes.c_float, 8: ctypes.c_double}
 
@@ -71,6 +71,19 @@ def _operand(A: np.ndarray) -> tuple[bytes, np.ndarray, int]:
     return b"N", np.ascontiguousarray(A), A.shape[1]
 
 
+def _parts(entries: int) -> int:
+    return min(16, 1 + entries // (1 << 17))
+
+
+def _thin_product(matrix: np.ndarray, transposed: bool, B: np.ndarray) -> np.ndarray:
+    height, width = matrix.shape
+    # The longer side is shared out. Only if that is summed over does each part need its own sums.
+    parts, summed = _parts(matrix.size), (height >= width) == transposed
+    sums = np.zeros((parts if summed else 1, B.shape[1], width if transposed else height), B.dtype)
+    native.load("matvec").product(matrix, transposed, parts, np.ascontiguousarray(B.T), sums)
+    return sums.sum(axis=0).T
+
+
 def _product(out: np.ndarray, A: np.ndarray, B: np.ndarray, scale: float) -> None:
     """``out += scale * A @ B``."""
     (rows, columns), depth, stride = out.shape, A.shape[1], _row_stride(out)
@@ -79,6 +92,10 @@ def _product(out: np.ndarray, A: np.ndarray, B: np.ndarray, scale: float) -> Non
     if not out.dtype == A.dtype == B.dtype:
         raise TypeError(f"cannot put {A.dtype} @ {B.dtype} into {out.dtype}")
     flag, a, lda = _operand(A)
+    if columns <= _FEW_VECTORS and a.shape[1] >= _LONG_ROW:
+        total = _thin_product(a, flag == b"T", B)
+        out += total if scale == 1 else scale * total
+        return
     if columns == 1:
         flag = b"T" if flag == b"N" else b"N"
         vector = np.ascontiguousarray(B)
@@ -113,8 +130,8 @@ class CpuLinalg(Linalg):
         n, count = V.shape
         if count > _FEW_VECTORS:
             return super().symmetric_product(panels, V)
-        sums = np.zeros((min(16, 1 + n // 512), count, n), V.dtype)
-        native.load("triangle").product(panels, np.ascontiguousarray(V.T), sums)
+        sums = np.zeros((_parts(n * n // 2), count, n), V.dtype)
+        native.load("matvec").symmetric_product(panels, np.ascontiguousarray(V.T), sums)
         return self.copy(sums.sum(axis=0).T, V.dtype)
 
     def inverse_cholesky(self, A: np.ndarray) -> np.ndarray | None:

@@ -21,6 +21,8 @@ Progress = Callable[[str, float], None]
 # A float32 product cannot reduce a residual much further in one run.
 REACH32 = 1e-6
 REACH64 = 1e-13
+# A run has stalled when it needs this many more iterations to halve its error than it has taken.
+PATIENCE = 1000
 
 
 def column_dots(A: Array, B: Array, xp: Any) -> Array:
@@ -42,8 +44,13 @@ def ratio(top: Array, bottom: Array, xp: Any) -> Array:
 def conjugate_gradients(
     product: Operator, precondition: Operator, rhs: Array, xp: Any, euclidean: bool
 ) -> Iterates:
-    """For definite systems. Polak and Ribière's update tolerates a float32 preconditioner."""
-    solution, residual = xp.zeros_like(rhs), rhs
+    """For definite systems. Polak and Ribière's update tolerates a float32 preconditioner.
+
+    The Euclidean residuals can rise for a long while, so each iterate is blended with the best
+    one so far (minimal residual smoothing).
+    """
+    solution = smooth_solution = xp.zeros_like(rhs)
+    residual = smooth_residual = rhs
     direction = scaled = precondition(residual)
     energy = column_dots(residual, scaled, xp)
     while True:
@@ -51,7 +58,13 @@ def conjugate_gradients(
         step = ratio(energy, column_dots(direction, image, xp), xp)
         solution, residual = solution + step * direction, residual - step * image
         if euclidean:
-            yield solution, float(xp.max(column_norms(residual, xp)))
+            change = residual - smooth_residual
+            share = -ratio(
+                column_dots(smooth_residual, change, xp), column_dots(change, change, xp), xp
+            )
+            smooth_residual = smooth_residual + share * change
+            smooth_solution = smooth_solution + share * (solution - smooth_solution)
+            yield smooth_solution, float(xp.max(column_norms(smooth_residual, xp)))
         scaled = precondition(residual)
         turn = ratio(-step * column_dots(image, scaled, xp), energy, xp)
         direction, energy = scaled + turn * direction, column_dots(residual, scaled, xp)
@@ -111,15 +124,16 @@ class Budget:
     def run(self, iterates: Iterates, start: float, reach: float, tol: float) -> Array:
         """Iterate from the error `start` until it is `tol`, or `reach` times what it was."""
         goal = max(0.7 * tol, reach * start)
-        best, least, found = None, math.inf, 0
+        best, least, milestone, reached = None, math.inf, start, 0
         for count, (solution, error) in enumerate(iterates, 1):
             self.spent += 1
             if best is None or error < least:
-                best, least, found = solution, error, count
+                best, least = solution, error
+            if error < milestone / 2:
+                milestone, reached = error, count
             if self.progress:
                 self.progress("residual", error)
-            # The residuals of conjugate gradients may rise for a long while before they fall.
-            if not goal < error < math.inf or count > 2 * found + 200:
+            if not goal < error < math.inf or count > 2 * reached + PATIENCE:
                 break
             needed = 0.0
             if self.forecast and count >= max(6, self.limit / 5):

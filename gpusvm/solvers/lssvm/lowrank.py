@@ -41,10 +41,6 @@ class LowRank:
         self._F = None
         if partial.rank:
             self._F, signs = partial.F[: partial.rank, :], partial.signs[: partial.rank]
-            if FITC:
-                extra = self.backend.asarray(1 / np.sqrt(1 + FITC * np.abs(partial.unexplained)))
-                self._scale = self._scale * extra[:, None]
-                self._F *= self.backend.xp.astype(extra, dtype)
             self._basis, self._shrink = self._invert_core(self._F, signs)
 
     def _invert_core(self, F: Array, signs: Array) -> tuple[Array, Array | float]:
@@ -159,4 +155,3 @@ class _PartialFactor:
 
 DEBUG = False
 SHARE = 0.3
-FITC = 0
