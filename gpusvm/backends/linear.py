@@ -56,6 +56,10 @@ class Design:
         Z = self._times(W[:, : self.n_features])
         return Z + self.bias * W[:, self.n_features :] if self.bias else Z
 
+    def forward_where(self, D: Array, W: Array) -> Array:
+        """``W X'`` where D is not zero, and any finite value elsewhere."""
+        return self.forward(W)
+
     def backward(self, U: Array) -> Array:
         """``U X``."""
         return self._with_constant(self._transposed_times(U, False), U, self.bias)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -89,6 +90,13 @@ def train_linear(
     `start` is a fit of the same rows with another C.
     """
     xp, solutions = backend.xp, []
+    if settings.loss == "crammer_singer" and n_classes == 2:
+        # The two weight vectors are opposite, and their difference solves a hinge problem.
+        hinge = replace(settings, loss="hinge", penalty="l2", C=2 * settings.C)
+        rows: dict[str, Any] = {"n_classes": 2, "weight": weight, "class_weight": class_weight}
+        fit = train_linear(X, y, backend, hinge, start=start, **rows)
+        coef, intercept = (xp.concat([-each, each]) / 2 for each in (fit.coef, fit.intercept))
+        return replace(fit, coef=coef, intercept=intercept, objective=fit.objective / 2)
     control = Control(
         settings.tol, settings.max_iter, settings.dual, settings.seed, settings.progress
     )

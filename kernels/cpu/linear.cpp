@@ -145,7 +145,14 @@ NB_MODULE(MODULE_NAME, module) {
   module.def("matrix", &matrix, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(),
              nb::arg());
   module.def("forward", [](const Matrix& matrix, In W, Out out) {
-    matrix.run([&](Job& job, const auto& x) { forward(job, x, W.shape(0), W.data(), out.data()); });
+    matrix.run([&](Job& job, const auto& x) {
+      forward(job, x, W.shape(0), W.data(), nullptr, out.data());
+    });
+  });
+  module.def("forward_where", [](const Matrix& matrix, In D, In W, Out out) {
+    matrix.run([&](Job& job, const auto& x) {
+      forward(job, x, W.shape(0), W.data(), D.data(), out.data());
+    });
   });
   module.def("backward", [](const Matrix& matrix, In U, Out out) {
     matrix.run([&](Job& job, const auto& x) {

@@ -28,7 +28,23 @@ struct Violations {
   double largest() const { return std::max(highest, -lowest); }
 };
 
-// Sweeps in random order until one whole sweep has rule.error(violations) <= tol.
+// Predicts from the rate of convergence whether sweeps will finish within their limit.
+class Pace {
+ public:
+  // `total` is the sum of the violations, which must still fall by the factor `distance`.
+  bool too_slow(double passes, double total, double distance, double max_passes) {
+    if (passes < passes_ + 4) return false;
+    const double rate = std::log(total_ / total) / (passes - passes_);
+    passes_ = passes, total_ = total;
+    return std::log(distance) > rate * (max_passes - passes);
+  }
+
+ private:
+  double passes_ = 0, total_ = kInfinity;
+};
+
+// Sweeps in random order until one whole sweep has rule.error(violations) <= tol. Where the rule
+// converges at a steady rate, they stop as soon as that rate is seen to be too low.
 // rule.visit(item, slack, violations) updates a coordinate, or returns false to shrink it away
 // because its gradient holds it at a bound by more than `slack`.
 template <typename Item, typename Rule>
@@ -39,6 +55,7 @@ Outcome sweep(Job& job, std::vector<Item>& items, Rule& rule, double tol, double
   Index active = count;
   double visits = 0, slack = kInfinity, recheck_at = 0;
   std::uint32_t ticks = 0;
+  Pace pace;
   if (count == 0) return {0, true};
   while (visits + active <= max_passes * count) {
     const bool whole = active == count;
@@ -55,6 +72,7 @@ Outcome sweep(Job& job, std::vector<Item>& items, Rule& rule, double tol, double
     }
     const double error = rule.error(seen);
     if (whole && error <= tol) return {visits / count, true};
+    if (rule.steady() && pace.too_slow(visits / count, seen.total, error / tol, max_passes)) break;
     // Looking at every coordinate again after each tenfold gain avoids polishing the answer to
     // a problem from which the wrong ones were dropped.
     if (whole) recheck_at = std::max(tol, 0.1 * error);
@@ -85,6 +103,7 @@ struct PiecewiseRule {
   void prefetch(const Item& near, const Item& far) const {
     x.prefetch(near.row), x.prefetch_offset(far.row);
   }
+  bool steady() const { return squared; }
   double error(const Violations& seen) const {
     return regression ? seen.total : seen.highest - seen.lowest;
   }
@@ -126,6 +145,7 @@ struct LogisticRule {
   void prefetch(const Item& near, const Item& far) const {
     x.prefetch(near.row), x.prefetch_offset(far.row);
   }
+  bool steady() const { return true; }
   double error(const Violations& seen) const { return seen.largest(); }
 
   // Finds the root of logit + margin + reach * (sigmoid(logit) - start) by bracketed Newton steps.
@@ -181,8 +201,9 @@ class CrammerSingerRule {
 
   void prefetch(const Item& near, const Item& far) const {
     x_.prefetch(near.row), x_.prefetch_offset(far.row);
-    __builtin_prefetch(shares_ + near.row * classes_);
+    prefetch_line(shares_ + near.row * classes_);
   }
+  bool steady() const { return false; }
   double error(const Violations& seen) const { return seen.highest; }
 
   bool visit(const Item& it, double slack, Violations& seen) {

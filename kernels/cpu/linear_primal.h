@@ -50,6 +50,7 @@ struct LassoRule {
   double* v;
 
   void prefetch(Index, Index) const {}
+  bool steady() const { return false; }
   double error(const Violations& seen) const { return seen.total; }
 
   bool visit(Index j, double slack, Violations& seen) {

@@ -105,15 +105,20 @@ inline Index list_rows(const double* multiplier, Index begin, Index end, Index* 
   return count;
 }
 
-// out = W X'.
+// out = W X', or zero where `wanted` is given and zero.
 template <typename X>
-void forward(Job& job, const X& x, Index problems, const double* W, double* out) {
+void forward(Job& job, const X& x, Index problems, const double* W, const double* wanted,
+             double* out) {
   const Index work = x.entries() + x.n_rows;
   each_block(job, x.n_rows, problems, chunk_count(work, 64), tile_rows(x),
              work * problems > 2 * kTaskWork, [&](Index k, Index i, Index end, Index) {
                const double* w = W + k * x.width();
                double* z = out + k * x.n_rows;
-               if constexpr (X::kDense) {
+               if (wanted) {
+                 for (const double* d = wanted + k * x.n_rows; i < end; ++i) {
+                   z[i] = d[i] != 0 ? x.dot(i, w) : 0;
+                 }
+               } else if constexpr (X::kDense) {
                  for (; i + 4 <= end; i += 4) {
                    const Index rows[] = {i, i + 1, i + 2, i + 3};
                    dot_four(x, rows, w, z + i);
@@ -141,6 +146,7 @@ void backward(Job& job, const X& x, Index problems, const double* U, const doubl
              }
              for (; r < count; ++r) {
                const Index i = rows[r];
+               if (r + 4 < count && count < end - begin) x.prefetch(rows[r + 4]);
                x.add(i, v ? u[i] * x.dot(i, v) : u[i], sum);
              }
            });

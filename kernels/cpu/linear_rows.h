@@ -10,13 +10,18 @@
 
 namespace gpusvm::linear {
 
+inline void prefetch_line(const void* address) {
+  __builtin_prefetch(address);
+  asm volatile("");  // GCC deletes calls to a function that does nothing but prefetch
+}
+
 // Asks for the first cache lines of an array; the hardware follows on from there.
 template <typename T>
 inline void prefetch_array(const T* first, Index count) {
   const char* bytes = reinterpret_cast<const char*>(first);
   const Index size = std::min<Index>(count * sizeof(T), 512);
-  for (Index offset = 0; offset < size; offset += 64) __builtin_prefetch(bytes + offset);
-  __builtin_prefetch(bytes + size);
+  for (Index offset = 0; offset < size; offset += 64) prefetch_line(bytes + offset);
+  prefetch_line(bytes + size);
 }
 
 template <typename Real>
@@ -61,7 +66,7 @@ struct SparseRows {
   Index n_rows, n_columns;
 
   Index entries() const { return offsets[n_rows]; }
-  void prefetch_offset(Index i) const { __builtin_prefetch(offsets + i); }
+  void prefetch_offset(Index i) const { prefetch_line(offsets + i); }
   void prefetch(Index i) const {
     prefetch_array(values + offsets[i], offsets[i + 1] - offsets[i]);
     prefetch_array(columns + offsets[i], offsets[i + 1] - offsets[i]);

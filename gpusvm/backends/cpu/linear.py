@@ -109,6 +109,9 @@ class CpuDesign(Design):
     def forward(self, W: np.ndarray) -> np.ndarray:
         return self._product("forward", (self.n_rows,), W)
 
+    def forward_where(self, D: np.ndarray, W: np.ndarray) -> np.ndarray:
+        return self._product("forward_where", (self.n_rows,), D, W)
+
     def backward(self, U: np.ndarray) -> np.ndarray:
         return self._product("backward", (self.width,), U)
 

@@ -96,7 +96,7 @@ class Hessian:
         shares = self._shares(curvature)
 
         def times(V: Array) -> Array:
-            Z = design.forward(V)
+            Z = design.forward_where(curvature, V)
             return design.backward(curvature * (Z - self.xp.sum(shares * Z, axis=0)))
 
         return times, design.squares(curvature * (1 - shares))

@@ -13,7 +13,7 @@ from .problem import OBJECTIVE_SHARE, Control, Problem, Solution, require_finite
 from .proximal import solve_l1
 
 # Sweeps that coordinate descent gets before it hands over.
-NARROW_PASSES, WIDE_PASSES = 10, 300
+NARROW_PASSES, WIDE_SMOOTH_PASSES, WIDE_PASSES = 10, 80, 300
 
 
 def solve_linear(
@@ -29,7 +29,11 @@ def solve_linear(
         if not (isinstance(design, CpuDesign) and passes):
             return _finish(problem, control, W, duals, budget)
 
-        solution = _sweep(problem, design, control, duals, passes)
+        # Sweeps still shorten the way when the criterion is Newton's, on the primal gradient.
+        dual = design.n_rows < design.width if control.dual is None else control.dual
+        primal = problem.loss.smooth and not dual
+        solution = _sweep(problem, design, control, duals, passes, primal)
+        solution.converged &= not primal
         unfinished = np.flatnonzero(~solution.converged)
         budget = np.where(solution.converged, 0, budget - solution.n_iter)
         # Smooth problems share their products; the others each narrow down to their own rows.
@@ -42,23 +46,25 @@ def solve_linear(
             solution.W[rows], solution.objective[rows] = end.W, end.objective
             solution.n_iter[rows] += end.n_iter
             solution.converged[rows] |= end.converged
-            if end.duals is None:
-                solution.duals = None
-            else:
+            if end.duals is not None:
                 solution.duals[rows] = end.duals
+            elif end.n_iter.max() > 1:  # too slow for a warm start to try sweeps again
+                solution.duals = None
         return solution
 
 
 def _passes(problem: Problem, control: Control, warm: bool) -> int:
     """How many sweeps of dual coordinate descent to try first."""
     design, smooth = problem.design, problem.loss.smooth
-    if problem.free_bias or (smooth and (warm or control.dual is False)):
+    if problem.free_bias or (smooth and warm):
         return 0
     order = design.width * (problem.loss.target.shape[0] if problem.loss.coupled else 1)
     narrow = design.flop_cost * order**3 < 30 * design.product_cost
-    if smooth and narrow and control.dual is None:
-        return 0
-    return min(NARROW_PASSES if narrow else WIDE_PASSES, control.max_iter // 2)
+    if narrow:
+        passes = 0 if smooth and not control.dual else NARROW_PASSES
+    else:
+        passes = WIDE_SMOOTH_PASSES if smooth else WIDE_PASSES
+    return min(passes, control.max_iter // 2)
 
 
 def _finish(
@@ -73,13 +79,21 @@ def _finish(
 
 
 def _sweep(
-    problem: Problem, design: CpuDesign, control: Control, start: Array | None, limit: int
+    problem: Problem,
+    design: CpuDesign,
+    control: Control,
+    start: Array | None,
+    limit: int,
+    rough: bool,
 ) -> Solution:
-    """Dual coordinate descent, until both LIBLINEAR's criterion and the duality gap are met."""
+    """Dual coordinate descent, until both LIBLINEAR's criterion and the duality gap are met.
+
+    If the result may be `rough`, only the gap counts.
+    """
     loss = problem.loss
     duals = np.zeros(loss.target.shape) if start is None else np.array(start, order="C")
     W = design.backward(duals)
-    tol = problem.dual_tol(control.tol)
+    tol = problem.dual_tol(max(control.tol, 0.03) if rough else control.tol)
     passes = np.zeros(problem.count)
     converged, running = np.zeros(problem.count, bool), np.ones(problem.count, bool)
     seed = control.seed
