@@ -9,6 +9,7 @@ from typing import Any
 _PUBLIC = {
     "SVC": "estimators.svc",
     "NuSVC": "estimators.svc",
+    "SVMSearchCV": "estimators.search",
     "SVR": "estimators.svr",
     "NuSVR": "estimators.svr",
     "OneClassSVM": "estimators.one_class",

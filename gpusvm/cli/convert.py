@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 
 from ..formats.models import FORMATS, read_model, write_model
-from .options import Options, Parser, UsageError, refuse_overwrite, sink, source
+from ..models.predictor import with_n_features
+from .options import Options, Parser, UsageError, refuse_overwrite, sink, source, whole
 
 SUFFIXES = {".gpusvm": "native", ".onnx": "onnx", ".c": "c"}
 
@@ -16,6 +17,8 @@ def add_options(parser: Parser) -> None:
     text = "onnx and c: float32 or float64, for rows and scores (default float64)"
     parser.option("--dtype", "dtype", str, None, text, choices=("float32", "float64"))
     parser.option("--name", "name", str, None, "c: prefix of the public names (default model)")
+    text = "the width of rows, which LIBSVM and LIBLINEAR models do not state"
+    parser.option("--features", "features", whole(1), None, text)
     parser.add_argument("model_file", help="native, LIBSVM or LIBLINEAR")
     parser.add_argument("output_file", help="'-' writes standard output")
 
@@ -26,5 +29,7 @@ def run(options: Options) -> None:
         raise UsageError(f"add --format and one of {', '.join(FORMATS)}")
     refuse_overwrite(options.output_file, options.model_file)
     predictor, _ = read_model(source(options.model_file))
+    if options.features:
+        predictor = with_n_features(predictor, options.features)
     extras = {"dtype": options.dtype, "name": options.name}
     write_model(predictor, sink(options.output_file), format_name, **extras)

@@ -85,7 +85,7 @@ class KernelJob:
         form = FORMS[options.svm_type]
         return SvmSettings(form, kernel, C, options.nu, options.epsilon, self.tol)
 
-    def lssvm(self, gamma: float, kept: np.ndarray | None = None) -> Any:
+    def lssvm(self, gamma: float, kept: np.ndarray | None = None, calibrates: bool = False) -> Any:
         """The LS-SVM problem over the rows marked in `kept`."""
         from ..training.lssvm import SOLVERS, Problem, Settings, one_vs_rest
 
@@ -95,7 +95,8 @@ class KernelJob:
         targets = data.y[:, None] if self.regression else one_vs_rest(data.y, data.n_classes)
         weight = np.ones(len(targets)) if self.weight is None else self.weight
         weight = weight if kept is None else weight * kept
-        kernel, settings = replace(self.kernel, gamma=gamma), Settings(self.tol, options.solver)
+        kernel = replace(self.kernel, gamma=gamma)
+        settings = Settings(self.tol, options.solver, leave_one_out="cheap" if calibrates else None)
         return Problem(self.rows, targets, weight, kernel, settings, options.centers, options.seed)
 
     def predictor(self, model: KernelModel, **more: Any) -> Predictor:
@@ -147,5 +148,5 @@ class KernelJob:
             warn("the classes have almost no margin at this nu; raise -n, or use -s 0")
 
     def check_lssvm(self, fit: Any) -> None:
-        if fit.residual > self.tol:
+        if fit.residual > 2 * self.tol:
             warn(f"stopped at a residual of {fit.residual:.3g}, above -e {self.tol:g}; lower -c")

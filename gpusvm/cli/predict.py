@@ -122,7 +122,8 @@ class Columns:
         self.probability = bool(options.probability) and self.classifies
         self.decision_values = options.decision_values and self.classifies
         if self.classifies:
-            self.order = order = predictor.listed_order
+            order = np.array([1, 0]) if predictor.rule == "one-class" else predictor.listed_order
+            self.order = order
             if predictor.rule == "one-vs-one":
                 self.outputs, self.signs = reordered_pairs(order)
             elif len(order) == 2:
@@ -153,7 +154,7 @@ class Columns:
         if self.probability:
             order = backend.asarray(self.order)
             parts.append(xp.take(predictor.probabilities(values, backend), order, axis=1))
-            if predictor.platt is not None:
+            if predictor.platt is not None or predictor.sigmoids is not None:
                 winners = xp.take(order, xp.argmax(parts[0], axis=1))
         if self.decision_values:
             picked = xp.take(values, backend.asarray(self.outputs), axis=1)

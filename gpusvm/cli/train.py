@@ -45,9 +45,10 @@ def run(options: Options) -> None:
     name = kernel_job.KERNELS[options.kernel_type]
     if path and options.format == "libsvm" and name not in KERNELS.values():
         raise UsageError(f"LIBSVM's format cannot hold the {name} kernel; add --format native")
-    if options.probability and kernel_job.TYPES[options.svm_type] == "LSSVMClassifier":
-        raise UsageError("-b 1 is not available with -s 5; use -s 0 for probabilities")
     job = KernelJob(options)
+    calibrates_rest = options.probability and job.is_lssvm and job.data.n_classes > 2
+    if path and options.format == "libsvm" and calibrates_rest:
+        raise UsageError("LIBSVM's format cannot hold these probabilities; add --format native")
     with using(job.backend):
         if options.folds:
             (tally,) = job.tallies(job.folds(options.folds), [options.cost], job.kernel.gamma)
@@ -57,10 +58,12 @@ def run(options: Options) -> None:
     model: Any = model_on_host(predictor.model)
     if job.data.serials is not None:
         model = replace(model, indices=job.data.serials[model.indices])
-    parameters = {key: getattr(options, name) for key, name in PARAMETERS[job.estimator].items()}
+    parameters = {
+        key: getattr(options, name) for key, name in PARAMETERS[predictor.estimator].items()
+    }
     parameters |= {key: getattr(job.kernel, key) for key in KERNEL_PARAMETERS.get(name, ())}
     parameters |= {"kernel": name, "tol": job.tol}
-    if predictor.platt is not None:
+    if options.probability and job.data.n_classes:
         parameters["probability"] = True
     write_model(replace(predictor, model=model, parameters=parameters), path, options.format)
 
@@ -73,14 +76,16 @@ def _fit(job: KernelJob) -> Predictor:
         segments, rows = np.zeros(2, np.int64), np.empty(0, np.int64)
         model = KernelModel(job.kernel, vectors, np.empty((0, 0)), np.empty(0), segments, rows)
         return replace(job.predictor(model), estimator="SVC")
+    calibrates = bool(options.probability and data.n_classes)
     if job.is_lssvm:
-        solved = job.lssvm(job.kernel.gamma).fit(options.cost)
+        problem = job.lssvm(job.kernel.gamma, calibrates=calibrates)
+        solved = problem.fit(options.cost)
         job.check_lssvm(solved)
         say(f"optimization finished, #iter = {solved.n_iter}")
         say(f"solver = {solved.solver}, residual = {solved.residual:g}")
         say(f"Total nSV = {solved.model.coef.shape[0]}")
-        return job.predictor(solved.model)
-    calibrates = options.probability and data.n_classes
+        sigmoids = problem.calibrate(options.cost, solved) if calibrates else None
+        return job.predictor(solved.model, sigmoids=sigmoids)
     fit = train_svm(
         job.rows.whole(),
         job.y,

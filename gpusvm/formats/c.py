@@ -106,6 +106,8 @@ def write(predictor: Predictor, stream: Any, dtype: Any = np.float64, name: str 
         "N_MARKS": N_DENSITY_MARKS,
         "PAIR_SCORES": not predictor.scores_by_votes,
         "BREAK_TIES": predictor.breaks_ties,
+        "COUPLES": n_classes > 2 or predictor.couples_two,
+        "SIGMOIDS": predictor.sigmoids is not None,
         "PROBABILITIES": predictor.has_probabilities,
     }
     public = [
@@ -123,8 +125,9 @@ def write(predictor: Predictor, stream: Any, dtype: Any = np.float64, name: str 
     if predictor.feature_names is not None:
         declaration = f"const char *const {name}_feature_names"
         public.append(_listing(declaration, map(_string, predictor.feature_names)))
-    if predictor.platt is not None:
-        arrays["slope"], arrays["offset"] = predictor.platt
+    for terms in (predictor.platt, predictor.sigmoids):
+        if terms is not None:
+            arrays["slope"], arrays["offset"] = terms
     if predictor.density_marks is not None:
         arrays |= {"marks": predictor.density_marks, "mark_levels": density_levels()}
 

@@ -9,7 +9,7 @@ import numpy as np
 from ..backends.protocol import Kernel
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
-from ..models.predictor import RULES, Predictor
+from ..models.predictor import RULES, Predictor, with_default_ties
 from ..models.widths import AnyWidthKernelModel, AnyWidthLinearModel
 from .files import FormatError, Reader
 from .header import Header, cannot_hold, header_text, whole_labels
@@ -116,7 +116,7 @@ def _solver_name(predictor: Predictor) -> str:
 
 def _linear_form(predictor: Predictor) -> LinearModel:
     model = predictor.model
-    if predictor.platt is not None or predictor.density_marks is not None:
+    if predictor.has_probabilities and predictor.estimator != "LogisticRegression":
         raise cannot_hold("liblinear", "calibrated probabilities", "format='libsvm'")
     if predictor.rule == "one-vs-one" and model.n_outputs != 1:
         raise cannot_hold("liblinear", "a one-vs-one classifier", "format='libsvm'")
@@ -134,6 +134,8 @@ def _linear_form(predictor: Predictor) -> LinearModel:
 
 
 def write(predictor: Predictor, stream: Any) -> None:
+    if predictor.rule == "one-class":
+        predictor = with_default_ties(predictor)
     model, name = _linear_form(predictor), _solver_name(predictor)
     table, labels, rho, bias = np.asarray(model.weights, np.float64), None, None, -1.0
     if name == "ONECLASS_SVM":

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..backends.protocol import Kernel
 from ..models.kernel import KernelModel, reordered_pairs
-from ..models.predictor import N_DENSITY_MARKS, Predictor
+from ..models.predictor import N_DENSITY_MARKS, Predictor, with_default_ties
 from ..models.voting import class_pairs
 from ..models.widths import AnyWidthKernelModel
 from .files import FormatError, Reader
@@ -134,6 +134,10 @@ def _as_pairs(predictor: Predictor) -> Predictor:
         coef, intercept = -model.coef[rows], -model.intercept
         segments = np.array([0, np.sum(model.coef <= 0), n_vectors])
         order = predictor.listed_order
+        if predictor.sigmoids is not None:
+            predictor = replace(predictor, platt=predictor.sigmoids * [[-1], [1]])
+    elif predictor.sigmoids is not None:
+        raise cannot_hold("libsvm", "one-vs-rest probabilities of more than two classes")
     else:
         rows = np.tile(np.arange(n_vectors), k - 1)
         blocks = [model.coef[:, [i]] - model.coef[:, 1:] for i in range(k - 1)]
@@ -161,12 +165,14 @@ def write(predictor: Predictor, stream: Any) -> None:
     labels = None
     if predictor.classes is not None:
         labels = whole_labels(predictor, "libsvm")
-        if predictor.rule == "one-vs-rest":
+        if predictor.rule == "one-vs-rest" and len(labels) > 1:
             predictor = _as_pairs(predictor)
         labels = labels[predictor.listed_order]
         predictor = _renumbered(predictor, predictor.listed_order)
     elif predictor.model.n_outputs > 1:
         raise cannot_hold("libsvm", f"a regressor with {predictor.model.n_outputs} targets")
+    else:
+        predictor = with_default_ties(predictor)
 
     model: Any = predictor.model
     types = {estimator: name for name, estimator in ESTIMATORS.items()}

@@ -75,6 +75,8 @@ def write(predictor: Predictor, stream: Any) -> None:
         "classes": None if predictor.classes is None else encode_labels(predictor.classes),
         "order": _integers(predictor.order),
         "platt": _floats(predictor.platt),
+        "couples_two": predictor.couples_two,
+        "sigmoids": _floats(predictor.sigmoids),
         "noise_scale": predictor.noise_scale,
         "density_marks": _floats(predictor.density_marks),
         "model": _describe(predictor.model),
@@ -198,7 +200,8 @@ def _model(entries: Any, n_pairs_classes: int | None, n_features: int | None) ->
 def _predictor(document: Any) -> Predictor:
     estimator = document["estimator"]
     require(estimator in RULES, f"unknown estimator {estimator!r}; a later release may know it")
-    rule, classes, k = RULES[estimator], None, 0
+    rule, classes = RULES[estimator], None
+    k = 2 if rule == "one-class" else 0
     if rule.startswith("one-vs"):
         classes = decode_labels(document["classes"])
         k = len(classes)
@@ -213,7 +216,9 @@ def _predictor(document: Any) -> Predictor:
     order = _optional(document, "order", (k,), "int64")
     require(order is None or (k and (np.sort(order) == np.arange(k)).all()), "bad order")
     platt = _optional(document, "platt", (2, outputs))
-    require(platt is None or rule == "one-vs-one", f"{estimator} has no sigmoids")
+    require(platt is None or rule == "one-vs-one", f"{estimator} has no pairs of classes")
+    sigmoids = _optional(document, "sigmoids", (2, outputs))
+    require(sigmoids is None or estimator == "LSSVMClassifier", f"{estimator} has no sigmoids")
     marks = _optional(document, "density_marks", (N_DENSITY_MARKS,))
     ascends = marks is None or (rule == "one-class" and (marks[:-1] <= marks[1:]).all())
     require(ascends, "bad density_marks")
@@ -227,6 +232,8 @@ def _predictor(document: Any) -> Predictor:
         classes,
         order,
         platt,
+        document["couples_two"] is True,
+        sigmoids,
         None if document["noise_scale"] is None else _number(document, "noise_scale"),
         marks,
         n_features,

@@ -145,7 +145,7 @@ def _coupled(g: Graph, values: Value, predictor: Predictor) -> Value:
     limit = np.log(1 / MIN_PROBABILITY - 1)
     odds = g.Exp(g.Max(g.Min(values * slope + offset, limit), -limit))
     first = 1.0 / (1.0 + odds)
-    if k == 2:
+    if k == 2 and not predictor.couples_two:
         return g.Concat(first, odds * first, axis=1)
     r, identity = _by_class(g, first, odds * first, k), g.constant(np.eye(k))
     diagonal = (r * r).sum(1)
@@ -181,6 +181,8 @@ def _probabilities(g: Graph, values: Value, predictor: Predictor) -> Value:
         reached = (values >= predictor.density_marks).cast(np.int64).sum(1, keep=True)
         inlier = g.Gather(density_levels(), reached)
         return g.Concat(1.0 - inlier, inlier, axis=1)
+    if predictor.sigmoids is not None:
+        values = values * predictor.sigmoids[0] + predictor.sigmoids[1]
     if predictor.model.n_outputs == 1:
         values = g.Concat(g.Neg(values), values, axis=1)
     # Each sigmoid, times a factor common to the row that keeps the largest from vanishing.

@@ -153,13 +153,13 @@ static void find_probabilities(double *chance, REAL *probabilities) {
     chance[i] = fmin(fmax(1 / (1 + exp(slope[i] * chance[i] + offset[i])), 1e-7), 1 - 1e-7);
   }
   for (i = 0; i < N_CLASSES; ++i) {
-    p[i] = N_CLASSES == 2 ? against(chance, i, 1 - i) : 1.0 / N_CLASSES;
+    p[i] = COUPLES ? 1.0 / N_CLASSES : against(chance, i, 1 - i);
     for (diagonal[i] = 0, j = 0; j < N_CLASSES; ++j) {
       if (j != i) diagonal[i] += against(chance, j, i) * against(chance, j, i);
     }
   }
 #define Q(i, j) ((i) == (j) ? diagonal[i] : -against(chance, i, j) * against(chance, j, i))
-  for (long sweep = 0; N_CLASSES > 2 && (sweep < 100 || sweep < N_CLASSES); ++sweep) {
+  for (long sweep = 0; COUPLES && (sweep < 100 || sweep < N_CLASSES); ++sweep) {
     double pQp = 0, worst = 0, total = 1;
     for (i = 0; i < N_CLASSES; ++i) {
       for (Qp[i] = 0, j = 0; j < N_CLASSES; ++j) Qp[i] += Q(i, j) * p[j];
@@ -195,6 +195,9 @@ static void find_probabilities(double *values, REAL *probabilities) {
 static void find_probabilities(double *values, REAL *probabilities) {
   double logs[N_CLASSES], largest = -HUGE_VAL, total = 0;
   long i;
+#if SIGMOIDS
+  for (i = 0; i < N_VALUES; ++i) values[i] = values[i] * slope[i] + offset[i];
+#endif
   for (i = 0; i < N_CLASSES; ++i) {
     const double value = N_VALUES > 1 ? values[i % N_VALUES] : i ? values[0] : -values[0];
     logs[i] = fmin(value, 0) - log1p(exp(-fabs(value)));

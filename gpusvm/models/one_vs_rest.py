@@ -14,7 +14,7 @@ def best_class(values: Array, backend: Backend, order: np.ndarray | None = None)
     to the one that comes first in it, but a single value of zero to the one that comes last.
     """
     xp = backend.xp
-    if values.shape[1] == 1:
+    if values.shape[1] == 1 and (order is None or len(order) == 2):
         second = values[:, 0] > 0 if order is None or order[0] == 1 else values[:, 0] >= 0
         return xp.astype(second, xp.int32)
     if order is None:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
+import operator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from ..backends.protocol import Array, Backend
 from .approximate import FourierModel, TableModel
+from .arrays import cast, widest_float
 from .kernel import KernelModel
 from .linear import LinearModel
 from .one_vs_rest import best_class, logistic_probabilities
 from .probability import Platt
+from .probability import _couple as couple
 from .voting import OneVsOne
+from .widths import resized
 
 Model = KernelModel | LinearModel | FourierModel | TableModel
 
@@ -36,14 +40,31 @@ N_DENSITY_MARKS = 10
 
 
 @dataclass(frozen=True, eq=False)
+class CoupledPlatt(Platt):
+    """Coupling for one class, and for two as scikit-learn does it: iterating to within 0.005."""
+
+    def probabilities(self, values: Array, backend: Backend) -> Array:
+        xp = backend.xp
+        if self.voting.n_classes == 1:
+            return xp.ones((values.shape[0], 1), dtype=values.dtype, device=backend.device)
+        plain = super().probabilities(cast(values, widest_float(backend), backend), backend)
+        zeros = xp.zeros_like(plain[:, 0])
+        pairwise = xp.reshape(xp.stack([zeros, plain[:, 0], plain[:, 1], zeros]), (2, 2, -1))
+        coupled = couple(pairwise, backend)
+        return cast(xp.stack([coupled[0, :], coupled[1, :]], axis=1), values.dtype, backend)
+
+
+@dataclass(frozen=True, eq=False)
 class Predictor:
     """Every array is on the host."""
 
     estimator: str  # a key of RULES
     model: Model
     classes: np.ndarray | None = None  # ascending
-    order: np.ndarray | None = None  # the classes as a LIBSVM or LIBLINEAR file lists them
+    order: np.ndarray | None = None  # of the labels, for breaking ties; see `listed_order`
     platt: np.ndarray | None = None  # (2, pairs): LIBSVM's probA and probB
+    couples_two: bool = False  # see CoupledPlatt
+    sigmoids: np.ndarray | None = None  # (2, outputs): one-vs-rest log odds' slopes and offsets
     noise_scale: float | None = None  # of a regressor's Laplace-distributed error
     density_marks: np.ndarray | None = None  # one-class decision values at steps of probability
     n_features: int | None = None  # None if the source did not say, so that any width will do
@@ -87,8 +108,8 @@ class Predictor:
 
     @property
     def has_probabilities(self) -> bool:
-        calibrated = self.platt is not None or self.density_marks is not None
-        return calibrated or self.estimator == "LogisticRegression"
+        calibrations = self.platt, self.sigmoids, self.density_marks
+        return any(x is not None for x in calibrations) or self.estimator == "LogisticRegression"
 
     @property
     def scores_by_votes(self) -> bool:
@@ -107,7 +128,10 @@ class Predictor:
 
     @functools.cached_property
     def coupling(self) -> Platt | None:
-        return None if self.platt is None else Platt(self.voting, *self.platt)
+        if self.platt is None:
+            return None
+        iterates = self.voting.n_classes < (3 if self.couples_two else 2)
+        return (CoupledPlatt if iterates else Platt)(self.voting, *self.platt)
 
     def winners(self, values: Array, backend: Backend) -> Array:
         """The index in `labels` of each row's prediction."""
@@ -115,7 +139,7 @@ class Predictor:
         if len(self.labels) == 1:
             return backend.asarray(np.zeros(values.shape[0], np.int32))
         if self.breaks_ties:
-            return best_class(self.voting.scores(values, backend), backend)
+            return self.voting.best_scores(values, backend)
         if self.rule == "one-vs-one":
             return self.voting.winners(values, backend)
         return best_class(values, backend, self.order)
@@ -129,11 +153,47 @@ class Predictor:
             return self.coupling.probabilities(values, backend)
         if self.density_marks is not None:
             return density_probabilities(values, self.density_marks, backend)
+        if self.sigmoids is not None:
+            terms = backend.asarray(self.sigmoids, values.dtype)
+            values = values * terms[0, :] + terms[1, :]
         return logistic_probabilities(values, backend)
 
 
 def model_on_host(model: Model) -> Model:
     return type(model)(**model.__getstate__())
+
+
+def with_n_features(predictor: Predictor, n_features: int, may_cut: bool = False) -> Predictor:
+    """A model of any width, fixed to one."""
+    if predictor.n_features == operator.index(n_features):
+        return predictor
+    if predictor.n_features is not None:
+        raise ValueError(f"The model has {predictor.n_features} features, not {n_features}.")
+    if not (1 if may_cut else predictor.width) <= n_features < 2**31:
+        raise ValueError(
+            f"The model uses {predictor.width} features, so their number must be from that to "
+            f"2**31 - 1, not {n_features}."
+        )
+    assert isinstance(predictor.model, KernelModel | LinearModel)
+    return replace(
+        predictor, model=resized(predictor.model, n_features), n_features=int(n_features)
+    )
+
+
+def with_default_ties(predictor: Predictor) -> Predictor:
+    """The same predictions without an `order`, where that is possible."""
+    model: Any = predictor.model
+    if predictor.order is None or isinstance(model, TableModel):
+        return predictor
+    plain = replace(predictor, order=None)
+    if (plain.listed_order == predictor.order).all():
+        return plain
+    if len(predictor.order) == 2:
+        # Only a value of exactly zero is at stake, and the least step makes it positive.
+        return replace(plain, model=replace(model, intercept=np.nextafter(model.intercept, np.inf)))
+    # One-vs-rest values tie where they come from the intercepts alone, as for a row of zeros.
+    distinct = len(np.unique(model.intercept)) == len(model.intercept)
+    return plain if predictor.rule == "one-vs-rest" and distinct else predictor
 
 
 def density_levels() -> np.ndarray:

@@ -1,0 +1,149 @@
+"""The public `compress`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..backends import backend_of, to_numpy, using
+from ..models.kernel import KernelModel
+from ..models.predictor import Predictor, with_n_features
+from ..training import compression
+from .parameters import NONE, Constraints, Integer, Number, Options, check_parameters
+from .predictors import estimator_of, predictor_of
+
+DEFAULT_AGREEMENT = 0.99
+_ALLOWED: Constraints = {
+    "method": [Options("prune", "fourier", "table")],
+    "size": [Integer(1), Number(0.0, 1.0, closed="neither"), NONE],
+    "agreement": [Number(0.0, 1.0, closed="right"), NONE],
+    "validation_fraction": [Number(0.0, 1.0, closed="neither")],
+    "random_state": [Integer(0)],
+}
+
+
+def compress(
+    model: Any,
+    X: Any,
+    method: str = "prune",
+    *,
+    size: float | None = None,
+    agreement: float | None = None,
+    levels: Sequence[Any] | None = None,
+    validation_fraction: float = 0.2,
+    random_state: int = 0,
+) -> Any:
+    """Return a smaller, faster model that imitates a fitted one.
+
+    Parameters
+    ----------
+    model : fitted estimator
+        It is not changed.
+    X : array or sparse matrix of shape (n_samples, n_features)
+        Rows like those that will be predicted. They need no labels.
+    method : {"prune", "fourier", "table"}, default="prune"
+        "prune" keeps some support vectors and refits their coefficients and the intercept.
+        "fourier" replaces an RBF or laplacian kernel with random cosine features. "table" stores
+        the decision values at every combination of the features' levels.
+    size : int or float, optional
+        The number of vectors or cosines, or below 1 their share of the model's support vectors.
+        With `agreement`, it is the upper limit.
+    agreement : float, optional
+        Find the smallest model that reaches this agreement. Without `size`, the default is 0.99.
+    levels : sequence of arrays, optional
+        For "table", the values that each feature can take. The default is those that occur in X.
+    validation_fraction : float, default=0.2
+        The share of X that is held out of the fit, to measure agreement on.
+    random_state : int, default=0
+        The seed of the split and of the cosines.
+
+    Returns
+    -------
+    estimator
+        A fitted estimator of the model's class. Its ``agreement_`` is the share of held-out rows
+        that keep their label or, for a regressor, R² against the model's predictions.
+
+    Examples
+    --------
+    >>> import gpusvm
+    >>> from sklearn.datasets import make_moons
+    >>> X, y = make_moons(2000, noise=0.3, random_state=0)
+    >>> model = gpusvm.SVC().fit(X, y)
+    >>> small = gpusvm.compress(model, X, size=20)
+    >>> len(small.support_), small.agreement_ > 0.98
+    (20, True)
+    """
+    check_parameters("compress", locals(), _ALLOWED)
+    original = predictor_of(model)
+    _check_method(original, method, size is not None or agreement is not None, levels is not None)
+    rows = model._query(X)
+    if rows.shape[0] < 2:
+        raise ValueError("compress needs at least two rows: one to fit, and one to hold out.")
+    backend = rows.backend if rows.backend.has_float64 else backend_of(np.empty(0))
+    if original.n_features is None:
+        original = with_n_features(original, rows.shape[1], may_cut=True)
+    with using(backend):
+        X = to_numpy(rows.whole())
+        order = np.random.default_rng(random_state).permutation(X.shape[0])
+        n_held_out = min(max(round(validation_fraction * len(order)), 1), len(order) - 1)
+        parts = X[order[n_held_out:]], X[order[:n_held_out]]
+        task = compression.Imitation(original, *parts, backend, random_state)
+        if method == "table":
+            axes = compression.observed_levels(X) if levels is None else _axes(levels, X.shape[1])
+            small: Any = compression.tabulate(task, axes)
+            reached = task.agreement(small)
+        else:
+            small, reached = _shrink(task, method, size, agreement)
+    kept = ("target_dtype", "shape_fit", "class_weight", "target_is_2d")
+    details = {key: value for key, value in original.details.items() if key in kept}
+    compressed = replace(original, model=small, details=details | {"agreement": reached})
+    return estimator_of(compressed).set_params(device=model.device)
+
+
+def _check_method(original: Predictor, method: str, has_size: bool, has_levels: bool) -> None:
+    model = original.model
+    kernel = model.kernel.name if isinstance(model, KernelModel) else None
+    if has_levels if method != "table" else has_size:
+        raise ValueError("levels goes with method='table', and size and agreement with the others.")
+    if kernel == "precomputed":
+        raise ValueError("A model with a precomputed kernel has no vectors to compress.")
+    if method != "table" and not (isinstance(model, KernelModel) and len(model.coef)):
+        raise ValueError(
+            f"method={method!r} needs support vectors, and this {original.estimator} has none. "
+            "Only method='table' applies to it."
+        )
+    if method == "fourier" and kernel not in ("rbf", "laplacian"):
+        raise ValueError(
+            f"method='fourier' needs the rbf or laplacian kernel, not {kernel!r}. "
+            "Use method='prune'."
+        )
+
+
+def _axes(levels: Sequence[Any], n_features: int) -> list[np.ndarray]:
+    axes = [np.unique(np.asarray(to_numpy(axis), np.float64)) for axis in levels]
+    if len(axes) != n_features or not all(len(axis) and np.isfinite(axis).all() for axis in axes):
+        raise ValueError(f"levels must list some finite values for each of {n_features} features.")
+    return axes
+
+
+def _shrink(
+    task: compression.Imitation, method: str, size: float | None, wanted: float | None
+) -> tuple[Any, float]:
+    n_vectors = len(task.original.model.coef)  # type: ignore[union-attr]
+    build = (compression.pruner if method == "prune" else compression.fourier_fitter)(task)
+    limit = n_vectors if size is None else max(int(size * n_vectors if size < 1 else size), 1)
+    if size is not None and wanted is None:
+        return (model := build(limit)), task.agreement(model)
+    wanted = wanted or DEFAULT_AGREEMENT
+    model, reached = compression.smallest_agreeing(task, build, limit, wanted)
+    if reached < wanted:
+        warnings.warn(
+            f"The agreement is {reached:.4f} at a size of {limit}, short of {wanted:g}. "
+            "Allow a larger size, or pass more rows.",
+            stacklevel=3,
+        )
+    return model, reached

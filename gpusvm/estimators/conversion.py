@@ -1,0 +1,284 @@
+"""The public `from_sklearn` and `to_sklearn`.
+
+scikit-learn has no public way to read the gamma that a fit used, or to build a fitted SVM. This is
+the one module that touches its private attributes, and tests compare predictions both ways.
+"""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import sklearn.linear_model
+import sklearn.svm
+from sklearn.utils.validation import check_is_fitted
+
+from ..backends import is_sparse, to_numpy
+from ..backends.protocol import Kernel
+from ..formats.libsvm import KERNELS
+from ..models.kernel import KernelModel
+from ..models.linear import LinearModel
+from ..models.predictor import RULES, Predictor, with_default_ties
+from .predictors import DETAILS, estimator_of, predictor_of, public_class
+
+COUNTERPARTS = {name: getattr(sklearn.svm, name) for name in RULES if hasattr(sklearn.svm, name)}
+COUNTERPARTS["LogisticRegression"] = sklearn.linear_model.LogisticRegression
+TRAINING_ROWS = "_BaseLibSVM__Xfit"
+MULTINOMIAL = (
+    "With more than two classes scikit-learn's LogisticRegression is multinomial and gpusvm's is "
+    "one-vs-rest, so converting would change the probabilities."
+)
+
+
+def _shared_parameters(parameters: dict[str, Any], kind: Any) -> dict[str, Any]:
+    known = kind().get_params()
+    return {
+        key: value if callable(value) else copy.deepcopy(value)
+        for key, value in parameters.items()
+        if key in known and not (isinstance(value, str) and value == "deprecated")
+    }
+
+
+def _dense(values: Any) -> np.ndarray:
+    return np.array(values.toarray() if is_sparse(values) else values, np.float64)
+
+
+def from_sklearn(estimator: Any) -> Any:
+    """Return a gpusvm estimator that predicts as a fitted scikit-learn one does.
+
+    Parameters
+    ----------
+    estimator : fitted estimator
+        Any estimator of ``sklearn.svm``, or a ``LogisticRegression`` of two classes. It is not
+        changed, and the result shares no array with it.
+
+    Returns
+    -------
+    estimator
+        Of the gpusvm class of the same name.
+
+    Examples
+    --------
+    >>> import gpusvm, sklearn.svm
+    >>> theirs = sklearn.svm.SVC().fit([[0.0], [1.0]], ["no", "yes"])
+    >>> gpusvm.from_sklearn(theirs).predict([[0.9]]).tolist()
+    ['yes']
+    """
+    name = type(estimator).__name__
+    # A subclass may predict in some other way.
+    if type(estimator) is not COUNTERPARTS.get(name):
+        raise TypeError(
+            f"Cannot convert a {type(estimator).__module__}.{name}. Pass one of scikit-learn's own "
+            f"{', '.join(COUNTERPARTS)}; of a pipeline or a search, the fitted model inside it."
+        )
+    check_is_fitted(estimator)
+    state = vars(estimator)
+    parameters = _shared_parameters(estimator.get_params(), public_class(name))
+    classes = estimator.classes_.copy() if "classes_" in state else None
+    if classes is not None and not (classes[:-1] < classes[1:]).all():
+        raise ValueError("classes_ is not ascending, so this estimator was altered after its fit.")
+    platt = None
+    if "support_" in state:
+        model: Any = _kernel_model(estimator, classes)
+        if classes is not None and len(estimator._probA):
+            platt = np.stack([estimator._probA, estimator._probB])
+    else:
+        weights = np.atleast_2d(_dense(estimator.coef_)).T
+        model = LinearModel(weights, estimator.intercept_ + np.zeros(weights.shape[1]))
+    if name == "LogisticRegression":
+        if model.n_outputs > 1 and estimator.solver != "liblinear":
+            raise ValueError(MULTINOMIAL)
+        parameters["solver"] = "liblinear"
+    names = state.get("feature_names_in_")
+    predictor = Predictor(
+        name,
+        model,
+        classes,
+        platt=platt,
+        couples_two=True,
+        n_features=state.get("n_features_in_"),
+        feature_names=None if names is None else list(names),
+        parameters=parameters,
+        details={key: copy.copy(state[f"{key}_"]) for key in DETAILS if f"{key}_" in state},
+    )
+    converted = estimator_of(predictor)
+    if TRAINING_ROWS in state:
+        converted._keep_kernel(state[TRAINING_ROWS])
+    return converted
+
+
+def _kernel_model(estimator: Any, classes: np.ndarray | None) -> KernelModel:
+    name = "precomputed" if callable(estimator.kernel) else estimator.kernel
+    kernel = Kernel(name, float(estimator._gamma), int(estimator.degree), float(estimator.coef0))
+    n_vectors, segments = len(estimator.support_), None
+    if classes is not None:
+        segments = np.cumsum([0, *estimator.n_support_], dtype=np.int64)
+        if len(segments) != len(classes) + 1:
+            raise ValueError(
+                "A class of this estimator had no weight, and scikit-learn's predictions from such "
+                "a fit do not match its classes_. Refit it without that class's rows."
+            )
+    columns = 1 if classes is None else len(classes) - 1
+    coef = _dense(estimator._dual_coef_).reshape(columns, n_vectors).T.copy()
+    vectors = None
+    if name != "precomputed" and not n_vectors:
+        vectors = np.empty((0, estimator.n_features_in_))
+    elif name != "precomputed":
+        vectors = estimator.support_vectors_.copy()
+        if is_sparse(vectors):
+            vectors.check_format()
+            vectors.sum_duplicates()
+        if vectors.shape != (n_vectors, estimator.n_features_in_):
+            raise ValueError(
+                "support_vectors_ does not fit the rest, so the estimator was altered."
+            )
+    rows = estimator.support_.astype(np.int64)
+    return KernelModel(kernel, vectors, coef, _dense(estimator._intercept_), segments, rows)
+
+
+def to_sklearn(model: Any, *, allow_other_ties: bool = False) -> Any:
+    """Return a scikit-learn estimator that predicts as a fitted gpusvm one does.
+
+    Parameters
+    ----------
+    model : fitted estimator
+        One with a counterpart in ``sklearn.svm``, or a `LogisticRegression` of two classes. It is
+        not changed, and the result shares no array with it.
+    allow_other_ties : bool, default=False
+        A model from a LIBSVM or LIBLINEAR file gives a tie to the class that the file lists first,
+        and scikit-learn to the lowest. Where those differ, the model is refused unless this is set.
+
+    Returns
+    -------
+    estimator
+        Of the scikit-learn class of the same name. Its LIBSVM iterates for the probabilities of
+        even two classes, which moves them by up to 0.005.
+
+    Examples
+    --------
+    >>> import gpusvm
+    >>> ours = gpusvm.SVC().fit([[0.0], [1.0]], ["no", "yes"])
+    >>> gpusvm.to_sklearn(ours).predict([[0.9]]).tolist()
+    ['yes']
+    """
+    predictor = with_default_ties(predictor_of(model, allow_callable=True))
+    _check_convertible(predictor, allow_other_ties)
+    kind = COUNTERPARTS[predictor.estimator]
+    parameters = _shared_parameters(predictor.parameters, kind)
+    state = {f"{k}_": copy.copy(v) for k, v in predictor.details.items() if k in DETAILS[:4]}
+    function = getattr(model, "_function", None)
+    if function is None:
+        state["n_features_in_"] = predictor.width
+    if predictor.classes is not None:
+        state["classes_"] = predictor.classes.copy()
+    if predictor.feature_names is not None:
+        state["feature_names_in_"] = np.array(predictor.feature_names, dtype=object)
+    plain = predictor.model
+    if isinstance(plain, LinearModel):
+        state["coef_"] = _dense(plain.weights.T if "classes_" in state else plain.weights[:, 0])
+        has_intercept = parameters["fit_intercept"] or plain.intercept.any()
+        state["intercept_"] = _dense(plain.intercept) if has_intercept else 0.0
+        if predictor.estimator == "LogisticRegression":
+            _spell_penalty(parameters)
+    else:
+        assert isinstance(plain, KernelModel)
+        if function is not None:
+            rows = model._training_rows
+            state[TRAINING_ROWS] = copy.deepcopy(
+                to_numpy(rows) if hasattr(rows, "device") else rows
+            )
+            predictor = replace(predictor, n_features=predictor.details["shape_fit"][0])
+        state = _libsvm_state(predictor, plain) | state
+        kernel = plain.kernel
+        parameters |= {"kernel": function or kernel.name, "degree": kernel.degree}
+        parameters["coef0"] = kernel.coef0
+        if parameters["gamma"] == "median":
+            parameters["gamma"] = kernel.gamma
+        if not parameters.get("probability", True):
+            del parameters["probability"]
+    converted = kind(**parameters)
+    vars(converted).update(state)
+    return converted
+
+
+def _spell_penalty(parameters: dict[str, Any]) -> None:
+    """Logistic regression's options in the words of the installed scikit-learn."""
+    l1 = parameters.pop("penalty") == "l1" or bool(parameters["l1_ratio"])
+    del parameters["l1_ratio"]
+    if COUNTERPARTS["LogisticRegression"]().penalty == "deprecated":
+        parameters["l1_ratio"] = float(l1)
+    else:
+        parameters["penalty"] = "l1" if l1 else "l2"
+    parameters["dual"] = parameters["dual"] != "auto" and parameters["dual"]
+
+
+def _check_convertible(predictor: Predictor, allow_other_ties: bool) -> None:
+    model, name = predictor.model, predictor.estimator
+    if name not in COUNTERPARTS:
+        raise ValueError(f"scikit-learn has no {name}. Use save(..., format='libsvm' or 'onnx').")
+    if not isinstance(model, KernelModel | LinearModel):
+        raise ValueError(
+            "scikit-learn cannot hold Fourier features or a table. Use method='prune'."
+        )
+    if isinstance(model, KernelModel) and model.kernel.name not in KERNELS.values():
+        raise ValueError(f"scikit-learn's {name} has no {model.kernel.name} kernel.")
+    if predictor.classes is not None and len(predictor.classes) == 1:
+        raise ValueError("scikit-learn cannot hold a classifier with one class.")
+    if name == "LogisticRegression" and model.n_outputs > 1:
+        raise ValueError(MULTINOMIAL)
+    if predictor.order is not None and not allow_other_ties:
+        assert predictor.classes is not None
+        raise ValueError(
+            f"The model breaks ties in the order {predictor.classes[predictor.order].tolist()} and "
+            "scikit-learn in ascending order, so some predictions would change. To accept that, "
+            "pass allow_other_ties=True."
+        )
+
+
+def _libsvm_state(predictor: Predictor, model: KernelModel) -> dict[str, Any]:
+    """The attributes that scikit-learn's own fit leaves."""
+    n_vectors, n_columns = model.coef.shape
+    sparse = is_sparse(model.vectors) and n_vectors > 0
+    coef: Any = np.array(model.coef.T, np.float64, order="C")
+    if sparse:
+        source: Any = model.vectors
+        vectors = _csr(source.data, source.indices, source.indptr, source.shape)
+        # LIBSVM reads the entries as a dense table, so zeros are stored too.
+        starts = np.arange(n_columns + 1) * n_vectors
+        coef = _csr(coef.ravel(), np.tile(np.arange(n_vectors), n_columns), starts, coef.shape)
+    else:
+        vectors = np.empty((0, 0)) if model.vectors is None else _dense(model.vectors).copy("C")
+    counts = [n_vectors] * 2 if model.segments is None else np.diff(model.segments)
+    sign = -1.0 if model.segments is not None and len(counts) == 2 else 1.0
+    rows = np.arange(n_vectors) if model.indices is None else model.indices
+    slope, offset = np.empty((2, 0)) if predictor.platt is None else predictor.platt
+    n_rows = predictor.width if model.vectors is None else int(rows.max(initial=0)) + 1
+    state = {
+        "_sparse": sparse,
+        "_gamma": model.kernel.gamma,
+        "_dual_coef_": coef,
+        "_intercept_": _dense(model.intercept),
+        "_n_support": np.array(counts, np.int32),
+        "_probA": slope.copy(),
+        "_probB": offset.copy(),
+        "_effective_probability": predictor.platt is not None,
+        "support_": rows.astype(np.int32),
+        "support_vectors_": vectors,
+        "dual_coef_": coef * sign,
+        "intercept_": _dense(model.intercept) * sign,
+        "fit_status_": 0,
+        "shape_fit_": (n_rows, predictor.width),
+    }
+    if predictor.classes is not None:
+        state["class_weight_"] = np.ones(len(counts))
+    if predictor.rule == "one-class":
+        state["offset_"] = -state["_intercept_"]
+    return state
+
+
+def _csr(values: Any, indices: Any, indptr: Any, shape: tuple[int, int]) -> Any:
+    arrays = values.astype(np.float64), indices.astype(np.int32), indptr.astype(np.int32)
+    return scipy.sparse.csr_matrix(arrays, shape=shape)

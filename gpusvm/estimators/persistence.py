@@ -1,0 +1,84 @@
+"""The public `save` and `load`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..formats.files import File, FormatError, name_of
+from ..formats.models import read_model, write_model
+from ..models.predictor import with_n_features
+from .predictors import estimator_of, predictor_of
+
+
+def save(
+    model: Any, path: File, format: str = "native", *, dtype: Any = None, name: str | None = None
+) -> None:
+    """Write a fitted estimator to a file.
+
+    Parameters
+    ----------
+    model : fitted gpusvm estimator
+    path : path or file object
+        A path is replaced only once the whole model is written. A suffix of ``.gz`` or ``.bz2``
+        compresses it.
+    format : {"native", "libsvm", "liblinear", "onnx", "c"}, default="native"
+        "native" holds the whole estimator. "libsvm" and "liblinear" are the text files of those
+        tools. "onnx" and "c" are for prediction elsewhere, and cannot be loaded back.
+    dtype : {numpy.float64, numpy.float32}, optional
+        For "onnx" and "c", the type of rows and scores. The default is float64.
+    name : str, optional
+        For "c", the prefix of the public names. The default is "model".
+
+    Raises
+    ------
+    ValueError
+        If the format cannot hold the model. The message names what does not fit.
+
+    Examples
+    --------
+    >>> import io, gpusvm
+    >>> model = gpusvm.SVC().fit([[0.0], [1.0]], ["no", "yes"])
+    >>> file = io.BytesIO()
+    >>> gpusvm.save(model, file)
+    >>> gpusvm.load(io.BytesIO(file.getvalue())).predict([[0.9]]).tolist()
+    ['yes']
+    """
+    write_model(predictor_of(model), path, format, dtype=dtype, name=name)
+
+
+def load(path: File, *, n_features: int | None = None) -> Any:
+    """Read a native, LIBSVM or LIBLINEAR model file as a fitted estimator.
+
+    The file's content decides its format. Nothing in it is run as code.
+
+    Parameters
+    ----------
+    path : path or file object
+        A path that ends in ``.gz`` or ``.bz2`` is decompressed.
+    n_features : int, optional
+        LIBSVM and LIBLINEAR models take rows of any width, with absent features as zero. Give a
+        count to have the width checked, and for `save` to export a model of that width.
+
+    Returns
+    -------
+    estimator
+
+    Raises
+    ------
+    ValueError
+        If the file is not a model, or is damaged. The message names the file and the cause.
+
+    Examples
+    --------
+    >>> import io, gpusvm
+    >>> text = "solver_type L2R_LR\\nnr_class 2\\nlabel 1 0\\nnr_feature 1\\nbias -1\\nw\\n2.5\\n"
+    >>> gpusvm.load(io.StringIO(text)).predict([[1.0], [-1.0]]).tolist()
+    [1, 0]
+    """
+    predictor, _ = read_model(path)
+    if n_features is not None:
+        predictor = with_n_features(predictor, n_features)
+    try:
+        return estimator_of(predictor)
+    except ValueError as error:
+        raise FormatError(str(error), name_of(path)) from error
