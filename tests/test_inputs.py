@@ -413,7 +413,8 @@ import numpy as np
 X, y, pairs = pickle.load(sys.stdin.buffer)
 for model, want in pairs:
     assert isinstance(model.intercept_, np.ndarray | np.generic | float)
-    np.testing.assert_allclose(model.predict(X), want, atol=1e-4)
+    got = getattr(model, "decision_function", model.predict)(X)
+    np.testing.assert_allclose(got, want, atol=1e-3)
 try:
     model.set_params(device="cuda").fit(X, y)
 except RuntimeError as error:
@@ -430,7 +431,7 @@ def test_pickles_open_where_only_numpy_exists():
             continue
     models = [(make(name).fit(given, y), given) for name in ESTIMATORS for given in inputs]
     payload = pickle.dumps(
-        (X, y, [(model, to_host(model.predict(given))) for model, given in models])
+        (X, y, [(model, to_host(scores(model, given))) for model, given in models])
     )
     child = subprocess.run(
         [sys.executable, "-c", WITHOUT_OTHER_LIBRARIES], input=payload, capture_output=True

@@ -130,6 +130,11 @@ def test_median_is_one_over_the_median_distance(backend, put, name, form, scale,
     assert resolve_gamma("median", name, put(form(data)), backend) == pytest.approx(want, rel=1e-6)
 
 
+def test_median_of_mostly_equal_rows_is_scale(backend, put):
+    data = np.vstack([X[:3], np.tile(X[3], (40, 1))])
+    assert resolve_gamma("median", "rbf", put(data), backend) == pytest.approx(1 / 5 / data.var())
+
+
 def test_median_of_many_rows_comes_from_a_fair_sample():
     data = rows.Rows(np.sort(np.random.default_rng(1).normal(size=(50_000, 1)), axis=0))
     # The difference of two normal values has variance 2, and chi-squared's median is 0.4549.

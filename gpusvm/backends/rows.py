@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import array_api_compat as compat
 import numpy as np
 
 from . import csr
@@ -55,7 +56,7 @@ class Rows:
     X : array, sparse matrix, data frame or nested list
     device : {"auto", "cpu", "cuda", "cuda:N"}
     training : bool
-        Whether float64 is needed. The host then stands in for a device that lacks it.
+        Solvers need float64 and updates in place; the host stands in for a device without them.
     name : str
         What error messages call X.
     kernel : str, optional
@@ -91,10 +92,10 @@ class Rows:
             _check_shape(self.shape, name)
         if backend is None:
             backend = self.home if device == "auto" else select_backend(device, X)
-        if not backend.has_float64:
-            if training:
+        if backend.name == "generic":
+            if training and not (backend.has_float64 and compat.is_writeable_array(X)):
                 backend = cpu_backend()
-            else:
+            elif not backend.has_float64:
                 self.dtype = FLOAT32
         self.backend: Backend = backend
         if self.sparse:

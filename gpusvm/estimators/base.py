@@ -169,7 +169,7 @@ class Estimator(BaseEstimator):
 
     def _compare_feature_names(self, X: Any) -> None:
         names = vars(self).get("feature_names_in_")
-        given = getattr(X, "columns", None)
+        given: Any = getattr(X, "columns", None)
         given = given.tolist() if hasattr(given, "tolist") else given
         # scikit-learn words every mismatch, but takes longer to find none than a prediction does.
         if names is None or given != names.tolist():
