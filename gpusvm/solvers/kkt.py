@@ -36,7 +36,9 @@ class Violation:
                 (xp.where(other, math.inf, rising), xp.where(other, -math.inf, falling))
                 for other in (second, ~second)
             ]
-        ends = [xp.min(up, axis=1) for up, _ in groups] + [xp.max(down, axis=1) for _, down in groups]
+        ends = [xp.min(up, axis=1) for up, _ in groups] + [
+            xp.max(down, axis=1) for _, down in groups
+        ]
         found = fetch(ends, backend)
         least, most = found[: len(groups)], found[len(groups) :]
         return cls(least, most, (most - least).max(axis=0), rising, falling, second)

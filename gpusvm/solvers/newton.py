@@ -58,18 +58,25 @@ def improve(
     """
     size, width = int(duals.sizes[index]), duals.coef.shape[1]
     arrays = duals.rows, duals.lower, duals.upper, duals.coef, duals.gradient
-    rows, lower, upper, coef, gradient = (np.array(backend.to_host(a[index, :size])) for a in arrays)
+    rows, lower, upper, coef, gradient = (
+        np.array(backend.to_host(a[index, :size])) for a in arrays
+    )
     whole = _Problem(rows, lower, upper, coef, gradient, (lower < 0) & duals.per_sign[index])
 
     def times(rows: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
         on_device = [backend.asarray(values[None]) for values in (rows, columns, weights)]
         sizes, gamma = np.array([[len(rows)], [len(columns)]]), duals.gamma[index : index + 1]
-        values = source.product(on_device[0], sizes[0], on_device[1], sizes[1], on_device[2], gamma, True)
+        values = source.product(
+            on_device[0], sizes[0], on_device[1], sizes[1], on_device[2], gamma, True
+        )
         return np.asarray(backend.to_host(values))[0]
 
     def factor(rows: np.ndarray, rank: int) -> np.ndarray | None:
         on_device, ones = backend.asarray(rows[:, None]), np.ones(len(rows), np.int64)
-        unit, gamma = backend.asarray(np.ones((len(rows), 1))), np.full(len(rows), duals.gamma[index])
+        unit, gamma = (
+            backend.asarray(np.ones((len(rows), 1))),
+            np.full(len(rows), duals.gamma[index]),
+        )
         diagonal = source.product(on_device, ones, on_device, ones, unit, gamma, True)
         diagonal = np.array(backend.to_host(diagonal))[:, 0]
         return _pivoted_cholesky(diagonal, lambda i: times(rows, rows[i : i + 1], np.ones(1)), rank)
@@ -180,7 +187,9 @@ def _proximal_step(
         R = np.linalg.qr(stacked, mode="r")
         direction = -scipy.linalg.cho_solve((R, False), residual, check_finite=False)
         along = A @ direction
-        length = _line_search(problem, unclipped, sigma, along, w @ direction, direction @ direction)
+        length = _line_search(
+            problem, unclipped, sigma, along, w @ direction, direction @ direction
+        )
         w, unclipped = w + length * direction, unclipped - length * sigma * along
         same = np.array_equal(free, (unclipped > lower) & (unclipped < upper))
         if not length or (same and np.abs(along).max() < tol):
@@ -189,7 +198,12 @@ def _proximal_step(
 
 
 def _line_search(
-    problem: _Problem, unclipped: np.ndarray, sigma: float, along: np.ndarray, at: float, rate: float
+    problem: _Problem,
+    unclipped: np.ndarray,
+    sigma: float,
+    along: np.ndarray,
+    at: float,
+    rate: float,
 ) -> float:
     def slope(length: float) -> float:
         coef = np.clip(unclipped - length * sigma * along, problem.lower, problem.upper)

@@ -14,6 +14,8 @@ from .shrinking import overflow_error
 
 # What the sums within a tile add to an entry's own error, in units of eps.
 _SUMMATION_ERROR = 16.0
+# Up to this many variables float32 saves nothing.
+_SMALL = 256
 
 
 class Rounding:
@@ -35,13 +37,20 @@ class Rounding:
             scales[gamma] = largest, units if units < 1e12 else 1e12, in_range
         self._largest, self._units, in_range = np.array([scales[g] for g in batch.gamma.tolist()]).T
         width, self._linear = fetch(
-            [xp.max(batch.upper - batch.lower, axis=1), xp.max(xp.abs(batch.linear), axis=1)], backend
+            [xp.max(batch.upper - batch.lower, axis=1), xp.max(xp.abs(batch.linear), axis=1)],
+            backend,
         )
         # Float32 serves while one coefficient's error is small beside the gradients to be levelled.
         # What error is left then goes when the gradients are recomputed.
-        error = precision.EPS32 * self._units * np.minimum(self._largest, 1e12) * np.minimum(width, 1e12)
+        error = (
+            precision.EPS32
+            * self._units
+            * np.minimum(self._largest, 1e12)
+            * np.minimum(width, 1e12)
+        )
         scale = np.where(self._linear > 0, self._linear, 1.0)
         self.needs_float64 = (in_range == 0) | (width < 1e-12) | (error > 0.02 * scale)
+        self.needs_float64 |= batch.sizes <= _SMALL
         self._eps = np.where(self.needs_float64, precision.EPS64, precision.EPS32)
         self._sum = self._root = self._root_now = np.zeros(len(width))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import dataclasses
 
 import numpy as np
 
@@ -10,11 +10,14 @@ from ..backends.protocol import Array, Backend, Duals, DualSource, Effort
 from .duals import SmoSettings
 from .kkt import Subset, Violation, only, used
 
-# A shrunken problem may have lost variables it needs, so it is solved only to this share of the gap.
-_SHARE_OF_GAP = float(os.environ.get("K_RATIO", 0.03))
 # Shrinking pays when at most this share of the variables is left.
-_SHARE_LEFT = float(os.environ.get("K_KEEP", 0.7))
-MARGIN = float(os.environ.get("K_MARGIN", 0.0))
+_WORTH_SHRINKING = 0.7
+# As shares of the gap: how far from violating a variable must be to be dropped, and how far the
+# rest is solved before the dropped ones are looked at again.
+_SLACK, _GOAL = 0.3, 0.003
+# The same for a start from a sample, and the gap to which the sample is solved.
+_SAMPLE_SLACK, _SAMPLE_GOAL, _SAMPLE_GAP = 0.15, 0.02, 0.05
+_SAMPLED_FROM = 6000
 
 
 def overflow_error() -> ValueError:
@@ -64,7 +67,9 @@ class Descent:
         """
         settings, spent = self.settings, np.zeros(len(tol), np.int64)
         while True:
-            effort = Effort(tol, budget - spent, self.precise, settings.shrinking, settings.cache_bytes)
+            effort = Effort(
+                tol, budget - spent, self.precise, settings.shrinking, settings.cache_bytes
+            )
             steps = self.source.advance(duals, effort)
             spent += steps
             found = Violation.of(duals, self.backend)
@@ -77,20 +82,57 @@ class Descent:
                 return spent, found
             budget = np.where(running, budget, spent)
             if settings.shrinking:
-                spent += self._run_shrunk(duals, found, tol, budget - spent, hidden)
+                active = found.unsettled(self.backend, _SLACK * np.maximum(found.gap, 0), running)
+                goal = np.maximum(tol, _GOAL * found.gap)
+                spent += self._run_part(duals, active, goal, budget - spent, hidden)
 
-    def _run_shrunk(
-        self, duals: Duals, found: Violation, tol: np.ndarray, budget: np.ndarray, hidden: int
+    def start_from_sample(self, duals: Duals, tol: np.ndarray, budget: np.ndarray) -> np.ndarray:
+        """From zero coefficients, solve a quarter of the rows, then those its model gets wrong.
+
+        Early rounds move many coefficients that later ones move back. This way the rows that are
+        easy from the start, often most of them, follow only the net result.
+        """
+        backend, xp = self.backend, self.backend.xp
+        budget = budget * (duals.sizes > _SAMPLED_FROM)
+        if not budget.any():
+            return budget
+        everything = only(budget > 0, used(duals, backend), backend)
+        # Fibonacci hashing spreads the sample over any order of the rows; neighbours stay together.
+        pairs = xp.arange(everything.shape[1], device=backend.device) // 2
+        sample = everything & (pairs * 40503 % 65536 < 65536 // 4)
+        gap = np.maximum(Violation.of(duals, backend).gap, 0)
+        spent = self._run_part(
+            duals, sample, np.maximum(tol, _SAMPLE_GAP * gap), budget, 0, cold=True
+        )
+        moved = dataclasses.replace(
+            duals,
+            lower=xp.where(sample, duals.lower, 0.0),
+            upper=xp.where(sample, duals.upper, 0.0),
+        )
+        level = Violation.of(moved, backend).multipliers(backend)
+        found = dataclasses.replace(Violation.of(duals, backend), least=level, most=level)
+        active = found.unsettled(backend, _SAMPLE_SLACK * gap, spent > 0)
+        return spent + self._run_part(
+            duals, active, np.maximum(tol, _SAMPLE_GOAL * gap), budget - spent, 0
+        )
+
+    def _run_part(
+        self,
+        duals: Duals,
+        active: Array,
+        tol: np.ndarray,
+        budget: np.ndarray,
+        hidden: int,
+        cold: bool = False,
     ) -> np.ndarray:
-        """Drop the variables that have settled at a bound, and solve for the rest part of the way.
+        """Solve for the `active` variables alone, where they are few enough for that to pay.
 
         The dropped gradients then catch up in one product with each coefficient's net change,
         which never costs more than following every round would have.
         """
         backend, xp, spent = self.backend, self.backend.xp, np.zeros(len(tol), np.int64)
-        active = found.unsettled(backend, MARGIN * np.maximum(found.gap, 0), budget > 0)
         left = backend.to_host(xp.count_nonzero(active, axis=1))
-        worthwhile = (budget > 0) & (left < _SHARE_LEFT * duals.sizes)
+        worthwhile = (budget > 0) & (left > 0) & (left < _WORTH_SHRINKING * duals.sizes)
         if not worthwhile.any():
             return spent
         subset = Subset(only(worthwhile, active, backend), backend)
@@ -98,8 +140,9 @@ class Descent:
         before = xp.asarray(part.coef, copy=True)
         if self.settings.progress is not None:
             hidden += self._nonzeros(duals) - self._nonzeros(part)
-        goal = np.maximum(tol, _SHARE_OF_GAP * found.gap)
-        spent[chosen], _ = self.run(part, goal[chosen], budget[chosen], hidden)
+        if cold:
+            spent[chosen] = self.start_from_sample(part, tol[chosen], budget[chosen])
+        spent[chosen] += self.run(part, tol[chosen], (budget - spent)[chosen], hidden)[0]
 
         duals.coef = subset.put(duals.coef, part.coef)
         duals.gradient = subset.put(duals.gradient, part.gradient)

@@ -42,7 +42,11 @@ class _Solver:
         self.n_iter, self.checks, self.idle = np.zeros((3, count), np.int64)
         self.best = np.full((2, count), np.inf)  # objective and gap
 
-        coef = xp.zeros_like(batch.linear) if batch.start is None else xp.asarray(batch.start, copy=True)
+        coef = (
+            xp.zeros_like(batch.linear)
+            if batch.start is None
+            else xp.asarray(batch.start, copy=True)
+        )
         self.duals = Duals(
             batch.rows, batch.lower, batch.upper, coef, xp.asarray(batch.linear, copy=True),
             batch.sizes, batch.gamma, batch.per_sign,
@@ -62,6 +66,12 @@ class _Solver:
             for precise, among in self.by_precision(running):
                 budget = among * np.minimum(allowance, limit - self.n_iter)
                 descent = Descent(self.source, self.backend, self.settings, precise)
+                if self.batch.start is None and self.settings.shrinking:
+                    steps = descent.start_from_sample(
+                        self.duals, self.target, budget * (self.n_iter == 0)
+                    )
+                    self.n_iter += steps
+                    budget -= steps
                 steps, found = descent.run(self.duals, self.target, budget)
                 self.n_iter += steps
             self.rounding.observe(self.duals.coef)
@@ -138,4 +148,6 @@ class _Solver:
         if not np.isfinite(intercept).all():
             raise overflow_error()
         gap = np.maximum(found.gap, 0)
-        return DualSolutions(self.duals.coef, intercept, margin, objective, gap, self.n_iter, converged)
+        return DualSolutions(
+            self.duals.coef, intercept, margin, objective, gap, self.n_iter, converged
+        )

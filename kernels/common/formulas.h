@@ -17,14 +17,16 @@ enum KernelKind { kLinear, kPoly, kRbf, kSigmoid, kLaplacian, kChi2, kPrecompute
 constexpr double kLog2e = 1.4426950408889634;
 
 // One feature's share of the distance under an exponential kernel, by direct differences.
-template <int kind, typename Math, typename T>
+// Real is the type of T's lanes.
+template <int kind, typename Math, typename T, typename Real = T>
 GPUSVM_INLINE T distance_term(T x, T y) {
   const T difference = x - y;
   if constexpr (kind == kLaplacian) {
     return Math::abs(difference);
   } else if constexpr (kind == kChi2) {
     // Features are not negative, so a zero sum has a zero difference.
-    return difference * (difference / Math::max(x + y, T(1.2e-38f)));
+    constexpr Real kLeastNormal = Real(sizeof(Real) == 4 ? 1.2e-38 : 2.3e-308);
+    return difference * (difference / Math::max(x + y, T(kLeastNormal)));
   } else {
     return difference * difference;
   }
@@ -36,7 +38,8 @@ GPUSVM_INLINE T decay(T distance, T scale) {
   return Math::exp2(distance * scale);
 }
 
-// The expanded RBF, given twice_scale = 2 gamma log2(e) and offset = -gamma log2(e) (|x|^2 + |y|^2).
+// The expanded RBF, given twice_scale = 2 gamma log2(e) and offset = -gamma log2(e) (|x|^2 +
+// |y|^2).
 template <typename Math, typename T>
 GPUSVM_INLINE T expanded_rbf(T dot, T twice_scale, T offset) {
   return Math::exp2(Math::min(dot * twice_scale + offset, T(0)));

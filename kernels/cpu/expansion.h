@@ -65,9 +65,10 @@ class Expansion {
       }
       return;
     }
-    for_query_groups(job, store_, queries, safe, [&](const auto& rows, const auto& group, auto& room) {
-      many_rows(job, rows, group, room, out);
-    });
+    for_query_groups(job, store_, queries, safe,
+                     [&](const auto& rows, const auto& group, auto& room) {
+                       many_rows(job, rows, group, room, out);
+                     });
   }
 
  private:
@@ -112,7 +113,8 @@ class Expansion {
           const int count = int(std::min<Index>(kTileRows, n_columns_ - c));
           const T* columns[kTileRows];
           for (int i = 0; i < count; ++i) columns[i] = V.values.data() + starts[c + i];
-          dense_sums<kLinear>(room.tile.values[0], piece.rows.count, columns, count, room.sums.values[0]);
+          dense_sums<kLinear>(room.tile.values[0], piece.rows.count, columns, count,
+                              room.sums.values[0]);
           add_lanes(room.sums.values[0], count * W, sums + c * W);
         }
       }
@@ -136,7 +138,7 @@ class Expansion {
       Job whole(Job::kUninterrupted);
       panels.assign(rows, {nullptr, 0, segments_.back()}, whole, 1);
     });
-    Rows<T> query{rows.kind, false, rows.direct, d};
+    Rows<T> query{rows.kind, false, true, rows.direct, d};
     queries.centred(index, rows.centre, query.storage.reserve(d));
     query.values = query.storage.data();
     *query.norms.reserve(1) = T(norm_of(query.values, d, rows.kind));
@@ -147,7 +149,8 @@ class Expansion {
     const int threads = threads_for(4.0 * segments_.back(), d);
     job.parallel_for(ceil_div(panels.size(), kStep), threads, [&](Index task, int) {
       for (Index p = task * kStep; p < std::min(panels.size(), (task + 1) * kStep); ++p) {
-        kernel_tile(formula_, panels.get(p, unused), query, {nullptr, 0, 1}, &entries[p * kWidth<T>]);
+        kernel_tile(formula_, panels.get(p, unused), query, {nullptr, 0, 1},
+                    &entries[p * kWidth<T>]);
       }
     });
 

@@ -33,11 +33,14 @@ bool is_double(const A& array) {
 struct HeldMatrix : Matrix {
   explicit HeldMatrix(Reals dense) : values_(dense) {
     require(dense.ndim() == 2, "expected a two-dimensional array");
-    *static_cast<Matrix*>(this) = {dense.data(), ::is_double(dense), nullptr, nullptr, Index(dense.shape(0)), Index(dense.shape(1))};
+    *static_cast<Matrix*>(this) = {dense.data(), ::is_double(dense),    nullptr,
+                                   nullptr,      Index(dense.shape(0)), Index(dense.shape(1))};
   }
-  HeldMatrix(Reals data, Array<const std::int32_t, 1> indices, Array<const Index, 1> starts, Index n_features)
+  HeldMatrix(Reals data, Array<const std::int32_t, 1> indices, Array<const Index, 1> starts,
+             Index n_features)
       : values_(data), indices_(indices), starts_(starts) {
-    *static_cast<Matrix*>(this) = {data.data(), ::is_double(data), indices.data(), starts.data(), Index(starts.size()) - 1, n_features};
+    *static_cast<Matrix*>(this) = {data.data(),   ::is_double(data),        indices.data(),
+                                   starts.data(), Index(starts.size()) - 1, n_features};
   }
 
  private:
@@ -83,14 +86,18 @@ NB_MODULE(MODULE_NAME, module) {
       .def_ro("row_cost", &RowStore::row_cost);
 
   nb::class_<Expansion>(module, "Expansion")
-      .def("__init__",
-           [](Expansion* self, const Formula& formula, RowStore& store, Array<const double, 2> V, std::vector<Index> segments) {
-             require(segments.size() > 1 && segments[0] == 0 && std::is_sorted(segments.begin(), segments.end()) &&
-                         segments.back() == store.matrix.n_rows && segments.back() == Index(V.shape(0)),
-                     "segments and weights must cover the rows");
-             new (self) Expansion(formula, store, V.data(), V.shape(1), segments);
-           },
-           nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
+      .def(
+          "__init__",
+          [](Expansion* self, const Formula& formula, RowStore& store, Array<const double, 2> V,
+             std::vector<Index> segments) {
+            require(segments.size() > 1 && segments[0] == 0 &&
+                        std::is_sorted(segments.begin(), segments.end()) &&
+                        segments.back() == store.matrix.n_rows &&
+                        segments.back() == Index(V.shape(0)),
+                    "segments and weights must cover the rows");
+            new (self) Expansion(formula, store, V.data(), V.shape(1), segments);
+          },
+          nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
       .def("evaluate", [](Expansion& self, const HeldMatrix& queries, Limits safe, Output out) {
         require_same_features(self.store(), queries);
         fill(out, queries.n_rows, self.n_outputs(), [&](Job& job, auto* values) {
@@ -98,20 +105,24 @@ NB_MODULE(MODULE_NAME, module) {
         });
       });
 
-  module.def("kernel_block", [](const Formula& formula, RowStore& store, const HeldMatrix& columns, Limits safe, Output out) {
+  module.def("kernel_block", [](const Formula& formula, RowStore& store, const HeldMatrix& columns,
+                                Limits safe, Output out) {
     require_same_features(store, columns);
     fill(out, store.matrix.n_rows, columns.n_rows, [&](Job& job, auto* values) {
       kernel_block(job, formula, store, columns, {safe.first, safe.second}, values);
     });
   });
 
-  module.def("product", [](const Formula& formula, RowStore& store, int accuracy, Array<const std::int32_t, 2> rows,
-                           Array<const Index, 1> n_rows, Array<const std::int32_t, 2> columns, Array<const Index, 1> n_columns,
-                           Array<const double, 2> weights, Array<const double, 1> gamma, Array<double, 2> out) {
+  module.def("product", [](const Formula& formula, RowStore& store, int accuracy,
+                           Array<const std::int32_t, 2> rows, Array<const Index, 1> n_rows,
+                           Array<const std::int32_t, 2> columns, Array<const Index, 1> n_columns,
+                           Array<const double, 2> weights, Array<const double, 1> gamma,
+                           Array<double, 2> out) {
     std::vector<RaggedProduct> products;
     for (std::size_t p = 0; p < rows.shape(0); ++p) {
       products.push_back({list_of(rows, p, n_rows(p)), list_of(columns, p, n_columns(p)),
-                          weights.data() + p * weights.shape(1), gamma(p), out.data() + p * out.shape(1)});
+                          weights.data() + p * weights.shape(1), gamma(p),
+                          out.data() + p * out.shape(1)});
     }
     run_released([&](Job& job) {
       store.with_rows(Accuracy(accuracy), [&](const auto& stored) {
@@ -120,20 +131,24 @@ NB_MODULE(MODULE_NAME, module) {
     });
   });
 
-  module.def("advance", [](const Formula& formula, RowStore& store, int accuracy, Array<const std::int32_t, 2> rows,
-                           Array<const double, 2> lower, Array<const double, 2> upper, Array<double, 2> coef,
-                           Array<double, 2> gradient, Array<const Index, 1> sizes, Array<const double, 1> gamma,
-                           Array<const bool, 1> per_sign, Array<const double, 1> tol, Array<const Index, 1> max_steps,
-                           bool shrinking, Index cache_bytes, Array<Index, 1> steps) {
-    std::vector<Problem> problems;
-    for (std::size_t p = 0, at = 0; p < rows.shape(0); ++p, at += rows.shape(1)) {
-      problems.push_back({list_of(rows, p, sizes(p)), lower.data() + at, upper.data() + at, coef.data() + at,
-                          gradient.data() + at, gamma(p), per_sign(p), tol(p), max_steps(p)});
-    }
-    run_released([&](Job& job) {
-      store.with_rows(Accuracy(accuracy), [&](const auto& stored) {
-        advance_all(job, formula, stored, store.row_cost, problems, shrinking, cache_bytes, steps.data());
+  module.def(
+      "advance",
+      [](const Formula& formula, RowStore& store, int accuracy, Array<const std::int32_t, 2> rows,
+         Array<const double, 2> lower, Array<const double, 2> upper, Array<double, 2> coef,
+         Array<double, 2> gradient, Array<const Index, 1> sizes, Array<const double, 1> gamma,
+         Array<const bool, 1> per_sign, Array<const double, 1> tol, Array<const Index, 1> max_steps,
+         bool shrinking, Index cache_bytes, Array<Index, 1> steps) {
+        std::vector<Problem> problems;
+        for (std::size_t p = 0, at = 0; p < rows.shape(0); ++p, at += rows.shape(1)) {
+          problems.push_back({list_of(rows, p, sizes(p)), lower.data() + at, upper.data() + at,
+                              coef.data() + at, gradient.data() + at, gamma(p), per_sign(p), tol(p),
+                              max_steps(p)});
+        }
+        run_released([&](Job& job) {
+          store.with_rows(Accuracy(accuracy), [&](const auto& stored) {
+            advance_all(job, formula, stored, store.row_cost, problems, shrinking, cache_bytes,
+                        steps.data());
+          });
+        });
       });
-    });
-  });
 }

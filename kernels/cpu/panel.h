@@ -7,10 +7,10 @@ namespace gpusvm {
 
 constexpr int kVectors = 3;
 template <typename T>
-constexpr int kWidth = kVectors* kLanes<T>;
+constexpr int kWidth = kVectors * kLanes<T>;
 
-// Lanes beyond `ids.count` hold zeros. Against sparse rows only the features in use are stored:
-// `slots` gives a feature's line in `values`, and line 0, all zeros, stands for the rest.
+// Lanes beyond `ids.count` hold zeros. Unless the rows are narrow, only the features in use are
+// stored: `slots` gives a feature's line in `values`, and line 0, all zeros, stands for the rest.
 template <typename T>
 struct Panel {
   const T* values;  // [line][kWidth]
@@ -20,12 +20,36 @@ struct Panel {
   RowList ids;
 };
 
+// Calls add(feature, value) along a row of `matrix`, and returns its norm.
+template <typename T, typename Add>
+GPUSVM_INLINE T sparse_row(const Rows<T>& rows, const Matrix& matrix, Index row, Add&& add) {
+  if (&matrix == rows.matrix) {
+    for (Index k = rows.starts[row]; k < rows.starts[row + 1]; ++k)
+      add(rows.indices[k], rows.values[k]);
+    return rows.norms[row];
+  }
+  double norm = 0;
+  matrix.nonzeros(row, [&](Index f, double exact) {
+    const T value = T(exact);
+    add(f, value), norm += norm_of(&value, 1, rows.kind);
+  });
+  return T(norm);
+}
+
 // Packs rows of `matrix` in the form that `rows` has, into `n_features + 1` lines: norms last.
 template <typename T>
 void pack_dense(const Rows<T>& rows, const Matrix& matrix, RowList ids, T* out, T* scratch) {
   constexpr int W = kWidth<T>, L = kLanes<T>;
   const Index d = rows.n_features;
   const bool own = &matrix == rows.matrix;
+  if (rows.sparse) {
+    std::fill_n(out, (d + 1) * W, T(0));
+    for (int lane = 0; lane < ids.count; ++lane) {
+      out[d * W + lane] =
+          sparse_row(rows, matrix, ids[lane], [&](Index f, T value) { out[f * W + lane] = value; });
+    }
+    return;
+  }
   for (int first = 0; first < W; first += L) {
     const T* from[L];
     for (int lane = 0; lane < L; ++lane) {
@@ -40,7 +64,14 @@ void pack_dense(const Rows<T>& rows, const Matrix& matrix, RowList ids, T* out, 
         matrix.centred(row, rows.centre, spare), norm = T(norm_of(spare, d, rows.kind));
       }
     }
-    for (Index f = 0; f < d; ++f) {
+    Index f = 0;
+    for (; f + L <= d; f += L) {
+      Vec<T> square[L];
+      for (int lane = 0; lane < L; ++lane) square[lane] = load(from[lane] + f);
+      transpose(square);
+      for (int k = 0; k < L; ++k) square[k].store_unaligned(out + (f + k) * W + first);
+    }
+    for (; f < d; ++f) {
       for (int lane = 0; lane < L; ++lane) out[f * W + first + lane] = from[lane][f];
     }
   }
@@ -54,7 +85,7 @@ class PanelPacker {
     constexpr int W = kWidth<T>;
     const Index d = rows.n_features;
     if (rows.kind == kPrecomputed) return {nullptr, nullptr, nullptr, 0, ids};
-    if (!rows.sparse) {
+    if (rows.narrow) {
       pack_dense(rows, matrix, ids, values_.reserve((d + 1) * W), scratch(d));
       return {values_.data(), values_.data() + d * W, nullptr, d, ids};
     }
@@ -63,22 +94,11 @@ class PanelPacker {
     entries_.clear();
     std::int32_t n_lines = 1;
     for (int lane = 0; lane < W; ++lane) {
-      double norm = 0;
-      const auto add = [&](Index f, double exact) {
-        const T value = T(exact);
+      const auto add = [&](Index f, T value) {
         if (!slots_[f]) slots_[f] = n_lines++;
         entries_.push_back({Index(slots_[f]) * W + lane, std::int32_t(f), value});
-        norm += absolute_norm(rows.kind) ? std::abs(value) : double(value) * value;
       };
-      if (lane < ids.count && &matrix == rows.matrix) {
-        const Index row = ids[lane];
-        for (Index k = rows.starts[row]; k < rows.starts[row + 1]; ++k) {
-          add(rows.indices[k], rows.values[k]);
-        }
-      } else if (lane < ids.count) {
-        matrix.nonzeros(ids[lane], add);
-      }
-      norms_[lane] = T(norm);
+      norms_[lane] = lane < ids.count ? sparse_row(rows, matrix, ids[lane], add) : T(0);
     }
     if (n_lines > zeroed_lines_) {
       zeroed_lines_ = n_lines + n_lines / 2;
@@ -103,8 +123,8 @@ class PanelPacker {
   T norms_[kWidth<T>];
 };
 
-// Panels over a list of stored rows that is used many times. Dense ones are packed once; sparse
-// ones, which would fill in, each time they are asked for.
+// Panels over a list of stored rows that is used many times. Narrow ones are packed once; the
+// others, which would fill in, each time they are asked for.
 template <typename T>
 class PanelSet {
  public:
@@ -131,7 +151,7 @@ class PanelSet {
   }
 
  private:
-  bool kept() const { return !rows_->sparse && rows_->kind != kPrecomputed; }
+  bool kept() const { return rows_->narrow && rows_->kind != kPrecomputed; }
   RowList part(Index p) const { return ids_.part(p * kWidth<T>, kWidth<T>); }
   T* at(Index p) const { return values_.data() + p * (rows_->n_features + 1) * kWidth<T>; }
 

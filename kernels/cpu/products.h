@@ -44,7 +44,8 @@ struct PanelGroup {
 // The rows in one group: as many panels as stay in the second-level cache beside a tile's rows.
 template <typename T>
 Index group_rows(const Rows<T>& rows) {
-  const Index fitting = rows.sparse ? 1 : (480 << 10) / (rows.n_features * kWidth<T> * Index(sizeof(T)) + 1);
+  const Index fitting =
+      rows.sparse ? 1 : (480 << 10) / (rows.n_features * kWidth<T> * Index(sizeof(T)) + 1);
   return std::clamp<Index>(fitting, 1, kGroup) * kWidth<T>;
 }
 
@@ -69,7 +70,8 @@ void for_query_groups(Job& job, RowStore& store, const Matrix& queries, SafeNorm
   const Index n = queries.n_rows;
   const int threads = threads_for(double(n) * store.matrix.n_rows, store.row_cost);
   const Index unit = safe.single < 0 ? kWidth<double> : kWidth<float>;
-  const Index step = unit * std::clamp<Index>(n / (unit * 4 * threads), 1, store.row_cost > 64 ? 3 : 4);
+  const Index step =
+      unit * std::clamp<Index>(n / (unit * 4 * threads), 1, store.row_cost > 64 ? 3 : 4);
   std::vector<Workspaces> rooms(threads);
   job.parallel_for(ceil_div(n, step), threads, [&](Index task, int thread) {
     const RowList part = RowList{nullptr, 0, n}.part(task * step, step);
@@ -101,14 +103,16 @@ void kernel_block(Job& job, const Formula& formula, RowStore& store, const Matri
         const RowList lanes = group.panels[p].ids;
         kernel_tile(formula, group.panels[p], rows, ids, room.tile.values[0]);
         for (Index r = 0; r < ids.count; ++r) {
-          std::copy_n(room.tile.values[r], lanes.count, out + ids[r] * columns.n_rows + lanes.first);
+          std::copy_n(room.tile.values[r], lanes.count,
+                      out + ids[r] * columns.n_rows + lanes.first);
         }
       }
     }
   });
 }
 
-// Ragged products for the dual solver: out[p][i] = sum_j K(rows[p][i], columns[p][j]) weights[p][j].
+// Ragged products for the dual solver: out[p][i] = sum_j K(rows[p][i], columns[p][j])
+// weights[p][j].
 struct RaggedProduct {
   RowList rows, columns;
   const double* weights;
@@ -150,7 +154,8 @@ void ragged_products(Job& job, Formula formula, const Rows<T>& rows, Index row_c
     const RaggedProduct& product = products[p];
     Workspace<T>& room = rooms[thread];
     const Formula own{formula.kind, product.gamma, formula.coef0, formula.degree};
-    const RowList lanes = RowList{distinct[p].data(), 0, Index(distinct[p].size())}.part(first, step);
+    const RowList lanes =
+        RowList{distinct[p].data(), 0, Index(distinct[p].size())}.part(first, step);
     const PanelGroup<T> group(rows, *rows.matrix, lanes, room);
     double totals[kGroup * W] = {};
     T weights[kTileRows];
@@ -159,7 +164,8 @@ void ragged_products(Job& job, Formula formula, const Rows<T>& rows, Index row_c
       std::copy_n(product.weights + j, ids.count, weights);
       for (int g = 0; g < group.size; ++g) {
         kernel_tile(own, group.panels[g], rows, ids, room.tile.values[0]);
-        add_weighted(weights, ids.count, [&](Index r) { return room.tile.values[r]; }, totals + g * W);
+        add_weighted(
+            weights, ids.count, [&](Index r) { return room.tile.values[r]; }, totals + g * W);
       }
     }
     std::copy_n(totals, lanes.count, product.out + first);

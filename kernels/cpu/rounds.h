@@ -10,7 +10,8 @@
 
 namespace gpusvm {
 
-inline double knob(const char* name, double value) { const char* s = getenv(name); return s ? atof(s) : value; }
+// Problems up to this size are one working set.
+constexpr Index kWhole = 2048;
 
 // Works on one problem at a time, and keeps its buffers for the next.
 template <typename T>
@@ -29,21 +30,20 @@ class Rounds {
     for (double work = 0; work < kWorkPerCall && !job_.stopped();) {
       if (!whole_) {
         working_.renew(problem, found, set_size_);
-        // Dropping variables costs the caller about as much as this many kernel features each.
-        if (shrinking && work > knob("K_WORK",3e4) * n + 1e8 && working_.unsettled < knob("K_FRAC",0.5) * n) break;
+        if (shrinking && work > kShrinkCost * n + 1e8 && working_.unsettled < 0.5 * n) break;
       }
       load_subproblem(problem, found);
       // Gradients in T drift, so even a whole problem returns now and then for exact ones.
-      const double share = whole_ ? (sizeof(T) == 4 ? 1e-4 : 1e-9) : knob("K_SHARE",0.1);
+      const double share = whole_ ? (sizeof(T) == 4 ? 1e-4 : 1e-9) : 0.1;
       const double target = std::max(0.95 * problem.tol, share * found.gap());
       const Index size = subproblem_.ends[1];
       const Index allowed = std::min(problem.max_steps - steps, (whole_ ? 100 : 8) * size);
       const Index taken = subproblem_.solve(target, allowed, [&](Index i) { return set_row(i); });
       const Index computed = update_gradients(problem);
       steps += taken;
-      work += double(computed) * lanes_.size() * W * (row_cost_ + kEpilogueCost) + 20.0 * taken * size + 100.0 * n;
+      work += double(whole_ ? 0 : moved_.size()) * lanes_.size() * W * (row_cost_ + kEpilogueCost) +
+              20.0 * taken * size + 100.0 * n;
       found = violation(problem);
-      if (getenv("K_LOG")) printf("n %ld q %ld taken %ld moved %ld computed %ld unsettled %ld gap %g\n", n, size, taken, Index(moved_.size()), computed, working_.unsettled, found.gap());
       if (moved_.empty() || steps >= problem.max_steps || !(found.gap() > problem.tol)) break;
     }
     return steps;
@@ -51,7 +51,12 @@ class Rounds {
 
  private:
   static constexpr int W = kWidth<T>;
+  // Work is counted in multiply-adds, and an entry's cost in features.
   static constexpr double kWorkPerCall = 1e12;
+  static constexpr double kShrinkCost = 3e4;  // for the caller to drop variables, each
+  static constexpr Index kNarrowCost = 64;
+  // Working sets: dear entries make a large one's own kernel values a large part of a round.
+  static constexpr Index kSet = 1024, kWideSet = 384;
 
   void begin(const Problem& problem, Index cache_bytes) {
     const Index n = problem.size();
@@ -60,13 +65,14 @@ class Rounds {
     const Index m = Index(distinct_.size());
     lanes_.assign(rows_, {distinct_.data(), 0, m}, job_, int(rooms_.size()));
     // A lone kernel row is cheap only while the set's packed rows stay in cache.
-    lone_rows_ = !rows_.sparse && row_cost_ <= knob("K_LONE",64);
-    whole_ = n <= (lone_rows_ ? knob("K_WHOLE",2048) : knob("K_WHOLEW",400));
-    set_size_ = lone_rows_ ? knob("K_Q",512) : knob("K_QW",192);
+    lone_rows_ = rows_.narrow && row_cost_ <= kNarrowCost;
+    whole_ = n <= (lone_rows_ || rows_.sparse ? kWhole : kWideSet);
+    set_size_ = lone_rows_ ? kSet : kWideSet;
     working_.reset(n);
-    if (whole_) working_.members.resize(n), std::iota(working_.members.begin(), working_.members.end(), 0);
+    if (whole_)
+      working_.members.resize(n), std::iota(working_.members.begin(), working_.members.end(), 0);
     // Reading a stored row costs as much as computing one of a few dozen features.
-    cache_.reset(m, lanes_.size() * W, row_cost_ > knob("K_CACHE",64) && !whole_ ? cache_bytes : 0);
+    cache_.reset(m, lanes_.size() * W, row_cost_ > kNarrowCost && !whole_ ? cache_bytes : 0);
     changes_.resize(lanes_.size() * W);
     first_round_ = true;
   }
@@ -87,7 +93,8 @@ class Rounds {
       case kSigmoid:
         return sigmoid<VectorMath>(V(rows_.norms[row]), gamma, coef0).get(0);
       case kPrecomputed:
-        rows_.matrix->typed([&](auto* entries) { value = T(entries[row * (rows_.n_features + 1)]); });
+        rows_.matrix->typed(
+            [&](auto* entries) { value = T(entries[row * (rows_.n_features + 1)]); });
     }
     return value;
   }
@@ -149,17 +156,18 @@ class Rounds {
     }
     const RowList missing{missing_ids_.data(), 0, Index(missing_ids_.size())};
     if (!missing.count) return;
-    job_.parallel_for(set_lanes_.size(), threads_for(double(missing.count) * size), [&](Index p, int thread) {
-      Workspace<T>& room = rooms_[thread];
-      const Panel<T> panel = set_lanes_.get(p, room.packers[0]);
-      for (Index first = 0; first < missing.count; first += kTileRows) {
-        const RowList ids = missing.part(first, kTileRows);
-        kernel_tile(formula_, panel, rows_, ids, room.tile.values[0]);
-        for (Index r = 0; r < ids.count; ++r) {
-          std::copy_n(room.tile.values[r], W, missing_rows_[first + r] + p * W);
-        }
-      }
-    });
+    job_.parallel_for(set_lanes_.size(), threads_for(double(missing.count) * size),
+                      [&](Index p, int thread) {
+                        Workspace<T>& room = rooms_[thread];
+                        const Panel<T> panel = set_lanes_.get(p, room.packers[0]);
+                        for (Index first = 0; first < missing.count; first += kTileRows) {
+                          const RowList ids = missing.part(first, kTileRows);
+                          kernel_tile(formula_, panel, rows_, ids, room.tile.values[0]);
+                          for (Index r = 0; r < ids.count; ++r) {
+                            std::copy_n(room.tile.values[r], W, missing_rows_[first + r] + p * W);
+                          }
+                        }
+                      });
   }
 
   const T* set_row(Index k) {
@@ -168,7 +176,8 @@ class Rounds {
     next_set_row_ += set_lanes_.size() * W;
     Workspace<T>& room = rooms_[0];
     for (Index p = 0; p < set_lanes_.size(); ++p) {
-      kernel_tile(formula_, set_lanes_.get(p, room.packers[0]), rows_, {set_ids_.data(), k, 1}, row + p * W);
+      kernel_tile(formula_, set_lanes_.get(p, room.packers[0]), rows_, {set_ids_.data(), k, 1},
+                  row + p * W);
     }
     return row;
   }
@@ -199,9 +208,10 @@ class Rounds {
 
     const Index step = std::clamp<Index>(group_rows(rows_) / W, 1, kGroup);
     const double entries = (missing_ids_.size() + 0.1 * moved_.size()) * changes_.size();
-    job_.parallel_for(ceil_div(lanes_.size(), step), threads_for(entries), [&](Index task, int thread) {
-      update_panels(task * step, std::min(lanes_.size(), (task + 1) * step), rooms_[thread]);
-    });
+    job_.parallel_for(
+        ceil_div(lanes_.size(), step), threads_for(entries), [&](Index task, int thread) {
+          update_panels(task * step, std::min(lanes_.size(), (task + 1) * step), rooms_[thread]);
+        });
     if (problem.size() == Index(distinct_.size())) {
       for (Index i = 0; i < problem.size(); ++i) problem.gradient[i] += changes_[i];
     } else {
@@ -227,16 +237,20 @@ class Rounds {
         missing.count += !moves[r].stored, plain &= !moves[r].stored && !moves[r].to_store;
       }
       for (Index p = begin; p < end; ++p) {
-        if (missing.count) kernel_tile(formula_, panels[p - begin], rows_, missing, room.tile.values[0]);
+        if (missing.count)
+          kernel_tile(formula_, panels[p - begin], rows_, missing, room.tile.values[0]);
         const T* lines[kTileRows];
         for (Index r = 0, computed = 0; !plain && r < count; ++r) {
           lines[r] = moves[r].stored ? moves[r].stored + p * W : room.tile.values[computed++];
           if (moves[r].to_store) std::copy_n(lines[r], W, moves[r].to_store + p * W);
         }
         if (plain) {
-          add_weighted(&weights_[first], count, [&](Index r) { return room.tile.values[r]; }, &changes_[p * W]);
+          add_weighted(
+              &weights_[first], count, [&](Index r) { return room.tile.values[r]; },
+              &changes_[p * W]);
         } else {
-          add_weighted(&weights_[first], count, [&](Index r) { return lines[r]; }, &changes_[p * W]);
+          add_weighted(
+              &weights_[first], count, [&](Index r) { return lines[r]; }, &changes_[p * W]);
         }
       }
     }
@@ -244,7 +258,8 @@ class Rounds {
 
   // The two variables of one row need its kernel values only once.
   void merge_moves() {
-    std::stable_sort(moved_.begin(), moved_.end(), [](auto& a, auto& b) { return a.position < b.position; });
+    std::stable_sort(moved_.begin(), moved_.end(),
+                     [](auto& a, auto& b) { return a.position < b.position; });
     std::size_t count = 0;
     for (const Move& move : moved_) {
       if (count && moved_[count - 1].position == move.position) {
@@ -311,8 +326,11 @@ void advance_all(Job& job, const Formula& formula, const Rows<T>& rows, Index ro
                  Index* steps) {
   std::vector<Index> order(problems.size());
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](Index a, Index b) { return problems[a].size() > problems[b].size(); });
-  const auto cost = [&](Index p) { return problems[p].max_steps > 0 ? std::pow(problems[p].size(), 2.0) : 0.0; };
+  std::stable_sort(order.begin(), order.end(),
+                   [&](Index a, Index b) { return problems[a].size() > problems[b].size(); });
+  const auto cost = [&](Index p) {
+    return problems[p].max_steps > 0 ? std::pow(problems[p].size(), 2.0) : 0.0;
+  };
   double remaining = 0;
   for (const Index p : order) remaining += cost(p);
   const int threads = threads_for(remaining, row_cost);
@@ -320,7 +338,7 @@ void advance_all(Job& job, const Formula& formula, const Rows<T>& rows, Index ro
   std::size_t next = 0;
   if (threads > 1) {
     Rounds<T> rounds(job, formula, rows, row_cost, threads);
-    for (; next < order.size() && problems[order[next]].size() > 2048; ++next) {
+    for (; next < order.size() && problems[order[next]].size() > kWhole; ++next) {
       const Index p = order[next];
       if (cost(p) * threads < 0.8 * remaining) break;
       steps[p] = rounds.advance(problems[p], shrinking, cache_bytes);
@@ -330,9 +348,12 @@ void advance_all(Job& job, const Formula& formula, const Rows<T>& rows, Index ro
   const Index count = Index(order.size() - next);
   std::vector<std::unique_ptr<Rounds<T>>> workers(threads);
   job.parallel_for(count, threads, [&](Index task, int thread) {
-    if (!workers[thread]) workers[thread] = std::make_unique<Rounds<T>>(job, formula, rows, row_cost, count == 1 ? threads : 1);
+    if (!workers[thread])
+      workers[thread] =
+          std::make_unique<Rounds<T>>(job, formula, rows, row_cost, count == 1 ? threads : 1);
     const Index p = order[next + task];
-    steps[p] = workers[thread]->advance(problems[p], shrinking, cache_bytes / std::min<Index>(threads, count));
+    steps[p] = workers[thread]->advance(problems[p], shrinking,
+                                        cache_bytes / std::min<Index>(threads, count));
   });
 }
 

@@ -104,6 +104,7 @@ template <typename T>
 struct Rows {
   int kind;
   bool sparse;
+  bool narrow;  // few enough features for a panel to give each a line
   bool direct;  // distances are sums over differences, not corrections to the norms
   Index n_features;
   const double* centre;  // already subtracted from dense values
@@ -207,6 +208,7 @@ class RowStore {
   void convert(Rows<T>& rows, bool direct) const {
     const Index n = matrix.n_rows, d = matrix.n_features;
     rows.kind = kind, rows.sparse = sparse, rows.n_features = d, rows.matrix = &matrix;
+    rows.narrow = !sparse || d <= 16 * row_cost;
     rows.direct = direct || (!sparse && absolute_norm(kind));
     rows.centre = rows.direct ? origin_.data() : centre_.data();
     rows.indices = indices_.data(), rows.starts = starts_.data();

@@ -35,15 +35,16 @@ template <typename Body>
 GPUSVM_INLINE void for_directions(const Problem& problem, int group, Body&& body) {
   using V = Vec<double>;
   constexpr int L = kLanes<double>;
-  const auto visit = [&](Index i, V lower, V upper, V coef, V gradient) __attribute__((always_inline)) {
-    auto rises = coef < upper, falls = coef > lower;
-    if (problem.per_sign) {
-      const auto member = group ? lower < 0.0 : lower >= 0.0;
-      rises = rises & member, falls = falls & member;
-    }
-    body(i, xsimd::select(rises, gradient, V(kInfinity<double>)),
-         xsimd::select(falls, gradient, V(-kInfinity<double>)));
-  };
+  const auto visit = [&](Index i, V lower, V upper, V coef, V gradient)
+                         __attribute__((always_inline)) {
+                           auto rises = coef<upper, falls = coef> lower;
+                           if (problem.per_sign) {
+                             const auto member = group ? lower < 0.0 : lower >= 0.0;
+                             rises = rises & member, falls = falls & member;
+                           }
+                           body(i, xsimd::select(rises, gradient, V(kInfinity<double>)),
+                                xsimd::select(falls, gradient, V(-kInfinity<double>)));
+                         };
   const double* arrays[4] = {problem.lower, problem.upper, problem.coef, problem.gradient};
   const Index n = problem.size();
   Index i = 0;
@@ -134,7 +135,8 @@ class WorkingSet {
     for (const std::int32_t i : previous_) chosen_[i] = false;
     kept_.clear();
     for (const std::int32_t i : previous_) {
-      if (Index(kept_.size()) < size / 2 && problem.is_free(i)) kept_.push_back(i), chosen_[i] = true;
+      if (Index(kept_.size()) < size / 2 && problem.is_free(i))
+        kept_.push_back(i), chosen_[i] = true;
     }
     const std::vector<std::pair<double, std::int32_t>>* ranked[4];
     for (int l = 0; l < n_lists; ++l) ranked[l] = &lists_[l].finish();

@@ -29,18 +29,38 @@ GPUSVM_INLINE Vec<T> load(const T* from) {
   return Vec<T>::load_unaligned(from);
 }
 
+// Transposes a square of vectors by interleaving its halves, log2(lanes) times.
+template <typename T>
+GPUSVM_INLINE void transpose(Vec<T> (&square)[kLanes<T>]) {
+  constexpr int L = kLanes<T>;
+#pragma GCC unroll 4
+  for (int pass = 1; pass < L; pass *= 2) {
+    Vec<T> mixed[L];
+#pragma GCC unroll 8
+    for (int i = 0; i < L / 2; ++i) {
+      mixed[2 * i] = xsimd::zip_lo(square[i], square[i + L / 2]);
+      mixed[2 * i + 1] = xsimd::zip_hi(square[i], square[i + L / 2]);
+    }
+    std::copy_n(mixed, L, square);
+  }
+}
+
 struct VectorMath {
   // 2^f on [-1/2, 1/2], exactly 1 at 0. Minimax fits, with relative errors of 1e-7 and 3e-16.
   static GPUSVM_INLINE Vec<float> near_zero(Vec<float> f) {
     Vec<float> sum(0.00132646474f);
 #pragma GCC unroll 5
-    for (float c : {0.00967151793f, 0.0555073401f, 0.24022242f, 0.693146977f, 1.0f}) sum = xsimd::fma(sum, f, Vec<float>(c));
+    for (float c : {0.00967151793f, 0.0555073401f, 0.24022242f, 0.693146977f, 1.0f})
+      sum = xsimd::fma(sum, f, Vec<float>(c));
     return sum;
   }
   static GPUSVM_INLINE Vec<double> near_zero(Vec<double> f) {
     Vec<double> sum(7.038238920039058e-09);
 #pragma GCC unroll 10
-    for (double c : {1.0208327449078969e-07, 1.3215653240615592e-06, 1.5252659401126852e-05, 0.00015403529994966538, 0.0013333558225854384, 0.009618129107982574, 0.0555041086644814, 0.24022650695909104, 0.6931471805599492, 1.0}) sum = xsimd::fma(sum, f, Vec<double>(c));
+    for (double c : {1.0208327449078969e-07, 1.3215653240615592e-06, 1.5252659401126852e-05,
+                     0.00015403529994966538, 0.0013333558225854384, 0.009618129107982574,
+                     0.0555041086644814, 0.24022650695909104, 0.6931471805599492, 1.0})
+      sum = xsimd::fma(sum, f, Vec<double>(c));
     return sum;
   }
 
@@ -96,7 +116,8 @@ class Buffer {
   T* reserve(Index count) {
     if (count <= capacity_) return data();
     constexpr Index kHugePage = 2 << 20;
-    const Index bytes = count * Index(sizeof(T)), alignment = bytes >= 2 * kHugePage ? kHugePage : 64;
+    const Index bytes = count * Index(sizeof(T)),
+                alignment = bytes >= 2 * kHugePage ? kHugePage : 64;
     values_.reset(), capacity_ = 0;
     values_.reset(static_cast<T*>(std::aligned_alloc(alignment, round_up(bytes, alignment))));
     if (!values_) throw std::bad_alloc();

@@ -1,8 +1,7 @@
-// Parallel loops that obey OpenMP's thread limit, survive a fork and stop on Ctrl-C.
+// Parallel loops that run without the GIL and stop on Ctrl-C.
 #pragma once
 
 #include <nanobind/nanobind.h>
-#include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
@@ -11,24 +10,11 @@
 #include <exception>
 #include <thread>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
+#include "pool.h"
 
 namespace gpusvm {
 
 using Index = std::int64_t;
-
-// GNU OpenMP's pool does not survive a fork: a child that asked for a team would wait for ever.
-inline bool forked = false;
-inline const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
-
-inline int max_threads() {
-#ifdef _OPENMP
-  if (!forked && !omp_in_parallel()) return omp_get_max_threads();
-#endif
-  return 1;
-}
 
 // One native call without the GIL. Long loops ask `stopped()`; `run_released` raises the cause.
 class Job {
@@ -58,25 +44,17 @@ class Job {
       return;
     }
     std::atomic<Index> next{0};
-    std::atomic<int> joined{0}, busy{0};
-#pragma omp parallel num_threads(threads)
-    {
-      const int thread = joined++;
-      ++busy;
+    const auto work = [&](int thread) {
+      in_parallel_loop = true;
       try {
         for (Index task; (task = next++) < count && !stopped();) body(task, thread);
       } catch (...) {
         fail(std::current_exception());
       }
-      --busy;
-      // Only the caller sees signals, so it keeps looking while others finish long tasks.
-      if (std::this_thread::get_id() == caller_) {
-        const auto patience = Clock::now() + std::chrono::milliseconds(2);
-        while (busy > 0 && !stopped()) {
-          if (Clock::now() > patience) std::this_thread::sleep_for(std::chrono::microseconds(100));
-        }
-      }
-    }
+      in_parallel_loop = false;
+    };
+    // Only the caller sees signals, so it keeps looking while others finish long tasks.
+    Pool::instance().share(threads - 1, std::cref(work), [&] { stopped(); });
   }
 
   void rethrow() const {
@@ -84,7 +62,6 @@ class Job {
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::milliseconds kCheckEvery{100};
 
   void fail(std::exception_ptr error) {

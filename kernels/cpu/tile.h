@@ -29,13 +29,22 @@ GPUSVM_INLINE V add_term(V sum, V lanes, V value) {
   if constexpr (kind == kLinear) {
     return xsimd::fma(lanes, value, sum);
   } else {
-    return sum + distance_term<kind, VectorMath>(lanes, value);
+    return sum + distance_term<kind, VectorMath, V, typename V::value_type>(lanes, value);
   }
 }
 
-// out[r] = sum over k of term(lines[k], rows[r][k]), for R rows at once, in registers.
+// Long sums are taken in runs of this many terms: like terms would all round the same way.
+constexpr Index kRun = 128;
+
+template <typename T>
+GPUSVM_INLINE void store_run(Vec<T> sum, bool first, T* out) {
+  (first ? sum : sum + load(out)).store_unaligned(out);
+}
+
+// One run of out[r] = sum over k of term(lines[k], rows[r][k]), for R rows at once, in registers.
 template <int kind, int R, typename T>
-GPUSVM_INLINE void dense_block(const T* lines, Index depth, const T* const* rows, T* out) {
+GPUSVM_INLINE void dense_block(const T* lines, Index begin, Index end, const T* const* rows,
+                               T* out) {
   Vec<T> sums[R][kVectors];
   const T* from[R];
 #pragma GCC unroll 8
@@ -44,7 +53,8 @@ GPUSVM_INLINE void dense_block(const T* lines, Index depth, const T* const* rows
 #pragma GCC unroll 3
     for (int v = 0; v < kVectors; ++v) sums[r][v] = Vec<T>(0);
   }
-  for (Index k = 0; k < depth; ++k, lines += kWidth<T>) {
+  lines += begin * kWidth<T>;
+  for (Index k = begin; k < end; ++k, lines += kWidth<T>) {
     Vec<T> lanes[kVectors];
 #pragma GCC unroll 3
     for (int v = 0; v < kVectors; ++v) lanes[v] = load(lines + v * kLanes<T>);
@@ -58,17 +68,21 @@ GPUSVM_INLINE void dense_block(const T* lines, Index depth, const T* const* rows
 #pragma GCC unroll 8
   for (int r = 0; r < R; ++r) {
 #pragma GCC unroll 3
-    for (int v = 0; v < kVectors; ++v) sums[r][v].store_unaligned(out + (r * kVectors + v) * kLanes<T>);
+    for (int v = 0; v < kVectors; ++v)
+      store_run(sums[r][v], begin == 0, out + (r * kVectors + v) * kLanes<T>);
   }
 }
 
 template <int kind, typename T>
 void dense_sums(const T* lines, Index depth, const T* const* rows, int count, T* out) {
   constexpr int R = kind == kLinear ? kRegisterRows : kRegisterRows / 2, W = kWidth<T>;
-  int r = 0;
-  for (; r + R <= count; r += R) dense_block<kind, R>(lines, depth, rows + r, out + r * W);
-  for (; r + 3 <= count; r += 3) dense_block<kind, 3>(lines, depth, rows + r, out + r * W);
-  for (; r < count; ++r) dense_block<kind, 1>(lines, depth, rows + r, out + r * W);
+  for (Index k = 0; k == 0 || k < depth; k += kRun) {
+    const Index end = std::min(k + kRun, depth);
+    int r = 0;
+    for (; r + R <= count; r += R) dense_block<kind, R>(lines, k, end, rows + r, out + r * W);
+    for (; r + 3 <= count; r += 3) dense_block<kind, 3>(lines, k, end, rows + r, out + r * W);
+    for (; r < count; ++r) dense_block<kind, 1>(lines, k, end, rows + r, out + r * W);
+  }
 }
 
 // out = sum over k of values[k] * line(k), or for a distance kernel the lanes' distance from that
@@ -85,13 +99,17 @@ GPUSVM_INLINE void sparse_sum(const T* values, Index count, Line&& line, T* out)
       if constexpr (kind != kLinear) sums[v] -= xsimd::abs(lanes);
     }
   };
-#pragma GCC unroll 3
-  for (int v = 0; v < kVectors; ++v) even[v] = odd[v] = Vec<T>(0);
   Index k = 0;
-  for (; k + 2 <= count; k += 2) add(even, k), add(odd, k + 1);
-  if (k < count) add(even, k);
+  do {
+    const bool first = k == 0;
+    const Index end = std::min(k + 2 * kRun, count);
 #pragma GCC unroll 3
-  for (int v = 0; v < kVectors; ++v) (even[v] + odd[v]).store_unaligned(out + v * kLanes<T>);
+    for (int v = 0; v < kVectors; ++v) even[v] = odd[v] = Vec<T>(0);
+    for (; k + 2 <= end; k += 2) add(even, k), add(odd, k + 1);
+    if (k < end) add(even, k++);
+#pragma GCC unroll 3
+    for (int v = 0; v < kVectors; ++v) store_run(even[v] + odd[v], first, out + v * kLanes<T>);
+  } while (k < count);
 }
 
 template <int kind, typename T>
@@ -102,7 +120,9 @@ void sparse_sums(const Panel<T>& panel, const Rows<T>& rows, RowList ids, T* out
     const Index first = rows.starts[ids[r]], count = rows.starts[ids[r] + 1] - first;
     const std::int32_t* features = rows.indices + first;
     const auto line = [&](Index k) { return lines + Index(slots[features[k]]) * kWidth<T>; };
-    sparse_sum<kind>(rows.values + first, count, line, out);
+    const auto own_line = [&](Index k) { return lines + Index(features[k]) * kWidth<T>; };
+    slots ? sparse_sum<kind>(rows.values + first, count, line, out)
+          : sparse_sum<kind>(rows.values + first, count, own_line, out);
     if constexpr (kind != kLinear) {
       for (int lane = 0; lane < kWidth<T>; ++lane) {
         out[lane] = std::max(out[lane] + panel.norms[lane], T(0));
@@ -121,8 +141,9 @@ void direct_distances(const Panel<T>& panel, const Rows<T>& rows, RowList ids,
     spread.assign(panel.n_lines, 0);
     double outside = 0;
     for (Index k = rows.starts[ids[r]]; k < rows.starts[ids[r] + 1]; ++k) {
-      const std::int32_t slot = panel.slots[rows.indices[k]];
-      slot ? spread[slot] = rows.values[k] : outside += norm_of(rows.values + k, 1, kind);
+      const std::int32_t slot = rows.narrow ? rows.indices[k] : panel.slots[rows.indices[k]];
+      slot || rows.narrow ? spread[slot] = rows.values[k]
+                          : outside += norm_of(rows.values + k, 1, kind);
     }
     const T* row = spread.data();
     dense_sums<kind>(panel.values, panel.n_lines, &row, 1, out);
@@ -191,9 +212,11 @@ void kernel_tile(const Formula& formula, const Panel<T>& panel, const Rows<T>& r
     });
   } else if (kind == kPoly) {
     const int degree = formula.degree;
-    map_tile(out, ids.count, [&](V dot, Index, int) { return polynomial(dot, gamma, coef0, degree); });
+    map_tile(out, ids.count,
+             [&](V dot, Index, int) { return polynomial(dot, gamma, coef0, degree); });
   } else if (kind == kSigmoid) {
-    map_tile(out, ids.count, [&](V dot, Index, int) { return sigmoid<VectorMath>(dot, gamma, coef0); });
+    map_tile(out, ids.count,
+             [&](V dot, Index, int) { return sigmoid<VectorMath>(dot, gamma, coef0); });
   }
 }
 

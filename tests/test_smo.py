@@ -1,0 +1,241 @@
+"""The dual solver against the KKT conditions in NumPy, and against LIBSVM's objectives."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import scipy.sparse
+import sklearn.svm
+from helpers import blobs, kernel_oracle, to_host
+from numpy.testing import assert_allclose, assert_array_equal
+from threadpoolctl import threadpool_limits
+
+from gpusvm.backends import backend_of
+from gpusvm.backends.protocol import Kernel
+from gpusvm.solvers.duals import DualBatch, SmoSettings
+from gpusvm.solvers.smo import solve_duals
+
+
+@dataclasses.dataclass
+class Problem:
+    rows: np.ndarray
+    bound: np.ndarray  # the bound that is not zero
+    linear: np.ndarray
+    gamma: float
+    start: np.ndarray | float = 0.0
+    per_sign: bool = False
+
+
+def classification(y, C, gamma, rows=None):
+    rows = np.arange(len(y)) if rows is None else rows
+    sign = np.where(y[rows] == y.max(), 1.0, -1.0)
+    return Problem(rows, C * sign, -sign, gamma)
+
+
+def nu_classification(y, nu, gamma, rows):
+    sign = np.where(y[rows] == y.max(), 1.0, -1.0)
+    rank = np.where(sign > 0, np.cumsum(sign > 0), np.cumsum(sign < 0)) - 1
+    start = sign * np.clip(nu * len(rows) / 2 - rank, 0, 1)
+    return Problem(rows, sign, 0 * sign, gamma, start, per_sign=True)
+
+
+def regression(target, C, gamma, epsilon=0.1):
+    rows = np.arange(len(target)).repeat(2)
+    sign = np.tile([1.0, -1.0], len(target))
+    return Problem(rows, C * sign, epsilon * sign - target[rows], gamma)
+
+
+def solve(problems, kernel, X, put=lambda values: values, **settings):
+    sizes = np.array([len(problem.rows) for problem in problems])
+
+    def padded(name, dtype=np.float64):
+        values = np.zeros((len(problems), sizes.max()), dtype)
+        for row, problem, size in zip(values, problems, sizes, strict=True):
+            row[:size] = getattr(problem, name)
+        return values
+
+    bound = padded("bound")
+    batch = DualBatch(
+        put(padded("rows", np.int32)),
+        put(np.minimum(bound, 0)),
+        put(np.maximum(bound, 0)),
+        put(padded("linear")),
+        put(padded("start")) if padded("start").any() else None,
+        sizes,
+        np.array([float(problem.gamma) for problem in problems]),
+        np.array([problem.per_sign for problem in problems]),
+    )
+    X = put(X)
+    found = solve_duals(batch, kernel, X, backend_of(X), SmoSettings(**settings))
+    return dataclasses.replace(found, coef=to_host(found.coef))
+
+
+def true_gap(problem, kernel, X, coef):
+    """The KKT gap from scratch, after checking that `coef` is feasible."""
+    coef, bound = coef[: len(problem.rows)], problem.bound
+    lower, upper = np.minimum(bound, 0), np.maximum(bound, 0)
+    assert ((coef >= lower) & (coef <= upper)).all()
+    support = X[problem.rows[coef != 0]]
+    K = kernel_oracle(support, X, kernel.name, problem.gamma, kernel.degree, kernel.coef0)
+    gradient = (coef[coef != 0] @ K)[problem.rows] + problem.linear
+    gaps = [0.0]
+    for group in (bound > 0, bound < 0) if problem.per_sign else (bound != 0,):
+        assert abs((coef - problem.start)[group].sum()) <= 1e-11 * np.abs(coef).sum()
+        most = gradient[group & (coef > lower)].max(initial=-np.inf)
+        gaps.append(most - gradient[group & (coef < upper)].min(initial=np.inf))
+    return max(gaps)
+
+
+def assert_solved(problems, kernel, X, found, tol=1e-3):
+    assert found.converged.all()
+    for problem, coef in zip(problems, found.coef, strict=True):
+        assert true_gap(problem, kernel, X, coef) <= 2 * tol
+
+
+def test_one_batch_mixes_sizes_gammas_and_constraints(put):
+    X, y = blobs(131, separation=1.0)
+    rows = [np.arange(131), np.arange(3, 40), np.arange(20, 111), np.arange(2)]
+    problems = [
+        classification(y, 1.0, 0.5, rows[0]),
+        classification(y, 10.0, 0.05, rows[1]),
+        nu_classification(y, 0.6, 0.2, rows[2]),
+        classification(y, 3.0, 2.0, rows[3]),
+        regression(X[:45, 0] ** 2, 2.0, 0.3),
+    ]
+    found = solve(problems, Kernel("rbf"), X, put, tol=1e-6)
+    assert_solved(problems, Kernel("rbf"), X, found, tol=1e-6)
+
+    references = [
+        sklearn.svm.SVC(C=1.0, gamma=0.5, tol=1e-7).fit(X, y),
+        sklearn.svm.SVC(C=10.0, gamma=0.05, tol=1e-7).fit(X[rows[1]], y[rows[1]]),
+        sklearn.svm.NuSVC(nu=0.6, gamma=0.2, tol=1e-7).fit(X[rows[2]], y[rows[2]]),
+        sklearn.svm.SVC(C=3.0, gamma=2.0, tol=1e-7).fit(X[:2], y[:2]),
+        sklearn.svm.SVR(C=2.0, gamma=0.3, tol=1e-7).fit(X[:45], X[:45, 0] ** 2),
+    ]
+    for p, (problem, reference) in enumerate(zip(problems, references, strict=True)):
+        K = kernel_oracle(X, X[problem.rows], gamma=problem.gamma)
+        values = K @ found.coef[p, : len(problem.rows)] + found.intercept[p]
+        values /= found.margin[p] if problem.per_sign else 1
+        expected = getattr(reference, "decision_function", reference.predict)(X)
+        # LIBSVM keeps kernel values in float32, which limits agreement.
+        assert_allclose(values, expected, atol=3e-4)
+
+
+def test_objective_is_libsvms(put):
+    X, y = blobs(150, separation=1.0)
+    found = solve([classification(y, 5.0, 0.3)], Kernel("rbf"), X, put, tol=1e-6)
+    reference = sklearn.svm.SVC(C=5.0, gamma=0.3, tol=1e-6).fit(X, y)
+    coef, vectors = reference.dual_coef_[0], reference.support_vectors_
+    expected = coef @ kernel_oracle(vectors, vectors, gamma=0.3) @ coef / 2 - np.abs(coef).sum()
+    assert_allclose(found.objective, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_problems_meet_the_gap(seed):
+    rng = np.random.default_rng(seed)
+    n, d = int(rng.choice([5, 70, 500, 2300])), int(rng.choice([1, 3, 30, 90]))
+    X = rng.normal(size=(n, d)) * 10 ** rng.uniform(-1, 1)
+    name = rng.choice(["rbf", "rbf", "linear", "poly", "sigmoid", "laplacian", "chi2"])
+    X = np.abs(X) if name == "chi2" else X + rng.choice([0, 3])
+    if rng.random() < 0.4:
+        X *= rng.random(X.shape) < rng.choice([0.02, 0.2])
+    X = X.astype(rng.choice([np.float32, np.float64]))
+    signal = X[:, 0] / (X.std() + 1e-9) + rng.normal(size=n)
+    y = (signal > np.median(signal)).astype(int)
+    gamma, C = 10 ** rng.uniform(-1, 0.5) / (d * np.mean(X**2) + 1e-3), 10 ** rng.uniform(-2, 2)
+    problems = [
+        classification(y, C, gamma),
+        nu_classification(y, 0.7, gamma, np.arange(n)),
+        regression(signal[: n // 2 + 1], C, gamma),
+    ]
+    kernel, tol = Kernel(str(name), degree=2, coef0=0.5), 10 ** rng.uniform(-6, -2)
+    given = scipy.sparse.csr_array(X) if rng.random() < 0.3 else X
+    found = solve(problems, kernel, given, tol=tol, shrinking=bool(rng.random() < 0.8))
+    assert_solved(problems, kernel, X, found, tol)
+
+
+def test_shrunken_problems_meet_the_gap_on_every_variable():
+    X, y = blobs(9000, features=3, separation=2.5)
+    problems = [classification(y, 10.0, 0.5), nu_classification(y, 0.2, 0.5, np.arange(7000))]
+    seen = []
+    found = solve(problems, Kernel("rbf"), X, progress=lambda *state: seen.append(state))
+    assert_solved(problems, Kernel("rbf"), X, found)
+    assert len(seen) > 2
+    assert seen[-1][1] == np.count_nonzero(found.coef)
+
+
+def test_many_equal_rows_do_not_hide_rounding():
+    X, _ = blobs(12)
+    X, y = X.repeat(400, axis=0), np.random.default_rng(0).integers(2, size=4800)
+    problems = [classification(y, 100.0, 0.3)]
+    assert_solved(problems, Kernel("rbf"), X, solve(problems, Kernel("rbf"), X))
+
+
+def test_bits_depend_on_neither_threads_nor_cache_nor_batch():
+    X, y = blobs(2600, features=150, separation=3.0)
+    problems = [classification(y, 3.0, 0.005), classification(y, 1.0, 0.01, np.arange(900))]
+    expected = solve(problems, Kernel("rbf"), X).coef
+    with threadpool_limits(1):
+        assert_array_equal(solve(problems, Kernel("rbf"), X).coef, expected)
+    for cache_bytes in (1, 200_000):
+        assert_array_equal(
+            solve(problems, Kernel("rbf"), X, cache_bytes=cache_bytes).coef, expected
+        )
+    assert_array_equal(solve(problems[1:], Kernel("rbf"), X).coef[0], expected[1, :900])
+
+
+def test_max_iter_is_never_exceeded(put):
+    X, y = blobs(80, separation=0.3)
+    problems = [classification(y, 100.0, 1.0), classification(y, 1.0, 1.0, np.arange(2))]
+    found = solve(problems, Kernel("rbf"), X, put, max_iter=7)
+    assert found.n_iter.tolist() == [7, 1]
+    assert found.converged.tolist() == [False, True]
+
+
+HARD = {
+    "unscaled linear": (Kernel("linear"), [1, 1e2, 1e4], 1.0),
+    "unscaled poly": (Kernel("poly", degree=2, coef0=1.0), [1, 10, 100], 1.0),
+    "huge C linear": (Kernel("linear"), [1, 1, 1], 1e9),
+    "huge C rbf": (Kernel("rbf"), [0.1, 0.1, 0.1], 1e7),
+}
+
+
+def hard_problem(case, n):
+    kernel, scales, C = HARD[case]
+    rng = np.random.default_rng(n)
+    X = rng.normal(size=(n, 3))
+    y = (X[:, 0] + rng.normal(size=n) > 0).astype(int)
+    return [classification(y, C, 1.0)], kernel, X * scales
+
+
+@pytest.mark.parametrize("case", HARD)
+def test_newton_steps_solve_what_smo_cannot(case, put):
+    problems, kernel, X = hard_problem(case, 50)
+    assert_solved(problems, kernel, X, solve(problems, kernel, X, put))
+
+
+@pytest.mark.parametrize("case", HARD)
+def test_newton_steps_solve_larger_problems(case):
+    problems, kernel, X = hard_problem(case, 3000)
+    assert_solved(problems, kernel, X, solve(problems, kernel, X))
+
+
+def test_a_tolerance_below_rounding_ends_unconverged_at_the_optimum(put):
+    X, y = blobs(30)
+    problems = [classification(y, 1.0, 0.3)]
+    found = solve(problems, Kernel("rbf"), X, put, tol=1e-20)
+    assert not found.converged.any()
+    assert true_gap(problems[0], Kernel("rbf"), X, found.coef[0]) < 1e-11
+
+
+def test_an_unbounded_problem_ends_unconverged():
+    X, y = blobs(40, features=2, separation=0.1)
+    found = solve([classification(y, np.inf, 1.0)], Kernel("linear"), X)
+    assert not found.converged.any()
+    assert np.isfinite(found.coef).all()
+
+
+def test_overflow_is_named(put):
+    X, y = blobs(20)
+    with pytest.raises(ValueError, match="overflow"):
+        solve([classification(y, 1.0, 1.0)], Kernel("poly", degree=9), X * 1e30, put)
