@@ -71,7 +71,7 @@ class KernelMachine(Estimator):
         return _KernelRows(self._function, X, training_rows, self.device)
 
 
-def _count(rows: Any) -> int:
+def count_samples(rows: Any) -> int:
     if hasattr(rows, "shape") and len(rows.shape):
         return rows.shape[0]
     if hasattr(rows, "__len__") and not hasattr(rows, "shape"):
@@ -87,7 +87,7 @@ def _copy_of(rows: Any) -> Any:
 
 
 def _gram(function: Callable[..., Any], X: Any, Y: Any) -> Any:
-    expected = _count(X), _count(Y)
+    expected = count_samples(X), count_samples(Y)
     K = function(X, Y)
     if is_sparse(K):
         K = K.toarray()
@@ -107,7 +107,7 @@ class _KernelRows(Rows):
 
     def __init__(self, function: Callable[..., Any], X: Any, training_rows: Any, device: str):
         self._function, self._samples, self._training_rows = function, X, training_rows
-        n_rows, width = _count(X), _count(training_rows)
+        n_rows, width = count_samples(X), count_samples(training_rows)
         # The values of one row are enough to tell where the rest will lie.
         self._small = n_rows * width <= CHUNK_ENTRIES
         super().__init__(self._values(0, n_rows if self._small else 1), device, name=_RESULT)
@@ -115,7 +115,7 @@ class _KernelRows(Rows):
 
     def _values(self, start: int, stop: int) -> Any:
         X = self._samples
-        if stop - start < _count(X):
+        if stop - start < count_samples(X):
             X = X.tocsr() if is_sparse(X) else getattr(X, "iloc", X)
             X = X[start:stop, ...] if is_foreign(X) and not is_sparse(X) else X[start:stop]
         return _gram(self._function, X, self._training_rows)

@@ -49,7 +49,6 @@ class BaseSVC(Classifier, BaseSVM):
     break_ties: bool
     random_state: Any
     _voting: OneVsOne
-    _platt: Platt | None = None
 
     @documented
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -71,9 +70,9 @@ class BaseSVC(Classifier, BaseSVM):
 
     def _targets(self, fit: Fit, y: Any, sample_weight: Any) -> Targets:
         classes, codes = fit.labels(y)
-        return self._weigh_classes(Targets(codes, fit.weights(sample_weight), classes))
+        return Targets(codes, fit.weights(sample_weight), classes)
 
-    def _weigh_classes(self, targets: Targets) -> Targets:
+    def _reweigh(self, targets: Targets) -> Targets:
         codes, weight, classes = targets
         assert codes is not None
         factors = resolve_class_weight(self.class_weight, np.asarray(classes), codes)
@@ -93,6 +92,11 @@ class BaseSVC(Classifier, BaseSVM):
     def _keep(self, result: SvmFit) -> None:
         super()._keep(result)
         self._voting, self._platt = plain_voting(len(self._classes.values)), result.platt
+
+    @cached_property
+    def _platt(self) -> Platt | None:
+        """Set by `fit`. A search leaves `_calibrate` in its place, to be called if need be."""
+        return vars(self).pop("_calibrate", lambda: None)()
 
     def _sign(self) -> float:
         # LIBSVM's values favour the first class; between two, scikit-learn's favour the second.

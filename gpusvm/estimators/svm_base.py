@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,10 +19,11 @@ from ..models.arrays import on_host
 from ..solvers.duals import SmoSettings
 from ..training.forms import SvmFit, SvmSettings
 from ..training.progress import progress_bar
-from ..training.svm import train_svm
+from ..training.svm import check_feasible, train_svm
 from .base import Fit
-from .kernel_machine import KernelMachine
+from .kernel_machine import KernelMachine, count_samples
 from .parameters import BOOLEAN, NON_NEGATIVE, POSITIVE, VERBOSE, Integer, Number
+from .search_svm import SvmPaths
 
 
 class Targets(NamedTuple):
@@ -47,6 +49,7 @@ class BaseSVM(KernelMachine):
         "warm_start": [BOOLEAN],
     }
     _form: ClassVar[str]
+    _path_parameters = ("C", "gamma", "nu", "epsilon", "tol")
 
     tol: float
     shrinking: bool
@@ -62,8 +65,10 @@ class BaseSVM(KernelMachine):
         vars(self).update((name, value) for name, value in arguments.items() if name != "self")
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
+        if callable(self.kernel):
+            self._check_without_kernel(X, y, sample_weight)
         with self._fitting(X) as fit:
-            targets = self._targets(fit, y, sample_weight)
+            targets = self._reweigh(self._targets(fit, y, sample_weight))
             settings = self._settings(self._resolve_kernel(fit.X, fit.backend))
             with progress_bar(self.verbose, type(self).__name__) as bar:
                 result = train_svm(
@@ -86,8 +91,32 @@ class BaseSVM(KernelMachine):
             self._keep(result)
         self._warn_unless_solved(result)
 
+    def _check_without_kernel(self, X: Any, y: Any, sample_weight: Any) -> None:
+        """Refuse what can be refused before a kernel function, which may be slow, is called."""
+        self._check_parameters()
+        probe = copy.copy(self)
+        probe.kernel = "linear"
+        with probe._fitting(np.zeros((count_samples(X), 1))) as fit:
+            y, weight, classes = probe._reweigh(probe._targets(fit, y, sample_weight))
+            check_feasible(y, weight, self._settings(Kernel("precomputed")), classes)
+
     def _targets(self, fit: Fit, y: Any, sample_weight: Any) -> Targets:
         raise NotImplementedError
+
+    def _reweigh(self, targets: Targets) -> Targets:
+        """The targets with any class weights applied."""
+        return targets
+
+    def _fit_path(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        folds: Sequence[tuple[np.ndarray, np.ndarray]],
+        candidates: Sequence[dict[str, Any]],
+    ) -> Iterator[tuple[int, int, BaseSVM]]:
+        """For `SVMSearchCV`: a fitted copy for each candidate and fold."""
+        return SvmPaths(self, X, y, sample_weight).fits([train for train, _ in folds], candidates)
 
     def _fold_generator(self) -> np.random.Generator | None:
         return None

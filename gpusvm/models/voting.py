@@ -66,9 +66,14 @@ class OneVsOne(Packable):
         return backend.xp.argmax(self.scores(values, backend), axis=1)
 
     def scores(self, values: Array, backend: Backend) -> Array:
-        """scikit-learn's one-vs-rest scores: votes, plus summed values squashed to within 1/3."""
-        confidence = self._tally(backend, values.dtype).balance(values)
-        return self.votes(values, backend) + confidence / (3 * (abs(confidence) + 1))
+        """scikit-learn's one-vs-rest scores: votes, plus summed values squashed to within 1/3.
+
+        Here, as there, a pair value of exactly zero is a vote for the pair's first class.
+        """
+        tally = self._tally(backend, values.dtype)
+        votes = tally.balance(cast(values >= 0, values.dtype, backend)) + tally.losses
+        confidence = tally.balance(values)
+        return votes + confidence / (3 * (abs(confidence) + 1))
 
     def _tally(self, backend: Backend, dtype: Any) -> _Tally:
         return self._kept((backend, dtype), _Tally, self, backend, dtype)

@@ -58,7 +58,9 @@ class SvmFit:
     @property
     def lacks_margin(self) -> bool:
         """Whether a nu-SVC's margin is lost in the solver's error, which rescaling magnifies."""
-        return self.settings.form == "nu_svc" and bool((self.margin <= self.gap).any())
+        if self.settings.form != "nu_svc":
+            return False
+        return bool((self.margin <= 10 * np.maximum(self.gap, 1e-10 * self.settings.tol)).any())
 
 
 class Form:

@@ -73,7 +73,7 @@ def train_together(trials: Sequence[Trial], smo: SmoSettings) -> list[SvmFit]:
     """Fit trials in one batch. They share a training set, a form and all of a kernel but gamma."""
     fits = _solve(trials, smo)
     # nu-SVC's error is divided by its margin, so a narrow one calls for a second, closer look.
-    narrow = [i for i, fit in enumerate(fits) if _has_narrow_margin(fit)]
+    narrow = [i for i, fit in enumerate(fits) if fit.lacks_margin]
     if narrow and smo.max_iter < 0:
         closer = [
             Trial(form, settings._replace(tol=settings.tol * 1e-3), fits[i])
@@ -89,10 +89,6 @@ def train_together(trials: Sequence[Trial], smo: SmoSettings) -> list[SvmFit]:
                     fit, settings=first.settings, n_iter=n_iter, converged=first.converged
                 )
     return fits
-
-
-def _has_narrow_margin(fit: SvmFit) -> bool:
-    return fit.settings.form == "nu_svc" and bool((fit.margin <= 10 * fit.gap).any())
 
 
 def _solve(trials: Sequence[Trial], smo: SmoSettings) -> list[SvmFit]:
@@ -134,10 +130,10 @@ def check_feasible(
     totals = np.bincount(y, weight, minlength=len(classes))
     present = totals.nonzero()[0]
     if len(present) < 2:
+        consequence = ", so the specified nu is infeasible" if settings.form == "nu_svc" else ""
         raise ValueError(
-            f"Invalid input - all samples with positive weights belong to the same class, or there "
-            f"are none: {len(present)} class of {len(classes)} has any weight. Give weight to rows "
-            f"of at least two classes."
+            "Invalid input - all samples with positive weights belong to the same class"
+            f"{consequence}. Give weight to rows of at least two classes."
         )
     if settings.form != "nu_svc":
         return

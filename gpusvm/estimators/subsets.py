@@ -1,0 +1,31 @@
+"""Taking rows from anything that a caller may pass as X."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from sklearn.utils import _safe_indexing
+
+from ..backends import backend_of, is_sparse
+from ..backends.arrays import is_foreign
+from ..backends.origin import adopt
+from ..models.arrays import take_rows
+
+
+def subset(X: Any, rows: np.ndarray, columns: np.ndarray | None = None) -> Any:
+    """The rows at these host indices, in X's own type and on its device. None stays None."""
+    if X is None:
+        return None
+    if is_sparse(X):
+        X = X.tocsr()
+    if not is_foreign(X):
+        X = _safe_indexing(X, rows)
+        return X if columns is None else _safe_indexing(X, columns, axis=1)
+    borrowed, origin = adopt(X)
+    backend = backend_of(borrowed)
+    with origin.computing(backend):
+        part = take_rows(borrowed, rows, backend)
+        if columns is not None:
+            part = backend.xp.take(part, backend.asarray(columns), axis=1)
+        return origin.restore(part)

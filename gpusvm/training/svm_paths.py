@@ -1,0 +1,73 @@
+"""Many fits on subsets of one training set, in large batches, with warm starts along C."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..backends import is_sparse
+from ..solvers.duals import SmoSettings
+from .forms import Form, SvmFit, SvmSettings, formulate
+from .points import Points, TrainingSet
+from .svm import BYTES_PER_VARIABLE, Trial, train_together
+
+# For the problems and models of one batch; less if a quarter of the free memory is less.
+BUDGET_BYTES = 2 << 30
+
+
+class Subset(NamedTuple):
+    """Rows with their weights, zero for the rest, and the named settings to fit them with."""
+
+    weight: np.ndarray
+    settings: dict[Hashable, SvmSettings]
+
+
+class _Path(NamedTuple):
+    """Fits that differ in C alone, ascending."""
+
+    form: Form
+    steps: list[tuple[Hashable, SvmSettings]]
+
+
+def train_paths(
+    data: TrainingSet, subsets: Iterable[Subset], smo: SmoSettings
+) -> Iterator[tuple[Hashable, SvmFit]]:
+    """Every fit with its name, in no fixed order. Subsets are read only as memory allows.
+
+    All paths advance together: one batch holds the next C of every subset, gamma and class pair.
+    """
+    paths = (path for subset in subsets for path in _paths(data, subset))
+    budget = min(BUDGET_BYTES, data.backend.free_memory() // 4)
+    while group := list(itertools.islice(paths, max(budget // _path_bytes(data), 1))):
+        yield from _advance(group, smo)
+
+
+def _paths(data: TrainingSet, subset: Subset) -> list[_Path]:
+    steps: dict[SvmSettings, list[tuple[Hashable, SvmSettings]]] = {}
+    for name, settings in sorted(subset.settings.items(), key=lambda item: item[1].C):
+        steps.setdefault(settings._replace(C=1.0), []).append((name, settings))
+    if not steps:
+        return []
+    form = formulate(next(iter(steps)).form, Points(data, subset.weight))
+    return [_Path(form, each) for each in steps.values()]
+
+
+def _path_bytes(data: TrainingSet) -> int:
+    """Its variables, and the vectors of two models: the last, and the one it is a start for."""
+    X = data.X
+    values = 2 * X.nnz if is_sparse(X) else X.shape[0] * X.shape[1]
+    return BYTES_PER_VARIABLE * data.n_rows * max(data.n_classes - 1, 2) + 16 * values
+
+
+def _advance(paths: list[_Path], smo: SmoSettings) -> Iterator[tuple[Hashable, SvmFit]]:
+    starts: list[SvmFit | None] = [None] * len(paths)
+    for step in range(max(len(path.steps) for path in paths)):
+        going = [i for i, path in enumerate(paths) if step < len(path.steps)]
+        trials = [Trial(paths[i].form, paths[i].steps[step][1], starts[i]) for i in going]
+        for i, fit in zip(going, train_together(trials, smo), strict=True):
+            # A capped fit must stop where a fit on its own would.
+            starts[i] = fit if smo.max_iter < 0 else None
+            yield paths[i].steps[step][0], fit

@@ -1,0 +1,95 @@
+"""from_sklearn and to_sklearn change no prediction."""
+
+import io
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import sklearn.linear_model
+import sklearn.svm
+from helpers import blobs, to_dense
+from model_zoo import ZOO, assert_same_outputs, dataset, fitted, outputs
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
+from sklearn.pipeline import make_pipeline
+
+import gpusvm
+
+# scikit-learn deprecates its own probability=True.
+pytestmark = pytest.mark.filterwarnings("ignore:.*probability.*:FutureWarning")
+
+REFUSED = {"svc-laplacian": "laplacian", "svr-chi2": "chi2", "logistic-3": "multinomial"}
+REFUSED |= {name: "has no LSSVM" for name in ZOO if name.startswith("lssvm")}
+SHARED = [name for name in ZOO if name not in REFUSED]
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_a_round_trip_from_scikit_learn_changes_nothing(name):
+    estimator, parameters, _ = ZOO[name]
+    X, y, Z = dataset(name)
+    if name == "logistic":
+        theirs = sklearn.linear_model.LogisticRegression().fit(X, y)
+    else:
+        theirs = getattr(sklearn.svm, estimator)(**parameters).fit(X, y)
+    ours, file = gpusvm.from_sklearn(theirs), io.BytesIO()
+    assert type(ours) is getattr(gpusvm, estimator)
+    assert_same_outputs(outputs(ours, Z), outputs(theirs, Z), 1e-9)
+    gpusvm.save(ours, file)
+    loaded = gpusvm.load(io.BytesIO(file.getvalue()))
+    assert_same_outputs(outputs(loaded, Z), outputs(ours, Z))
+    back = pickle.loads(pickle.dumps(gpusvm.to_sklearn(loaded)))
+    assert_same_outputs(outputs(back, Z), outputs(theirs, Z))
+    assert name == "logistic" or back.get_params() == theirs.get_params()
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_scikit_learn_predicts_with_our_models_and_can_refit_them(name):
+    ours, Z = fitted(name)
+    theirs = gpusvm.to_sklearn(ours)
+    found, expected = outputs(theirs, Z), outputs(ours, Z)
+    if name == "svc":
+        assert_allclose(found.pop("predict_proba"), expected.pop("predict_proba"), atol=0.005)
+    assert_same_outputs(found, expected, 1e-9)
+    for attribute in "support_", "n_support_", "dual_coef_", "intercept_", "coef_":
+        if hasattr(ours, attribute):
+            assert_allclose(*(to_dense(getattr(m, attribute)) for m in (theirs, ours)), atol=1e-9)
+    assert clone(theirs).fit(*dataset(name)[:2]).predict(Z).shape == (Z.shape[0],)
+
+
+def test_names_string_labels_float32_and_callable_kernels_carry_over():
+    X, y = blobs(classes=3)
+    labels = np.array(["b", "c", "a"])[y]
+    frame = pd.DataFrame(X.astype(np.float32), columns=list("wxyz"))
+    for rows, kernel in (frame, "rbf"), (X, lambda A, B: A @ B.T):
+        for source, convert in (gpusvm, gpusvm.to_sklearn), (sklearn.svm, gpusvm.from_sklearn):
+            model = source.SVC(kernel=kernel).fit(rows, labels)
+            assert_array_equal(convert(model).predict(rows[:20]), model.predict(rows[:20]))
+
+
+def test_values_of_exactly_zero_keep_their_label():
+    text = "solver_type L2R_LR\nnr_class 2\nlabel 0 1\nnr_feature 1\nbias -1\nw\n2\n"
+    for model, X in [
+        (gpusvm.load(io.StringIO(text)), [[0.0]]),
+        (gpusvm.OneClassSVM().fit([[1.0]] * 4), [[1.0]]),
+    ]:
+        assert model.decision_function(X) == 0
+        assert gpusvm.to_sklearn(model).predict(X) == model.predict(X) == 1
+
+
+def test_conversions_that_would_change_predictions_are_refused():
+    for name, cause in REFUSED.items():
+        with pytest.raises(ValueError, match=cause):
+            gpusvm.to_sklearn(fitted(name)[0])
+    text = "solver_type L2R_L2LOSS_SVC\nnr_class 3\nlabel 2 0 1\nnr_feature 1\nbias -1\nw\n1 2 3\n"
+    model = gpusvm.load(io.StringIO(text))
+    with pytest.raises(ValueError, match=r"ties in the order \[2, 0, 1\]"):
+        gpusvm.to_sklearn(model)
+    assert gpusvm.to_sklearn(model, allow_other_ties=True).predict([[1.0]]) == 1
+    X, y = blobs(classes=3)
+    with pytest.raises(ValueError, match="multinomial"):
+        gpusvm.from_sklearn(sklearn.linear_model.LogisticRegression().fit(X, y))
+    with pytest.raises(TypeError, match="Pipeline"):
+        gpusvm.from_sklearn(make_pipeline(sklearn.svm.SVC()).fit(X, y))
+    with pytest.raises(ValueError, match="not fitted"):
+        gpusvm.from_sklearn(sklearn.svm.SVC())
