@@ -5,22 +5,17 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
-from . import CARRIED
+from . import CARRIED, ROOT
 
-# All pure Python, so they suit any machine. The second list leaves out its dependencies: NumPy
-# is the machine's own, and of pythran only the xsimd headers are used.
-WITH_DEPENDENCIES = [
-    "scikit-build-core",
-    "nanobind",
-    "pytest",
-    "pytest-benchmark",
-    "pytest-xdist",
-    "threadpoolctl",
-    "tqdm",
-]
-ALONE = ["pythran", "array-api-compat", "array-api-strict"]
+# The GPU machine brings these itself.
+THERE_ALREADY = ("numpy", "scipy", "scikit-learn")
+# Tools come with their dependencies, and the rest without: of pythran, say, only xsimd is used.
+# Every wheel suits any Python version on this kind of processor.
+TOOLS = ["scikit-build-core", "nanobind", "pytest", "pytest-benchmark", "pytest-xdist"]
+ALONE = ["pythran", "array-api-strict"]
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
 
@@ -34,9 +29,11 @@ def main():
 
     shutil.rmtree(CARRIED, ignore_errors=True)
     download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"]
-    download += ["--platform=any", f"--dest={CARRIED / 'wheels'}"]
-    subprocess.run([*download, *WITH_DEPENDENCIES], check=True)
-    subprocess.run([*download, "--no-deps", *ALONE], check=True)
+    download += [f"--dest={CARRIED / 'wheels'}"]
+    subprocess.run([*download, *TOOLS], check=True)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    needed = [line for line in project["dependencies"] if not line.startswith(THERE_ALREADY)]
+    subprocess.run([*download, "--no-deps", *ALONE, *needed], check=True)
     for name, source in (("data", options.data), ("fashion-mnist", FASHION)):
         if source and source.is_dir():
             for path in filter(Path.is_file, source.rglob("*")):
