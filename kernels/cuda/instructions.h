@@ -18,6 +18,18 @@ __device__ __forceinline__ T infinity() {
   return T(__int_as_float(0x7f800000));
 }
 
+// Taylor's series of 2^x, exact to rounding for |x| <= 1/2. From constant memory the terms are
+// operands of the multiply-adds; as literals, each would take two more instructions.
+struct Exp2Series {
+  static constexpr int kDegree = 12;
+  double at[kDegree + 1];
+
+  constexpr __device__ Exp2Series() : at{1.0} {
+    for (int k = 1; k <= kDegree; ++k) at[k] = at[k - 1] * 0.6931471805599453 / k;
+  }
+};
+__constant__ Exp2Series kExp2Series;
+
 struct DeviceMath {
   static __device__ __forceinline__ float exp2(float x) {
     float result;
@@ -29,9 +41,15 @@ struct DeviceMath {
     constexpr double kRounder = 6755399441055744.0;  // 1.5 * 2^52
     const double rounded = x + kRounder;
     const double fraction = x - (rounded - kRounder);
-    const double result = exp2_series<0>(fraction);
+    double result = kExp2Series.at[Exp2Series::kDegree];
+#pragma unroll
+    for (int k = Exp2Series::kDegree - 1; k >= 0; --k)
+      result = fma(result, fraction, kExp2Series.at[k]);
     const int high = __double2hiint(result) + int(unsigned(__double2loint(rounded)) << 20);
-    return x > -1020.0 ? __hiloint2double(high, __double2loint(result)) : 0.0;
+    // Zero below 2^-1020. The compiler would turn a visible choice into a branch.
+    int keep = unsigned(__double2hiint(x)) < 0xc08fe000u ? -1 : 0;
+    asm("" : "+r"(keep));
+    return __hiloint2double(high & keep, __double2loint(result) & keep);
   }
   static __device__ __noinline__ float tanh(float x) { return ::tanhf(x); }
   static __device__ __noinline__ double tanh(double x) { return ::tanh(x); }
@@ -39,49 +57,39 @@ struct DeviceMath {
   static __device__ __forceinline__ T abs(T x) {
     return ::fabs(x);
   }
+  // In double, a comparison is cheaper than the NaN-proof instruction.
   template <typename T>
   static __device__ __forceinline__ T max(T x, T y) {
-    return ::fmax(x, y);
+    return sizeof(T) == 4 ? ::fmax(x, y) : x > y ? x : y;
   }
   template <typename T>
   static __device__ __forceinline__ T min(T x, T y) {
-    return ::fmin(x, y);
-  }
-
- private:
-  static constexpr __device__ double exp2_coefficient(int power) {
-    return power == 0 ? 1.0 : exp2_coefficient(power - 1) * 0.6931471805599453 / power;
-  }
-  template <int power>
-  static __device__ __forceinline__ double exp2_series(double x) {
-    constexpr double coefficient = exp2_coefficient(power);
-    if constexpr (power == 12) {
-      return coefficient;
-    } else {
-      return fma(exp2_series<power + 1>(x), x, coefficient);
-    }
+    return sizeof(T) == 4 ? ::fmin(x, y) : x < y ? x : y;
   }
 };
 
 __device__ __forceinline__ unsigned shared_address(const void* pointer) {
-  return unsigned(__cvta_generic_to_shared(pointer));
+  unsigned address = __cvta_generic_to_shared(pointer);
+  // Hides the sum's terms, so that constants added later become the instructions' own offsets.
+  asm("" : "+r"(address));
+  return address;
 }
 
 // Starts a copy from global to shared memory, of zeros unless `wanted`. `from` must be valid.
 template <int bytes>
-__device__ __forceinline__ void start_copy(void* to, const void* from, bool wanted = true) {
+__device__ __forceinline__ void start_copy(unsigned to, const void* from, bool wanted = true) {
 #if __CUDA_ARCH__ >= 800
   const int size = wanted ? bytes : 0;
   if constexpr (bytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(size));
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size));
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
-                 "l"(from), "n"(bytes), "r"(size));
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(bytes),
+                 "r"(size));
   }
 #else
   using Words = Vector<int, bytes / 4>;
-  *static_cast<Words*>(to) = wanted ? *static_cast<const Words*>(from) : Words{};
+  *static_cast<Words*>(__cvta_shared_to_generic(to)) =
+      wanted ? *static_cast<const Words*>(from) : Words{};
 #endif
 }
 
@@ -100,10 +108,10 @@ __device__ __forceinline__ void wait_for_copies() {
 }
 
 // Four 8 x 8 matrices of halves; each lane names one row of 16 bytes.
-__device__ __forceinline__ void load_matrices(unsigned (&to)[4], const void* row) {
+__device__ __forceinline__ void load_matrices(unsigned (&to)[4], unsigned row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(shared_address(row)));
+               : "r"(row_address));
 }
 
 // c += a b, for 16 rows, 8 columns and 16 features in half precision.
@@ -115,21 +123,20 @@ __device__ __forceinline__ void multiply_add(float (&c)[4], const unsigned (&a)[
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// The same for 8 features in double precision: a lane gives two of them for each of its rows.
-__device__ __forceinline__ void multiply_add(double (&c)[4], Vector<double, 2> top,
-                                             Vector<double, 2> bottom, Vector<double, 2> b) {
+// The same for 8 features in double precision.
+__device__ __forceinline__ void multiply_add(double (&c)[4], const double (&a)[4], double b0,
+                                             double b1) {
 #if __CUDA_ARCH__ >= 900
   asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+d"(c[0]), "+d"(c[1]), "+d"(c[2]), "+d"(c[3])
-      : "d"(top.at[0]), "d"(bottom.at[0]), "d"(top.at[1]), "d"(bottom.at[1]), "d"(b.at[0]),
-        "d"(b.at[1]));
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b0), "d"(b1));
 #else
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
         : "+d"(c[i % 2 * 2]), "+d"(c[i % 2 * 2 + 1])
-        : "d"((i % 2 ? bottom : top).at[i / 2]), "d"(b.at[i / 2]));
+        : "d"(a[i]), "d"(i / 2 ? b1 : b0));
   }
 #endif
 }

@@ -19,61 +19,76 @@ struct WarpTile {
   }
 };
 
-// x.y = hi.lo + lo.hi + hi.hi. Tensor cores truncate as they add, so each chunk starts from zero
-// with the small products, and joins the tile by a rounded addition.
-template <int steps, bool only_chunk, int fragments>
-__device__ __forceinline__ void add_split_halves(WarpTile<float, fragments>& tile, const char* rows,
-                                                 const char* columns, int lane) {
+// A warp's rows in one chunk of split halves, `steps` times 16 features of it.
+template <int steps>
+struct RowHalves {
   unsigned high[2][steps][4], low[2][steps][4];
-#pragma unroll
-  for (int m = 0; m < 2; ++m) {
-#pragma unroll
-    for (int k = 0; k < steps; ++k) {
-      load_matrices(high[m][k], rows + half_rows_offset(lane, 16 * m, 2 * k));
-      load_matrices(low[m][k], rows + half_rows_offset(lane, 16 * m, 2 * k + 4));
-    }
-  }
-#pragma unroll
-  for (int n = 0; n < fragments; ++n) {
-    unsigned b[steps][4];
+
+  __device__ __forceinline__ RowHalves(const char* rows, int lane) {
 #pragma unroll
     for (int k = 0; k < steps; ++k) {
-      load_matrices(b[k], columns + half_columns_offset(lane, 8 * n, 2 * k));
-    }
+      const unsigned high_address = shared_address(rows + half_rows_offset(lane, 2 * k));
+      const unsigned low_address = shared_address(rows + half_rows_offset(lane, 2 * k + 4));
 #pragma unroll
-    for (int m = 0; m < 2; ++m) {
-      float sum[4] = {};
-#pragma unroll
-      for (int k = 0; k < steps; ++k) {
-        multiply_add(sum, high[m][k], b[k][2], b[k][3]);
-        multiply_add(sum, low[m][k], b[k][0], b[k][1]);
-      }
-#pragma unroll
-      for (int k = 0; k < steps; ++k) multiply_add(sum, high[m][k], b[k][0], b[k][1]);
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        tile.fragment[m][n][e] = only_chunk ? sum[e] : tile.fragment[m][n][e] + sum[e];
+      for (int m = 0; m < 2; ++m) {
+        load_matrices(high[m][k], high_address + 2 * m * kEightRows);
+        load_matrices(low[m][k], low_address + 2 * m * kEightRows);
       }
     }
   }
-}
+
+  // x.y = hi.lo + lo.hi + hi.hi. Tensor cores truncate as they add, so each chunk starts from zero
+  // with the small products, and joins the tile by a rounded addition unless it is the only one.
+  template <bool only_chunk, int fragments>
+  __device__ __forceinline__ void multiply(WarpTile<float, fragments>& tile, const char* columns,
+                                           int lane, int n_columns) const {
+    constexpr int kAtOnce = only_chunk ? fragments : fragments > 8 ? 3 : 2;
+    unsigned address[steps];
+#pragma unroll
+    for (int k = 0; k < steps; ++k)
+      address[k] = shared_address(columns + half_columns_offset(lane, 2 * k));
+#pragma unroll
+    for (int n = 0; n < fragments; ++n) {
+      // The branch also stops the assembler from starting so many fragments at once that it spills.
+      if (n % kAtOnce == 0 && n > 0 && n + 1 < fragments && 8 * n >= n_columns) return;
+      unsigned b[steps][4];
+#pragma unroll
+      for (int k = 0; k < steps; ++k) load_matrices(b[k], address[k] + n * kEightRows);
+#pragma unroll
+      for (int m = 0; m < 2; ++m) {
+        float sum[4] = {};
+#pragma unroll
+        for (int k = 0; k < steps; ++k) {
+          multiply_add(sum, high[m][k], b[k][2], b[k][3]);
+          multiply_add(sum, low[m][k], b[k][0], b[k][1]);
+        }
+#pragma unroll
+        for (int k = 0; k < steps; ++k) multiply_add(sum, high[m][k], b[k][0], b[k][1]);
+#pragma unroll
+        for (int e = 0; e < 4; ++e) {
+          tile.fragment[m][n][e] = only_chunk ? sum[e] : tile.fragment[m][n][e] + sum[e];
+        }
+      }
+    }
+  }
+};
 
 template <int fragments>
 __device__ __forceinline__ void add_double_mma(WarpTile<double, fragments>& tile, const char* rows,
                                                const char* columns, int lane) {
-  using Pair = Vector<double, 2>;
+  const auto read = [lane](const char* side, int eighth, int k) {
+    return *reinterpret_cast<const double*>(side + double_offset(lane, k) + eighth * kEightRows);
+  };
 #pragma unroll
-  for (int step = 0; step < 2; ++step) {
-    Pair a[kLaneRows];
+  for (int k = 0; k < 4; k += 2) {
+    double a[2][4];
 #pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) {
-      a[i] = *reinterpret_cast<const Pair*>(rows + double_offset(lane, 8 * i, step));
-    }
+    for (int i = 0; i < 8; ++i) a[i / 4][i % 4] = read(rows, i / 4 * 2 + i % 2, k + i / 2 % 2);
 #pragma unroll
     for (int n = 0; n < fragments; ++n) {
-      const Pair b = *reinterpret_cast<const Pair*>(columns + double_offset(lane, 8 * n, step));
-      multiply_add(tile.fragment[0][n], a[0], a[1], b);
-      multiply_add(tile.fragment[1][n], a[2], a[3], b);
+      const double b0 = read(columns, n, k), b1 = read(columns, n, k + 1);
+      multiply_add(tile.fragment[0][n], a[0], b0, b1);
+      multiply_add(tile.fragment[1][n], a[1], b0, b1);
     }
   }
 }
@@ -93,12 +108,12 @@ __device__ __forceinline__ void add_plain(WarpTile<Real, fragments>& tile, const
     Unit a[kLaneRows];
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      a[i] = *reinterpret_cast<const Unit*>(rows + unit_offset(lane_row(lane, i), unit));
+      a[i] = *reinterpret_cast<const Unit*>(rows + plain_row_offset(lane, unit) + i * kEightRows);
     }
 #pragma unroll
     for (int j = 0; j < 2 * fragments; ++j) {
-      const int column = lane_column(lane, j / 2) + j % 2;
-      const Unit b = *reinterpret_cast<const Unit*>(columns + unit_offset(column, unit));
+      const int offset = plain_column_offset(lane, j % 2, unit) + j / 2 * kEightRows;
+      const Unit b = *reinterpret_cast<const Unit*>(columns + offset);
 #pragma unroll
       for (int k = 0; k < kPerUnit * kLaneRows; ++k) {
         const Real x = a[k % kLaneRows].at[k / kLaneRows], y = b.at[k / kLaneRows];

@@ -1,47 +1,25 @@
 // Tiles of K over a ragged batch of row and column sets, either stored or multiplied into weights.
 //
 // Launch:    one block per (problem, tile of rows, slab of columns), the slab varying fastest so
-//            that neighbouring blocks share their rows in L2; blockIdx.y picks WEIGHTS columns of
-//            V. Warps split the rows, so none needs another's sums.
+//            that neighbouring blocks share their rows in L2; blockIdx.y picks WEIGHTS columns
+//            of V. Warps split the rows, so none needs another's sums.
 // Layout:    STAGES chunks of both sides are in flight in shared memory.
 // Precision: a lane sums at most kTermsPerSum terms in float before they are added up in double.
 // Order:     fixed by the shapes, without atomics.
 //
-// Macros:    KIND, METHOD; REAL, the type computed in; STORED, the type that K is stored in;
-//            WEIGHTS, or 0 to store K; STEPS, the 16-feature steps in a row of split
-//            halves, or 0 if it has several chunks; WARPS, COLUMNS, STAGES and BLOCKS, the tiling.
+// Macros:    KIND and METHOD; REAL, the type computed in; WEIGHTS, or 0 to store K as STORED;
+//            STEPS, the 16-feature steps in a row of split halves that is one chunk long, or 0;
+//            WARPS, COLUMNS, STAGES and BLOCKS, as in `Tiling`.
 #include "products.h"
+#include "tile_job.h"
 
 namespace gpusvm {
 
-using Real = REAL;
-using Stored = STORED;
-
-constexpr int kKind = KIND, kMethod = METHOD, kWeights = WEIGHTS, kStages = STAGES;
-constexpr int kThreads = 32 * WARPS, kRows = kWarpRows * WARPS, kColumns = COLUMNS;
-constexpr int kFragments = kColumns / 8, kSums = kWeights ? kWeights : 1;
 constexpr int kTermsPerSum = 128;
-// Where a tile fills half of the registers, many sums cannot outlive it without spilling.
-constexpr bool kCrowded = kColumns * sizeof(Real) >= 512 && kWeights > 2;
-constexpr int kTilesPerSum = kCrowded            ? 1
-                             : sizeof(Real) == 4 ? kTermsPerSum / (2 * kFragments)
-                                                 : 1 << 30;
-constexpr bool kPacked = kMethod <= kDifferences, kUsesTerms = kMethod < kDifferences;
+constexpr int kTilesPerSum = sizeof(Real) == 4 ? kTermsPerSum / (kColumns / 4) : 1 << 30;
 constexpr bool kIsDistance = kKind == kRbf || kKind == kLaplacian || kKind == kChi2;
 
 using Tile = WarpTile<Real, kFragments>;
-
-struct Terms {
-  Real norm2, scale;
-};
-
-struct alignas(128) Stage {
-  char rows[kPacked ? kRows * kChunkBytes : 128];
-  char columns[kPacked ? kColumns * kChunkBytes : 128];
-  // By pairs of columns. WEIGHTS is 1, or 2 past a multiple of 4: pairs then differ in their banks.
-  Vector<Terms, 2> terms[kColumns / 2];
-  Vector<Real, 2 * kSums> weights[kColumns / 2];
-};
 
 struct Formula {
   const double* gammas;  // per problem; `gamma` if null
@@ -50,20 +28,31 @@ struct Formula {
   Index degree, features;
 };
 
-// Turns a lane's dot products or distances into kernel entries.
+// Turns dot products or distances into kernel entries.
 struct Finisher {
-  Real gamma, coef0, decay_rate, row_scale[kLaneRows], row_offset[kLaneRows];
+  Real gamma, coef0, decay_rate;
   int degree;
 
-  __device__ __forceinline__ Real operator()(Real sum, int i, Terms column) const {
+  __device__ __forceinline__ Finisher(const Formula& formula, Index problem) {
+    const double own =
+        formula.gammas ? formula.gammas[problem * formula.gamma_stride] : formula.gamma;
+    gamma = own, coef0 = formula.coef0, decay_rate = -kLog2e * own, degree = formula.degree;
+  }
+
+  __device__ __forceinline__ RowFactors factors(Terms row) const {
+    const Real scale = kMethod == kSplitHalves ? row.scale : Real(1);
+    return {kKind == kRbf ? -2 * decay_rate * scale : scale, decay_rate * row.norm2};
+  }
+
+  __device__ __forceinline__ Real operator()(Real sum, RowFactors row, Terms column) const {
     if constexpr (kMethod == kLookup) {
       return sum;
     } else if constexpr (kIsDistance && !kUsesTerms) {
       return decay<DeviceMath>(sum, decay_rate);
     } else {
-      const Real scale = kMethod == kSplitHalves ? row_scale[i] * column.scale : row_scale[i];
+      const Real scale = kMethod == kSplitHalves ? row.scale * column.scale : row.scale;
       if constexpr (kKind == kRbf) {
-        return expanded_rbf<DeviceMath>(sum, scale, fma(decay_rate, column.norm2, row_offset[i]));
+        return expanded_rbf<DeviceMath>(sum, scale, fma(decay_rate, column.norm2, row.offset));
       }
       const Real dot = kMethod == kSplitHalves ? sum * scale : sum;
       if constexpr (kKind == kPoly) return polynomial(dot, gamma, coef0, degree);
@@ -73,76 +62,40 @@ struct Finisher {
   }
 };
 
-// One block's share of the work.
-struct Job {
-  Index problem, split, row_begin, column_begin;  // the last two are positions in the subsets
-  int first_row, n_rows, first_column, n_columns;
-};
-
-__device__ __forceinline__ Job job_of_block(const Subset& rows, const Subset& columns,
-                                            const Partials& partials) {
-  const unsigned splits = partials.splits, row_tiles = (rows.size + kRows - 1) / kRows;
-  Job job;
-  job.split = blockIdx.x % splits;
-  job.problem = blockIdx.x / splits / row_tiles;
-  job.first_row = blockIdx.x / splits % row_tiles * kRows;
-  job.first_column = job.split * partials.slab;
-  job.n_rows = min(rows.count_of(job.problem) - job.first_row, kRows);
-  job.n_columns = min(columns.count_of(job.problem) - job.first_column, int(partials.slab));
-  job.row_begin = rows.begin_of(job.problem) + job.first_row;
-  job.column_begin = columns.begin_of(job.problem) + job.first_column;
-  return job;
+__device__ __forceinline__ int own_row(int i) {
+  return threadIdx.x / 32 * kWarpRows + lane_row(threadIdx.x % 32, i);
 }
 
-// Positions past the last column repeat it, with a weight of zero.
-__device__ __forceinline__ int column_id(const Subset& columns, const Job& job, int column) {
-  return columns.row_at(job.column_begin + min(column, job.n_columns - 1));
-}
-
-template <int count, typename RowId>
-__device__ __forceinline__ void copy_chunk(char* tile, const Rows& matrix, int chunk,
-                                           RowId row_id) {
-  const char* from = matrix.data + Index(chunk) * kChunkBytes + threadIdx.x % 8 * kUnitBytes;
-#pragma unroll
-  for (int first = 0; first < count * kUnitsPerChunk; first += kThreads) {
-    const int copy = first + threadIdx.x;
-    if (count * kUnitsPerChunk % kThreads && copy >= count * kUnitsPerChunk) break;
-    start_copy<kUnitBytes>(tile + copy_offset(copy), from + row_id(copy / 8) * matrix.stride);
-  }
-}
-
-__device__ __forceinline__ void copy_column_values(Stage& stage, const Rows& y,
-                                                   const Subset& columns, const Job& job,
-                                                   const Real* weights, int first) {
-  if constexpr (kUsesTerms) {
-    for (int j = threadIdx.x; j < kColumns; j += kThreads) {
-      const Terms* from = static_cast<const Terms*>(y.terms) + column_id(columns, job, first + j);
-      start_copy<sizeof(Terms)>(&stage.terms[j / 2].at[j % 2], from);
-    }
-  }
-  if constexpr (kWeights > 0) {
-    constexpr int kAtOnce = kWeights % 2 ? 1 : 2;
-    const Real* from = weights + (job.column_begin + first) * kWeights;
-    const int wanted = min(job.n_columns - first, kColumns) * kWeights;
-    for (int w = kAtOnce * threadIdx.x; w < kColumns * kWeights; w += kAtOnce * kThreads) {
-      start_copy<kAtOnce * sizeof(Real)>(reinterpret_cast<Real*>(stage.weights) + w,
-                                         from + (w < wanted ? w : 0), w < wanted);
-    }
-  }
-}
-
-template <typename Tile>
-__device__ __forceinline__ void add_chunk(Tile& tile, const Stage& stage, int features_left) {
-  const char* rows = stage.rows + threadIdx.x / 32 * kWarpRows * kChunkBytes;
+// A template, so that only the method's own branch is compiled.
+template <typename AnyTile>
+__device__ __forceinline__ void add_chunk(AnyTile& tile, const char* rows, const char* columns,
+                                          int columns_left, int features_left) {
   const int lane = threadIdx.x % 32;
   if constexpr (kMethod == kSplitHalves) {
-    add_split_halves<STEPS ? STEPS : 2, STEPS != 0>(tile, rows, stage.columns, lane);
+    RowHalves<2>(rows, lane).multiply<false>(tile, columns, lane, columns_left);
   } else if constexpr (kMethod == kDoubleMma) {
-    add_double_mma(tile, rows, stage.columns, lane);
-  } else {
+    add_double_mma(tile, rows, columns, lane);
+  } else if constexpr (kPacked) {
     constexpr int kPerUnit = kUnitBytes / sizeof(Real);
     const int units = min((features_left + kPerUnit - 1) / kPerUnit, kUnitsPerChunk);
-    add_plain<kMethod == kDifferences, kKind>(tile, rows, stage.columns, lane, units);
+    add_plain<kMethod == kDifferences, kKind>(tile, rows, columns, lane, units);
+  }
+}
+
+// Calls `use(tile, column)` for each panel of a tile, with the panel's first column.
+template <typename AnyTile, typename Use>
+__device__ __forceinline__ void for_each_panel(AnyTile& tile, const char* rows, const char* columns,
+                                               int n_columns, Use use) {
+  if constexpr (kOneChunk) {
+    const RowHalves<kOneChunk ? STEPS : 1> halves(rows, threadIdx.x % 32);
+#pragma unroll 1
+    for (int column = 0; column < n_columns; column += kPanel) {
+      halves.template multiply<true>(tile, columns + column * kChunkBytes, threadIdx.x % 32,
+                                     kPanel);
+      use(tile, column);
+    }
+  } else {
+    use(tile, 0);
   }
 }
 
@@ -154,46 +107,58 @@ __device__ __forceinline__ Real unpacked_entry(const Rows& x, int i, const Rows&
                      : reinterpret_cast<const float*>(row)[i];
 }
 
-__device__ __forceinline__ int own_row(int i) {
-  return threadIdx.x / 32 * kWarpRows + lane_row(threadIdx.x % 32, i);
-}
-
-__device__ __forceinline__ void store_tile(Tile& tile, const Stage& stage, const Finisher& finish,
-                                           const Target& target, const Job& job, int first) {
+__device__ __forceinline__ void fetch_tile(Tile& tile, const Rows& x, const int* row_ids,
+                                           const Rows& y, const Subset& columns, const Job& job,
+                                           int first) {
 #pragma unroll
-  for (int i = 0; i < kLaneRows; ++i) {
-    if (own_row(i) >= job.n_rows) continue;
-    Stored* row = static_cast<Stored*>(target.data) + job.first_column + first +
-                  target.offset(job.problem, job.first_row + own_row(i));
-    const bool aligned = reinterpret_cast<Index>(row) % (2 * sizeof(Stored)) == 0;
+  for (int j = 0; j < 2 * kFragments; ++j) {
+    const int id = column_id(columns, job, first + lane_column(threadIdx.x % 32, j / 2) + j % 2);
 #pragma unroll
-    for (int n = 0; n < kFragments; ++n) {
-      const int j = lane_column(threadIdx.x % 32, n), left = job.n_columns - first - j;
-      const Vector<Terms, 2> terms = stage.terms[j / 2];
-      const Vector<Stored, 2> pair = {Stored(finish(tile.at(i, n, 0), i, terms.at[0])),
-                                      Stored(finish(tile.at(i, n, 1), i, terms.at[1]))};
-      const bool together = aligned && left > 1;
-      if (together) *reinterpret_cast<Vector<Stored, 2>*>(row + j) = pair;
-      if (!together && left > 0) row[j] = pair.at[0];
-      if (!together && left > 1) row[j + 1] = pair.at[1];
+    for (int i = 0; i < kLaneRows; ++i) {
+      if (own_row(i) >= job.n_rows) continue;
+      tile.at(i, j / 2, j % 2) = unpacked_entry(x, row_ids[own_row(i)], y, id);
     }
   }
 }
 
-__device__ __forceinline__ void weigh_tile(Tile& tile, const Stage& stage, const Finisher& finish,
-                                           Real (&sums)[kLaneRows][kSums]) {
+// Calls `use(entry, i, n, e)` for each of the lane's entries, as WarpTile::at numbers them.
+template <typename Use>
+__device__ __forceinline__ void for_each_entry(Tile& tile, const RowFactors* row_factors,
+                                               const Vector<Terms, 2>* terms,
+                                               const Finisher& finish, Use use) {
+  RowFactors rows[kLaneRows];
+#pragma unroll
+  for (int i = 0; i < kLaneRows; ++i) rows[i] = row_factors[own_row(i)];
 #pragma unroll
   for (int n = 0; n < kFragments; ++n) {
-    const int pair = lane_column(threadIdx.x % 32, n) / 2;
-    const Vector<Terms, 2> terms = stage.terms[pair];
-    const Vector<Real, 2 * kSums> weights = stage.weights[pair];
+    const Vector<Terms, 2> pair = terms[4 * n];
 #pragma unroll
     for (int k = 0; k < 2 * kLaneRows; ++k) {
       const int e = k / kLaneRows, i = k % kLaneRows;
-      const Real entry = finish(tile.at(i, n, e), i, terms.at[e]);
+      use(finish(tile.at(i, n, e), rows[i], pair.at[e]), i, n, e);
+    }
+  }
+}
+
+__device__ __forceinline__ void store_tile(Tile& tile, const Target& target, const Job& job,
+                                           int first) {
+  const int column = first + lane_column(threadIdx.x % 32, 0), left = job.n_columns - column;
 #pragma unroll
-      for (int w = 0; w < kSums; ++w)
-        sums[i][w] = fma(entry, weights.at[e * kSums + w], sums[i][w]);
+  for (int i = 0; i < kLaneRows; ++i) {
+    if (own_row(i) >= job.n_rows) continue;
+    Stored* row = static_cast<Stored*>(target.data) + job.first_column + column +
+                  target.offset(job.problem, job.first_row + own_row(i));
+    if (left >= kPanel - 6 && reinterpret_cast<Index>(row) % (2 * sizeof(Stored)) == 0) {
+#pragma unroll
+      for (int n = 0; n < kFragments; ++n) {
+        reinterpret_cast<Vector<Stored, 2>*>(row)[4 * n] = {Stored(tile.at(i, n, 0)),
+                                                            Stored(tile.at(i, n, 1))};
+      }
+    } else {
+#pragma unroll
+      for (int j = 0; j < 2 * kFragments; ++j) {
+        if (j / 2 * 8 + j % 2 < left) row[j / 2 * 8 + j % 2] = Stored(tile.at(i, j / 2, j % 2));
+      }
     }
   }
 }
@@ -219,104 +184,99 @@ __device__ __forceinline__ void flush_sums(Real (&sums)[kLaneRows][kSums], const
   }
 }
 
-__device__ __forceinline__ Finisher finisher_of(const Formula& formula, const Job& job,
-                                                const Rows& x, const int* row_ids) {
-  const double gamma =
-      formula.gammas ? formula.gammas[job.problem * formula.gamma_stride] : formula.gamma;
-  Finisher finish{Real(gamma), Real(formula.coef0), Real(-kLog2e * gamma)};
-  finish.degree = formula.degree;
-  if constexpr (kUsesTerms) {
-#pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) {
-      const Terms terms = static_cast<const Terms*>(x.terms)[row_ids[own_row(i)]];
-      const Real scale = kMethod == kSplitHalves ? terms.scale : Real(1);
-      finish.row_scale[i] = kKind == kRbf ? -2 * finish.decay_rate * scale : scale;
-      finish.row_offset[i] = finish.decay_rate * terms.norm2;
-    }
-  }
-  return finish;
-}
-
 // `weights` has the shape (gridDim.y, positions in `columns`, WEIGHTS).
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
     kernel_tiles(Rows x, Subset rows, Rows y, Subset columns, Formula formula,
                  const Real* __restrict__ weights, Index weights_stride, Partials partials,
                  Target target) {
-  extern __shared__ Stage stages[];
-  int* row_ids = reinterpret_cast<int*>(stages + kStages);
+  extern __shared__ Shared dynamic_memory[];
+  Shared& shared = dynamic_memory[0];
 
-  const Job job = job_of_block(rows, columns, partials);
-  if (job.n_rows <= 0 || job.n_columns <= 0) return;
-  row_ids[threadIdx.x] = rows.row_at(job.row_begin + min(int(threadIdx.x), job.n_rows - 1));
+  const Job found = job_of_block(rows, columns, partials);
+  if (found.n_rows <= 0 || found.n_columns <= 0) return;
+  const int row_id = rows.row_at(found.row_begin + min(int(threadIdx.x), found.n_rows - 1));
+  shared.row_ids[threadIdx.x] = row_id;
+  if (threadIdx.x == 0) shared.job = found;
   __syncthreads();
+  const Job& job = shared.job;
 
-  constexpr int kChunkFeatures = kChunkBytes / sizeof(Real);
-  const int chunks = kPacked && STEPS == 0 ? int(y.stride / kChunkBytes) : 1;
-  const bool has_rows = threadIdx.x / 32 * kWarpRows < job.n_rows;
-  // If the chunks divide the stages, a stage always holds the same chunk of the block's rows.
-  const bool rows_stay = kStages % chunks == 0;
-  weights += blockIdx.y * weights_stride;
-
+  const int chunks = kPacked && !kOneChunk ? int(y.stride / kChunkBytes) : 1;
+  const auto copy_rows = [&](int stage, int chunk) {
+    copy_chunk<kRows>(shared.rows(stage), x, chunk, [&](int i) { return shared.row_ids[i]; });
+  };
   int next_first = 0, next_chunk = 0, next_stage = 0;
+  // If the chunks divide the stages, a stage always holds the same chunk of the block's rows.
+  const bool rows_stay = chunks == 1 || chunks == kStages || 2 * chunks == kStages;
   bool rows_loaded = false;
   const auto start_next_copies = [&] {
     if (next_first < job.n_columns) {
-      Stage& stage = stages[next_stage];
+      Stage& stage = shared.stages[next_stage];
       if constexpr (kPacked) {
-        if (!rows_loaded) {
-          copy_chunk<kRows>(stage.rows, x, next_chunk, [&](int i) { return row_ids[i]; });
-        }
-        copy_chunk<kColumns>(stage.columns, y, next_chunk,
+        if (!kOneChunk && !rows_loaded) copy_rows(next_stage, next_chunk);
+        copy_chunk<kColumns>(stage.tiles, y, next_chunk,
                              [&](int j) { return column_id(columns, job, next_first + j); });
       }
       if (++next_chunk == chunks) {
-        copy_column_values(stage, y, columns, job, weights, next_first);
+        const Real* own_weights = weights + blockIdx.y * weights_stride;
+        copy_column_values(stage, y, columns, job, own_weights, next_first);
         next_chunk = 0, next_first += kColumns;
       }
+
       if (++next_stage == kStages) next_stage = 0, rows_loaded = rows_stay;
     }
     close_copy_group();
   };
+  if constexpr (kOneChunk) copy_rows(0, 0);
 #pragma unroll 1
   for (int i = 1; i < kStages; ++i) start_next_copies();
 
-  const Finisher finish = finisher_of(formula, job, x, row_ids);
+  const Finisher finish(formula, job.problem);
+  if constexpr (kUsesTerms) {
+    shared.row_factors[threadIdx.x] = finish.factors(static_cast<const Terms*>(x.terms)[row_id]);
+  }
+  const int warp_row = threadIdx.x / 32 * kWarpRows;
+  // Warps w and w + 4 share a tensor core, so one multiplies while the other starts its copies.
+  const bool copies_first = WARPS <= 4 || kStages < 3 || threadIdx.x < 4 * 32;
   Real sums[kLaneRows][kSums] = {};
   int current = kStages - 1;
 #pragma unroll 1
-  for (int first = 0, done = 1; first < job.n_columns; first += kColumns, ++done) {
+  for (int first = 0; first < job.n_columns; first += kColumns) {
     Tile tile = {};
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk) {
       wait_for_copies<kStages - 2>();
       // Publishes this stage's copies, and frees the stage that the last step read.
       __syncthreads();
-      start_next_copies();
+      if (copies_first) start_next_copies();
       current = current + 1 == kStages ? 0 : current + 1;
-      if constexpr (kPacked) {
-        if (has_rows) add_chunk(tile, stages[current], formula.features - chunk * kChunkFeatures);
+      if (!kOneChunk && warp_row < job.n_rows) {
+        add_chunk(tile, shared.rows(current) + warp_row * kChunkBytes, shared.stages[current].tiles,
+                  job.n_columns - first, formula.features - chunk * (kChunkBytes / sizeof(Real)));
       }
+      if (!copies_first) start_next_copies();
     }
-    if (!has_rows) continue;
-    if constexpr (!kPacked) {
+    if (warp_row >= job.n_rows) continue;
+    if constexpr (!kPacked) fetch_tile(tile, x, shared.row_ids, y, columns, job, first);
+
+    const Stage& stage = shared.stages[current];
+    const auto use_panel = [&](Tile& panel, int column) {
+      const int pair = column / 2 + threadIdx.x % 4;
+      for_each_entry(panel, shared.row_factors, stage.terms + pair, finish,
+                     [&](Real entry, int i, int n, int e) {
+                       if constexpr (kWeights == 0) panel.at(i, n, e) = entry;
 #pragma unroll
-      for (int j = 0; j < 2 * kFragments; ++j) {
-        const int id =
-            column_id(columns, job, first + lane_column(threadIdx.x % 32, j / 2) + j % 2);
-#pragma unroll
-        for (int i = 0; i < kLaneRows; ++i) {
-          if (own_row(i) >= job.n_rows) continue;
-          tile.at(i, j / 2, j % 2) = unpacked_entry(x, row_ids[own_row(i)], y, id);
-        }
-      }
-    }
-    if constexpr (kWeights == 0) {
-      store_tile(tile, stages[current], finish, target, job, first);
-    } else {
-      weigh_tile(tile, stages[current], finish, sums);
-      if (first + kColumns >= job.n_columns || done % kTilesPerSum == 0) {
-        flush_sums(sums, partials, job, done <= kTilesPerSum);
-      }
+                       for (int w = 0; w < kWeights; ++w) {
+                         sums[i][w] =
+                             fma(entry, stage.weights[pair + 4 * n].at[e * kSums + w], sums[i][w]);
+                       }
+                     });
+      if constexpr (kWeights == 0) store_tile(panel, target, job, first + column);
+    };
+    const int left = job.n_columns - first, done = first / kColumns + 1;
+    for_each_panel(tile, shared.rows(current) + warp_row * kChunkBytes, stage.tiles,
+                   min(left, kColumns), use_panel);
+    if (kWeights > 0 && (left <= kColumns || done % kTilesPerSum == 0)) {
+      flush_sums(sums, partials, job, done <= kTilesPerSum);
     }
   }
 }

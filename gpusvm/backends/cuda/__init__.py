@@ -22,7 +22,7 @@ class CudaBackend:
     """One CUDA device. Work goes to the caller's current stream and memory pool."""
 
     name = "cuda"
-    xp = array_api_compat.cupy
+    xp: Any = array_api_compat.cupy
     has_float64 = True
 
     def __init__(self, device_id: int) -> None:

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 # Columns of V in one pass over K. These widths are free of bank conflicts.
 WEIGHT_WIDTHS = (1, 2, 6, 10, 14)
 _REGISTERS = 1 << 16
-_OTHER_REGISTERS = 96  # what a thread needs beside its tile and its sums
+# What a thread can spend on its tile and further columns of sums, and what it needs besides.
+_TILE_REGISTERS, _OTHER_REGISTERS = 128, 92
 _LEAST_STEPS = 4  # a shorter block spends its time starting up
 
 
@@ -29,42 +30,81 @@ def weight_passes(n_weights: int) -> tuple[int, int]:
     return passes, next(width for width in WEIGHT_WIDTHS if width * passes >= n_weights)
 
 
-def preferred_tiling(tuning: Tuning, method: Method, wide: bool) -> Tiling:
+class Variant(NamedTuple):
+    """One compilation of the tile kernel."""
+
+    kind: int
+    engine: Engine
+    stored: np.dtype
+    width: int  # columns of V in a pass, or 0 to store K
+    steps: int  # for split halves in one chunk, their 16-feature steps; otherwise 0
+    tiling: Tiling
+
+    def macros(self) -> dict[str, Any]:
+        tiling = {name.upper(): value for name, value in vars(self.tiling).items()}
+        method, real = self.engine
+        return tiling | {
+            "KIND": 0 if method == Method.LOOKUP else self.kind,
+            "METHOD": method,
+            "REAL": real,
+            "STORED": self.stored,
+            "WEIGHTS": self.width,
+            "STEPS": self.steps,
+        }
+
+    def shared_bytes(self) -> int:
+        """The size of `Shared` in tile_job.h."""
+        tiling, size = self.tiling, self.engine.real.itemsize
+        rows, lines = 32 * tiling.warps, 1
+        if self.engine.method <= Method.DIFFERENCES:
+            lines = tiling.columns + (0 if self.steps else rows)
+        lines += ceil_div(tiling.columns * (2 + max(self.width, 1)) * size, CHUNK_BYTES)
+        lines = tiling.stages * lines + (rows if self.steps else 1) + 1
+        return lines * CHUNK_BYTES + rows * (2 * size + 4)
+
+    def fitted(self, shared_limit: int) -> Variant:
+        """With its tiling cut down to the card's registers and shared memory."""
+        warps, columns, stages, blocks = vars(self.tiling).values()
+        words = self.engine.real.itemsize // 4
+        sums = 4 * (self.width or words) * words  # to store, the rows' addresses
+        while not self.steps and columns > 8 and (columns - 4) * words + sums > _TILE_REGISTERS:
+            columns -= 8
+        registers = (32 if self.steps else columns) * words + sums + _OTHER_REGISTERS
+        blocks = max(min(blocks, _REGISTERS // (32 * warps * registers)), 1)
+        for fewer in range(stages, 1, -1):
+            variant = self._replace(tiling=Tiling(warps, columns, fewer, blocks))
+            if variant.shared_bytes() <= shared_limit:
+                break
+        return variant
+
+
+def preferred_tiling(tuning: Tuning, method: Method, steps: int, wide: bool) -> Tiling:
     if method == Method.SPLIT_HALVES:
-        return tuning.halves_wide if wide else tuning.halves_narrow
+        return (
+            tuning.halves_short if steps else tuning.halves_wide if wide else tuning.halves_narrow
+        )
     if method == Method.DOUBLE_MMA:
         return tuning.double_wide if wide else tuning.double_narrow
     return {Method.SPARSE: tuning.sparse, Method.LOOKUP: tuning.lookup}.get(method, tuning.plain)
 
 
 @functools.cache
-def fit_tiling(tiling: Tiling, engine: Engine, width: int, shared_limit: int) -> tuple[Tiling, int]:
-    """`tiling` within the card's shared memory and registers, and its shared bytes."""
-    threads, size, sums = 32 * tiling.warps, engine.real.itemsize, max(width, 1)
-    tiles = threads + tiling.columns if engine.method <= Method.DIFFERENCES else 2
-    stage = CHUNK_BYTES * (tiles + ceil_div(tiling.columns * (2 + sums) * size, CHUNK_BYTES))
-    stages = min(tiling.stages, (shared_limit - 4 * threads) // stage)
-    registers = (tiling.columns + 4 * sums) * size // 4 + _OTHER_REGISTERS
-    blocks = max(min(tiling.blocks, _REGISTERS // (threads * registers)), 1)
-    return Tiling(tiling.warps, tiling.columns, stages, blocks), stages * stage + 4 * threads
-
-
-def tile_macros(
-    kind: int, engine: Engine, stored: np.dtype, width: int, n_features: int, tiling: Tiling
-) -> dict[str, Any]:
-    single_chunk = engine.method == Method.SPLIT_HALVES and n_features <= 32
-    return {
-        "KIND": 0 if engine.method == Method.LOOKUP else kind,
-        "METHOD": engine.method,
-        "REAL": engine.real,
-        "STORED": stored,
-        "WEIGHTS": width,
-        "STEPS": 1 + (n_features > 16) if single_chunk else 0,
-        "WARPS": tiling.warps,
-        "COLUMNS": tiling.columns,
-        "STAGES": tiling.stages,
-        "BLOCKS": tiling.blocks,
-    }
+def choose_variant(
+    kind: int,
+    engine: Engine,
+    stored: np.dtype,
+    width: int,
+    steps: int,
+    wide: bool,
+    tuning: Tuning,
+    shared_limit: int,
+) -> Variant:
+    """A wide tiling serves only where the card has room for three stages of it."""
+    wanted = preferred_tiling(tuning, engine.method, steps, wide)
+    variant = Variant(kind, engine, stored, width, steps, wanted).fitted(shared_limit)
+    if wide and variant.tiling.stages < min(wanted.stages, 3):
+        return choose_variant(kind, engine, stored, width, steps, False, tuning, shared_limit)
+    return variant
 
 
 class Target(NamedTuple):
@@ -98,15 +138,17 @@ class Tiles:
 
         chunks = y.stride // CHUNK_BYTES if engine.method <= Method.DIFFERENCES else 1
         large = n_rows >= 256 and problems * n_rows * n_columns >= tuning.wide_entries
-        for wide in (large and chunks >= tuning.wide_chunks, False):
-            wanted = preferred_tiling(tuning, engine.method, wide)
-            tiling, self._shared = fit_tiling(wanted, engine, self._width, backend.shared_limit)
-            if tiling.stages >= min(wanted.stages, 3):
-                break
-        self._threads = 32 * tiling.warps
+        wide = large and chunks >= tuning.wide_chunks
+        steps = (
+            1 + (y.n_features > 16) if (engine.method, chunks) == (Method.SPLIT_HALVES, 1) else 0
+        )
         stored = engine.real if stored is None else stored
-        macros = tile_macros(kernel.code, engine, stored, self._width, y.n_features, tiling)
-        self._module = backend.module("tiles.cu", **macros)
+        variant = choose_variant(
+            kernel.code, engine, stored, self._width, steps, wide, tuning, backend.shared_limit
+        )
+        tiling = variant.tiling
+        self._threads, self._shared = 32 * tiling.warps, variant.shared_bytes()
+        self._module = backend.module("tiles.cu", **variant.macros())
 
         row_blocks = max(problems * ceil_div(n_rows, self._threads) * self._passes, 1)
         splits = ceil_div(tuning.waves * backend.multiprocessors, row_blocks)

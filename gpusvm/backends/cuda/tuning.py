@@ -9,7 +9,7 @@ from dataclasses import dataclass
 class Tiling:
     """A block's tile has 32 rows for each warp. Stages and blocks are lowered to what fits."""
 
-    warps: int  # 1 to 8
+    warps: int  # 2, 4, 6 or 8
     columns: int  # a multiple of 8, at most 128
     stages: int  # chunks in flight in shared memory, at least 2
     blocks: int  # for each multiprocessor; it sets the compiler's register limit
@@ -21,6 +21,7 @@ class Tuning:
 
     # Few features: the exponential dominates, and small independent blocks overlap it with their
     # neighbours' products. Many: large tiles cut the traffic through L2.
+    halves_short: Tiling = Tiling(4, 128, 2, 4)  # up to 32 features; columns by 32s
     halves_narrow: Tiling = Tiling(4, 64, 2, 3)
     halves_wide: Tiling = Tiling(8, 128, 4, 1)
     double_narrow: Tiling = Tiling(4, 32, 2, 3)
