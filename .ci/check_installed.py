@@ -3,8 +3,9 @@
 import sys
 from pathlib import Path
 
+from gpusvm_native import processor
+
 import gpusvm
-from gpusvm.backends.cuda import modules
 
 checkout, package = Path(sys.argv[1]).resolve(), Path(gpusvm.__file__).parent
 assert checkout not in package.parents, f"{package} is the checkout, not an installed copy"
@@ -13,10 +14,12 @@ assert (package / "py.typed").exists()
 for name in gpusvm.__all__:
     getattr(gpusvm, name)
 
-sources = sorted(path.name for path in (checkout / "kernels" / "cuda").glob("*.cu"))
+# The CUDA backend compiles these at first use, and looks for them beside the compiled modules.
+kernels, installed = checkout / "kernels", Path(processor.__file__).parent
+sources = [*kernels.glob("cuda/*"), *kernels.glob("common/*")]
 assert sources
-for name in sources:
-    assert "__global__" in modules.source_text(name), name
+for path in sources:
+    assert (installed / path.relative_to(kernels)).read_bytes() == path.read_bytes(), path
 
 gpusvm.show_versions()
 print(f"{len(gpusvm.__all__)} public names and {len(sources)} CUDA sources are in place.")

@@ -44,16 +44,15 @@ def test_kernel_matrix_is_right_at_both_ends(cupy, n):
 
 
 def test_product_reads_both_ends_of_its_input(cupy, n):
-    n_features = 64
-    random = cupy.random.default_rng(0)
-    X = random.standard_normal((n * n // n_features, n_features), dtype=np.float32)
-    Y, V = X[:50], random.standard_normal((50, 1), dtype=np.float32)
+    random = np.random.default_rng(0)
+    ends, Y, V = (random.standard_normal((40, width), dtype=np.float32) for width in (64, 64, 1))
+    X = cupy.zeros((n * n // 64, 64), dtype=np.float32)
+    X[:20], X[-20:] = cupy.asarray(ends[:20]), cupy.asarray(ends[20:])
 
-    values = gpusvm.kernel_matmul(X, Y, V, gamma=0.01)
+    values = gpusvm.kernel_matmul(X, cupy.asarray(Y), cupy.asarray(V), gamma=0.01).get()
 
-    rows = cupy.asarray(both_ends(len(X)))
-    expected = kernel_oracle(X[rows], Y, gamma=0.01) @ V.get()
-    assert_allclose(values[rows].get(), expected, atol=1e-5 * float(abs(V).sum()))
+    expected = kernel_oracle(ends, Y, gamma=0.01) @ V
+    assert_allclose(values[both_ends(len(X))], expected, atol=1e-5 * np.abs(V).sum())
 
 
 def test_cholesky_solves_the_system_at_both_ends(cupy, n):

@@ -37,15 +37,17 @@ def plan(work, small):
         return Stage(name, share, lambda seconds: [Command(name, log, list(arguments))])
 
     def checks(seconds):
-        workers = min(8, max(1, os.cpu_count() // 2))
-        tests = [*PYTEST, "-q", "-rfEs", "-m", "gpu", f"-n{workers}", f"--ignore={LARGE_TESTS}"]
-        commands = [Command("tests", "tests.log", tests)]
+        workers = f"-n{min(6, max(1, os.cpu_count() // 4))}"
+        tests = [*PYTEST, "-q", "-rfEs", "-m", "gpu", workers, f"--ignore={LARGE_TESTS}"]
+        commands = [
+            Command("tests", "tests.log", tests),
+            Command("stream", "stream.log", [*tests, "-p", "benchmarks.offline.side_stream"]),
+        ]
         for tool in ("memcheck", "racecheck"):
             # CuPy probes the driver with calls that may fail, which is no fault of a kernel.
             sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"]
             sanitizer += ["--report-api-errors=no", "--target-processes=all"]
-            shared_out = [f"-n{max(1, workers // 2)}"]
-            commands.append(Command(tool, f"{tool}.log", sanitizer + kernel_tests + shared_out))
+            commands.append(Command(tool, f"{tool}.log", [*sanitizer, *kernel_tests, workers]))
         return commands
 
     def benchmark(name, share, files):
@@ -66,7 +68,7 @@ def plan(work, small):
         Stage("checks", 85, checks),
         one("large", 25, "tests.log", *PYTEST, "-q", "-rfEs", LARGE_TESTS),
         *(benchmark(name, *details) for name, details in BENCHMARKS.items()),
-        one("profile", 15, "profile.log", *profiler, *profiled),
+        one("profile", 15, "benchmarks.log", *profiler, *profiled),
     ]
 
 
