@@ -60,6 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
     try:
         with warnings.catch_warnings():
+            warnings.simplefilter("default", UserWarning)
             warnings.showwarning = lambda message, *_, **__: warn(_one_line(message))  # type: ignore[arg-type]
             _run(list(sys.argv[1:] if arguments is None else arguments))
     except BrokenPipeError:

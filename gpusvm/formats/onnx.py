@@ -133,7 +133,9 @@ def _vote(g: Graph, values: Value, predictor: Predictor) -> tuple[Value, Value]:
     scores = values if k > 2 else g.Neg(values)
     if predictor.scores_by_votes:
         balance = _by_class(g, values, g.Neg(values), k).sum(2)
-        scores = merit + balance / (3.0 * (g.Abs(balance) + 1.0))
+        # As in scikit-learn, the scores count a value of zero for the first class.
+        won = (values >= 0.0).cast()
+        scores = _by_class(g, won, 1.0 - won, k).sum(2) + balance / (3.0 * (g.Abs(balance) + 1.0))
     merit = scores if predictor.breaks_ties else merit
     return _first_largest(g, merit, predictor.listed_order), scores
 

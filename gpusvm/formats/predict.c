@@ -29,7 +29,7 @@ static double apart(double a, double b) {
 }
 
 /* `from_origin` is the distance of x from a vector of zeros. */
-static double term(const REAL *x, double from_origin, long i) {
+static double term(const REAL* x, double from_origin, long i) {
   double distance = 0;
   long j;
 #if SPARSE
@@ -53,14 +53,14 @@ static double term(const REAL *x, double from_origin, long i) {
 
 #elif TERM == PRECOMPUTED
 
-static double term(const REAL *x, double unused, long i) {
+static double term(const REAL* x, double unused, long i) {
   (void)unused;
   return x[columns[i]];
 }
 
 #elif TERM != TABLE
 
-static double term(const REAL *x, double unused, long i) {
+static double term(const REAL* x, double unused, long i) {
   double dot = 0;
   long j;
   (void)unused;
@@ -91,7 +91,7 @@ static long pair(long i, long j) {
 #endif
 
 /* Returns 0 if the model does not cover x. */
-static int find_values(const REAL *x, double *values) {
+static int find_values(const REAL* x, double* values) {
   long i, j;
   for (j = 0; j < N_FEATURES; ++j) {
     if (!isfinite(x[j]) || (TERM == CHI2 && x[j] < 0)) return 0;
@@ -141,12 +141,12 @@ static int find_values(const REAL *x, double *values) {
 
 #if PROBABILITIES && RULE == ONE_VS_ONE
 
-static double against(const double *chance, long i, long j) {
+static double against(const double* chance, long i, long j) {
   return i < j ? chance[pair(i, j)] : 1 - chance[pair(i, j)];
 }
 
 /* Platt's sigmoids, then pairwise coupling (Wu, Lin and Weng, 2004). Overwrites `chance`. */
-static void find_probabilities(double *chance, REAL *probabilities) {
+static void find_probabilities(double* chance, REAL* probabilities) {
   double p[N_CLASSES], Qp[N_CLASSES], diagonal[N_CLASSES];
   long i, j;
   for (i = 0; i < N_VALUES; ++i) {
@@ -182,7 +182,7 @@ static void find_probabilities(double *chance, REAL *probabilities) {
 
 #elif PROBABILITIES && RULE == ONE_CLASS
 
-static void find_probabilities(double *values, REAL *probabilities) {
+static void find_probabilities(double* values, REAL* probabilities) {
   int reached = 0;
   while (reached < N_MARKS && values[0] >= marks[reached]) ++reached;
   probabilities[0] = (REAL)(1 - mark_levels[reached]);
@@ -192,7 +192,7 @@ static void find_probabilities(double *values, REAL *probabilities) {
 #elif PROBABILITIES
 
 /* Each class's sigmoid over their sum, in logarithms so that the sum cannot vanish. */
-static void find_probabilities(double *values, REAL *probabilities) {
+static void find_probabilities(double* values, REAL* probabilities) {
   double logs[N_CLASSES], largest = -HUGE_VAL, total = 0;
   long i;
 #if SIGMOIDS
@@ -209,24 +209,26 @@ static void find_probabilities(double *values, REAL *probabilities) {
 
 #endif
 
-int PREDICT(const REAL *x, REAL *scores, REAL *probabilities) {
+int PREDICT(const REAL* x, REAL* scores, REAL* probabilities) {
   double values[N_VALUES];
   long i, best = 0;
   if (!find_values(x, values)) return -1;
 
 #if RULE == ONE_VS_ONE
-  double votes[N_CLASSES] = {0}, balance[N_CLASSES] = {0};
+  double votes[N_CLASSES] = {0}, wins[N_CLASSES] = {0}, balance[N_CLASSES] = {0};
   for (i = 0; i < N_CLASSES; ++i) {
     for (long j = i + 1; j < N_CLASSES; ++j) {
       const long a = order[i], b = order[j];
       const double value = a < b ? values[pair(a, b)] : -values[pair(a, b)];
       votes[value > 0 ? a : b] += 1;
+      /* As in scikit-learn, the scores count a value of zero for the lower class. */
+      wins[value > 0 || (value == 0 && a < b) ? a : b] += 1;
       balance[a] += value;
       balance[b] -= value;
     }
   }
-  for (i = 0; i < N_CLASSES; ++i) balance[i] = votes[i] + balance[i] / (3 * (fabs(balance[i]) + 1));
-  const double *merit = BREAK_TIES ? balance : votes;
+  for (i = 0; i < N_CLASSES; ++i) balance[i] = wins[i] + balance[i] / (3 * (fabs(balance[i]) + 1));
+  const double* merit = BREAK_TIES ? balance : votes;
   for (best = order[0], i = 1; i < N_CLASSES; ++i) {
     if (merit[order[i]] > merit[best]) best = order[i];
   }

@@ -33,6 +33,7 @@ SIGNATURES = {
     b"PK\x03\x04": "this is a zip archive or a spreadsheet, not LIBSVM text",
     b"\xff\xfe": "this is UTF-16 text; save it as UTF-8 or ASCII",
     b"\xfe\xff": "this is UTF-16 text; save it as UTF-8 or ASCII",
+    b"\x89GPUSVM\n": "this is a model file, but a data file belongs here",
     b"\x80": "this looks like a pickle, which gpusvm never reads",
 }
 
@@ -145,7 +146,7 @@ def _explain(block: bytes, offset: int, fault: tuple[str, bytes, int], start: st
     if foreign := foreign_content(block if offset == 0 else b"") or foreign_content(line):
         return foreign
     if start == "a label":
-        if line.lstrip().startswith((b"svm_type", b"solver_type", b"\x89GPUSVM")):
+        if line.lstrip().startswith((b"svm_type", b"solver_type")):
             return "this is a model file, but a data file belongs here"
         if b":" not in line and re.search(rb"[,;|]|\S\t+\S|\S[ \t]+\S+[ \t]+\S", line):
             kind = "a CSV file" if re.search(rb"[,;]|\S\t", line) else "a table (CSV) or a title"

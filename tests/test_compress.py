@@ -1,0 +1,147 @@
+"""Compressed models are small, agree with the original on fresh rows, and say how well."""
+
+import io
+import itertools
+
+import numpy as np
+import pytest
+import scipy.sparse
+from helpers import blobs, load_shared, to_host
+from model_zoo import SMALL, assert_same_outputs, dataset, fitted, outputs
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.metrics import r2_score
+
+import gpusvm
+
+
+def agreement(small, model, X):
+    if hasattr(model, "decision_function"):
+        return np.mean(small.predict(X) == model.predict(X))
+    return r2_score(model.predict(X), small.predict(X))
+
+
+def trained(estimator, classes, n_rows=600, **parameters):
+    X, y = blobs(n_rows + 3000, classes=max(classes, 2), features=3)
+    y = y if classes else np.sin(X[:, 0]) + 0.3 * X[:, 1]
+    model = getattr(gpusvm, estimator)(**parameters).fit(X[:n_rows], y[:n_rows])
+    return model, X[n_rows:-1500], X[-1500:]
+
+
+@pytest.mark.parametrize("method", ["prune", "fourier"])
+@pytest.mark.parametrize(
+    ("estimator", "classes", "parameters"),
+    [
+        ("SVC", 2, {"probability": True}),
+        ("SVC", 3, {"probability": True}),
+        ("NuSVR", 0, {}),
+        ("OneClassSVM", 0, {}),
+        ("LSSVMClassifier", 3, {}),
+        ("LSSVMRegressor", 0, {}),
+    ],
+)
+def test_the_reported_agreement_holds_on_fresh_rows(estimator, classes, parameters, method):
+    model, X, Z = trained(estimator, classes, **parameters)
+    before = outputs(model, Z)
+    small = gpusvm.compress(model, X, method, size=70)
+    assert type(small) is type(model) and outputs(small, Z).keys() == before.keys()
+    assert method == "fourier" or len(small.support_) == 70 < len(model.support_) / 3
+    assert agreement(small, model, Z) > 0.97
+    # 300 held-out rows measure a share near 0.99 to about 0.006.
+    assert small.agreement_ == pytest.approx(agreement(small, model, Z), abs=0.02)
+    assert_same_outputs(outputs(model, Z), before)
+    file = io.BytesIO()
+    gpusvm.save(small, file)
+    loaded = gpusvm.load(io.BytesIO(file.getvalue()))
+    assert loaded.agreement_ == small.agreement_
+    assert_same_outputs(outputs(loaded, Z), outputs(small, Z))
+    assert not hasattr(small.fit(X[:50], np.arange(50) % 2), "agreement_")
+
+
+@pytest.mark.parametrize("kernel", ["linear", "poly", "rbf", "sigmoid", "laplacian"])
+def test_pruning_to_an_agreement_keeps_original_vectors(kernel):
+    model, X, Z = trained("SVC", 2, kernel=kernel, gamma=0.1)
+    small = gpusvm.compress(model, X, agreement=0.98)
+    assert small.agreement_ >= 0.98 and agreement(small, model, Z) > 0.95
+    assert len(small.support_) < len(model.support_) / 4
+    places = [model.support_.tolist().index(row) for row in small.support_]
+    assert_array_equal(small.support_vectors_, model.support_vectors_[places])
+    if kernel != "laplacian":
+        assert_array_equal(gpusvm.to_sklearn(small).predict(Z), small.predict(Z))
+
+
+def test_a_kernel_of_low_rank_is_pruned_exactly():
+    model, X, Z = trained("SVR", 0, kernel="poly", degree=2, coef0=1)
+    small = gpusvm.compress(model, X, size=50)
+    assert len(small.support_) == 10  # the monomials of degree up to 2 in 3 features
+    assert_allclose(small.predict(Z), model.predict(Z), atol=1e-5)
+
+
+def test_agreement_is_measured_on_rows_that_were_not_fitted():
+    model, X, _ = trained("SVR", 0, gamma=5.0)
+    assert gpusvm.compress(model, X[:40], "fourier", size=300).agreement_ < 0.8
+
+
+def test_an_agreement_out_of_reach_warns():
+    model, X, _ = trained("SVR", 0)
+    with pytest.warns(UserWarning, match="short of 0.999"):
+        assert len(gpusvm.compress(model, X, size=2, agreement=0.999).support_) == 2
+
+
+@pytest.mark.parametrize("method", ["prune", "fourier", "table"])
+def test_every_backend_compresses_and_predicts_alike(method, put):
+    model, X, _ = trained("SVC", 2, n_rows=60)
+    X, options = X[:100].round(), {} if method == "table" else {"size": 12}
+    expected = gpusvm.compress(model, X, method, **options).decision_function(X)
+    small = gpusvm.compress(model, put(X), method, **options)
+    assert_allclose(to_host(small.decision_function(put(X))), expected, atol=1e-6)
+    assert_allclose(to_host(small.decision_function(put(X, dtype=np.float32))), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("method", ["prune", "fourier"])
+def test_sparse_rows_and_loaded_models_compress(method):
+    model, Z = fitted("svc-sparse")
+    small = gpusvm.compress(model, dataset("svc-sparse", 500)[0], method, size=0.7)
+    assert agreement(small, model, Z) > 0.85
+    loaded, X = gpusvm.load(io.BytesIO(SMALL)), blobs(200, features=5)[0] / 3
+    assert gpusvm.compress(loaded, X, method, size=40).agreement_ > 0.9
+
+
+def test_a_table_is_exact_on_its_grid_and_refuses_other_rows():
+    model, _, _ = trained("SVC", 3, probability=True)
+    levels = [[0.1, -1, 2], [0], np.linspace(-1, 1, 7)]
+    grid = np.array(list(itertools.product(*levels)))
+    table = gpusvm.compress(model, grid[:5], "table", levels=levels)
+    assert table.agreement_ == 1
+    for rows in grid, scipy.sparse.csr_array(grid), grid.astype(np.float32):
+        assert_same_outputs(outputs(table, rows), outputs(model, grid), 1e-5)
+    for value in 0.11, 3, -2, 1e300:
+        with pytest.raises(ValueError, match="Feature 0 has the value"):
+            table.predict([[value, 0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("svc", {"method": "zip"}, "'method' parameter"),
+        ("svc", {"size": 0}, "'size' parameter"),
+        ("svc", {"agreement": 99}, "'agreement' parameter"),
+        ("svc", {"method": "table"}, "limit is 33,554,432"),
+        ("svc", {"method": "table", "size": 3}, "levels goes with"),
+        ("svc", {"method": "table", "levels": [[1]]}, "each of 5 features"),
+        ("svc", {"method": "table", "levels": [[1e9, 1e9 + 1]] * 5}, "float32"),
+        ("svc-linear", {"method": "fourier"}, "rbf or laplacian"),
+        ("svc-precomputed", {}, "precomputed"),
+        ("linear-svc", {}, "has none"),
+    ],
+)
+def test_impossible_requests_are_explained(name, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        gpusvm.compress(*fitted(name), **options)
+
+
+def test_a_tenth_of_the_vectors_keep_99_percent_of_adult_labels():
+    (X, y), (Z, _) = load_shared("a9a", 123), load_shared("a9a.t", 123)
+    model = gpusvm.SVC(gamma="auto").fit(X[:8000], y[:8000])
+    small = gpusvm.compress(model, X[:8000], size=0.1)
+    assert len(small.support_) == len(model.support_) // 10
+    assert agreement(small, model, Z[:4000]) >= 0.99

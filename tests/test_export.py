@@ -1,0 +1,174 @@
+"""ONNX Runtime and compiled C reproduce the estimators."""
+
+import ctypes
+import functools
+import io
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import sklearn.svm
+from helpers import blobs, to_dense
+from model_zoo import SMALL, SMALL_LINEAR, ZOO, fitted, outputs
+from numpy.testing import assert_allclose, assert_array_equal
+
+import gpusvm
+
+DTYPES = [np.float64, np.float32]
+
+
+def run_onnx(model, X, tmp_path):
+    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    file = io.BytesIO()
+    gpusvm.save(model, file, "onnx", dtype=X.dtype)
+    graph = onnx.load_from_string(file.getvalue())
+    onnx.checker.check_model(graph, full_check=True)
+    assert [each.domain for each in graph.opset_import] == [""]
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = runtime.InferenceSession(file.getvalue(), options, ["CPUExecutionProvider"])
+    names = [each.name for each in session.get_outputs()]
+    return dict(zip(names, session.run(None, {"X": X}), strict=True))
+
+
+def compiled(model, dtype, tmp_path):
+    if not (compiler := shutil.which("cc")):
+        pytest.skip("no C compiler")
+    source, library = tmp_path / "model.c", tmp_path / f"{np.dtype(dtype)}.so"
+    gpusvm.save(model, source, "c", dtype=dtype, name="exported")
+    flags = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"]
+    subprocess.run([compiler, *flags, source, "-o", library, "-lm"], check=True)
+    assert "alloc" not in source.read_text()
+    return ctypes.CDLL(str(library))
+
+
+def run_c(model, X, tmp_path):
+    library = compiled(model, X.dtype, tmp_path)
+    n_features, n_scores, n_probabilities = (
+        ctypes.c_long.in_dll(library, f"exported_n_{name}").value
+        for name in ("features", "scores", "probabilities")
+    )
+    assert n_features == X.shape[1]
+    scores, chances = (np.full((len(X), n), np.nan, X.dtype) for n in (n_scores, n_probabilities))
+    rows = zip(np.ascontiguousarray(X), scores, chances, strict=True)
+    winners = [library.exported_predict(*(each.ctypes for each in row)) for row in rows]
+    assert library.exported_predict(X[0].copy().ctypes, None, None) == winners[0]
+    result = {"scores": scores[:, 0] if n_scores == 1 else scores}
+    if hasattr(model, "decision_function"):
+        classes = getattr(model, "classes_", np.array([-1, 1]))
+        kind = {"i": ctypes.c_longlong, "f": ctypes.c_double}.get(
+            classes.dtype.kind, ctypes.c_char_p
+        )
+        labels = (kind * len(classes)).in_dll(library, "exported_labels")
+        labels = [x.decode() if isinstance(x, bytes) else x for x in labels]
+        result["label"] = np.array(labels)[winners]
+    return result | ({"probabilities": chances} if n_probabilities else {})
+
+
+RUNNERS = pytest.mark.parametrize("run", [run_onnx, run_c])
+
+
+def assert_reproduces(run, model, X, dtype, tmp_path):
+    X = to_dense(X).astype(dtype)
+    found, expected = run(model, X, tmp_path), outputs(model, X.astype(np.float64))
+    scores = expected.get("decision_function", expected["predict"])
+    # Tighter than the promise, which is relative to the sum of the coefficients.
+    atol = 1e-9 if dtype == np.float64 else 1e-5 * max(1, np.abs(scores).max())
+    assert found["scores"].dtype == dtype and found["scores"].shape == scores.shape
+    assert_allclose(found["scores"], scores, rtol=0, atol=atol)
+    if "decision_function" in expected:
+        assert_array_equal(found["label"], expected["predict"])
+    assert ("probabilities" in found) == ("predict_proba" in expected)
+    if "probabilities" in found:
+        assert_allclose(found["probabilities"], expected["predict_proba"], rtol=0, atol=atol)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ZOO)
+def test_onnx_reproduces_every_kind_of_model(name, dtype, tmp_path):
+    assert_reproduces(run_onnx, *fitted(name), dtype, tmp_path)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_c_reproduces_every_kind_of_model(name, tmp_path):
+    assert_reproduces(run_c, *fitted(name), DTYPES[len(name) % 2], tmp_path)
+
+
+@functools.cache
+def special(name):
+    X, y = blobs(80, features=3)
+    if name in ("far", "farther", "far-sparse"):
+        # Two clusters so far apart that an expanded distance has no digits left.
+        X = X + (1e3 if name == "far" else 1e6) * (np.arange(80)[:, None] % 4 < 2)
+        if name == "far-sparse":
+            X = scipy.sparse.csr_matrix(np.hstack([X, np.eye(80)]))
+        return gpusvm.SVC(gamma=0.5).fit(X[:60], y[:60]), X[60:]
+    if name == "fourier":
+        return gpusvm.compress(fitted("svc-4")[0], fitted("svc-4")[1], "fourier", size=9), fitted(
+            "svc-4"
+        )[1]
+    if name == "table":
+        return gpusvm.compress(gpusvm.SVC().fit(X, y), X.round() / 10, "table"), X.round() / 10
+    if name == "from-sklearn":
+        return gpusvm.from_sklearn(sklearn.svm.SVC(probability=True).fit(X, y)), X
+    marks = b"rho 0.6\nprob_density_marks -.5 -.4 -.3 -.2 -.1 .1 .2 .3 .4 .5\nSV\n2 3:1\n"
+    text = {
+        "listed": SMALL,
+        "tied": SMALL.replace(b"0.1 -0.2 0.3", b"0 0 0"),
+        "listed-linear": SMALL_LINEAR.replace(b"nr_feature 2\nbias 2", b"nr_feature 3\nbias -1"),
+        "marks": b"svm_type one_class\nkernel_type rbf\ngamma .5\nnr_class 2\ntotal_sv 1\n" + marks,
+    }[name]
+    return gpusvm.load(io.BytesIO(text)), np.vstack([X, np.zeros(3), np.full(3, 1e3)])
+
+
+@RUNNERS
+@pytest.mark.parametrize(
+    "name",
+    "far farther far-sparse fourier table from-sklearn listed tied listed-linear marks".split(),  # noqa: SIM905
+)
+@pytest.mark.filterwarnings("ignore:.*probability.*:FutureWarning")
+def test_unscaled_compressed_and_loaded_models_export_too(run, name, tmp_path):
+    for dtype in DTYPES if run is run_onnx else DTYPES[:1]:
+        assert_reproduces(run, *special(name), dtype, tmp_path)
+
+
+@RUNNERS
+def test_rows_outside_a_table_get_no_score(run, tmp_path):
+    model, X = special("table")
+    scores = run(model, np.vstack([X[0], X[0] + 0.01]), tmp_path)["scores"]
+    assert np.isnan(scores).tolist() == [False, True]
+
+
+@RUNNERS
+def test_labels_and_names_stay_text(run, tmp_path):
+    texts = ['"}; int x; /*', "*/ ??/\\\n#error é", "%s\t7"]
+    X, y = blobs(classes=3, features=3)
+    model = gpusvm.SVC().fit(pd.DataFrame(X, columns=texts), np.array(texts)[y])
+    assert_array_equal(
+        run(model, X, tmp_path)["label"], model.predict(pd.DataFrame(X, columns=texts))
+    )
+    if run is run_c:
+        names = (ctypes.c_char_p * 3).in_dll(
+            compiled(model, X.dtype, tmp_path), "exported_feature_names"
+        )
+        assert [name.decode() for name in names] == texts
+    else:
+        gpusvm.save(model, tmp_path / "model.onnx", "onnx")
+        notes = pytest.importorskip("onnx").load(tmp_path / "model.onnx").metadata_props
+        assert {note.key: json.loads(note.value) for note in notes}["feature_names"] == texts
+
+
+def test_bad_export_options_are_refused():
+    model, _ = fitted("svc")
+    with pytest.raises(ValueError, match="C identifier"):
+        gpusvm.save(model, io.BytesIO(), "c", name="a(); int b")
+    with pytest.raises(ValueError, match="float32 or float64"):
+        gpusvm.save(model, io.BytesIO(), "c", dtype=np.float16)
+    pytest.importorskip("onnx")
+    huge = gpusvm.load(io.BytesIO(SMALL.replace(b"3:2", b"2000000000:2")))
+    with pytest.raises(ValueError, match="2 GB"):
+        gpusvm.save(huge, io.BytesIO(), "onnx")
