@@ -253,3 +253,8 @@ def test_the_progress_bar_shows_its_figures(capsys):
     with progress_bar(True, "SVC") as bar:
         bar.smo(0.00123, 45)
     assert "gap 1.23e-03, support vectors 45" in capsys.readouterr().err
+
+
+def test_an_integer_beyond_float64_is_a_bad_parameter():
+    with pytest.raises(ValueError, match="'C' parameter"):
+        make(C=10**400).fit(X, y)

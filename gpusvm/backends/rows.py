@@ -44,7 +44,7 @@ def _check_shape(shape: tuple[int, ...], name: str) -> None:
         what = "feature(s)" if shape[0] else "sample(s)"
         raise ValueError(
             f"Found array with 0 {what} (shape={shape}) while a minimum of 1 is required. "
-            f"Pass a {name} that is not empty."
+            f"{name} must not be empty."
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -32,6 +33,8 @@ def _interval(
 
     def accepts(value: Any) -> bool:
         if type(value) not in plain and not isinstance(value, abstract):
+            return False
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
             return False
         return low < value < high or (with_low and value == low) or (with_high and value == high)
 
