@@ -40,6 +40,10 @@ class Design:
         """A copy of some rows."""
         return type(self)(self.backend, self.xp.take(self.X, rows, axis=0), self.bias)
 
+    def take_features(self, features: Array) -> Design:
+        """A copy of some columns of X, with the same bias."""
+        return type(self)(self.backend, self.xp.take(self.X, features, axis=1), self.bias)
+
     def zeros(self, *shape: int) -> Array:
         return self.xp.zeros(shape, dtype=self.xp.float64, device=self.backend.device)
 

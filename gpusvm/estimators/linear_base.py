@@ -11,7 +11,6 @@ import numpy as np
 import scipy.sparse
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import _safe_indexing
 
 from ..backends import is_sparse, to_numpy
 from ..backends.protocol import Array, Backend, Matrix
@@ -31,6 +30,7 @@ from .parameters import (
     Integer,
     Options,
 )
+from .subsets import subset
 
 # The values of `dual` that each (penalty, loss) allows.
 Supported = dict[tuple[str, str], tuple[bool, ...]]
@@ -140,10 +140,7 @@ class LinearEstimator(Estimator):
         """Fit each fold along increasing C, starting each fit from the one before."""
         order = sorted(range(len(candidates)), key=lambda i: candidates[i].get("C", self.C))
         for fold, (train, _) in enumerate(folds):
-            data = [
-                None if each is None else _safe_indexing(each, train)
-                for each in (X, y, sample_weight)
-            ]
+            data = [subset(each, train) for each in (X, y, sample_weight)]
             start = None
             for index in order:
                 result: Any = clone(self).set_params(**candidates[index])

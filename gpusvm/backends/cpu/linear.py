@@ -91,6 +91,9 @@ class CpuDesign(Design):
     def take(self, rows: np.ndarray) -> CpuDesign:
         return CpuDesign(self.backend, self.X[rows], self.bias)
 
+    def take_features(self, features: np.ndarray) -> CpuDesign:
+        return CpuDesign(self.backend, self.X[:, features], self.bias)
+
     def zeros(self, *shape: int) -> np.ndarray:
         return np.zeros(shape)
 

@@ -44,6 +44,9 @@ class SparseCudaDesign(CudaDesign):
     def take(self, rows: Array) -> Design:
         return SparseCudaDesign(self.backend, self.X[rows], self.bias)
 
+    def take_features(self, features: Array) -> Design:
+        return SparseCudaDesign(self.backend, self._transposed[features].T.tocsr(), self.bias)
+
     def _dense_rows(self, rows: Array) -> Array:
         return self._widened(self.X[rows].toarray(order="C"))
 

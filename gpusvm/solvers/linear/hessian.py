@@ -117,12 +117,13 @@ class Hessian:
             if steps <= affordable:
                 return solution
         xp = self.xp
-        ridges = xp.tile(ridge, (1, self.order // self.design.width))
+        ridge = xp.broadcast_to(ridge, B.shape)
         parts = []
         for part, gram, rounding in self.stored(curvature, running):
             b = B[part, :]
             if gram is not None:
-                x = self.design.solve(gram, ridges + rounding, xp.reshape(b, (-1, self.order)))
+                ridges = xp.reshape(ridge[part, :], rounding.shape) + rounding
+                x = self.design.solve(gram, ridges, xp.reshape(b, rounding.shape))
                 b = xp.reshape(x, b.shape)
             parts.append(b)
         return xp.concat(parts)

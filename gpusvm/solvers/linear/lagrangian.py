@@ -18,6 +18,8 @@ from .newton import Iterate, minimise
 from .problem import OBJECTIVE_SHARE, Control, Problem, Solution
 
 GROWTH = 4.0  # of sigma per round
+PATIENCE = 25  # Newton steps in a round, before sigma is taken to be too large
+RETREAT = 100.0
 MAX_GROWTH = 1e9  # beyond it, the rounding of Z would swamp the pulls
 MIN_ROWS_TO_SCREEN = 1000
 
@@ -33,15 +35,22 @@ def solve_nonsmooth(
     floor = 1e-12 * np.abs(objective)  # the optimum may be zero
     enough = problem.dual_tol(control.tol)
     sigma = first_sigma = _first_sigma(problem, Z, duals)
-    hessian, reach = Hessian(problem), None
+    hessian, reach, patience = Hessian(problem), None, PATIENCE
     n_iter, converged = np.zeros(problem.count, int), np.zeros(problem.count, bool)
     best, stale = np.full(problem.count, np.inf), np.zeros(problem.count, int)
     while (running := ~converged & (n_iter < budget) & (stale < 10)).any():
         smoothed = dataclasses.replace(problem, loss=loss.smoothed(duals, sigma))
         size = np.abs(objective) + floor
-        left = np.where(running, budget - n_iter, 0)
+        left = np.where(running, np.minimum(budget - n_iter, patience), 0)
         end = _round(smoothed, W, Z, duals, reach, left, hessian, size)
         n_iter += np.maximum(end.n_iter, running)
+        if (running & ~end.converged & (n_iter < budget)).any():
+            # So sharp a bend lets each step find only a few of the rows on the margin.
+            W, Z, reach = end.W, end.Z, None
+            sigma, patience = sigma / RETREAT, patience + 10
+            objective = problem.objective(W, Z)
+            continue
+
         # How far each row is from its KKT conditions, in units of the decision value.
         pull = xp.where(design.column(running) > 0, end.point.pull, duals)
         violations = xp.abs(pull - duals) * loss.inverse_cost / sigma
@@ -62,7 +71,7 @@ def solve_nonsmooth(
         stale = np.where(violation < best / 2, 0, stale + (sigma >= first_sigma * MAX_GROWTH))
         best = np.minimum(best, violation)
         reached = (violation <= enough) | (stale >= 3) & (gap <= 1e-9 * size)
-        converged |= running & reached & (gap <= OBJECTIVE_SHARE * size + floor)
+        converged |= running & end.converged & reached & (gap <= OBJECTIVE_SHARE * size + floor)
         control.report(objective)
         sigma = min(sigma * GROWTH, first_sigma * MAX_GROWTH)
     return Solution(W, duals, objective, n_iter, converged)

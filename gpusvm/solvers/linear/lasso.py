@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from ...backends.cpu.linear import CpuDesign, solve_ridged, stored_lasso
+from ...backends.linear import Design
 from ...backends.protocol import Array
 from .hessian import Hessian
 
 MAX_PASSES = 100.0
-MAX_GRADIENT_STEPS = 500
+MAX_GRADIENT_STEPS = 200
 MAX_STORED_WIDTH = 2048
+MAX_WORKING_COLUMNS = 1024
 
 
 def shrink(xp: Any, values: Array, amount: Array) -> Array:
@@ -38,11 +40,11 @@ def solve_model(
     narrow = design.width <= min(MAX_STORED_WIDTH, design.n_rows)
     if narrow and hessian.steps_worth_storing(curvature, running) <= 4 * hessian.expected_steps:
         # Sweeps over a small matrix are serial work, which the host does best.
-        V, slope, mask = (np.array(backend.to_host(each)) for each in (W, gradient, penalty))
+        V, slope, mask = _host_copies(design, W, gradient, penalty)
         for part, gram, rounding in hessian.stored(curvature, running):
             if gram is not None:
-                H = np.array(backend.to_host(gram), order="C")
-                np.einsum("kii->ki", H)[:] += backend.to_host(rounding)
+                H, ridge = _host_copies(design, gram, rounding)
+                np.einsum("kii->ki", H)[:] += ridge
                 _solve_stored(H, slope[part], mask[0], V[part], 0.01 * tol[part], seed)
         return backend.asarray(V)
 
@@ -53,11 +55,31 @@ def solve_model(
         swept = design.factored_lasso(
             curvature, gradient, diagonal, penalty, V, tol, MAX_PASSES, seed
         )
-        steps = swept.passes.max()
+        steps, unfinished = swept.passes.max(), running & ~swept.converged
     else:
-        V, steps = _accelerated_gradient(hessian, times, diagonal, gradient, W, tol)
+        V, steps, unfinished = _accelerated_gradient(hessian, times, diagonal, gradient, W, tol)
     hessian.expected_steps = max(hessian.expected_steps, steps)
-    return V
+    if not unfinished.any():
+        return V
+
+    # Correlated columns slow both methods. Finish with the matrix of those that matter.
+    V, slope, mask = _host_copies(design, V, gradient + times(V - W), penalty)
+    for k in map(int, np.flatnonzero(unfinished)):
+        urgency = np.where((V[k] != 0) | (mask[0] == 0), np.inf, np.abs(slope[k]))
+        if np.isinf(urgency).sum() < MAX_WORKING_COLUMNS:
+            count = min(np.count_nonzero(urgency > 0.9), MAX_WORKING_COLUMNS)
+            chosen = np.argsort(-urgency, kind="stable")[:count]
+            chosen = np.union1d(chosen, [0, design.width - 1])  # keeps the bias, and one feature
+            part = design.take_features(backend.asarray(chosen[chosen < design.n_features]))
+            (H,) = _host_copies(design, part.gram(curvature[k : k + 1, :]))
+            v = V[k, chosen][None]
+            _solve_stored(H, slope[k, chosen][None], mask[0, chosen], v, 0.01 * tol[k, None], seed)
+            V[k, chosen] = v[0]
+    return backend.asarray(V)
+
+
+def _host_copies(design: Design, *arrays: Array) -> list[np.ndarray]:
+    return [np.array(design.backend.to_host(each), order="C") for each in arrays]
 
 
 def _positive(xp: Any, diagonal: Array) -> Array:
@@ -112,7 +134,7 @@ def _accelerated_gradient(
     gradient: Array,
     W: Array,
     tol: np.ndarray,
-) -> tuple[Array, int]:
+) -> tuple[Array, int, np.ndarray]:
     """FISTA (Beck and Teboulle, 2009), scaled by the diagonal, with backtracking and restarts."""
     problem, xp, column = hessian.problem, hessian.xp, hessian.design.column
     penalty = problem.penalised()
@@ -139,4 +161,4 @@ def _accelerated_gradient(
             live &= problem.host(violation(xp, V, slope, penalty)) > tol
             if not live.any():
                 break
-    return V, step + 1
+    return V, step + 1, live

@@ -12,7 +12,7 @@ from .hessian import Hessian
 from .losses import Point
 from .problem import OBJECTIVE_SHARE, Control, Problem, Solution, require_finite
 
-MAX_TRIALS = 40
+MAX_TRIALS = 50
 
 
 @dataclass
@@ -24,8 +24,8 @@ class Iterate:
     point: Point
     objective: np.ndarray
     norm: np.ndarray  # of the gradient
-    # An estimate of the distance to the optimal objective: the least of what the last step
-    # promised and, with every weight penalised, the bound norm^2 / 2.
+    # The most by which the objective exceeds the optimum, norm^2 / 2. It is an estimate for an
+    # unpenalised bias, and where rounding keeps the gradient from falling further.
     excess: np.ndarray
     n_iter: np.ndarray
     converged: np.ndarray
@@ -45,32 +45,38 @@ def minimise(
     `scale` is the size of the objective, for problems that omit a constant from it.
     """
     design, penalised = problem.design, problem.penalised()
-    ridge = penalised
-    if problem.free_bias:  # its curvature may vanish
-        typical = float(design.xp.mean(problem.loss.cost))
-        ridge = penalised + (1.0 - penalised) * (1e-8 * typical * design.bias**2)
     point = problem.loss.at(Z)
     objective = problem.penalty(W) + problem.host(point.value)
     promised, idle = np.full(problem.count, np.inf), np.zeros(problem.count, int)
     n_iter, converged = np.zeros(problem.count, int), np.zeros(problem.count, bool)
-    first_norm = None
+    first_norm, doubts = None, np.zeros(problem.count, int)
     while True:
         outer = penalised * W if problem.tilt is None else penalised * W - problem.tilt
         downhill = design.backward(point.pull) - outer
         norm = np.sqrt(problem.dots(downhill, downhill))
         require_finite(objective, norm)
         size = np.abs(objective) if scale is None else np.maximum(np.abs(objective), scale)
-        excess = promised if problem.free_bias else np.minimum(promised, norm**2 / 2)
-        excess = np.where(norm == 0, 0, excess)
+        excess = norm**2 / 2
+        if problem.free_bias:
+            swing = design.xp.abs(downhill[:, -1]) * (design.xp.abs(W[:, -1]) + 1 / design.bias)
+            excess += np.minimum(promised, problem.host(swing))
+        exhausted = (idle >= 2) & (promised <= 1e-8 * size)
+        excess = np.where(exhausted, np.minimum(excess, promised), excess)
         iterate = Iterate(W, Z, point, objective, norm, excess, n_iter, converged)
-        converged |= done(iterate) | ((idle >= 2) & (excess <= 1e-8 * size))
+        converged |= done(iterate) | exhausted
         running = ~converged & (n_iter < budget) & (idle < 4)
         if not running.any():
             return iterate
 
         first_norm = norm if first_norm is None else first_norm
+        # Steps that promise far less than the gradient allows may have stopped too early.
+        doubts += promised < 1e-3 * np.minimum(excess, size)
         accuracy = np.clip(np.sqrt(norm / np.maximum(first_norm, 1e-300)), 0.03, 0.1)
+        accuracy *= 0.5 ** np.clip(doubts - 2, 0, 12)
         downhill = downhill * design.column(running)
+        ridge = penalised
+        if problem.free_bias:
+            ridge = ridge + (1.0 - penalised) * _bias_ridge(problem, point.curvature)
         step = hessian.solve(point.curvature, ridge, downhill, accuracy, running)
         decrement = problem.dots(downhill, step)
         require_finite(decrement)
@@ -82,6 +88,14 @@ def minimise(
         idle = np.where(before - objective > 1e-15 * size, 0, idle + 1) * running + idle * ~running
         promised = np.where(running, np.abs(decrement) * np.maximum(length, 1), promised)
         n_iter += running
+
+
+def _bias_ridge(problem: Problem, curvature: Array) -> Array:
+    """Next to nothing for an unpenalised bias; about one row's curvature if no row has any."""
+    xp, loss = problem.design.xp, problem.loss
+    total = xp.sum(curvature, axis=1, keepdims=True)
+    one_row = getattr(loss, "sigma", 1.0) * xp.max(loss.cost)
+    return xp.where(total > 0, 1e-11 * total, one_row) * problem.design.bias**2
 
 
 class Line:
@@ -105,6 +119,7 @@ class Line:
         length = (decrement > 0).astype(float)
         low, high = np.zeros_like(length), np.full_like(length, np.inf)
         low_slope, high_slope = -decrement, np.ones_like(length)
+        low_rise, high_rise = np.zeros_like(length), np.zeros_like(length)
         settled = decrement <= noise
         for trial in range(MAX_TRIALS + 1):
             Z = self.Z + (self.shift if (length == 1).all() else column(length) * self.shift)
@@ -118,9 +133,12 @@ class Line:
             short = slope < 0
             low, low_slope = np.where(short, length, low), np.where(short, slope, low_slope)
             high, high_slope = np.where(short, high, length), np.where(short, high_slope, slope)
+            low_rise, high_rise = np.where(short, rise, low_rise), np.where(short, high_rise, rise)
             bend = self.quadratic + problem.dots(point.curvature * self.shift, self.shift)
             guess = length - slope / bend
-            share = np.clip(low_slope / (low_slope - high_slope), 0.1, 0.9)
+            # Where the tangents at both ends cross, which finds a sharp bend at once.
+            share = (high_slope - (high_rise - low_rise) / (high - low)) / (high_slope - low_slope)
+            share = np.clip(np.nan_to_num(share), 1e-3, 0.999) if trial % 4 != 3 else 0.5
             fallback = np.where(np.isinf(high), 4 * length, low + share * (high - low))
             trusted = (low < guess) & (guess < np.minimum(high, 10 * length)) & (trial % 4 != 3)
             guess = low if trial == MAX_TRIALS - 1 else np.where(trusted, guess, fallback)

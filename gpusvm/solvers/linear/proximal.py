@@ -34,7 +34,12 @@ def solve_l1(problem: Problem, control: Control, start: Array | None) -> Solutio
         error = problem.host(violation(xp, W, gradient, penalty))
         require_finite(objective, error**2)
         control.report(objective)
-        converged |= (error <= enough) & (promised <= OBJECTIVE_SHARE * objective)
+        close = (error <= enough) & (promised <= OBJECTIVE_SHARE * objective)
+        if (close & ~converged).any():
+            # The duality gap is only of first order in the violations, so it gets more room.
+            steepest = xp.maximum(xp.max(xp.abs(gradient), axis=1, keepdims=True), 1.0)
+            gap = objective - problem.host(loss.dual_value(point.pull / steepest))
+            converged |= close & (gap <= 100 * OBJECTIVE_SHARE * objective)
         converged |= (idle >= 2) & (promised <= 1e-8 * objective)
         running = ~converged & (n_iter < control.max_iter) & (idle < 4)
         if not running.any():

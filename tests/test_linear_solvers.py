@@ -1,0 +1,193 @@
+"""Every LIBLINEAR solver type, on every backend, against liblinear-official and NumPy."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import scipy.sparse
+from helpers import blobs, to_host
+from linear_oracle import CLASSIFIERS, ONE_CLASS, REGRESSORS, liblinear, make_data, objective
+from numpy.testing import assert_allclose, assert_array_equal
+from threadpoolctl import threadpool_limits
+
+from gpusvm.backends import backend_of
+from gpusvm.solvers.linear import hessian, lagrangian
+from gpusvm.training.linear import LIBLINEAR_SOLVERS, train_linear
+
+SOLVERS = (*CLASSIFIERS, *REGRESSORS, ONE_CLASS)
+DISTINCT = (0, 2, 3, 4, 5, 6, 11, 13, ONE_CLASS)  # one solver type for each objective
+
+
+def train(solver, X, y, weight=None, class_weight=None, start=None, **changes):
+    settings = replace(LIBLINEAR_SOLVERS[solver], **({"bias": 1.0} | changes))
+    rows = {"weight": weight, "class_weight": class_weight, "start": start}
+    n_classes = len(np.unique(y)) if solver in CLASSIFIERS else 0
+    fit = train_linear(X, y, backend_of(X), settings, n_classes=n_classes, **rows)
+    assert fit.converged.all()
+    return fit
+
+
+def weights_of(fit):
+    return to_host(fit.coef), to_host(fit.intercept)
+
+
+def assert_no_worse(solver, X, y, fit, reference, **terms):
+    ours = objective(solver, X, y, *weights_of(fit), **terms)
+    theirs = objective(solver, X, y, *reference, **terms)
+    assert ours <= theirs + 1e-4 * abs(theirs)
+    assert_allclose(fit.objective.sum(), ours, rtol=1e-8)
+
+
+@pytest.mark.parametrize("shape", ["two", "three", "wide"])
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_default_tol_reaches_what_liblinear_does_at_a_tight_one(put, solver, shape):
+    X, y = make_data(solver, shape)
+    assert_no_worse(solver, X, y, train(solver, put(X), y), liblinear(solver, X, y, "-e 1e-6"))
+
+
+@pytest.mark.parametrize("solver", DISTINCT)
+def test_sparse_float32_rows_without_a_bias(put, solver):
+    X, y = make_data(solver, "wide")
+    X = scipy.sparse.csr_matrix(X, dtype=np.float32)
+    fit = train(solver, put(X), y, bias=0.0, C=3.0, nu=0.2)
+    reference = liblinear(solver, X.astype(float), y, "-e 1e-6 -c 3 -n 0.2", bias=0)
+    assert_no_worse(solver, X, y, fit, reference, C=3, nu=0.2)
+
+
+@pytest.mark.parametrize("solver", DISTINCT)
+def test_matrix_free_methods_reach_the_same_optimum(put, solver, monkeypatch):
+    monkeypatch.setattr(hessian, "STORED_ENTRIES", 0)
+    X, y = make_data(solver, "three")
+    assert_no_worse(solver, X, y, train(solver, put(X), y), liblinear(solver, X, y, "-e 1e-6"))
+
+
+@pytest.mark.parametrize("solver", [3, 4, 13, ONE_CLASS])
+def test_screening_rows_does_not_change_the_optimum(put, solver, monkeypatch):
+    X, y = make_data(solver, "three")
+    whole = train(solver, X, y, tol=1e-7)
+    monkeypatch.setattr(lagrangian, "MIN_ROWS_TO_SCREEN", 0)
+    assert_allclose(train(solver, put(X), y, tol=1e-7).objective, whole.objective, rtol=1e-7)
+
+
+@pytest.mark.parametrize("solver", [0, 2, 5, 6, 11])
+def test_unpenalised_intercept(put, solver):
+    X, y = make_data(solver, "three")
+    fit = train(solver, put(X + 3), y, penalize_bias=False)
+    reference = liblinear(solver, X + 3, y, "-R -e 1e-8")
+    assert_no_worse(solver, X + 3, y, fit, reference, bias=np.inf)
+
+
+@pytest.mark.parametrize("solver", [3, 4, 13])
+def test_an_unpenalised_intercept_absorbs_a_shift(solver):
+    X, y = make_data(solver, "three")
+    near, far = (train(solver, rows, y, penalize_bias=False, tol=1e-6) for rows in (X, X + 50))
+    assert_allclose(far.coef, near.coef, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", ["two", "three"])
+@pytest.mark.parametrize("solver", [0, 3, 4, 5])
+def test_class_weights_and_bias_mean_what_they_do_in_liblinear(solver, shape):
+    X, y = make_data(solver, shape)
+    factors = np.array([0.3, 4.0, 1.0])[: y.max() + 1]
+    fit = train(solver, X, y, class_weight=factors, bias=2.5, tol=1e-7)
+    reference = liblinear(solver, X, y, "-w0 0.3 -w1 4 -e 1e-7", bias=2.5)
+    cost = factors[y][:, None]
+    if shape == "three" and solver != 4:  # only where the class is the one against the rest
+        cost = np.where(y[:, None] == np.arange(3), cost, 1)
+    assert_no_worse(solver, X, y, fit, reference, bias=2.5, cost=cost)
+
+
+@pytest.mark.parametrize("shape", ["three", "wide"])
+@pytest.mark.parametrize("solver", DISTINCT)
+def test_integer_weights_equal_repeated_rows(solver, shape):
+    X, y = make_data(solver, shape)
+    counts = np.random.default_rng(0).integers(0, 4, len(y))
+    weighted = train(solver, X, y, weight=counts * 1.0, tol=1e-9)
+    repeated = train(solver, X.repeat(counts, axis=0), y.repeat(counts), tol=1e-9)
+    assert_allclose(weighted.objective, repeated.objective, rtol=1e-7)
+    assert_allclose(weighted.coef, repeated.coef, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", ["two", "wide"])
+@pytest.mark.parametrize("solver", [0, 1, 3, 4, 5, 12, 13])
+def test_a_warm_start_reaches_the_same_optimum_and_is_left_unchanged(solver, shape):
+    X, y = make_data(solver, shape)
+    start = train(solver, X, y)
+    before = start.batches[0].W.copy()
+    for C in 0.3, 3.0:
+        warm, cold = train(solver, X, y, start=start, C=C), train(solver, X, y, C=C)
+        assert_allclose(warm.objective, cold.objective, rtol=1e-4)
+    assert_array_equal(start.batches[0].W, before)
+
+
+@pytest.mark.parametrize("solver", [1, 7, 12])
+def test_coordinate_descent_alone_solves_well_scaled_rows(solver, monkeypatch):
+    monkeypatch.delattr(hessian.Hessian, "solve")
+    X, y = make_data(solver, "wide")
+    X /= np.linalg.norm(X, axis=1, keepdims=True)
+    fit = train(solver, scipy.sparse.csr_matrix(X), y, dual=True)
+    assert_no_worse(solver, X, y, fit, liblinear(solver, X, y, "-e 1e-6"))
+
+
+@pytest.mark.parametrize("tol", [1e-2, 1e-6, 1e-10])
+def test_the_gradient_meets_liblinears_criterion(put, tol):
+    X, y = blobs(90, features=5)
+    rows, signs = np.c_[X * [1, 10, 100, 1, 1], np.ones(90)], 2 * y - 1
+    w = np.c_[weights_of(train(2, put(rows[:, :-1].copy()), y, tol=tol))][0]
+    gradient = w - 2 * (signs * np.maximum(1 - signs * (rows @ w), 0)) @ rows
+    assert np.linalg.norm(gradient) <= tol / 2 * np.linalg.norm(2 * signs @ rows)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_problems_converge_and_match_liblinear(seed):
+    rng = np.random.default_rng(seed)
+    solver, n, d = SOLVERS[seed % len(SOLVERS)], rng.integers(6, 80), rng.integers(1, 40)
+    largest = 0 if solver == 4 else 2  # LIBLINEAR's solver 4 takes seconds on unscaled columns
+    X = rng.normal(rng.choice([0, 3]), size=(n, d)) * 10 ** rng.uniform(-2, largest, d)
+    X *= rng.random((n, d)) < rng.choice([0.3, 1])
+    X[0, -1] = 1  # LIBLINEAR counts features up to the last one that it meets
+    y = rng.normal(size=n) * 10 if solver in REGRESSORS else np.arange(n) % rng.integers(2, 5)
+    C = float(10 ** rng.uniform(-3, 2))
+    fit = train(solver, scipy.sparse.csr_array(X) if seed % 5 < 2 else X, y, C=C)
+    ours = objective(solver, X, y, *weights_of(fit), C=C)
+    theirs = objective(solver, X, y, *liblinear(solver, X, y, f"-c {C} -e 1e-3"), C=C)
+    assert ours <= theirs + 1e-4 * abs(theirs) + 1e-6
+
+
+@pytest.mark.parametrize("solver", [0, 3, 5])
+def test_the_thread_count_does_not_change_a_bit(solver):
+    X, y = blobs(6000, classes=3, features=40)
+    with threadpool_limits(1):
+        serial = train(solver, X, y)
+    assert_array_equal(train(solver, X, y).coef, serial.coef)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "n, d, bias", [(1, 1, 0), (37, 16, 2), (301, 53, 0), (9001, 3, 1), (3, 270, 1)]
+)
+def test_products_match_numpy(put, backend, n, d, bias, dtype, sparse):
+    rng = np.random.default_rng(0)
+    X = (rng.normal(size=(n, d)) * (rng.random((n, d)) < 0.9)).astype(dtype)
+    design = backend.linear(put(scipy.sparse.csr_matrix(X) if sparse else X), bias)
+    A = np.c_[X.astype(float), np.full((n, int(bias > 0)), bias)]
+    W, D = rng.normal(size=(2, A.shape[1])), rng.normal(size=(2, n)) * (rng.random((2, n)) < 0.6)
+    for found, expected in [
+        (design.forward(put(W)), W @ A.T),
+        (design.forward_where(put(D), put(W)) * put(D), W @ A.T * D),
+        (design.backward(put(D)), D @ A),
+        (design.normal(put(D), put(W)), (D * (W @ A.T)) @ A),
+        (design.squares(put(D)), D @ A**2),
+        (design.gram(put(D)), (A.T * D[:, None]) @ A),
+    ]:
+        assert_allclose(to_host(found), expected, atol=1e-10)
+
+
+@pytest.mark.parametrize("order", [1, 4, 7, 33, 130])
+def test_ridged_solves_match_numpy(put, backend, order):
+    rng = np.random.default_rng(0)
+    A, B = rng.normal(size=(3, order, order // 2)), rng.normal(size=(3, order))
+    H, ridge = A @ A.mT, rng.uniform(0.1, 1, (3, order))
+    x = to_host(backend.linear(put([[1.0]]), 0).solve(put(H), put(ridge), put(B)))
+    assert_allclose((H @ x[..., None])[..., 0] + ridge * x, B, atol=1e-10)
