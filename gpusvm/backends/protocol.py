@@ -137,7 +137,7 @@ class Backend(Protocol):
         """A NumPy array or SciPy CSR matrix, which may share memory with `values`."""
 
     def scatter(self, values: Array, indices: Array, updates: Array) -> Array:
-        """A vector with ``values[indices] = updates``, for increasing indices; in place if it can."""
+        """``values[indices] = updates`` on a vector, for increasing indices. May work in place."""
 
     def free_memory(self) -> int:
         """Bytes that can still be allocated."""

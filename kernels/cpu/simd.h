@@ -73,8 +73,32 @@ struct VectorMath {
       const Vec<T> fraction = _mm512_reduce_ps(x, 0);
       return _mm512_maskz_scalef_ps(visible, near_zero(fraction), x - fraction);
     } else {
-      const Vec<T> fraction = _mm512_reduce_pd(x, 0);
-      return _mm512_maskz_scalef_pd(visible, near_zero(fraction), x - fraction);
+      // Sixteenths come from a table that fits two registers, which leaves a short Taylor series.
+      alignas(64) static constexpr double kSixteenths[] = {1.0,
+                                                           1.0442737824274138,
+                                                           1.0905077326652577,
+                                                           1.1387886347566916,
+                                                           1.189207115002721,
+                                                           1.241857812073484,
+                                                           1.2968395546510096,
+                                                           1.3542555469368927,
+                                                           1.4142135623730951,
+                                                           1.4768261459394993,
+                                                           1.5422108254079407,
+                                                           1.6104903319492543,
+                                                           1.681792830507429,
+                                                           1.7562521603732995,
+                                                           1.8340080864093424,
+                                                           1.9152065613971474};
+      const Vec<T> fraction = _mm512_reduce_pd(x, 4 << 4), rounded = x - fraction;
+      const __m512i entry = _mm512_castpd_si512(rounded + 0x1.8p48);
+      const Vec<T> coarse = _mm512_permutex2var_pd(load(kSixteenths), entry, load(kSixteenths + 8));
+      Vec<T> fine(0.0001540353039338161);
+#pragma GCC unroll 6
+      for (double c : {0.0013333558146428443, 0.009618129107628477, 0.05550410866482158,
+                       0.24022650695910072, 0.6931471805599453, 1.0})
+        fine = xsimd::fma(fine, fraction, Vec<T>(c));
+      return _mm512_maskz_scalef_pd(visible, coarse * fine, rounded);
     }
 #else
     // Adding 1.5 * 2^mantissa leaves the nearest integer in the low bits.

@@ -109,7 +109,8 @@ class CpuDualSource(_Packed):
         out = np.zeros(rows.shape)
         accuracy = self._accuracy(gamma, precise)
         self._module.product(
-            self._formula, self._store, accuracy, rows, n_rows, columns, n_columns, weights, gamma, out
+            self._formula, self._store, accuracy,
+            rows, n_rows, columns, n_columns, weights, gamma, out,
         )  # fmt: skip
         return out
 

@@ -1,0 +1,86 @@
+"""The compiled loops among other threads, processes and signals."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import joblib
+import numpy as np
+import pytest
+from helpers import blobs
+from numpy.testing import assert_array_equal
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from gpusvm import SVC, kernel_matmul
+from gpusvm.backends.cpu import native
+
+X, y = blobs(5000, features=8)
+
+
+def fitted_coefficients(_=None):
+    return SVC().fit(X, y).dual_coef_
+
+
+def test_threadpoolctl_sets_the_thread_count():
+    module = native.load("kernels")
+    if not any(pool["user_api"] == "openmp" for pool in threadpool_info()):
+        pytest.skip("built without OpenMP")
+    for limit in (1, 3):
+        with threadpool_limits(limit):
+            assert module.max_threads() == limit
+
+
+@pytest.mark.parametrize("limit", [1, 7])
+def test_bits_do_not_depend_on_the_thread_count(limit):
+    model = SVC().fit(X, y)
+    with threadpool_limits(limit):
+        other = SVC().fit(X, y)
+        values = other.decision_function(X)
+    assert_array_equal(other.dual_coef_, model.dual_coef_)
+    assert_array_equal(values, model.decision_function(X))
+
+
+def test_concurrent_fits_give_the_same_bits():
+    with ThreadPoolExecutor(4) as pool:
+        for coefficients in pool.map(fitted_coefficients, range(6)):
+            assert_array_equal(coefficients, fitted_coefficients())
+
+
+def test_a_forked_child_can_fit_after_its_parent():
+    expected = fitted_coefficients()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python and JAX warn of any fork beside threads
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert_array_equal(pool.apply_async(fitted_coefficients).get(timeout=120), expected)
+
+
+def test_joblib_workers_give_the_same_bits():
+    models = joblib.Parallel(2)(joblib.delayed(SVC().fit)(X, y) for _ in range(2))
+    for model in models:
+        assert_array_equal(model.dual_coef_, fitted_coefficients())
+
+
+def test_a_long_native_call_lets_other_threads_run_and_ends_on_a_signal():
+    """The call would take hours, and the thread that interrupts it needs the GIL."""
+    rows = np.random.default_rng(0).normal(size=(3_000_000, 2))
+    timer = threading.Timer(0.7, os.kill, (os.getpid(), signal.SIGINT))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            kernel_matmul(rows, rows, rows[:, 0], gamma=1.0)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert kernel_matmul(rows[:1], rows[:1], np.ones(1), gamma=1.0) == pytest.approx(1.0)
+
+
+def test_an_instruction_set_that_cannot_run_is_refused():
+    code = "import gpusvm; gpusvm.kernel_matrix([[1.0]], [[1.0]])"
+    environment = os.environ | {"GPUSVM_SIMD": "avx1024"}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    assert b"GPUSVM_SIMD='avx1024' cannot run" in done.stderr
