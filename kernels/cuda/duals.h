@@ -25,7 +25,9 @@ struct Problem {
 
 // Arrays of shape (problems, capacity).
 struct WorkingSets {
-  int* variables;  // null if every problem is its own working set
+  // Null if every problem is its own working set. After a round, a variable that moved and is
+  // still free is marked as unsettled by the complement of its number.
+  int* variables;
   int* rows;
   Index capacity;
 };

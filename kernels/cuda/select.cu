@@ -123,20 +123,20 @@ __device__ __forceinline__ int take_worst(const double* keys, const int* variabl
   return min((count.total & 0xffff) + (count.total >> 16), quota);
 }
 
-// Stamps and lists the last working set's free variables, newest first, up to `quota` of them.
-__device__ __forceinline__ int keep_free(const Variables& all, Index p, const int* previous,
-                                         int n_previous, int quota, int* stamps, int round,
-                                         int* kept, Exchange<int>& counts) {
+// Stamps and lists up to `quota` of the last working set: first those that `solve` marked as
+// unsettled, then the others, each newest first.
+__device__ __forceinline__ int keep_some(const int* previous, int n_previous, int quota,
+                                         int* stamps, int round, int* kept, Exchange<int>& counts) {
   int n_kept = 0;
-  for (int first = 0; first < n_previous && n_kept < quota; first += blockDim.x) {
-    const int slot = first + threadIdx.x, variable = previous[min(slot, n_previous - 1)];
-    const Index at = p * all.width + variable;
-    const bool is_free =
-        slot < n_previous && all.coef[at] > all.lower[at] && all.coef[at] < all.upper[at];
-    const Count count = block_count(is_free, counts);
-    const int place = n_kept + count.before;
-    if (is_free && place < quota) kept[place] = variable, stamps[variable] = round;
-    n_kept = min(n_kept + count.total, quota);
+  for (int marked = 1; marked >= 0; --marked) {
+    for (int first = 0; first < n_previous && n_kept < quota; first += blockDim.x) {
+      const int slot = first + threadIdx.x, entry = previous[min(slot, n_previous - 1)];
+      const bool wanted = slot < n_previous && (entry < 0) == marked;
+      const Count count = block_count(wanted, counts);
+      const int place = n_kept + count.before, variable = marked ? ~entry : entry;
+      if (wanted && place < quota) kept[place] = variable, stamps[variable] = round;
+      n_kept = min(n_kept + count.total, quota);
+    }
   }
   __syncthreads();  // the candidates' stamps are read next, and `previous` is overwritten
   return n_kept;
@@ -177,8 +177,8 @@ extern "C" __global__ void __launch_bounds__(kChooseThreads)
   if (running && sets.variables) {
     int* chosen = sets.variables + p * sets.capacity;
     stamps += p * all.width;
-    const int n_kept = keep_free(all, p, chosen, round > 1 ? problem.working : 0, sets.capacity / 2,
-                                 stamps, round, kept, counts);
+    const int n_kept = keep_some(chosen, round > 1 ? problem.working : 0, sets.capacity / 2, stamps,
+                                 round, kept, counts);
     working = 0;
 #pragma unroll 1
     for (int list = 0; list < lists; ++list) {

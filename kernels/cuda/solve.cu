@@ -179,8 +179,11 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll
   for (int k = 0; k < kOwn; ++k) {
     if (change[k] == 0) continue;
-    const Index at = position(Own::slot(k));
-    all.coef[at] = coefs[Own::slot(k)];
+    const int slot = Own::slot(k);
+    const Index at = position(slot);
+    all.coef[at] = coefs[slot];
+    if (sets.variables && (own.can_rise & own.can_fall) >> k & 1)
+      sets.variables[p * stride + slot] ^= -1;
     moved_rows[place] = all.rows[at], changes[place++] = Real(change[k]);
   }
   if (threadIdx.x == 0) {

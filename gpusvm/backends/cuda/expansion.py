@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cupy
 import numpy as np
@@ -12,7 +11,7 @@ from ..protocol import Array, Kernel, Matrix
 from .operands import FLOAT32, Engine, Packed, Plain, Subset, ceil_div
 from .packing import largest_magnitudes
 from .tiles import Target, Tiles, weight_passes
-from .vectors import Built, Vectors
+from .vectors import Built, Route, Vectors
 
 if TYPE_CHECKING:
     from . import CudaBackend
@@ -46,6 +45,15 @@ def kernel_block(backend: CudaBackend, kernel: Kernel, X: Matrix, Y: Matrix, dty
     return out
 
 
+class _Plan(NamedTuple):
+    """How one shape of X is served. For a few rows, planning would take longer than the work."""
+
+    key: tuple[Any, ...]
+    route: Route
+    height: int  # rows in each part of X
+    tiles: dict[Engine, Tiles]
+
+
 class CudaExpansion:
     """``K(., Y) @ V``. A call queues its work and returns without waiting for the device."""
 
@@ -61,6 +69,7 @@ class CudaExpansion:
             counts, begins = cupy.asarray(np.array([lengths, offsets[:-1]], np.int64))
             self._columns = Subset(int(lengths.max()), counts, begins=begins)
         self._built = Built()
+        self._last_plan: _Plan | None = None
         self._vectors = Vectors(backend, kernel, Plain.of(Y)) if V.size else None
         largest = largest_magnitudes(backend, V, n_vectors, self._n_weights, self._n_weights)
         largest = largest[largest > 0]
@@ -73,21 +82,35 @@ class CudaExpansion:
             if vectors is None or 0 in shape:
                 return cupy.zeros(shape, X.dtype)
             x, out = Plain.of(X), cupy.empty(shape, X.dtype)
-            route = vectors.route(X.dtype == FLOAT32 and self._single_safe, X.dtype)
-            tiles, _ = self._plan(vectors, route.engine, x.n_rows)
-            row_bytes = vectors.row_bytes(x, route) + 8 * self._n_segments * tiles.sums_per_row
-            height = _part_rows(x.n_rows, row_bytes, backend.tuning.workspace)
-            for top in range(0, x.n_rows, height):
-                for packed, rows, scatter in vectors.passes(x.part(top, height), route):
-                    tiles, weights = self._plan(vectors, packed.engine, height)
-                    target = Target(out[top:], self._n_weights, shape[1], scatter)
-                    tiles.multiply(packed, rows, self._columns, self._n_segments, weights, target)
+            plan, key = self._last_plan, (x.n_rows, X.dtype, x.sparse, backend.tuning)
+            if plan is None or plan.key != key:
+                plan = self._last_plan = self._plan(vectors, x, key)
+            for top in range(0, x.n_rows, plan.height):
+                for packed, rows, scatter in vectors.passes(x.part(top, plan.height), plan.route):
+                    _, weights = self._packed(vectors, packed.engine)
+                    target = Target(out[top:] if top else out, self._n_weights, shape[1], scatter)
+                    plan.tiles[packed.engine].multiply(
+                        packed, rows, self._columns, self._n_segments, weights, target
+                    )
             return out
 
-    def _plan(self, vectors: Vectors, engine: Engine, n_rows: int) -> tuple[Tiles, Array]:
-        y, weights = self._built.get(engine, functools.partial(self._pack, vectors, engine))
-        shape = (self._n_segments, n_rows, self._columns.size)
-        return Tiles(self._backend, vectors.kernel, y, shape, self._n_weights), weights
+    def _plan(self, vectors: Vectors, x: Plain, key: tuple[Any, ...]) -> _Plan:
+        route = vectors.route(x.data.dtype == FLOAT32 and self._single_safe, x.data.dtype)
+
+        def tiles(engine: Engine, n_rows: int) -> Tiles:
+            y, _ = self._packed(vectors, engine)
+            shape = (self._n_segments, n_rows, self._columns.size)
+            return Tiles(self._backend, vectors.kernel, y, shape, self._n_weights)
+
+        sums = self._n_segments * tiles(route.engine, x.n_rows).sums_per_row
+        row_bytes = vectors.row_bytes(x, route) + 8 * sums
+        height = _part_rows(x.n_rows, row_bytes, self._backend.tuning.workspace)
+        return _Plan(
+            key, route, height, {engine: tiles(engine, height) for engine in route.engines}
+        )
+
+    def _packed(self, vectors: Vectors, engine: Engine) -> tuple[Packed, Array]:
+        return self._built.get(engine, lambda: self._pack(vectors, engine))
 
     def _pack(self, vectors: Vectors, engine: Engine) -> tuple[Packed, Array]:
         passes, width = weight_passes(self._n_weights)

@@ -47,8 +47,7 @@ def _literal(value: Any) -> str:
 class Module:
     """One .cu file compiled with one set of macros, for one device.
 
-    Kernels are ``extern "C"`` and specialised by macros, because CuPy may recompile a module
-    with template names in every process.
+    Kernels are ``extern "C"`` and specialised by macros, so only what is used gets compiled.
     """
 
     def __init__(self, file: str, macros: dict[str, Any]) -> None:

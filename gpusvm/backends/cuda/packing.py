@@ -94,6 +94,11 @@ def pack(
         return Packed(engine, X.n_features, values, 0, None, X.indptr, X.indices)
     X = as_dense(backend, X)
     is_double, stride = engine.real == FLOAT64, engine.row_bytes(X.n_features)
+    if stride >= 2**32:
+        raise ValueError(
+            f"Dense rows of {X.n_features:,} features are too long for the CUDA backend, whose "
+            "limit is 4 GiB a row. Use sparse input, or device='cpu'."
+        )
     packed = cupy.empty((X.n_rows, stride), np.uint8)
     terms = cupy.empty((X.n_rows, 2), engine.real)
     launch_pass(

@@ -38,5 +38,5 @@ class Tuning:
     working_set: int = 1024  # a multiple of 32, at most 2048
     whole_problem: int = 2048  # a problem up to this size, at most 2048, is its own working set
     gram_bytes: int = 1 << 31  # for the working sets' kernel matrices
-    round_shrink: float = 0.1  # a round ends at this share of its starting gap
+    round_shrink: float = 0.25  # a round ends at this share of its starting gap
     rounds_per_check: int = 8

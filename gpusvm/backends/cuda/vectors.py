@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import cupy
 import numpy as np
@@ -30,6 +30,9 @@ _MOST_SINGLE_FEATURES = 4096
 _LEAST_GAMMA = {True: 1e-20, False: 1e-290}
 
 
+T = TypeVar("T")
+
+
 class Route(NamedTuple):
     """`engine` serves all rows; `fallback` redoes those with squared norms outside [low, high]."""
 
@@ -38,6 +41,10 @@ class Route(NamedTuple):
     low: float = 0.0
     high: float = math.inf
 
+    @property
+    def engines(self) -> list[Engine]:
+        return [self.engine] if self.fallback is None else [self.engine, self.fallback]
+
 
 class Built:
     """Device data built once, and then read from any thread and stream."""
@@ -45,7 +52,7 @@ class Built:
     def __init__(self) -> None:
         self._entries: dict[Hashable, tuple[Any, Any]] = {}
 
-    def get(self, key: Hashable, build: Callable[[], Any]) -> Any:
+    def get(self, key: Hashable, build: Callable[[], T]) -> T:
         stream = cupy.cuda.get_current_stream()
         if key not in self._entries:
             value, ready = build(), cupy.cuda.Event(disable_timing=True)
@@ -92,9 +99,8 @@ class Vectors:
         """The memory that `passes` takes for each row of X."""
         if self.plain.sparse:
             return 1 if X.sparse else 24 * X.n_features
-        engines = filter(None, (route.engine, route.fallback))
         dense = X.n_features * X.data.itemsize if X.sparse else 0
-        return dense + sum(engine.row_bytes(X.n_features) + 20 for engine in engines)
+        return dense + sum(engine.row_bytes(X.n_features) + 20 for engine in route.engines)
 
     def route(self, single: bool, x_dtype: np.dtype) -> Route:
         """The fastest way to entries as accurate as float32 (`single`) or float64 promises."""
@@ -156,7 +162,7 @@ class Vectors:
             return -1.0
         split = self._products(single).method == Method.SPLIT_HALVES
         n_features = max(self.plain.n_features, _SPLIT_AS_FEATURES if split else 0)
-        return safe_radius2(kernel, n_features, single)
+        return float(safe_radius2(kernel, n_features, single))
 
     def _dot_route(self) -> Route:
         """Float32 for the rows whose products neither overflow, vanish, nor blur a sigmoid."""
@@ -166,6 +172,6 @@ class Vectors:
             return Route(self._products(False))
         least_base = TINY32 ** (1 / max(kernel.degree, 1)) if kernel.name == "poly" else TINY32
         least_dot = max(least_base - abs(kernel.coef0), 0.0) / kernel.gamma
-        low = max(least_dot**2 / radius2, TINY32)
+        low = max(float(least_dot) ** 2 / radius2, TINY32)
         high = min(limit**2 / radius2, HUGE32)
         return Route(self._products(True), self._products(False), low, high)
