@@ -193,7 +193,7 @@ def test_every_row_as_a_centre_gives_the_exact_model(put, kernel):
 
 @pytest.mark.parametrize(("features", "C"), [(6, 1.0), (6, 1e4), (1, 10.0)])
 def test_centres_solve_their_least_squares_problem(put, monkeypatch, features, C):
-    """With one feature, the centres' kernel matrix is singular in float64."""
+    """With one feature, most centres add nothing to the others and are dropped."""
     monkeypatch.setattr("gpusvm.solvers.lssvm.ridge.SAMPLE_PASSES", 0)
     X, Y, weight = problem(700, features)
     weight[::5] = 0
@@ -202,7 +202,7 @@ def test_centres_solve_their_least_squares_problem(put, monkeypatch, features, C
 
     support = to_host(model.support_)
     assert model.solver_ == "nystrom" and model.n_iter_ > 2
-    assert len(support) == 30 and weight[support].all()
+    assert (len(support) == 30) == (features > 1) and weight[support].all()
     expected = centre_predictions(X, Y, C * weight, X[support], X, RBF)
     assert_allclose(to_host(model.predict(put(X))), expected, atol=1e-4)
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import _safe_indexing
 
 from ..backends import to_numpy
 from ..backends.protocol import Array, Matrix
@@ -25,6 +24,7 @@ from ..training.progress import ProgressBar, progress_bar
 from .base import Estimator, Fit
 from .kernel_machine import KernelMachine, _gram
 from .parameters import BOOLEAN, NONE, POSITIVE, RANDOM_STATE, VERBOSE, Integer, Options
+from .subsets import subset
 
 
 class BaseLSSVM(KernelMachine):
@@ -192,13 +192,9 @@ class BaseLSSVM(KernelMachine):
     ) -> Iterator[tuple[int, int, BaseLSSVM | Exception]]:
         """For `SVMSearchCV`: a fitted copy, or the reason for none, for each candidate and fold."""
         for fold, (train, _) in enumerate(folds):
-            rows = _safe_indexing(X, train)
-            if self.kernel == "precomputed":
-                rows = _safe_indexing(rows, train, axis=1)
-            given = [
-                None if each is None else _safe_indexing(each, train) for each in (y, sample_weight)
-            ]
-            for index, outcome in self._outcomes(rows, *given, candidates):
+            rows = subset(X, train, train if self.kernel == "precomputed" else None)
+            given = subset(y, train), subset(sample_weight, train)
+            for index, outcome in self._outcomes(rows, given[0], given[1], candidates):
                 yield index, fold, outcome if isinstance(outcome, Exception) else outcome[0]
 
     def _loo_path(

@@ -12,7 +12,6 @@ from ..backends import require_memory
 from ..backends.protocol import Array, Kernel, Matrix
 from ..backends.rows import Rows
 from ..models.arrays import take_rows
-from ..models.duplicates import first_copies
 from ..models.kernel import KernelModel
 from ..solvers.lssvm.bases import Centres
 from ..solvers.lssvm.exact import COSTLY_ENTRY, SMALL_TILES, Settings, Solution, solve_exactly
@@ -232,7 +231,7 @@ class Problem:
 
     @cached_property
     def _centres(self) -> tuple[np.ndarray, Centres]:
-        """Rows drawn evenly from those of positive weight, without repeats of the same values."""
+        """Rows drawn evenly from those of positive weight, less any that the others span."""
         assert self.n_centers
         backend, count = self.backend, min(self.n_centers, len(self._used))
         require_memory(
@@ -242,15 +241,18 @@ class Problem:
             "Lower n_centers.",
         )
         indices = np.sort(np.random.default_rng(self.seed).choice(self._used, count, replace=False))
-        if self.function or self.kernel.name != "precomputed":
-            vectors = self.rows.take(indices)
-            if (first := first_copies(vectors, backend)) is not None:
-                distinct = np.unique(first)
-                indices, vectors = indices[distinct], take_rows(vectors, distinct, backend)
-        K = KernelMatrix(self.kernel, self._submatrix(indices), backend)
+        basis = self._basis(indices)
+        kept = basis.independent()
+        return (
+            (indices, basis) if len(kept) == count else (indices[kept], self._basis(indices[kept]))
+        )
+
+    def _basis(self, indices: np.ndarray) -> Centres:
+        K = KernelMatrix(self.kernel, self._submatrix(indices), self.backend)
         if function := self.function:
-            return indices, Centres(K, lambda X: function(X, vectors))
-        return indices, Centres(K, (lambda X: self._columns(X, indices)) if K.given else None)
+            vectors = self.rows.take(indices)
+            return Centres(K, lambda X: function(X, vectors))
+        return Centres(K, (lambda X: self._columns(X, indices)) if K.given else None)
 
     def _fit_centres(self, C: float) -> LssvmFit:
         indices, basis = self._centres

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Protocol
+
+import numpy as np
 
 from ...backends import is_sparse
 from ...backends.precision import EPS64
 from ...backends.protocol import Array, Backend, Matrix
+from .krylov import column_dots, column_norms
 from .system import KernelMatrix, as_dtype, entry_cost, fits_float32, is_definite
 from .triangle import Factor, Triangle, add_to_diagonal
+
+# A centre adds nothing if the others explain all but this share of its squared norm.
+DEPENDENT = 1e-10
 
 
 class Basis(Protocol):
@@ -32,7 +39,7 @@ class Basis(Protocol):
         """``F' @ R``."""
 
     def whitened(self, X: Matrix) -> Array:
-        """The whitened features, with one column for each row, as a new float64 array."""
+        """The whitened features, with one column for each row, as a new array of X's dtype."""
 
     def penalty(self, coef: Array) -> Array:
         """``P @ coef``."""
@@ -100,10 +107,56 @@ class Centres:
         matrix = Triangle.build(K.n, lambda i, j: K.block(i, j, xp.float64), self.backend)
         # Close centres make this matrix singular. The shift reaches only the preconditioner.
         for panel in matrix.panels:
-            add_to_diagonal(panel, SHIFT * K.n * EPS64 * (K.largest or 1.0), xp)
-        self._root = Factor.of(matrix)
-        ones = xp.ones((K.n, 1), dtype=xp.float64, device=self.backend.device)
-        self.signs = self._root.signed(ones)[:, 0]
+            add_to_diagonal(panel, 10 * K.n * EPS64 * (K.largest or 1.0), xp)
+        self._use(Factor.of(matrix))
+        positive = bool(xp.all(self.signs > 0))
+        sound = self.gain * self.gain * K.largest * DEPENDENT < 1
+        self._singular = not sound or (self.definite and not positive)
+        if not (sound or self.definite or positive):
+            # An indefinite matrix has no pivoted Cholesky factor to pick centres by.
+            whole = K.block(slice(0, K.n), slice(0, K.n), xp.float64)
+            self._use(Factor.truncated(whole, DEPENDENT * K.largest, self.backend))
+            self._singular = False
+
+    def _use(self, root: Factor) -> None:
+        xp, self._root = self.backend.xp, root
+        noise = self.backend.asarray(np.random.default_rng(0).normal(size=(self.size, 1)))
+        self.signs = root.signed(xp.ones_like(noise))[:, 0]
+        # About the root of the trace of the inverse: how much whitening amplifies errors.
+        self.gain = float(column_norms(self.whiten(noise), xp)[0])
+
+    def independent(self) -> np.ndarray:
+        """The centres that the others do not span to within rounding error, by pivoted Cholesky."""
+        backend, K, xp = self.backend, self.K, self.backend.xp
+        if not self._singular:
+            return np.arange(K.n)
+        from scipy.linalg import lapack, solve_triangular
+
+        diagonal, random = backend.to_host(K.diagonal()), np.random.default_rng(0)
+        scale = 1 / np.sqrt(np.where(diagonal > 0, diagonal, np.inf))
+        unexplained, kept = diagonal * scale**2, np.empty(0, int)
+        F = xp.empty((0, K.n), dtype=xp.float64, device=backend.device)
+        while (worst := unexplained.max()) > DEPENDENT:
+            # Pivots far below the largest would make the factor unstable.
+            least = max(DEPENDENT, 0.01 * worst)
+            drawn = random.permutation(np.flatnonzero(unexplained > least))
+            drawn = drawn[: backend.linalg.tile // 2]
+            index = backend.asarray(drawn)
+            rows = K.rows(drawn, xp.float64) * backend.asarray(scale[drawn, None] * scale)
+            if len(kept):
+                backend.linalg.accumulate(rows, xp.take(F, index, axis=1).T, F, -1.0)
+            corner = backend.to_host(xp.take(rows, index, axis=1))
+            root, order, rank, _ = lapack.dpstrf(corner, tol=least / 2, lower=True)
+            chosen = order[: max(rank, 1)] - 1
+            if rank:
+                inverse = solve_triangular(root[:rank, :rank], np.eye(rank), lower=True)
+                new = backend.linalg.multiply(
+                    backend.asarray(inverse), xp.take(rows, backend.asarray(chosen), axis=0)
+                )
+                unexplained -= backend.to_host(column_dots(new, new, xp))
+                F, kept = xp.concat([F, new]), np.append(kept, drawn[chosen])
+            unexplained[drawn[chosen]] = 0.0
+        return np.sort(kept) if len(kept) else np.zeros(1, int)
 
     def prepare(self, X: Matrix, dtype: Any) -> Matrix:
         xp = self.backend.xp
@@ -126,12 +179,14 @@ class Centres:
         return self.backend.expansion(self.K.kernel, X, R)(centres)
 
     def whitened(self, X: Matrix) -> Array:
-        float64 = self.backend.xp.float64
         if self.K.given:
             return self.whiten(X.T)
-        return self._root.forward(
-            self.backend.kernel_block(self.K.kernel, self._centres, X, float64)
-        )
+        root = self._root if X.dtype == self._root.dtype else self._single_root
+        return root.forward(self.backend.kernel_block(self.K.kernel, self._centres, X, X.dtype))
+
+    @cached_property
+    def _single_root(self) -> Factor:
+        return self._root.astype(self.backend.xp.float32)
 
     def penalty(self, coef: Array) -> Array:
         return self.K.product(coef, self.backend.xp.float64)
@@ -141,6 +196,3 @@ class Centres:
 
     def unwhiten(self, U: Array) -> Array:
         return self._root.backward(self.backend.linalg.copy(U, U.dtype))
-
-
-SHIFT = 100

@@ -31,8 +31,10 @@ from .triangle import Factor, Triangle, triangle_bytes
 
 # Up to this many tiles a side, a float64 factor is about as fast as anything else.
 SMALL_TILES = 3
+# Up to this many, leave-one-out values from a factor cost less than five more iterative fits.
+LOO_TILES = 16
 # Above this `entry_cost`, computing the kernel matrix again costs more than keeping it in float64.
-COSTLY_ENTRY = 400.0
+COSTLY_ENTRY = 500.0
 
 
 @dataclass(frozen=True)
@@ -103,15 +105,16 @@ def _choose(system: System, settings: Settings, dtypes: list[Any]) -> Solution:
     fitting = [dtype for dtype in dtypes if _bytes(system, dtype) < room]
     if not fitting:
         return _iterate(system, settings, dtypes, False)[0]
-    stored = K.product_cost() > _stored_cost(system) and (
+    # Storing the matrix takes as long as about twenty products with it.
+    stored = _free_cost(system) > 3 * _stored_cost(system) and (
         _bytes(system, dtypes[0]) <= backend.linalg.workspace or entry_cost(K.X) > COSTLY_ENTRY
     )
     dtype = _iteration_dtypes(system, dtypes, stored)[0]
     stored = stored and dtype in fitting
     # A forecast can be wrong, so it has to promise a clear gain.
-    limit = 0.25 * K.n**3 / (_stored_cost(system) if stored else K.product_cost())
+    limit = 0.25 * K.n**3 / (_stored_cost(system) if stored else _free_cost(system))
     kept: list[Triangle] = []
-    if limit >= 8 and not (settings.leave_one_out and stored):
+    if limit >= 8 and not (settings.leave_one_out and K.n <= LOO_TILES * backend.linalg.tile):
         budget = settings.budget(K.n)
         budget = replace(budget, limit=min(budget.limit, limit), forecast=True)
         solution, kept = _iterate(system, settings, [dtype], stored, budget)
@@ -133,10 +136,14 @@ def _bytes(system: System, dtype: Any) -> int:
     return triangle_bytes(system.K.n, system.backend.xp.finfo(dtype).bits // 8, system.backend)
 
 
+def _free_cost(system: System) -> float:
+    return system.K.product_cost(system.targets.shape[1])
+
+
 def _stored_cost(system: System) -> float:
     """The work of one product with the stored matrix, in the units of `entry_cost`."""
     outputs = system.targets.shape[1]
-    return system.K.n**2 * (40.0 if outputs == 1 else 100.0 + 3 * outputs)
+    return system.K.n**2 * min(20.0 + 5.5 * outputs, 120.0 + 2 * outputs)
 
 
 def _store(system: System, dtype: Any) -> Triangle:
@@ -224,7 +231,7 @@ def _krylov(
         image = product(V / size) * size
         return image - xp.mean(image, axis=0)
 
-    cost = K.product_cost() if H is None else _stored_cost(system)
+    cost = _free_cost(system) if H is None else _stored_cost(system)
     precondition = Bordered(LowRank(system, dtype, cost, budget.progress), system)
     method: Callable[..., Any] = conjugate_gradients if is_definite(K.kernel) else minimal_residuals
     single = dtype == xp.float32

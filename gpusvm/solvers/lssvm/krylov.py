@@ -21,8 +21,6 @@ Progress = Callable[[str, float], None]
 # A float32 product cannot reduce a residual much further in one run.
 REACH32 = 1e-6
 REACH64 = 1e-13
-# A run has stalled when it needs this many more iterations to halve its error than it has taken.
-PATIENCE = 1000
 
 
 def column_dots(A: Array, B: Array, xp: Any) -> Array:
@@ -118,6 +116,8 @@ class Budget:
     progress: Progress | None = None
     # Give up as soon as the rate of convergence says that the limit will not do.
     forecast: bool = False
+    # A run has stalled when it needs this many more iterations to halve its error than it has taken.
+    patience: int = 1000
     spent: int = 0
     exhausted: bool = False
 
@@ -133,7 +133,7 @@ class Budget:
                 milestone, reached = error, count
             if self.progress:
                 self.progress("residual", error)
-            if not goal < error < math.inf or count > 2 * reached + PATIENCE:
+            if not goal < error < math.inf or count > 2 * reached + self.patience:
                 break
             needed = 0.0
             if self.forecast and count >= max(6, self.limit / 5):

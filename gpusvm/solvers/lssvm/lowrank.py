@@ -87,7 +87,7 @@ class _PartialFactor:
         itemsize, self._eps = xp.finfo(dtype).bits // 8, float(xp.finfo(dtype).eps)
         self._width = min(backend.linalg.tile // 4, n)
         # What a rank of 1 costs, in products; the cost grows as the square.
-        self._unit_cost = n * (itemsize / 2) / product_cost
+        self._unit_cost = n * itemsize / product_cost
         affordable = int(math.sqrt(MAX_PRODUCTS / self._unit_cost))
         roomy = max(backend.linalg.workspace // (n * itemsize), MIN_RANK_LIMIT)
         limit = max(min(affordable, roomy, n // 6), self._width)
@@ -148,10 +148,4 @@ class _PartialFactor:
         if self._drawn + self._width > self.F.shape[0] or not self._remaining > 0.01:
             return False
         iterations = 8 / math.log1p(2 / math.sqrt(self._remaining))
-        if DEBUG:
-            print(self.rank, self._remaining, iterations)
-        return self._unit_cost * (self._drawn + self._width) ** 2 < SHARE * iterations
-
-
-DEBUG = False
-SHARE = 0.3
+        return self._unit_cost * (self._drawn + self._width) ** 2 < 0.4 * iterations

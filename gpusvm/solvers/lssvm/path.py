@@ -132,7 +132,7 @@ class _BandFactor:
                 unsigned = linalg.multiply(reduction._below[index - 1], self._roots[-1].T)
                 self._below.append(unsigned * self._signs[-1].T)
                 linalg.accumulate(tile, self._below[-1], unsigned.T, -1.0)
-            root, signs = inverse_root(tile, self.backend)
+            root, signs = inverse_root(tile, self.backend, index == len(self._spans) - 1)
             self._roots.append(root)
             self._signs.append(xp.ones_like(root[:, :1]) if signs is None else signs[:, None])
         self._carry = [

@@ -30,11 +30,16 @@ from .krylov import (
     minimal_residuals,
     refine,
 )
-from .system import as_dtype
+from .system import TINY, as_dtype
 from .triangle import Factor, Triangle, add_to_diagonal, spans, triangle_bytes
 
 # The sample has at least this many rows for each centre.
 SAMPLE_PER_CENTRE = 8
+# It may take as long as this many float32 passes over all rows, since it saves as many.
+SAMPLE_PASSES = 0.7
+MIN_PASSES = 20
+# Float32 products must promise to leave less than this share of a residual.
+MAX_REACH32 = 0.03
 # Sparse columns beyond this count are never gathered into a dense matrix unasked.
 MAX_SPARSE_COLUMNS = 8192
 
@@ -80,7 +85,7 @@ class Ridge:
         for span in spans(X.shape[0], step):
             yield span, self.basis.whitened(X[span] if is_sparse(X) else X[span, :])
 
-    def _sample(self, size: int) -> Iterator[tuple[Matrix, np.ndarray]]:
+    def _sample(self, size: int, dtype: Any) -> Iterator[tuple[Matrix, np.ndarray]]:
         """Rows and their weights. A row is drawn in proportion to its cost."""
         cost = self._host_cost
         if self.direct:
@@ -90,23 +95,27 @@ class Ridge:
         chance = np.minimum(cost / share, 1.0)
         drawn = np.flatnonzero(np.random.default_rng(0).random(len(cost)) < chance)
         for span in spans(len(drawn), self._chunk_rows()):
-            X = self.basis.prepare(self.rows.take(drawn[span]), self.xp.float64)
+            X = self.basis.prepare(self.rows.take(drawn[span]), dtype)
             yield X, np.maximum(cost[drawn[span]], share)
 
-    def factor(self, sample_size: float) -> None:
+    def factor(self, sample_size: float, dtype: Any) -> None:
         """Factor the whitened normal equations over a sample, with the intercept eliminated."""
         backend, xp, linalg, size = self.backend, self.xp, self.backend.linalg, self.basis.size
         self.direct = sample_size >= np.count_nonzero(self._host_cost)
 
-        def zeros(*shape: int) -> Array:
-            return xp.zeros(shape, dtype=xp.float64, device=backend.device)
+        dtype = xp.float64 if self.direct else dtype
 
-        gram = Triangle.build(size, lambda i, j: zeros(i.stop - i.start, j.stop - j.start), backend)
-        sums, self._total, done = zeros(size, 1), 0.0, 0
-        for X, weight in self._sample(int(sample_size)):
+        def zeros(rows: slice, columns: slice) -> Array:
+            shape = (rows.stop - rows.start, columns.stop - columns.start)
+            return xp.zeros(shape, dtype=dtype, device=backend.device)
+
+        gram, sums = Triangle.build(size, zeros, backend), zeros(slice(0, size), slice(0, 1))
+        self._total, done = 0.0, 0
+        for X, weight in self._sample(int(sample_size), dtype):
             self._total += float(weight.sum())
-            roots = backend.asarray(np.sqrt(weight))
+            roots = backend.asarray(np.sqrt(weight), dtype)
             for part, F in self._blocks(X):
+                F = xp.astype(F, dtype, copy=False)
                 F *= roots[part]
                 linalg.accumulate(sums, F, roots[part][:, None])
                 for span, panel in gram.located():
@@ -114,6 +123,8 @@ class Ridge:
                 done += F.shape[1]
                 if self.settings.progress:
                     self.settings.progress("rows", done)
+        gram.panels[:] = (xp.astype(panel, xp.float64, copy=False) for panel in gram.panels)
+        sums = xp.astype(sums, xp.float64)
         self._mean = sums / self._total
         for span, panel in gram.located():
             linalg.accumulate(panel, sums[span.start :, :], self._mean[span, :].T, -1.0)
@@ -193,8 +204,11 @@ class Ridge:
 
             return correct
 
+        if self.direct:
+            # With an exact preconditioner, only rounding error can slow the iterations.
+            budget.patience = 5
         attempts: list[Operator] = [directly] if self.direct else []
-        if reach32 < 0.03:
+        if reach32 < MAX_REACH32:
             attempts.append(iterating(xp.float32, max(reach32, REACH32)))
         for correct in (*attempts, iterating(xp.float64, REACH64)):
             best = refine(best, correct, self.assess, tol, budget)
@@ -228,18 +242,34 @@ def solve_on_centres(
     """The coefficients of the centres."""
     xp, size, n_rows = rows.backend.xp, basis.size, rows.shape[0]
     ridge = Ridge(rows, basis, targets, cost, settings)
-    # A sample that takes as long as a few passes saves as many.
-    sample = max(SAMPLE_PER_CENTRE * size, SAMPLE_PASSES * n_rows * basis.cost / size)
-    ridge.factor(n_rows if settings.leave_one_out == "exact" or 2 * sample > n_rows else sample)
+    # The rounding errors of a float32 product are about independent, and of this size in all.
+    rounding = EPS32 * basis.K.largest * math.sqrt(cost.sum())
+    single = (
+        basis.allows_float32
+        and TINY < cost.sum() * basis.K.largest < 1 / EPS32
+        and rounding * basis.gain < 0.1
+    )
+    sample = max(
+        SAMPLE_PER_CENTRE * size, SAMPLE_PASSES * (1 + single) * n_rows * basis.cost / size
+    )
+    if settings.leave_one_out == "exact" or 2 * sample > n_rows:
+        sample = n_rows
+    ridge.factor(sample, xp.float32 if single else xp.float64)
     reach32 = 1.0
     if basis.allows_float32 and not ridge.direct:
-        # The size, in the norm of the error, of independent rounding errors in one product.
         noise = rows.backend.asarray(np.random.default_rng(0).normal(size=(size + 1, 1)))
-        gain = abs(float(xp.sum(noise * ridge.precondition(noise))))
-        reach32 = NOISE * EPS32 * basis.K.largest * math.sqrt(cost.sum() * gain)
-    if DEBUG:
-        print("sample", sample, "reach32", reach32)
-    return ridge.solution(ridge.solve(ridge.assess(None), settings.tol, reach32), "nystrom")
+        reach32 = 0.1 * rounding * math.sqrt(abs(float(xp.sum(noise * ridge.precondition(noise)))))
+    limit = ridge.budget.limit
+    if not ridge.direct:
+        # A sample may miss rows of high leverage. Iterate only while that beats taking them all.
+        passes = MIN_PASSES + (1 + (reach32 < MAX_REACH32)) * size / basis.cost
+        ridge.budget.limit, ridge.budget.forecast = min(limit, passes), passes < limit
+    best = ridge.solve(ridge.assess(None), settings.tol, reach32)
+    if best.error > settings.tol and not ridge.direct and ridge.budget.spent < limit:
+        ridge.budget = replace(ridge.budget, limit=limit, forecast=False, exhausted=False)
+        ridge.factor(n_rows, xp.float64)
+        best = ridge.solve(ridge.assess(best.coef), settings.tol)
+    return ridge.solution(best, "nystrom")
 
 
 def solve_primal(
@@ -257,7 +287,7 @@ def solve_primal(
     if direct or not rows.sparse or settings.leave_one_out == "exact":
         what = f"The primal system for {size:,} features"
         require_memory(backend, triangle_bytes(size, 8, backend), what, "Use solver='cg'.")
-        ridge.factor(n_rows)
+        ridge.factor(n_rows, xp.float64)
     else:
         ridge.use_diagonal()
 
@@ -277,8 +307,3 @@ def solve_primal(
     intercept = best.intercept - xp.sum(mean[:, None] * weights, axis=0)
     error = error if ridge.budget.exhausted else min(error, best.error)
     return replace(solution, intercept=intercept, error=error), dual
-
-
-SAMPLE_PASSES = 0.7
-NOISE = 0.1
-DEBUG = False

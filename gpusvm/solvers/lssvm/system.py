@@ -36,7 +36,7 @@ def entry_cost(X: Matrix) -> float:
     """About the work of one kernel entry, in the operations of a large matrix product."""
     if is_sparse(X):
         return 200.0 + 20.0 * X.nnz / X.shape[0]
-    return 100.0 + 2.5 * X.shape[1]
+    return 30.0 + 2.2 * X.shape[1]
 
 
 def fits_float32(X: Matrix, xp: Any) -> bool:
@@ -125,11 +125,11 @@ class KernelMatrix:
             values = backend.expansion(self.kernel, X, V)(X)
         return xp.astype(values, xp.float64, copy=False)
 
-    def product_cost(self) -> float:
+    def product_cost(self, outputs: int) -> float:
         """The work of `product`, in the units of `entry_cost`."""
         if self.kernel.name == "linear":
-            return 1000.0 * (self.X.nnz if is_sparse(self.X) else self.X.size / 5)
-        return self.n * self.n * (50.0 if self.given else entry_cost(self.X))
+            return (1000.0 * self.X.nnz if is_sparse(self.X) else 100.0 * self.X.size) * outputs
+        return self.n * self.n * ((50.0 if self.given else entry_cost(self.X)) + 3 * outputs)
 
 
 @dataclass(frozen=True)

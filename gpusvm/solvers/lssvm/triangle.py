@@ -31,21 +31,28 @@ def add_to_diagonal(tile: Array, values: Array | float, xp: Any) -> None:
     xp.reshape(tile, (-1,), copy=False)[: width * width : width + 1] += values
 
 
-def inverse_root(tile: Array, backend: Backend) -> tuple[Array, Array | None]:
-    """W and signs s with ``inv(tile) = W' diag(s) W``; no signs if the tile is positive definite.
+def inverse_root(tile: Array, backend: Backend, last: bool) -> tuple[Array, Array | None]:
+    """W and signs s with ``inv(tile) = W' diag(s) W``; no signs stands for all positive.
 
     Eigenvalues too small to divide by are raised. The factor is then that of a nearby matrix,
     which is harmless: solutions are always refined and judged against the true one.
     """
     xp, linalg = backend.xp, backend.linalg
     root = linalg.inverse_cholesky(tile)
-    if root is not None:
+    if root is not None and last:
         return root, None
-    values, vectors = linalg.eigh(tile)
+    eps, scale = float(xp.finfo(tile.dtype).eps), xp.ones_like(tile[0, :])
+    if root is not None:
+        # Products with a triangular inverse lose digits that later tiles need, unless its
+        # condition is modest. Products with eigenvectors lose none.
+        scale = xp.sqrt(xp.linalg.diagonal(tile))
+        if float(xp.max(xp.abs(root * scale))) < (0.01 / eps) ** (1 / 3):
+            return root, None
+    values, vectors = linalg.eigh(tile / scale / scale[:, None])
     sizes = xp.abs(values)
-    floor = xp.finfo(tile.dtype).eps ** 0.75 * (float(xp.max(sizes)) or 1.0)
+    floor = (eps**0.75 if root is None else eps) * (float(xp.max(sizes)) or 1.0)
     signs = xp.where(values < -floor, -xp.ones_like(values), xp.ones_like(values))
-    return (vectors / xp.sqrt(xp.clip(sizes, floor, None))).T, signs
+    return (vectors / xp.sqrt(xp.clip(sizes, floor, None))).T / scale, signs
 
 
 @dataclass
@@ -97,9 +104,23 @@ class Factor:
             pass
         return factor
 
-    @property
-    def definite(self) -> bool:
-        return all(signs is None for signs in self._signs)
+    @classmethod
+    def truncated(cls, matrix: Array, least: float, backend: Backend) -> Factor:
+        """The factor of a pseudo-inverse, without the eigenvalues smaller than `least`."""
+        xp = backend.xp
+        values, vectors = backend.linalg.eigh(matrix)
+        kept = xp.astype(xp.abs(values) > least, values.dtype)
+        root = (vectors * (kept / xp.sqrt(xp.abs(values) + (1 - kept)))).T
+        factor = cls(Triangle([backend.linalg.copy(root, root.dtype)], backend))
+        factor._signs.append(xp.sign(values) * kept + (1 - kept))
+        return factor
+
+    def astype(self, dtype: Any) -> Factor:
+        """A rounded copy."""
+        astype = self.backend.xp.astype
+        other = Factor(Triangle([astype(panel, dtype) for _, panel in self._parts], self.backend))
+        other._signs = [None if signs is None else astype(signs, dtype) for signs in self._signs]
+        return other
 
     def steps(self) -> Iterator[float]:
         """Factor one panel at a time, yielding the share of the work done."""
@@ -110,7 +131,7 @@ class Factor:
                 rows = done[span.start - earlier.start :, :]
                 top = rows[:width, :] if signs is None else rows[:width, :] * signs
                 linalg.accumulate(panel, rows, top.T, -1.0)
-            root, signs = inverse_root(panel[:width, :], self.backend)
+            root, signs = inverse_root(panel[:width, :], self.backend, span.stop == n)
             panel[:width, :] = root
             if span.stop < n:
                 right = root.T if signs is None else root.T * signs
