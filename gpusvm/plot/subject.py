@@ -1,0 +1,227 @@
+"""What a picture needs to know about a model, which may lie inside a Pipeline or a search."""
+
+from __future__ import annotations
+
+import copy
+import math
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from scipy.spatial import KDTree
+from sklearn.base import BaseEstimator, is_classifier, is_outlier_detector, is_regressor
+from sklearn.pipeline import Pipeline
+from sklearn.utils import get_tags
+from sklearn.utils.validation import check_is_fitted
+
+from ..backends import is_sparse, to_numpy
+from ..estimators.lssvm_base import BaseLSSVM
+from ..estimators.parameters import BOOLEAN, NONE, Constraints, Instance, Integer, Number
+from ..estimators.subsets import subset
+from ..training.forms import SvmFit
+from .data import Table
+
+CONSTRAINTS: Constraints = {
+    "model": [Instance(BaseEstimator)],
+    "support": [BOOLEAN],
+    "largest": [Integer(1), Number(0.0, 1.0, closed="neither")],
+    "max_rows": [Integer(1), NONE],
+    "resolution": [Integer(2, 2000)],
+    "legend": [BOOLEAN],
+    "margins": [BOOLEAN],
+    "bins": [Integer(1, 10_000)],
+    "epsilon": [Number(0.0), NONE],
+    "target": [Integer(0)],
+}
+# Two rows are the same if no more apart than this share of each feature's range.
+SAME_ROW = 1e-5
+
+
+class Subject:
+    """A fitted estimator and the transformers before it. Results come back on the host."""
+
+    def __init__(self, model: Any) -> None:
+        self.transformers: list[Any] = []
+        while True:
+            check_is_fitted(model)
+            if isinstance(model, Pipeline):
+                steps = (step for _, step in model.steps[:-1])
+                self.transformers += [step for step in steps if hasattr(step, "transform")]
+                model = model.steps[-1][1]
+            elif hasattr(model, "best_estimator_"):
+                model = model.best_estimator_
+            elif hasattr(model, "cv_results_") and hasattr(model, "refit"):
+                raise ValueError("This search kept no model to draw. Fit it with refit=True.")
+            else:
+                break
+        self.estimator, self.name = model, type(model).__name__
+        self.is_regressor, self.is_one_class = is_regressor(model), is_outlier_detector(model)
+        if not (self.is_regressor or self.is_one_class or is_classifier(model)):
+            raise TypeError(f"{self.name} is no classifier, regressor or outlier detector.")
+        # Negative features are refused by the chi2 kernel, so pictures stop at the rows' range.
+        self.padding = 0.0 if get_tags(model).input_tags.positive_only else 0.06
+        self.classes: list[Any] = []
+        if not self.is_regressor:
+            self.classes = [-1, 1] if self.is_one_class else to_numpy(model.classes_).tolist()
+
+    def require_features(self) -> None:
+        if get_tags(self.estimator).input_tags.pairwise and not self.transformers:
+            raise ValueError(
+                "With kernel='precomputed' the model has no features to draw along. Fit it with "
+                "the kernel as a function, or use decision_values."
+            )
+
+    def transform(self, X: Any) -> Any:
+        for step in self.transformers:
+            X = step.transform(X)
+        return X
+
+    def predict(self, X: Any) -> np.ndarray:
+        return to_numpy(self.estimator.predict(self.transform(X)))
+
+    def values(self, X: Any) -> np.ndarray:
+        return to_numpy(self.estimator.decision_function(self.transform(X)))
+
+    def residuals(self, X: Any, y: np.ndarray) -> np.ndarray:
+        """The targets less the predictions, with a column for each target."""
+        predicted = self.predict(X).reshape(len(y), -1)
+        y = y.astype(np.float64).reshape(len(y), -1)
+        if y.shape != predicted.shape:
+            raise ValueError(
+                f"There are {y.shape[1]} target(s) a row, but the model has {predicted.shape[1]}."
+            )
+        if not np.isfinite(y).all():
+            raise ValueError("The targets contain NaN or infinity. Leave such rows out.")
+        return y - predicted
+
+    def predict_codes(self, X: Any) -> np.ndarray:
+        return self.codes(self.predict(X))
+
+    def codes(self, labels: np.ndarray) -> np.ndarray:
+        """The position of each label among the classes."""
+        if labels.ndim != 1:
+            raise ValueError(f"Each row needs one label. Got labels of shape {labels.shape}.")
+        codes = np.full(len(labels), -1)
+        for code, label in enumerate(self.classes):
+            codes[labels == label] = code
+        if (codes < 0).any():
+            raise ValueError(
+                f"The label {labels[codes < 0].tolist()[0]!r} is not among the model's classes, "
+                f"{self.classes[:20]}. Leave such rows out."
+            )
+        return codes
+
+    def look(self, code: int) -> int:
+        """The index of a class's colour and marker. Inliers take the first."""
+        return 1 - code if self.is_one_class else code
+
+    def class_names(self, prefix: str = "Class ") -> list[str]:
+        """The labels as text, with `prefix` before numbers."""
+        if self.is_one_class:
+            return ["Outlier", "Inlier"]
+        whole = all(isinstance(label, float) and label.is_integer() for label in self.classes)
+        return [
+            label if isinstance(label, str) else f"{prefix}{int(label) if whole else label}"
+            for label in self.classes
+        ]
+
+    @property
+    def has_one_value(self) -> bool:
+        """Whether the sign of one decision value tells the class."""
+        return len(self.classes) == 2 and hasattr(self.estimator, "decision_function")
+
+    @property
+    def is_one_vs_one(self) -> bool:
+        return len(self.classes) > 2 and hasattr(self.estimator, "decision_function_shape")
+
+    @property
+    def margin_name(self) -> str | None:
+        """What a decision value of one means to this model, if anything."""
+        if isinstance(self.estimator, BaseLSSVM):
+            return "Decision value ±1" if self.has_one_value else None
+        is_svc = any(base.__name__.endswith("SVC") for base in type(self.estimator).__mro__)
+        return "Margin" if is_svc and (self.has_one_value or self.is_one_vs_one) else None
+
+    def leads(self, X: Any) -> np.ndarray:
+        """For each row and each of three or more classes, its lead over its closest rival."""
+        if not self.is_one_vs_one:
+            values = self.values(X)
+            second, first = np.hsplit(np.partition(values, -2, axis=1)[:, -2:], 2)
+            return values - np.where(values == first, second, first)
+        by_pair = copy.copy(self.estimator)
+        by_pair.decision_function_shape = "ovo"
+        values = to_numpy(by_pair.decision_function(self.transform(X)))
+        first, second = np.triu_indices(len(self.classes), 1)
+        against = (
+            np.hstack([values[:, first == code], -values[:, second == code]])
+            for code in range(len(self.classes))
+        )
+        return np.column_stack([pairs.min(axis=1) for pairs in against])
+
+    @property
+    def epsilon(self) -> float:
+        """The half-width of a regressor's tube; zero if it has none, or it is not known."""
+        model = self.estimator
+        fit = getattr(model, "_last_fit", None)
+        if isinstance(fit, SvmFit):
+            return float(-fit.margin[0] if hasattr(model, "nu") else fit.settings.epsilon)
+        # LIBSVM's files hold neither epsilon nor the training shape: their epsilon is a default.
+        known = hasattr(model, "shape_fit_") or self.name == "LinearSVR"
+        return float(getattr(model, "epsilon", 0.0)) if known else 0.0
+
+    @property
+    def support_name(self) -> str:
+        is_dense = isinstance(self.estimator, BaseLSSVM)
+        return "Largest |coefficient|" if is_dense else "Support vectors"
+
+    def supporting(self, table: Table, largest: float, output: int | None = None) -> np.ndarray:
+        """Which of the table's rows are support vectors or, for LS-SVM, weigh the most.
+
+        Rows are recognised by value, as X need not be the training set.
+        """
+        vectors = self._vectors(table)
+        if vectors is None or not vectors.shape[0]:
+            return np.zeros(len(table.index), bool)
+        if isinstance(self.estimator, BaseLSSVM):
+            sizes = np.abs(to_numpy(self.estimator.dual_coef_))
+            sizes = sizes.max(axis=0) if output is None else sizes[output]
+            count = math.ceil(round(largest * len(sizes), 6)) if largest < 1 else int(largest)
+            vectors = vectors[np.argsort(-sizes, kind="stable")[:count]]
+        return _occur_in(_matrix(self.transform(table.rows)), vectors)
+
+    def _vectors(self, table: Table) -> Any:
+        """The rows that have coefficients, as the estimator saw them, if they can be had."""
+        model = self.estimator
+        if not hasattr(model, "dual_coef_") or not hasattr(model, "support_"):
+            return None
+        support, kept = to_numpy(model.support_), getattr(model, "_training_rows", None)
+        if kept is not None:  # for a callable kernel: all rows, or the centres
+            return _matrix(kept if getattr(model, "n_centers", None) else subset(kept, support))
+        if hasattr(model, "support_vectors_"):
+            return _matrix(model.support_vectors_)
+        # The primal solver keeps positions only. They are X's if those rows add up to the weights.
+        if support.max() >= table.n_rows:
+            return None
+        rows, coef = _matrix(self.transform(subset(table.X, support))), to_numpy(model.dual_coef_)
+        error = np.abs(coef @ rows - to_numpy(model.coef_))
+        return rows if (error <= 1e-4 * (np.abs(coef) @ abs(rows))).all() else None
+
+
+def _matrix(rows: Any) -> Any:
+    rows = to_numpy(rows)
+    return scipy.sparse.csr_array(rows) if is_sparse(rows) else rows.astype(np.float64)
+
+
+def _occur_in(rows: Any, vectors: Any) -> np.ndarray:
+    """Whether each row is one of the vectors, judged by a few random projections."""
+    # A model from a LIBSVM file may be narrower or wider than X; the missing features are zero.
+    spread = np.zeros(max(rows.shape[1], vectors.shape[1]))
+    for matrix in rows, vectors:
+        width = matrix.max(axis=0) - matrix.min(axis=0)
+        width = (width.toarray() if is_sparse(width) else width).ravel()
+        spread[: len(width)] = np.fmax(spread[: len(width)], width)
+    directions = np.random.default_rng(0).normal(size=(len(spread), 4))
+    directions /= np.where(spread > 0, spread, 1.0)[:, None]
+    tree = KDTree(vectors @ directions[: vectors.shape[1]])
+    reach = 2 * SAME_ROW * math.sqrt(np.count_nonzero(spread) or 1)
+    return tree.query(rows @ directions[: rows.shape[1]], distance_upper_bound=reach)[0] < np.inf
