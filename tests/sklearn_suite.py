@@ -17,6 +17,10 @@ SWAPPED = [name for name in sklearn.svm.__all__ if name in gpusvm.__all__]
 
 # Patterns over "module::test[parameters]"; brackets in a pattern match themselves.
 EXCEPTIONS = {
+    "test_svm::test_probability_raises_futurewarning[*": "deprecation warning",
+    "test_svm::test_svc_nusvc_probA_probB_deprecated[*": "deprecation warning",
+    "test_svm::test_bad_input[*": "difference: a dense fit predicts sparse rows",
+    "test_svm::test_svr_errors": "difference: fit refuses a kernel matrix of the wrong shape",
     "test_svm::test_tweak_params": "private name: _dual_coef_",
     "test_svm::test_svc_raises_error_internal_representation": "private name: _n_support",
 }

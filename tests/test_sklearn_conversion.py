@@ -6,10 +6,11 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import sklearn.linear_model
 import sklearn.svm
 from helpers import blobs, to_dense
-from model_zoo import ZOO, assert_same_outputs, dataset, fitted, outputs
+from model_zoo import SMALL, ZOO, assert_same_outputs, dataset, fitted, outputs
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
@@ -75,6 +76,12 @@ def test_values_of_exactly_zero_keep_their_label():
     ]:
         assert model.decision_function(X) == 0
         assert gpusvm.to_sklearn(model).predict(X) == model.predict(X) == 1
+
+
+def test_a_libsvm_model_converts_and_takes_sparse_rows():
+    model = gpusvm.load(io.BytesIO(SMALL.replace(b"label 5 1 3", b"label 1 3 5")))
+    X = scipy.sparse.csr_matrix(blobs(features=3)[0])
+    assert_same_outputs(outputs(gpusvm.to_sklearn(model), X), outputs(model, X), 1e-9)
 
 
 def test_conversions_that_would_change_predictions_are_refused():

@@ -15,7 +15,7 @@ from sklearn import get_config
 from sklearn.base import is_classifier
 from sklearn.exceptions import FitFailedWarning
 from sklearn.model_selection import GridSearchCV, ParameterGrid, check_cv
-from sklearn.utils import get_tags
+from sklearn.utils import assert_all_finite, get_tags
 from sklearn.utils.metadata_routing import process_routing
 
 from ..backends import to_numpy
@@ -134,6 +134,8 @@ class SVMSearchCV(GridSearchCV):
         scoring = Scoring(self.estimator, self.scoring, self.error_score)
         if scoring.named:
             self._check_refit(list(scoring.scorer))
+        if hasattr(X, "__array__") and not hasattr(X, "shape"):
+            X = np.asarray(X)
         data, scored, split_params = self._route(X, y, params)
         grid = (
             default_grid(self.estimator, X, data.y) if self.param_grid is None else self.param_grid
@@ -209,8 +211,9 @@ class SVMSearchCV(GridSearchCV):
             weight = params.get("sample_weight")
             to_score = {} if weight is None else {"sample_weight": weight}
         y, n_rows = _on_host(y), count_samples(X)
-        if y is not None and not hasattr(y, "shape"):
-            y = np.asarray(y)
+        if y is not None:
+            y = y if hasattr(y, "shape") else np.asarray(y)
+            assert_all_finite(y, input_name="y")
         if y is not None and count_samples(y) != n_rows:
             raise ValueError(
                 "Found input variables with inconsistent numbers of samples: "

@@ -7,8 +7,8 @@ import numpy as np
 from ..backends.protocol import Array, Backend, Matrix
 from .arrays import CHUNK_ENTRIES, cast, in_chunks, is_sparse, take_rows, widest_float
 
-# With fewer rows, or a smaller share of repeats, merging costs more than it saves.
-MIN_ROWS, MIN_SHARE = 1000, 0.04
+# With fewer rows or repeats, or a smaller share of repeats, merging costs more than it saves.
+MIN_ROWS, MIN_REPEATS, MIN_SHARE = 1000, 300, 0.04
 
 
 def first_copies(X: Matrix, backend: Backend) -> np.ndarray | None:
@@ -24,7 +24,7 @@ def first_copies(X: Matrix, backend: Backend) -> np.ndarray | None:
     hashes = _hash_rows(X, backend)
     ascending = xp.sort(hashes, stable=False)
     tied = ascending[1:] == ascending[:-1]
-    if int(xp.count_nonzero(tied)) < MIN_SHARE * n_rows:
+    if int(xp.count_nonzero(tied)) < max(MIN_REPEATS, MIN_SHARE * n_rows):
         return None
 
     order = backend.to_host(xp.astype(xp.argsort(hashes, stable=True), xp.int32))

@@ -49,11 +49,6 @@ class OneVsOne(Packable):
     def rank(self) -> np.ndarray:
         return np.arange(self.n_classes) if self.order is None else np.argsort(self.order)
 
-    def votes(self, values: Array, backend: Backend) -> Array:
-        """The number of pairs that each class wins, of shape (rows, classes)."""
-        tally = self._tally(backend, values.dtype)
-        return tally.wins(values) + tally.losses
-
     def winners(self, values: Array, backend: Backend) -> Array:
         """The index of each row's class."""
         if self.n_classes == 2 and self.order is None:

@@ -19,6 +19,8 @@ from .problems import Problems, ragged_range
 
 # LIBSVM's names, in the order of its numbering.
 FORMS = ("c_svc", "nu_svc", "one_class", "epsilon_svr", "nu_svr")
+# Measured: scaling an earlier solution pays if the objective falls for this share of the way.
+_MIN_REACH = 0.4
 
 
 class SvmSettings(NamedTuple):
@@ -129,7 +131,12 @@ class ClassPairs(Form):
             linear = np.zeros(len(cap))
         else:
             if start is not None and alpha is not None:
-                alpha = _carried_over(alpha, self.weight, lengths, start.settings.C, settings.C)
+                # The objective is w'w/2 - sum(alpha), and its least multiple sum(alpha) / w'w.
+                total = _run_sums(alpha, sizes)
+                squared_norm = 2 * (self._of_live(start.objective) + total)
+                reach = total / np.maximum(squared_norm, 1e-12 * total + 1e-300)
+                old_C = start.settings.C
+                alpha = _carried_over(alpha, self.weight, lengths, old_C, settings.C, reach)
             linear = -self.sign
         gamma = np.full(len(sizes), settings.kernel.gamma)
         coef = None if alpha is None else alpha * self.sign
@@ -291,7 +298,7 @@ def _with_sums(
 
     Variables fill up or drain in order, which leaves most of them at a bound.
     """
-    alpha = np.zeros(len(cap)) if alpha is None else np.minimum(alpha, cap)
+    alpha = np.zeros(len(cap)) if alpha is None else np.where(alpha < cap * (1 - 1e-12), alpha, cap)
     missing = sums - _run_sums(alpha, lengths)
     # A sum that is off by its own rounding is not worth freeing a variable for.
     slack = (1e-12 * sums).repeat(lengths)
@@ -304,19 +311,30 @@ def _with_sums(
 
 
 def _carried_over(
-    alpha: np.ndarray, weight: np.ndarray, lengths: np.ndarray, old_C: float, C: float
+    alpha: np.ndarray,
+    weight: np.ndarray,
+    lengths: np.ndarray,
+    old_C: float,
+    C: float,
+    reach: np.ndarray | float = math.inf,
 ) -> np.ndarray:
     """A start under the bound C from magnitudes found under `old_C`; runs come in pairs.
 
-    Variables at their bound tend to stay there, so a problem that has any is scaled with C. One
-    that has none is still solved under a larger C.
+    A problem with no variable at its bound is still solved under a larger C. Otherwise those
+    variables tend to stay there, so it is scaled with C. But if the objective is lowest at a much
+    smaller multiple of `alpha`, its `reach`, most will leave, and zeros are the cheaper start.
     """
     cap = C * weight
     if math.isfinite(old_C) and math.isfinite(C):
-        at_bound = alpha >= old_C * weight * (1 - 1e-12)
+        at_bound = alpha >= old_C * (1 - 1e-12) * weight
         sizes = lengths[::2] + lengths[1::2]
-        scales = np.logical_or.reduceat(at_bound, sizes.cumsum() - sizes)
-        alpha = np.where(at_bound, cap, alpha * np.where(scales, C / old_C, 1.0).repeat(sizes))
+        factor = np.where(reach < _MIN_REACH * C / old_C, 0.0, C / old_C)
+        factor = np.where(np.logical_or.reduceat(at_bound, sizes.cumsum() - sizes), factor, 1.0)
+        # A hair more than the factor, so that what was at its bound lands on the new one.
+        alpha = alpha * factor.repeat(sizes) * (1 + 2e-12 * at_bound)
     alpha = np.minimum(alpha, cap)
-    lighter = _run_sums(alpha, lengths).reshape(-1, 2).min(axis=1)
+    sides = _run_sums(alpha, lengths).reshape(-1, 2)
+    lighter = sides.min(axis=1)
+    if (sides.max(axis=1) <= lighter * (1 + 1e-12)).all():
+        return alpha
     return _with_sums(alpha, cap, lengths, lighter.repeat(2))

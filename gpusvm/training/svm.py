@@ -72,23 +72,23 @@ def train_svm(
 def train_together(trials: Sequence[Trial], smo: SmoSettings) -> list[SvmFit]:
     """Fit trials in one batch. They share a training set, a form and all of a kernel but gamma."""
     fits = _solve(trials, smo)
-    # nu-SVC's error is divided by its margin, so a narrow one calls for a second, closer look.
-    narrow = [i for i, fit in enumerate(fits) if fit.lacks_margin]
-    if narrow and smo.max_iter < 0:
-        closer = [
-            Trial(form, settings._replace(tol=settings.tol * 1e-3), fits[i])
-            for i in narrow
-            for form, settings, _ in [trials[i]]
-        ]
-        steps = 10_000 + 10 * max(int(fits[i].n_iter.max()) for i in narrow)
-        for i, fit in zip(narrow, _solve(closer, replace(smo, max_iter=steps)), strict=True):
-            if (fit.gap <= fits[i].settings.tol).all():
-                n_iter = fit.n_iter + fits[i].n_iter
-                first = fits[i]
-                fits[i] = replace(
-                    fit, settings=first.settings, n_iter=n_iter, converged=first.converged
-                )
+    if smo.max_iter < 0:
+        # nu-SVC's error is divided by its margin, so a narrow one calls for a closer look.
+        for closer in (1e-3, 1e-6):
+            for i in [i for i, fit in enumerate(fits) if fit.lacks_margin]:
+                fits[i] = _refined(trials[i].form, fits[i], closer, smo)
     return fits
+
+
+def _refined(form: Form, fit: SvmFit, closer: float, smo: SmoSettings) -> SvmFit:
+    """The fit at a tolerance smaller by that factor, as far as a bounded effort gets."""
+    settings, steps = fit.settings, 10_000 + 10 * int(fit.n_iter.max())
+    trial = Trial(form, settings._replace(tol=settings.tol * closer), fit)
+    (better,) = _solve([trial], replace(smo, max_iter=steps))
+    if better.gap.max() > fit.gap.max():
+        return fit
+    n_iter = fit.n_iter + better.n_iter
+    return replace(better, settings=settings, n_iter=n_iter, converged=fit.converged)
 
 
 def _solve(trials: Sequence[Trial], smo: SmoSettings) -> list[SvmFit]:
@@ -133,7 +133,7 @@ def check_feasible(
         consequence = ", so the specified nu is infeasible" if settings.form == "nu_svc" else ""
         raise ValueError(
             "Invalid input - all samples with positive weights belong to the same class"
-            f"{consequence}. Give weight to rows of at least two classes."
+            f"{consequence}. At least two classes need a positive sample_weight and class_weight."
         )
     if settings.form != "nu_svc":
         return

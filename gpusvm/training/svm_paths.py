@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..backends import is_sparse
+from ..backends.protocol import Kernel
 from ..solvers.duals import SmoSettings
 from .forms import Form, SvmFit, SvmSettings, formulate
 from .points import Points, TrainingSet
+from .stored_kernel import StoredKernel, worth_storing
 from .svm import BYTES_PER_VARIABLE, Trial, train_together
 
-# For the problems and models of one batch; less if a quarter of the free memory is less.
+# For the problems and models of one batch, and again for a stored kernel matrix; less if a quarter
+# of the free memory is less.
 BUDGET_BYTES = 2 << 30
 
 
@@ -42,7 +46,19 @@ def train_paths(
     paths = (path for subset in subsets for path in _paths(data, subset))
     budget = min(BUDGET_BYTES, data.backend.free_memory() // 4)
     while group := list(itertools.islice(paths, max(budget // _path_bytes(data), 1))):
-        yield from _advance(group, smo)
+        by_kernel: dict[Kernel, list[_Path]] = {}
+        for path in group:
+            by_kernel.setdefault(path.steps[0][1].kernel, []).append(path)
+        computed = []
+        for kernel, own in by_kernel.items():
+            n_fits = sum(len(path.steps) for path in own)
+            if worth_storing(kernel, data.X, data.backend, n_fits, budget):
+                source: Any = StoredKernel(kernel, data.X, data.backend)
+                yield from _advance(own, replace(smo, source=source))
+                del source
+            else:
+                computed += own
+        yield from _advance(computed, smo)
 
 
 def _paths(data: TrainingSet, subset: Subset) -> list[_Path]:
@@ -56,18 +72,19 @@ def _paths(data: TrainingSet, subset: Subset) -> list[_Path]:
 
 
 def _path_bytes(data: TrainingSet) -> int:
-    """Its variables, and the vectors of two models: the last, and the one it is a start for."""
+    """The memory for one path's variables and its model's vectors."""
     X = data.X
     values = 2 * X.nnz if is_sparse(X) else X.shape[0] * X.shape[1]
-    return BYTES_PER_VARIABLE * data.n_rows * max(data.n_classes - 1, 2) + 16 * values
+    return BYTES_PER_VARIABLE * data.n_rows * max(data.n_classes - 1, 2) + 8 * values
 
 
 def _advance(paths: list[_Path], smo: SmoSettings) -> Iterator[tuple[Hashable, SvmFit]]:
     starts: list[SvmFit | None] = [None] * len(paths)
-    for step in range(max(len(path.steps) for path in paths)):
+    for step in range(max(len(path.steps) for path in paths) if paths else 0):
         going = [i for i, path in enumerate(paths) if step < len(path.steps)]
         trials = [Trial(paths[i].form, paths[i].steps[step][1], starts[i]) for i in going]
         for i, fit in zip(going, train_together(trials, smo), strict=True):
-            # A capped fit must stop where a fit on its own would.
-            starts[i] = fit if smo.max_iter < 0 else None
+            # A capped fit must stop where a fit on its own would, so it starts cold too.
+            if smo.max_iter < 0:
+                starts[i] = replace(fit, model=replace(fit.model, vectors=None))
             yield paths[i].steps[step][0], fit
