@@ -14,15 +14,21 @@ from .harness.estimators import Fit, fit_job
 from .harness.optimality import product_error
 
 TILES = {
-    "halves_narrow": ["4,32,2,4", "4,128,2,2", "8,64,2,2", "4,64,3,3", "2,64,2,6"],
+    "halves_short": ["4,64,2,4", "4,128,3,3", "8,128,2,2", "2,128,2,8"],
+    "halves_narrow": ["4,32,2,4", "4,128,2,2", "8,64,2,2"],
     "halves_wide": ["8,128,3,1", "8,64,3,2", "4,128,3,2", "4,64,3,3"],
     "double_narrow": ["4,64,2,2", "8,32,2,2", "4,16,2,4"],
     "double_wide": ["8,64,3,1", "8,32,3,2", "4,64,3,2"],
 }
+# The tile that serves each dtype and number of features.
+WIDTHS = {
+    "float32": {32: "halves_short", 64: "halves_narrow", 128: "halves_wide", 784: "halves_wide"},
+    "float64": {32: "double_narrow", 128: "double_wide", 784: "double_wide"},
+}
 SPLITS = ["waves=4", "waves=64"]
 ROUNDS = [
     *("working_set=512", "working_set=2048"),
-    *("round_shrink=0.03", "round_shrink=0.3"),
+    *("round_shrink=0.1", "round_shrink=0.5"),
     *("rounds_per_check=4", "rounds_per_check=16"),
 ]
 
@@ -76,9 +82,8 @@ def case(name, setup, argument, candidates, settings, dtype=None):
 
 
 def cases(settings):
-    for dtype, engine in (("float32", "halves"), ("float64", "double")):
-        for n_features, width in ((32, "narrow"), (128, "wide"), (784, "wide")):
-            field = f"{engine}_{width}"
+    for dtype, fields in WIDTHS.items():
+        for n_features, field in fields.items():
             candidates = [f"{field}={shape}" for shape in TILES[field]] + SPLITS
             yield case(
                 f"{dtype} {n_features}", product_job, n_features, candidates, settings, dtype

@@ -1,12 +1,10 @@
 """Linear fits on the CPU against scikit-learn and liblinear-official, with their objectives.
 
 Every contender gets the same C and scikit-learn's default `tol`. The figures show the objective
-that each reached, and the most memory that its fit added to the process (Linux only).
+that each reached.
 """
 
-import re
 import warnings
-from pathlib import Path
 
 import numpy as np
 import scipy.sparse
@@ -64,11 +62,6 @@ def objective(name, X, y, W):
     return float(penalty + (errors**2 if "squared" in name else errors).sum())
 
 
-def megabytes(field):
-    status = Path("/proc/self/status")
-    return int(re.search(rf"{field}:\s*(\d+)", status.read_text())[1]) / 1024
-
-
 def fit_liblinear(name, X, y):
     from liblinear.liblinearutil import train
 
@@ -121,12 +114,9 @@ def setup(contender, settings, data, name):
         fit, arguments = fit_liblinear, (name, rows, y)
     else:
         fit, arguments = fit_estimator, (estimator_maker(contender, name, y), X, y)
-    peak = Path("/proc/self/clear_refs")
-    before = peak.exists() and peak.write_text("5") and megabytes("VmRSS")
 
     def check(W):
-        memory = {"extra MB": round(megabytes("VmHWM") - before)} if before else {}
-        return {"objective": f"{objective(name, X, y, W):.7g}", **memory}
+        return {"objective": f"{objective(name, X, y, W):.7g}"}
 
     return Job(lambda: fit(*arguments), check)
 

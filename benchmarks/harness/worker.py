@@ -18,6 +18,7 @@ import warnings
 from multiprocessing.connection import Connection
 from typing import Any
 
+from . import memory
 from .cases import OURS, Case, Settings, Unavailable
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -73,6 +74,9 @@ class _Host:
             self.wait = settings.xp.cuda.runtime.deviceSynchronize
         self.job = case.setup(contender, settings, *case.args)
         self.wait()
+        self.figures: dict[str, Any] = {}
+        watched = memory.MEASURABLE and settings.device == "cpu" and not self.job.self_timed
+        self.peak = memory.Peak() if watched else None
         return self.job.work
 
     def run(self, calls: int) -> float:
@@ -82,14 +86,17 @@ class _Host:
             self.result = None
             self.result = self.job.run()
             self.wait()
-        return self.result if self.job.self_timed else (time.perf_counter() - start) / calls
+        seconds = (time.perf_counter() - start) / calls
+        if self.peak:
+            self.figures["extra MB"], self.peak = self.peak.extra_megabytes(), None
+        return self.result if self.job.self_timed else seconds
 
     def warm_up(self) -> None:
         (self.job.warm_up or self.job.run)()
         self.wait()
 
     def check(self) -> dict[str, Any]:
-        return dict(self.job.check(self.result))
+        return {**self.job.check(self.result), **self.figures}
 
     def release(self) -> None:
         self.__dict__.clear()
