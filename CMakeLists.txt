@@ -48,6 +48,7 @@ endfunction()
 native_module(processor kernels/cpu/processor.cpp)
 native_module(rows kernels/text/rows.cpp)
 simd_modules(kernels kernels/cpu/kernels.cpp)
+simd_modules(cosine kernels/cpu/cosine.cpp)
 simd_modules(linear kernels/cpu/linear.cpp)
 simd_modules(matvec kernels/cpu/matvec.cpp)
 

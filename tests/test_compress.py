@@ -106,6 +106,13 @@ def test_sparse_rows_and_loaded_models_compress(method):
     assert gpusvm.compress(loaded, X, method, size=40).agreement_ > 0.9
 
 
+def test_cosines_match_numpy_at_every_length(backend):
+    for size in 1, 9, 70_001:
+        angles = np.random.default_rng(size).uniform(-40, 40, (1, size))
+        found = to_host(backend.cosine(backend.asarray(angles.copy())))
+        assert_allclose(found, np.cos(angles), rtol=0, atol=2e-14)
+
+
 def test_a_table_is_exact_on_its_grid_and_refuses_other_rows():
     model, _, _ = trained("SVC", 3, probability=True)
     levels = [[0.1, -1, 2], [0], np.linspace(-1, 1, 7)]

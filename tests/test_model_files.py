@@ -223,6 +223,7 @@ def test_spellings_of_a_model_load_alike(text, tmp_path):
     spellings = [
         *(text.replace(b"\n", end) for end in (b"\r\n", b"\r", b" \n\n", b" # note\n")),
         b"\xef\xbb\xbf# by hand\n" + text.replace(b" ", b"\t"),
+        text[:-1] if text is SMALL_LINEAR else text[:-1] + b" 3:0 ",
         text.replace(b"0.5", b"5.0E-1").replace(b"label 5", b"label +5.0"),
     ]
     for file in [tmp_path / "model.gz", *map(io.BytesIO, spellings)]:
@@ -262,7 +263,7 @@ def test_inconsistent_models_are_refused_with_their_line(old, new, cause):
 
 @pytest.mark.parametrize("text", [SMALL, SMALL_LINEAR], ids=["libsvm", "liblinear"])
 def test_every_truncation_is_refused(text):
-    for size in range(len(text)):
+    for size in range(len(text.rstrip()) + 1):
         with pytest.raises(ValueError, match="<stream>"):
             gpusvm.load(io.BytesIO(text[:size]))
 

@@ -85,6 +85,14 @@ def test_labels_and_feature_names_keep_their_values_and_types(labels):
         loaded.predict(frame[frame.columns[::-1]])
 
 
+@pytest.mark.parametrize("suffix", [".gpusvm", ".gz", ".bz2"])
+def test_paths_may_be_compressed(suffix, tmp_path):
+    model, Z = fitted("svr")
+    gpusvm.save(model, path := tmp_path / f"model{suffix}")
+    assert (path.read_bytes() == saved_bytes(model)) == (suffix == ".gpusvm")
+    assert_array_equal(gpusvm.load(path).predict(Z), model.predict(Z))
+
+
 def test_unusual_parameters_survive_but_the_device_is_left_behind():
     X, y = blobs(separation=9)
     model = gpusvm.SVC(C=np.inf, gamma=np.float32(0.5), random_state=np.random.RandomState(3))

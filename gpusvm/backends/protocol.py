@@ -164,5 +164,8 @@ class Backend(Protocol):
     def linalg(self) -> Any:
         """The steps of dense factorisations, as a `backends.linalg.Linalg`."""
 
+    def cosine(self, angles: Array) -> Array:
+        """The cosines of an array of the widest floating dtype, which may be overwritten."""
+
     def linear(self, X: Matrix, bias: float) -> Any:
         """Training rows for the linear models, as a `backends.linear.Design`."""

@@ -61,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
-            warnings.showwarning = lambda message, *_, **__: warn(_one_line(message))  # type: ignore[arg-type]
+            warnings.showwarning = lambda message, *_, **__: warn(_one_line(message))
             _run(list(sys.argv[1:] if arguments is None else arguments))
     except BrokenPipeError:
         # The reader has what it wanted. Python would complain again as it flushes on exit.

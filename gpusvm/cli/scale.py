@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 
 from ..formats.files import FormatError, name_of, reading
 from ..formats.ranges import Ranges, find_ranges, read_ranges, scale, write_ranges
-from ..formats.rows import Rows, read_blocks
+from ..formats.rows import BLOCK_BYTES, Rows, read_blocks
 from .options import FINITE, Options, Parser, UsageError, refuse_overwrite, source, warn
 
 
@@ -60,7 +59,8 @@ def _rereadable(data: Any) -> Iterator[Any]:
     import tempfile
 
     with tempfile.TemporaryFile() as copy, reading(data) as reader:
-        shutil.copyfileobj(reader, copy)
+        while block := reader.read(BLOCK_BYTES):
+            copy.write(block)
         copy.seek(0)
         yield copy
 

@@ -41,7 +41,7 @@ def add_options(parser: Parser) -> None:
 
 
 def run(options: Options) -> None:
-    path = None if options.folds else model_path(options)
+    path: Any = None if options.folds else model_path(options)
     name = kernel_job.KERNELS[options.kernel_type]
     if path and options.format == "libsvm" and name not in KERNELS.values():
         raise UsageError(f"LIBSVM's format cannot hold the {name} kernel; add --format native")
@@ -127,7 +127,7 @@ def _report(job: KernelJob, fit: SvmFit) -> Iterator[str]:
     size, bound = np.abs(model.coef), np.full(len(model.coef), fit.settings.cost)
     if job.weight is not None:
         bound *= job.weight[model.indices]
-    problems = [(0, 1.0, size[:, 0], bound, len(data.y), True)]
+    problems: list[tuple[Any, ...]] = [(0, 1.0, size[:, 0], bound, len(data.y), True)]
     if data.order is not None and model.segments is not None:
         k, counts = data.n_classes, np.bincount(data.y)
         costs = np.ones(k) if data.class_weight is None else data.class_weight

@@ -241,10 +241,12 @@ def _check_convertible(predictor: Predictor, allow_other_ties: bool) -> None:
 def _libsvm_state(predictor: Predictor, model: KernelModel) -> dict[str, Any]:
     """The attributes that scikit-learn's own fit leaves."""
     n_vectors, n_columns = model.coef.shape
-    sparse = is_sparse(model.vectors) and n_vectors > 0
+    # Dense vectors would refuse sparse rows, which a model from a text file is likely to get.
+    from_text = predictor.n_features is None and model.vectors is not None
+    sparse = (is_sparse(model.vectors) or from_text) and n_vectors > 0
     coef: Any = np.array(model.coef.T, np.float64, order="C")
     if sparse:
-        source: Any = model.vectors
+        source = scipy.sparse.csr_matrix(model.vectors)
         vectors = _csr(source.data, source.indices, source.indptr, source.shape)
         # LIBSVM reads the entries as a dense table, so zeros are stored too.
         starts = np.arange(n_columns + 1) * n_vectors

@@ -124,7 +124,7 @@ def estimator_of(predictor: Predictor) -> Any:
     details, calibrated = predictor.details, predictor.density_marks is not None
     if predictor.estimator == "LogisticRegression" and len(predictor.classes) == 1:  # type: ignore[arg-type]
         predictor = replace(predictor, estimator="LinearSVC")  # no second class to give odds on
-    estimator = (CalibratedOneClassSVM if calibrated else public_class(predictor.estimator))()
+    estimator: Any = (CalibratedOneClassSVM if calibrated else public_class(predictor.estimator))()
     # The fresh estimator has its parameters and nothing else.
     for key in predictor.parameters.keys() - (vars(estimator).keys() - {"device"}):
         raise ValueError(f"{predictor.estimator} has no parameter {key!r} in this release.")

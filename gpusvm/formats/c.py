@@ -121,7 +121,7 @@ def write(predictor: Predictor, stream: Any, dtype: Any = np.float64, name: str 
             "f": ("double", repr),
             "U": ("char *const", _string),
         }[labels.dtype.kind]
-        public.append(_listing(f"const {kind} {name}_labels", map(spell, labels.tolist())))  # type: ignore[arg-type]
+        public.append(_listing(f"const {kind} {name}_labels", map(spell, labels.tolist())))
     if predictor.feature_names is not None:
         declaration = f"const char *const {name}_feature_names"
         public.append(_listing(declaration, map(_string, predictor.feature_names)))

@@ -94,8 +94,18 @@ class Header:
                 self.refuse(key, f"calls for {n_rows} rows, but the file ends after {found}")
 
         start = f"{n_leading} {noun}{'' if n_leading == 1 else 's'}"
-        blocks = read_blocks(self._reader, n_leading, start=start, need_final_break=True)
-        return join(counted(blocks), n_leading)
+        blocks = read_blocks(self._reader, n_leading, start=start)
+        rows = join(counted(blocks), n_leading)
+        if self._reader.open_end and not (self._reader.open_end.isspace() and _ends_whole(rows)):
+            message = "the file ends in mid-line, so it was cut short; if not, add a line break"
+            raise FormatError(message, self._reader.name, rows.line_of(-1))
+        return rows
+
+
+def _ends_whole(rows: Rows) -> bool:
+    """Whether the last row reaches the highest index of the others, so that none can be missing."""
+    others, last = np.split(rows.indices, rows.indptr[-2:-1])
+    return len(rows) > 1 and last.max(initial=-1) >= others.max(initial=-1)
 
 
 def header_text(entries: dict[str, Any], last: str) -> bytes:

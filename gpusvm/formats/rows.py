@@ -185,7 +185,6 @@ def read_blocks(
     n_leading: int = 1,
     *,
     start: str = "a label",
-    need_final_break: bool = False,
     block_bytes: int = BLOCK_BYTES,
 ) -> Iterator[Rows]:
     """The rest of a file, some rows at a time. `start` names the leading numbers in errors."""
@@ -197,9 +196,8 @@ def read_blocks(
         if fault:
             raise FormatError(_explain(block, n_lines, fault, start), reader.name, line + n_lines)
         leading, ends, indices, values, lines = arrays
-        if need_final_break and len(lines) and lines[-1] == n_lines:
-            message = "the file ends in mid-line, so it was cut short; if not, add a line break"
-            raise FormatError(message, reader.name, line + n_lines)
+        if len(lines) and lines[-1] == n_lines:
+            reader.open_end = block[-1:]
         if len(ends):
             leading = leading.reshape(len(ends), n_leading)
             yield Rows(leading, np.concatenate([[0], ends]), indices, values, lines + line)
@@ -216,7 +214,7 @@ def join(blocks: Iterable[Rows], n_leading: int = 1) -> Rows:
         np.cumsum(counts),
         np.concatenate([np.empty(0, np.int32), *(part.indices for part in parts)]),
         np.concatenate([np.empty(0), *(part.values for part in parts)]),
-        np.concatenate([np.empty(0, np.int64), *(part.lines for part in parts)]),  # type: ignore[list-item]
+        np.concatenate([np.empty(0, np.int64), *(part.lines for part in parts)]),
     )
 
 

@@ -45,11 +45,11 @@ def decode(value: Any) -> Any:
         return value
     ((tag, content),) = value.items()
     if tag == "$mt19937":
-        key, position, *rest = content
+        key, position, has_gauss, gauss = content
         if not 0 <= position <= 624:
             raise ValueError("a random state has an impossible position")
         state = np.random.RandomState(0)
-        state.set_state(("MT19937", key.astype(np.uint32), position, *rest))
+        state.set_state(("MT19937", key.astype(np.uint32), position, has_gauss, gauss))
         return state
     return {"$float": float, "$dict": dict, "$ndarray": np.array}[tag](decode(content))  # type: ignore[operator]
 

@@ -27,12 +27,9 @@ class FourierModel(Packable):
 
     def features(self, X: Matrix, backend: Backend) -> Array:
         frequencies, phases, _, _ = self._kept(backend, self._pack, backend)
-        angles = cast(X, phases.dtype, backend) @ frequencies + phases
-        if X.dtype != angles.dtype:
-            # Angles need float64 far from the origin, but float32 cosines are ten times faster.
-            angles -= 2 * np.pi * backend.xp.round(angles * (0.5 / np.pi))
-            return cast(backend.xp.cos(cast(angles, X.dtype, backend)), phases.dtype, backend)
-        return backend.xp.cos(angles)
+        angles = cast(X, phases.dtype, backend) @ frequencies
+        angles += phases
+        return backend.cosine(angles)
 
     def values(
         self,

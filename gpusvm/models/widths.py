@@ -58,6 +58,8 @@ class AnyWidth:
     """Keeps a resized model for each of the last few widths that it has met."""
 
     def values(self: Any, X: Matrix, backend: Backend, *args: Any, **options: Any) -> Array:
+        if isinstance(self, LinearModel) and is_sparse(X) and X.shape[1] > len(self.weights):
+            X = X[:, : len(self.weights)]  # weights for a hashed width might not fit
         kept, width = self._kept("widths", dict), X.shape[1]
         if (model := kept.get(width)) is None:
             if len(kept) >= MAX_KEPT_WIDTHS:

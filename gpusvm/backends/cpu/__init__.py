@@ -52,6 +52,12 @@ class CpuBackend:
 
         return CpuLinalg()
 
+    def cosine(self, angles: Array) -> Array:
+        from .native import load
+
+        load("cosine").cosines(angles := np.ascontiguousarray(angles))
+        return angles
+
     def linear(self, X: Matrix, bias: float) -> Any:
         from .linear import CpuDesign
 

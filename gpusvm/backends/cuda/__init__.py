@@ -85,6 +85,9 @@ class CudaBackend:
 
         return CudaLinalg(self.device)
 
+    def cosine(self, angles: Array) -> Array:
+        return cupy.cos(angles, out=angles)
+
     def linear(self, X: Any, bias: float) -> Any:
         from .linear import cuda_design
 

@@ -80,6 +80,9 @@ class GenericBackend:
     def dual_source(self, kernel: Kernel, X: Matrix) -> DualSource:
         return GenericSource(self, kernel, X)
 
+    def cosine(self, angles: Array) -> Array:
+        return self.xp.cos(angles)
+
     def linear(self, X: Matrix, bias: float) -> Any:
         from ..linear import Design
 
