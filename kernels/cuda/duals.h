@@ -5,15 +5,15 @@
 
 namespace gpusvm {
 
-// Arrays of shape (problems, width), as `Duals` in backends/protocol.py describes them.
+// The arrays of `Duals` in backends/protocol.py. They may hold problems that take no part.
 struct Variables {
   const int* rows;
   const double *lower, *upper;
   double *coef, *gradient;
-  Index width;
 };
 
 struct Problem {
+  Index begin;  // of its variables
   Index size, per_sign, max_steps;
   double gamma, tol;
   Index working;  // variables in the working set; 0 once the problem has stopped

@@ -27,7 +27,7 @@ struct Rows {
 struct Subset {
   Index size;          // the largest count
   const Index* count;  // per problem; `size` if null
-  Index count_stride;
+  Index count_stride;  // also that of `begin`
   const Index* begin;  // per problem: its first position; problem * `stride` if null
   Index stride;
   const int* index;  // the row at each position; the position itself if null
@@ -36,7 +36,7 @@ struct Subset {
     return int(count ? count[problem * count_stride] : size);
   }
   __device__ Index begin_of(Index problem) const {
-    return begin ? begin[problem] : problem * stride;
+    return begin ? begin[problem * count_stride] : problem * stride;
   }
   __device__ int row_at(Index position) const { return index ? index[position] : int(position); }
 };
@@ -53,7 +53,8 @@ struct Partials {
   __device__ double total(Index problem, int columns, Index row, Index weight) const {
     double sum = 0;
     const double* part = at(problem, 0, row) + weight;
-    for (Index first = 0; first < columns; first += slab, part += rows * width) sum += *part;
+#pragma unroll 4
+    for (int first = 0; first < columns; first += int(slab), part += rows * width) sum += *part;
     return sum;
   }
 };

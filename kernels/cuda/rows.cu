@@ -34,6 +34,7 @@ extern "C" __global__ void find_centre(Source x, Index step, double* __restrict_
   const Index feature = thread_number() / kRowLanes, count = (x.rows + step - 1) / step;
   double sum = 0;
   if (feature < x.features) {
+#pragma unroll 4
     for (Index i = threadIdx.x % kRowLanes; i < count; i += kRowLanes) {
       sum += x[i * step * x.features + feature];
     }
@@ -48,6 +49,7 @@ extern "C" __global__ void find_centre(Source x, Index step, double* __restrict_
 extern "C" __global__ void fill_dense(Source x, void* out) {
   const Index row = thread_number() / kRowLanes;
   if (row >= x.rows) return;
+#pragma unroll 1
   for (Index i = x.indptr[row] + threadIdx.x % kRowLanes; i < x.indptr[row + 1]; i += kRowLanes) {
     const Index at = row * x.features + x.indices[i];
     if (x.is_double) {
@@ -88,6 +90,7 @@ extern "C" __global__ void pack_rows(Source x, Subset subset, const double* __re
   const auto value = [&](Index f) { return x[begin + f] - (centre ? centre[f] : 0.0); };
 
   double norm2 = 0;
+#pragma unroll 4
   for (Index f = lane; f < length; f += kRowLanes) norm2 = fma(value(f), value(f), norm2);
   for (int offset = 1; offset < kRowLanes; offset *= 2) {
     norm2 += __shfl_xor_sync(kAllLanes, norm2, offset);
@@ -101,6 +104,7 @@ extern "C" __global__ void pack_rows(Source x, Subset subset, const double* __re
   const int exponent = max(min(((__double2hiint(norm2) >> 20) - 1023) / 2 - 13, 100), -100);
   const double magnify = __hiloint2double((1023 - exponent) << 20, 0);
   char* out = packed + position * stride;
+#pragma unroll 2
   for (Index f = lane; f < stride / (is_double ? 8 : 4); f += kRowLanes) {
     const double entry = f < length ? value(f) : 0.0;
     if (method == kSplitHalves) {
@@ -145,6 +149,7 @@ extern "C" __global__ void find_largest(Source x, Index count, Index step, Index
                                         unsigned long long* largest) {
   for (Index c = blockIdx.y; c < columns; c += gridDim.y) {
     double found = 0;
+#pragma unroll 1
     for (Index i = thread_number(); i < count; i += Index(gridDim.x) * blockDim.x) {
       found = fmax(found, fabs(x[c + i * step]));
     }

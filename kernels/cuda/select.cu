@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(32 * kMaxSlices)
 #pragma unroll
   for (int list = 0; list < kLists; ++list) keys[list] = infinity<double>(), variables[list] = -1;
   for (Index i = bucket + threadIdx.x / 32 * candidates.buckets; i < problem.size; i += step) {
-    const Index at = p * all.width + i;
+    const Index at = problem.begin + i;
     const double coef = all.coef[at], lower = all.lower[at], upper = all.upper[at];
     const double gradient = all.gradient[at] + change.total(p, problem.moved, i, 0);
     all.gradient[at] = gradient;
@@ -145,7 +145,7 @@ __device__ __forceinline__ int keep_some(const int* previous, int n_previous, in
 // Finds each problem's gap, and stops the problem or gives it its next working set.
 // Launch: a block for each problem, with a thread for every kOwnBuckets buckets.
 // `stamps` has the shape of the variables and starts as zeros; `round` counts from 1.
-extern "C" __global__ void __launch_bounds__(kChooseThreads)
+extern "C" __global__ void __launch_bounds__(kChooseThreads, 1)
     choose(Variables all, Problem* problems, Candidates candidates, WorkingSets sets, int* stamps,
            Index round) {
   __shared__ int count_slots[2][32], kept[kMaxKept];
@@ -176,7 +176,7 @@ extern "C" __global__ void __launch_bounds__(kChooseThreads)
   int working = running ? problem.size : 0;
   if (running && sets.variables) {
     int* chosen = sets.variables + p * sets.capacity;
-    stamps += p * all.width;
+    stamps += problem.begin;
     const int n_kept = keep_some(chosen, round > 1 ? problem.working : 0, sets.capacity / 2, stamps,
                                  round, kept, counts);
     working = 0;
@@ -189,7 +189,7 @@ extern "C" __global__ void __launch_bounds__(kChooseThreads)
     }
     for (int i = threadIdx.x; i < working + n_kept; i += blockDim.x) {
       if (i >= working) chosen[i] = kept[i - working];
-      sets.rows[p * sets.capacity + i] = all.rows[p * all.width + chosen[i]];
+      sets.rows[p * sets.capacity + i] = all.rows[problem.begin + chosen[i]];
     }
     working += n_kept;
   }

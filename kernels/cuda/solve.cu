@@ -81,7 +81,7 @@ struct Own {
 
 // Ends a round once its gap is `shrink` of what it was, or after `round_steps` steps. Leaves the
 // rows and changes of the coefficients that moved in `moved_rows` and `changes`, shaped as `sets`.
-extern "C" __global__ void __launch_bounds__(kMaxThreads)
+extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
     solve(Variables all, Problem* problems, WorkingSets sets, const Real* __restrict__ grams,
           double shrink, Index round_steps, int* __restrict__ moved_rows,
           Real* __restrict__ changes) {
@@ -101,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads)
   const bool per_sign = problem.per_sign;
   const Real* gram = grams + p * stride * stride;
   const auto position = [&](int slot) {
-    return p * all.width + (sets.variables ? sets.variables[p * stride + slot] : slot);
+    return problem.begin + (sets.variables ? sets.variables[p * stride + slot] : slot);
   };
   const auto row_of = [&](int slot) {
     const int first = Own::slot(0) < size ? Own::slot(0) : 0;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import struct
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,9 +24,18 @@ def by_value(*fields: Any) -> Struct:
     It does not keep its arrays alive. CuPy's pool reuses memory in stream order, so they need to
     last only until the launch is queued.
     """
-    codes = "".join(["d" if isinstance(field, float) else "q" for field in fields])
-    words = [field.data.ptr if isinstance(field, cupy.ndarray) else field or 0 for field in fields]
-    return np.frombuffer(struct.pack(codes, *words), f"V{8 * len(fields)}")
+    packer, dtype, pointers = _layout(tuple(map(type, fields)))
+    words = list(fields)
+    for i in pointers:
+        words[i] = 0 if words[i] is None else words[i].data.ptr
+    return np.frombuffer(packer.pack(*words), dtype)
+
+
+@functools.cache
+def _layout(types: tuple[type, ...]) -> tuple[struct.Struct, np.dtype, list[int]]:
+    codes = "".join("d" if issubclass(kind, float) else "q" for kind in types)
+    pointers = [i for i, kind in enumerate(types) if issubclass(kind, (cupy.ndarray, type(None)))]
+    return struct.Struct(codes), np.dtype(f"V{8 * len(types)}"), pointers
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # `Problem` in kernels/cuda/duals.h.
 PROBLEM = np.dtype(
     [
-        *[(name, np.int64) for name in ("size", "per_sign", "max_steps")],
+        *[(name, np.int64) for name in ("begin", "size", "per_sign", "max_steps")],
         *[(name, np.float64) for name in ("gamma", "tol")],
         *[(name, np.int64) for name in ("working", "moved", "steps", "stalled")],
         ("gap", np.float64),
@@ -45,27 +45,36 @@ def _field(table: Array, name: str) -> tuple[int, int]:
 
 
 class Rounds:
-    """The launches of one round, bound once to the arrays of `duals`, which they update."""
+    """The launches of one round, bound once to the `chosen` problems of `duals`."""
 
     def __init__(
-        self, backend: CudaBackend, kernel: Kernel, packed: Packed, duals: Duals, effort: Effort
+        self,
+        backend: CudaBackend,
+        kernel: Kernel,
+        packed: Packed,
+        duals: Duals,
+        effort: Effort,
+        chosen: np.ndarray,
     ) -> None:
         self._backend, self._kernel, self._packed, self._duals = backend, kernel, packed, duals
-        count, self._size = len(duals.sizes), int(duals.sizes.max())
+        count, self._size = len(chosen), int(duals.sizes[chosen].max())
         tuning, real = backend.tuning, packed.engine.real
         self.whole = self._size <= tuning.whole_problem
         self.capacity = 8 * ceil_div(self._size, 8) if self.whole else tuning.working_set
 
         problems = np.zeros(count, PROBLEM)
-        problems["size"], problems["per_sign"] = duals.sizes, duals.per_sign
-        problems["gamma"], problems["tol"] = duals.gamma, effort.tol
-        problems["max_steps"] = effort.max_steps
-        problems["working"] = np.where(effort.max_steps > 0, duals.sizes, 0)
+        problems["begin"], problems["per_sign"] = (
+            chosen * duals.rows.shape[1],
+            duals.per_sign[chosen],
+        )
+        problems["size"] = problems["working"] = duals.sizes[chosen]
+        problems["gamma"], problems["tol"] = duals.gamma[chosen], effort.tol[chosen]
+        problems["max_steps"] = effort.max_steps[chosen]
+        self._variables = by_value(duals.rows, duals.lower, duals.upper, duals.coef, duals.gradient)
         self._table = cupy.asarray(problems.view(np.int64).reshape(count, _WORDS))
 
         shape = (count, self.capacity)
-        self._set_variables = None if self.whole else cupy.empty(shape, np.int32)
-        self._set_rows = duals.rows if self.whole else cupy.empty(shape, np.int32)
+        self._set_arrays = [] if self.whole else [cupy.empty(shape, np.int32) for _ in range(2)]
         self._stamps = None if self.whole else cupy.zeros(duals.rows.shape, np.int32)
         self._moved_rows, self._changes = cupy.empty(shape, np.int32), cupy.empty(shape, real)
 
@@ -100,20 +109,20 @@ class Rounds:
         self._survey()
         self._choose(self._round)
 
-    def _variables(self, group: slice) -> np.ndarray:
-        duals = self._duals
-        arrays = (duals.rows, duals.lower, duals.upper, duals.coef, duals.gradient)
-        return by_value(*(array[group] for array in arrays), duals.rows.shape[1])
+    def _all_rows(self, table: Array, size: int, count: str) -> Subset:
+        """Each problem's own rows, as many as its field `count` says."""
+        return Subset(size, *_field(table, count), _field(table, "begin")[0], 0, self._duals.rows)
 
     def _sets(self, group: slice) -> np.ndarray:
-        variables = None if self._set_variables is None else self._set_variables[group]
-        return by_value(variables, self._set_rows[group], self.capacity)
+        arrays = [None, None] if self.whole else [array[group] for array in self._set_arrays]
+        return by_value(*arrays, self.capacity)
 
     def _bind_solve(self, group: slice) -> tuple[Callable[[], None], Callable[[], None]]:
         backend, capacity, table = self._backend, self.capacity, self._table[group]
         count, real = len(table), self._grams.dtype
-        set_rows = self._set_rows[group]
-        rows = Subset(capacity, *_field(table, "working"), None, set_rows.shape[1], set_rows)
+        rows = self._all_rows(table, capacity, "working")
+        if not self.whole:
+            rows = rows._replace(begins=None, stride=capacity, rows=self._set_arrays[1][group])
         tiles = Tiles(backend, self._kernel, self._packed, (count, capacity, capacity), 0, real)
         target = Target(self._grams, capacity**2, capacity)
         gammas = _field(table, "gamma")
@@ -121,7 +130,7 @@ class Rounds:
         solve = functools.partial(
             backend.module("solve.cu", REAL=real).launch,
             *("solve", count, _whole_warps(capacity // _OWN_VARIABLES)),
-            *(self._variables(group), table, self._sets(group), self._grams),
+            *(self._variables, table, self._sets(group), self._grams),
             _WHOLE_SHRINK[real.itemsize] if self.whole else float(backend.tuning.round_shrink),
             _WHOLE_STEPS if self.whole else _STEPS_PER_SLOT * capacity,
             *(self._moved_rows[group], self._changes[group]),
@@ -130,11 +139,11 @@ class Rounds:
         return fill_grams, solve
 
     def _bind_update(self) -> tuple[Callable[[], None], np.ndarray]:
-        table, all_rows, size = self._table, self._duals.rows, self._size
+        table, size = self._table, self._size
         count = len(table)
         tiles = Tiles(self._backend, self._kernel, self._packed, (count, size, self.capacity), 1)
         sums = cupy.empty(count * size * tiles.sums_per_row, FLOAT64)
-        rows = Subset(size, *_field(table, "size"), None, all_rows.shape[1], all_rows)
+        rows = self._all_rows(table, size, "size")
         moved = Subset(
             self.capacity, *_field(table, "moved"), None, self.capacity, self._moved_rows
         )
@@ -154,14 +163,14 @@ class Rounds:
         slices = min(ceil_div(self._size, 4 * buckets), _MAX_SLICES)
         self._candidates = [cupy.empty((count, lists, buckets), t) for t in (FLOAT64, np.int32)]
         candidates = by_value(*self._candidates, lists, buckets)
-        launch, everyone = self._backend.module("select.cu").launch, slice(None)
-        state = self._variables(everyone), self._table
+        launch = self._backend.module("select.cu").launch
+        state = self._variables, self._table
         survey = functools.partial(
             launch, "survey", count * buckets // 32, 32 * slices, *state, partials, candidates
         )
         choose = functools.partial(
             launch,
             *("choose", count, _whole_warps(buckets // _OWN_BUCKETS)),
-            *(*state, candidates, self._sets(everyone), self._stamps),
+            *(*state, candidates, self._sets(slice(None)), self._stamps),
         )
         return survey, choose

@@ -31,7 +31,9 @@ _LOOKUP_WORK, _WORK_PER_STORED = 8, 6
 _WORK_BEFORE_SHRINKING = 2e10
 # No more than this is queued at once, so that Ctrl-C is noticed in time.
 _WORK_PER_CHECK = 2e10
-_CHECKS_PER_CALL = 32
+_IDLE_WORK = 2e8
+# A call starts without the last working set, which slows its first rounds.
+_LEAST_ROUNDS, _CHECKS_PER_CALL = 16, 32
 
 
 class CudaDualSource:
@@ -78,27 +80,36 @@ class CudaDualSource:
             return out
 
     def advance(self, duals: Duals, effort: Effort) -> np.ndarray:
-        wanted = (effort.max_steps > 0) & (duals.sizes > 0)
-        if not wanted.any():
-            return np.zeros(len(wanted), np.int64)
+        steps = np.zeros(len(duals.sizes), np.int64)
+        chosen = np.flatnonzero((effort.max_steps > 0) & (duals.sizes > 0))
+        if len(chosen) == 0:
+            return steps
         with self._backend.device:
-            packed = self._store_if_it_pays(duals, effort, wanted)
+            packed = self._store_if_it_pays(duals.sizes[chosen], duals.gamma[chosen], effort)
             for name in ("rows", "lower", "upper", "coef", "gradient"):
                 setattr(duals, name, cupy.ascontiguousarray(getattr(duals, name)))
-            rounds = Rounds(self._backend, self._kernel, packed, duals, effort)
-            most = 1 if rounds.whole else self._backend.tuning.rounds_per_check
-            work_per_row, work = self._entry_work(packed) * rounds.capacity / 2, 0.0
-            for _ in range(_CHECKS_PER_CALL):
-                round_work = work_per_row * int(duals.sizes[wanted].sum())
-                queued = min(max(int(_WORK_PER_CHECK / round_work), 1), most)
-                for _ in range(queued):
-                    rounds.queue()
-                problems = rounds.problems()
-                wanted, work = problems["working"] > 0, work + queued * round_work
-                may_shrink = effort.shrinking and not rounds.whole
-                if not wanted.any() or (may_shrink and work >= _WORK_BEFORE_SHRINKING):
-                    break
-            return problems["steps"].copy()
+            rounds = Rounds(self._backend, self._kernel, packed, duals, effort, chosen)
+            work_per_row = self._entry_work(packed) * rounds.capacity / 2
+            steps[chosen] = self._run(rounds, work_per_row * duals.sizes[chosen], effort.shrinking)
+        return steps
+
+    def _run(self, rounds: Rounds, round_work: np.ndarray, shrinking: bool) -> np.ndarray:
+        """Run rounds until the problems stop or the caller can make them cheaper; count steps."""
+        most = 1 if rounds.whole else self._backend.tuning.rounds_per_check
+        running, work, done = np.ones(len(round_work), bool), 0.0, 0
+        for _ in range(_CHECKS_PER_CALL):
+            queued = min(max(int(_WORK_PER_CHECK / round_work[running].sum()), 1), most)
+            for _ in range(queued):
+                rounds.queue()
+            work, done = work + queued * round_work[running].sum(), done + queued
+            problems = rounds.problems()
+            running = problems["working"] > 0
+            # A stopped problem still costs its empty blocks, until the next call leaves it out.
+            idle = round_work[~running].sum() > max(round_work[running].sum(), _IDLE_WORK)
+            cheaper = idle or (shrinking and work >= _WORK_BEFORE_SHRINKING)
+            if not running.any() or (cheaper and done >= _LEAST_ROUNDS):
+                break
+        return problems["steps"]
 
     def _packed(self, gamma: np.ndarray, precise: bool) -> Packed:
         if self._vectors is not None:
@@ -116,14 +127,13 @@ class CudaDualSource:
             return _WORK_PER_STORED * (1 + packed.data.size / self._n_rows)
         return _CHUNK_WORK[method] * (1 + packed.stride / CHUNK_BYTES)
 
-    def _store_if_it_pays(self, duals: Duals, effort: Effort, wanted: np.ndarray) -> Packed:
+    def _store_if_it_pays(self, sizes: np.ndarray, gamma: np.ndarray, effort: Effort) -> Packed:
         """Keep the whole kernel matrix if entries are dear and the batch will use most of them."""
-        gamma, n = duals.gamma[wanted], self._n_rows
-        packed = self._packed(gamma, effort.precise)
+        n, packed = self._n_rows, self._packed(gamma, effort.precise)
         if (
             self._entry_work(packed) < 3 * _LOOKUP_WORK
             or n * n * packed.engine.real.itemsize > effort.cache_bytes
-            or 2 * np.square(duals.sizes[wanted], dtype=float).sum() < n * n
+            or 2 * np.square(sizes, dtype=float).sum() < n * n
             or (gamma != gamma[0]).any()
         ):
             return packed

@@ -21,7 +21,8 @@ WEIGHT_WIDTHS = (1, 2, 6, 10, 14)
 _REGISTERS = 1 << 16
 # What a thread can spend on its tile and further columns of sums, and what it needs besides.
 _TILE_REGISTERS, _OTHER_REGISTERS = 128, 92
-_LEAST_STEPS = 4  # a shorter block spends its time starting up
+# Chunks for a block to work through. Starting it takes about as long as two.
+_LEAST_STEPS, _GOOD_STEPS = 4, 16
 
 
 def weight_passes(n_weights: int) -> tuple[int, int]:
@@ -151,10 +152,15 @@ class Tiles:
         self._module = backend.module("tiles.cu", **variant.macros())
 
         row_blocks = max(problems * ceil_div(n_rows, self._threads) * self._passes, 1)
-        splits = ceil_div(tuning.waves * backend.multiprocessors, row_blocks)
-        splits = max(splits, tuning.wide_splits if wide else 1)
-        slab_tiles = ceil_div(n_columns, splits * tiling.columns)
-        self._slab = max(slab_tiles, ceil_div(_LEAST_STEPS, chunks)) * tiling.columns
+
+        def tiles_in_slab(blocks_each: int, least_splits: int = 1) -> int:
+            splits = ceil_div(blocks_each * backend.multiprocessors, row_blocks)
+            return ceil_div(n_columns, max(splits, least_splits, 1) * tiling.columns)
+
+        # Many blocks even out the load, but are made short only to fill the card.
+        balanced = tiles_in_slab(tuning.waves, min(tuning.wide_splits, chunks // 3) if wide else 1)
+        filling = min(tiles_in_slab(tiling.blocks), ceil_div(_GOOD_STEPS, chunks))
+        self._slab = max(balanced, filling, ceil_div(_LEAST_STEPS, chunks)) * tiling.columns
         self._splits = max(ceil_div(n_columns, self._slab), 1)
         self.sums_per_row = self._splits * self._passes * self._width
 

@@ -32,7 +32,7 @@ class Tuning:
     wide_chunks: int = 3  # wide tilings serve rows of at least this many 128-byte chunks
     wide_entries: int = 1 << 22  # and at least this many kernel entries
     waves: int = 16  # columns are split until each multiprocessor has this many blocks
-    wide_splits: int = 8  # and, for wide rows, at least this often, to keep the rows in L2
+    wide_splits: int = 8  # and up to this often for wide rows, to keep a wave's rows in L2
     workspace: int = 1 << 28  # bytes of packed rows and partial sums for one part of X
 
     working_set: int = 1024  # a multiple of 32, at most 2048
