@@ -19,6 +19,8 @@ class Linalg:
     # Bytes that an iterative solver may spend to go faster. A constant of the device, so that
     # results never depend on what happens to be free.
     workspace = 1 << 30
+    # What kernel entries cost beside matrix products, relative to the same ratio on a CPU.
+    kernel_cost = 1.0
 
     def __init__(self, xp: Any) -> None:
         self.xp = xp
@@ -36,7 +38,7 @@ class Linalg:
         out += scale * (A @ B)
 
     def symmetric_product(self, panels: list[Array], V: Array) -> Array:
-        """``A @ V``; each panel holds the next columns of the symmetric A, from the diagonal down."""
+        """``A @ V``; each panel holds A's next columns, from the diagonal down."""
         out, n = self.copy(self.xp.zeros_like(V), V.dtype), V.shape[0]
         for panel in panels:
             height, width = panel.shape

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -91,7 +90,7 @@ class BaseLSSVM(KernelMachine):
     def _calibrate(self, problem: Problem, result: LssvmFit) -> None:
         """Fit whatever turns decision values into probabilities."""
 
-    def _fitting(self, X: Any, features: bool = True) -> AbstractContextManager[Fit]:
+    def _fitting(self, X: Any, features: bool = True) -> Any:
         # With centres, a callable kernel's whole matrix is never needed.
         if self.n_centers is not None:
             return Estimator._fitting(self, X, features)

@@ -17,7 +17,7 @@ from ..solvers.lssvm.bases import Centres
 from ..solvers.lssvm.exact import COSTLY_ENTRY, SMALL_TILES, Settings, Solution, solve_exactly
 from ..solvers.lssvm.path import Reduction
 from ..solvers.lssvm.ridge import solve_on_centres, solve_primal
-from ..solvers.lssvm.system import KernelMatrix, System, entry_cost
+from ..solvers.lssvm.system import KernelMatrix, System
 from ..solvers.lssvm.triangle import triangle_bytes
 from .held_out import draw_folds
 from .platt import N_FOLDS, fit_sigmoids
@@ -118,12 +118,7 @@ class Problem:
         n, workspace = len(self._used), self.backend.linalg.workspace
         loo = bool(self.settings.leave_one_out)
         K = self._matrix
-        if (
-            len(Cs) > 2
-            and not K.given
-            and entry_cost(K.X) > COSTLY_ENTRY
-            and 8 * n * n <= workspace
-        ):
+        if len(Cs) > 2 and K.entry_cost > COSTLY_ENTRY and 8 * n * n <= workspace:
             whole = K.block(slice(0, n), slice(0, n), self.backend.xp.float64)
             K = KernelMatrix(Kernel("precomputed"), whole, self.backend)
         systems = [replace(self._system(C), K=K) for C in Cs]
@@ -190,7 +185,7 @@ class Problem:
         )
         if not 1e-150 < low <= high < 1e150:
             raise ValueError(
-                f"C times the positive weights ranges from {low:.3g} to {high:.3g}, which is beyond "
+                f"C times the positive weights ranges from {low:.3g} to {high:.3g}, beyond "
                 "what float64 can solve for. Keep it between 1e-150 and 1e150."
             )
         return C * self.weight

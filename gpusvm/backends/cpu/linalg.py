@@ -137,11 +137,13 @@ class CpuLinalg(Linalg):
     def inverse_cholesky(self, A: np.ndarray) -> np.ndarray | None:
         size, status = A.shape[0], np.zeros(1, np.intc)
         factor = np.array(A.T, order="C")
-        _call("potrf", A.itemsize, b"L", size, factor, size, status)
+        # The unblocked routine wins on small matrices, by waking no threads.
+        _call("potrf" if size > 200 else "potf2", A.itemsize, b"L", size, factor, size, status)
         if status[0]:
             return None
-        _call("trtri", A.itemsize, b"L", b"N", size, factor, size, status)
-        return np.tril(factor.T)
+        inverse, flags = np.eye(size, dtype=A.dtype), (b"L", b"L", b"N", b"N")
+        _call("trsm", A.itemsize, *flags, size, size, 1.0, factor, size, inverse, size)
+        return inverse.T
 
     def eigh(self, A: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return scipy.linalg.eigh(A, driver="evd", check_finite=False)

@@ -15,6 +15,7 @@ from ..linalg import Linalg
 
 class CudaLinalg(Linalg):
     tile = 2048
+    kernel_cost = 0.25  # an estimate: kernels run on tensor cores, and float32 products do not
 
     def __init__(self, device: cupy.cuda.Device) -> None:
         super().__init__(cupy)

@@ -12,7 +12,7 @@ from ...backends import is_sparse
 from ...backends.precision import EPS64
 from ...backends.protocol import Array, Backend, Matrix
 from .krylov import column_dots, column_norms
-from .system import KernelMatrix, as_dtype, entry_cost, fits_float32, is_definite
+from .system import KernelMatrix, as_dtype, fits_float32, is_definite
 from .triangle import Factor, Triangle, add_to_diagonal
 
 # A centre adds nothing if the others explain all but this share of its squared norm.
@@ -96,7 +96,7 @@ class Centres:
         self.K, self.backend, self.size, self._evaluate = K, K.backend, K.n, evaluate
         xp = self.backend.xp
         self.definite = is_definite(K.kernel)
-        self.cost = 100.0 if K.given else entry_cost(K.X)
+        self.cost = K.entry_cost
         # Distances survive the rounding to float32 only near the origin.
         centred = K.kernel.name in ("rbf", "laplacian") and not is_sparse(K.X)
         double = as_dtype(K.X, xp.float64, self.backend)

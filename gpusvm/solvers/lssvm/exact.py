@@ -26,7 +26,7 @@ from .krylov import (
     refine,
 )
 from .lowrank import LowRank
-from .system import LOCAL_KERNELS, System, entry_cost, is_definite
+from .system import LOCAL_KERNELS, System, is_definite
 from .triangle import Factor, Triangle, triangle_bytes
 
 # Up to this many tiles a side, a float64 factor is about as fast as anything else.
@@ -107,7 +107,7 @@ def _choose(system: System, settings: Settings, dtypes: list[Any]) -> Solution:
         return _iterate(system, settings, dtypes, False)[0]
     # Storing the matrix takes as long as about twenty products with it.
     stored = _free_cost(system) > 3 * _stored_cost(system) and (
-        _bytes(system, dtypes[0]) <= backend.linalg.workspace or entry_cost(K.X) > COSTLY_ENTRY
+        _bytes(system, dtypes[0]) <= backend.linalg.workspace or K.entry_cost > COSTLY_ENTRY
     )
     dtype = _iteration_dtypes(system, dtypes, stored)[0]
     stored = stored and dtype in fitting
@@ -128,8 +128,7 @@ def _choose(system: System, settings: Settings, dtypes: list[Any]) -> Solution:
 
 def _iteration_dtypes(system: System, dtypes: list[Any], stored: bool) -> list[Any]:
     """A stored float64 matrix serves the final check too, which saves computing it again."""
-    costly = not system.K.given and entry_cost(system.K.X) > COSTLY_ENTRY
-    return dtypes[-1:] if stored and costly else dtypes
+    return dtypes[-1:] if stored and system.K.entry_cost > COSTLY_ENTRY else dtypes
 
 
 def _bytes(system: System, dtype: Any) -> int:
@@ -201,7 +200,8 @@ def _iterate(
 ) -> tuple[Solution, list[Triangle]]:
     """The solution, and the matrix if it was stored."""
     budget = budget or settings.budget(system.K.n)
-    best, kept = system.start(), []
+    best = system.start()
+    kept: list[Triangle] = []
     for dtype in dtypes:
         kept.clear()
         if stored:

@@ -116,7 +116,7 @@ class Budget:
     progress: Progress | None = None
     # Give up as soon as the rate of convergence says that the limit will not do.
     forecast: bool = False
-    # A run has stalled when it needs this many more iterations to halve its error than it has taken.
+    # A run has stalled if halving its error takes this many iterations more than all before.
     patience: int = 1000
     spent: int = 0
     exhausted: bool = False

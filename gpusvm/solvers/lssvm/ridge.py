@@ -85,34 +85,29 @@ class Ridge:
         for span in spans(X.shape[0], step):
             yield span, self.basis.whitened(X[span] if is_sparse(X) else X[span, :])
 
-    def _sample(self, size: int, dtype: Any) -> Iterator[tuple[Matrix, np.ndarray]]:
-        """Rows and their weights. A row is drawn in proportion to its cost."""
+    def _sample(self, share: float, dtype: Any) -> Iterator[tuple[Matrix, np.ndarray]]:
+        """Rows and their weights: one row for each `share` of the cost, or all if that is zero."""
         cost = self._host_cost
-        if self.direct:
+        if not share:
             yield from ((X, cost[span]) for span, X in self.chunks(self.xp.float64))
             return
-        share = cost.sum() / size
-        chance = np.minimum(cost / share, 1.0)
-        drawn = np.flatnonzero(np.random.default_rng(0).random(len(cost)) < chance)
+        random = np.random.Generator(np.random.PCG64(0).advance(self.first_row))
+        drawn = np.flatnonzero(random.random(len(cost)) < np.minimum(cost / share, 1.0))
         for span in spans(len(drawn), self._chunk_rows()):
             X = self.basis.prepare(self.rows.take(drawn[span]), dtype)
             yield X, np.maximum(cost[drawn[span]], share)
 
-    def factor(self, sample_size: float, dtype: Any) -> None:
-        """Factor the whitened normal equations over a sample, with the intercept eliminated."""
+    def moments(self, share: float, dtype: Any, tile: int) -> tuple[float, Array, list[Array]]:
+        """A sample's weight, the sums of its whitened features, and panels of their products."""
         backend, xp, linalg, size = self.backend, self.xp, self.backend.linalg, self.basis.size
-        self.direct = sample_size >= np.count_nonzero(self._host_cost)
 
-        dtype = xp.float64 if self.direct else dtype
-
-        def zeros(rows: slice, columns: slice) -> Array:
-            shape = (rows.stop - rows.start, columns.stop - columns.start)
+        def zeros(*shape: int) -> Array:
             return xp.zeros(shape, dtype=dtype, device=backend.device)
 
-        gram, sums = Triangle.build(size, zeros, backend), zeros(slice(0, size), slice(0, 1))
-        self._total, done = 0.0, 0
-        for X, weight in self._sample(int(sample_size), dtype):
-            self._total += float(weight.sum())
+        panels = [zeros(size - span.start, span.stop - span.start) for span in spans(size, tile)]
+        gram, sums, total, done = Triangle(panels, backend), zeros(size, 1), 0.0, 0
+        for X, weight in self._sample(share, dtype):
+            total += float(weight.sum())
             roots = backend.asarray(np.sqrt(weight), dtype)
             for part, F in self._blocks(X):
                 F = xp.astype(F, dtype, copy=False)
@@ -123,8 +118,17 @@ class Ridge:
                 done += F.shape[1]
                 if self.settings.progress:
                     self.settings.progress("rows", done)
-        gram.panels[:] = (xp.astype(panel, xp.float64, copy=False) for panel in gram.panels)
-        sums = xp.astype(sums, xp.float64)
+        return total, sums, panels
+
+    def factor(self, sample_size: float, dtype: Any) -> None:
+        """Factor the whitened normal equations over a sample, with the intercept eliminated."""
+        backend, xp, linalg = self.backend, self.xp, self.backend.linalg
+        self.direct = sample_size >= np.count_nonzero(self._host_cost)
+        share = 0.0 if self.direct else float(self._host_cost.sum()) / int(sample_size)
+        tile = tile_size(self.basis.size, backend)
+        self._total, sums, panels = self.moments(share, xp.float64 if self.direct else dtype, tile)
+        panels[:] = (xp.astype(panel, xp.float64, copy=False) for panel in panels)
+        gram, sums = Triangle(panels, backend), xp.astype(sums, xp.float64)
         self._mean = sums / self._total
         for span, panel in gram.located():
             linalg.accumulate(panel, sums[span.start :, :], self._mean[span, :].T, -1.0)
@@ -277,7 +281,8 @@ def solve_primal(
 ) -> tuple[Solution, Array]:
     """The linear kernel's weights, and the dual coefficients ``cost * residual``."""
     backend, (n_rows, size) = rows.backend, rows.shape
-    xp, shares, mean, stored = backend.xp, backend.asarray(cost / cost.sum()), 0.0, 0
+    xp, shares, stored = backend.xp, backend.asarray(cost / cost.sum()), 0
+    mean: Array = 0.0
     for start, X in rows.chunks():
         X, stored = as_dtype(X, xp.float64, backend), stored + (X.nnz if rows.sparse else 0)
         part = shares[start : start + X.shape[0]][:, None]

@@ -32,13 +32,6 @@ def is_definite(kernel: Kernel) -> bool:
     return kernel.name not in ("sigmoid", "precomputed")
 
 
-def entry_cost(X: Matrix) -> float:
-    """About the work of one kernel entry, in the operations of a large matrix product."""
-    if is_sparse(X):
-        return 200.0 + 20.0 * X.nnz / X.shape[0]
-    return 30.0 + 2.2 * X.shape[1]
-
-
 def fits_float32(X: Matrix, xp: Any) -> bool:
     values = X.data if is_sparse(X) else X
     return bool(values.size) and TINY < max(float(xp.max(values)), -float(xp.min(values))) < HUGE
@@ -61,6 +54,14 @@ class KernelMatrix:
         self.largest = self._largest()
         if not self.largest * self.n < 1e300:
             raise overflow(kernel)
+
+    @property
+    def entry_cost(self) -> float:
+        """About the work of one entry, in the operations of a large matrix product."""
+        if self.given:
+            return 50.0
+        X, relative = self.X, self.backend.linalg.kernel_cost
+        return 200 + 20 * X.nnz / self.n if is_sparse(X) else relative * (30 + 2.2 * X.shape[1])
 
     def _largest(self) -> float:
         xp = self.backend.xp
@@ -129,7 +130,7 @@ class KernelMatrix:
         """The work of `product`, in the units of `entry_cost`."""
         if self.kernel.name == "linear":
             return (1000.0 * self.X.nnz if is_sparse(self.X) else 100.0 * self.X.size) * outputs
-        return self.n * self.n * ((50.0 if self.given else entry_cost(self.X)) + 3 * outputs)
+        return self.n * self.n * (self.entry_cost + 3 * outputs)
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,7 @@ class Factor:
             yield share * share * (3 - 2 * share)
 
     def forward(self, B: Array, first: int = 0) -> Array:
-        """Overwrite B with ``inv(L) @ B``. B holds the rows from tile `first` on; the rest are 0."""
+        """Overwrite B with ``inv(L) @ B``. B omits the rows before tile `first`, which are 0."""
         linalg, offset = self.backend.linalg, self._parts[first][0].start
         for span, panel in self._parts[first:]:
             start, stop, width = span.start - offset, span.stop - offset, panel.shape[1]
