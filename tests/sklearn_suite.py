@@ -21,6 +21,7 @@ EXCEPTIONS = {
     "test_svm::test_svc_nusvc_probA_probB_deprecated[*": "deprecation warning",
     "test_svm::test_bad_input[*": "difference: a dense fit predicts sparse rows",
     "test_svm::test_svr_errors": "difference: fit refuses a kernel matrix of the wrong shape",
+    "test_svm::test_linear_svm_convergence_warnings[*": "difference: two steps solve its problem",
     "test_svm::test_tweak_params": "private name: _dual_coef_",
     "test_svm::test_svc_raises_error_internal_representation": "private name: _n_support",
 }

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 from ..backends import is_sparse, to_numpy
-from ..backends.arrays import is_foreign
+from ..backends.arrays import is_dask, is_foreign
 from ..backends.origin import adopt
 from ..backends.protocol import KERNEL_NAMES, Backend, Kernel, Matrix
 from ..backends.rows import Rows
 from ..models.arrays import CHUNK_ENTRIES
 from ..training.gamma import resolve_gamma
-from .base import Estimator, Fit
+from .base import Estimator
 from .parameters import CALLABLE, GAMMA, Integer, Number, Options
 
 _RESULT = "The kernel function's result"
@@ -38,9 +37,9 @@ class KernelMachine(Estimator):
     _function: Callable[..., Any] | None = None  # the fitted kernel, if it was callable
     _training_rows: Any = None  # what `_function` is called with
 
-    def _fitting(self, X: Any, features: bool = True) -> AbstractContextManager[Fit]:
+    def _fitting(self, X: Any, features: bool = True) -> Any:
         """As the base's; for a callable kernel, the fit's X is the kernel matrix."""
-        if not callable(self.kernel):
+        if not callable(self.kernel) or is_dask(X):
             return super()._fitting(X, features)
         self._check_parameters()
         return super()._fitting(_gram(self.kernel, X, X), False)
@@ -128,3 +127,6 @@ class _KernelRows(Rows):
             return super().slice(start, stop)
         values = self._values(start, min(stop, self.shape[0]))
         return Rows(values, name=_RESULT, backend=self.backend).whole()
+
+    # The function may use the card itself, which only the caller's thread is set up for.
+    _streamed = Rows._in_turn

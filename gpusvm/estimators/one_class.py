@@ -75,7 +75,7 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         return self
 
     def _targets(self, fit: Fit, y: Any, sample_weight: Any) -> Targets:
-        vars(self).pop("_boundary_is_inside", None)
+        self.__dict__.pop("_boundary_is_inside", None)
         return Targets(None, fit.weights(sample_weight))
 
     def _values(self, X: Matrix, backend: Backend) -> Array:

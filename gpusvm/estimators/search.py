@@ -113,7 +113,7 @@ class SVMSearchCV(GridSearchCV):
         error_score: float | str = np.nan,
         return_train_score: bool = False,
     ) -> None:
-        vars(self).update((name, value) for name, value in locals().items() if name != "self")
+        self.__dict__.update((name, value) for name, value in locals().items() if name != "self")
 
     def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
         """Score every candidate, and refit the best.
@@ -165,8 +165,8 @@ class SVMSearchCV(GridSearchCV):
         if self.refit:
             found |= self._refitted(found["best_params_"], X, y, data.params)
         for name in [name for name in vars(self) if name[-1] == "_" and name[0] != "_"]:
-            del vars(self)[name]
-        vars(self).update(found)
+            del self.__dict__[name]
+        self.__dict__.update(found)
         return self
 
     def score(self, X: Any, y: Any = None, **params: Any) -> float:

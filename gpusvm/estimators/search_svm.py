@@ -47,10 +47,11 @@ class SvmPaths:
         results: Iterator[Any] = train_paths(self.data, subsets, self.base._smo_settings())
         while True:
             with self.base._origin.computing(self.data.backend):
-                name, result = next(results, (None, None))
-            if name is None:
+                found = next(results, None)
+            if found is None:
                 return
-            yield *name, self._finish(self.waiting.pop(name), result, trains[name[1]])
+            (index, fold), result = found
+            yield index, fold, self._finish(self.waiting.pop((index, fold)), result, trains[fold])
 
     def _subset(self, fold: int, train: np.ndarray, candidates: Sequence[dict[str, Any]]) -> Subset:
         data, (y, weight, classes) = self.data, self.targets
@@ -69,7 +70,7 @@ class SvmPaths:
         kernels: dict[Hashable, Kernel] = {}
         for index, candidate in enumerate(candidates):
             fitted = copy.copy(base)
-            vars(fitted).update(candidate)
+            fitted.__dict__.update(candidate)
             if fitted.gamma not in kernels:
                 looks = isinstance(fitted.gamma, str) and fitted._named_kernel() in _USE_GAMMA
                 X = take_rows(data.X, train, data.backend) if looks else data.X
@@ -92,8 +93,10 @@ class SvmPaths:
         fitted._keep(replace(result, model=model, n_rows=len(train)))
         if fitted._fold_generator() is not None:
             # Most scorers never ask for probabilities, which cost five more fits.
-            del vars(fitted)["_platt"]
-            vars(fitted)["_calibrate"] = functools.partial(self._calibrated, clone(fitted), train)
+            del fitted.__dict__["_platt"]
+            fitted.__dict__["_calibrate"] = functools.partial(
+                self._calibrated, clone(fitted), train
+            )
         fitted._warn_unless_solved(result)
         return fitted
 

@@ -96,7 +96,7 @@ class BaseSVC(Classifier, BaseSVM):
     @cached_property
     def _platt(self) -> Platt | None:
         """Set by `fit`. A search leaves `_calibrate` in its place, to be called if need be."""
-        return vars(self).pop("_calibrate", lambda: None)()
+        return self.__dict__.pop("_calibrate", lambda: None)()
 
     def _sign(self) -> float:
         # LIBSVM's values favour the first class; between two, scikit-learn's favour the second.

@@ -62,7 +62,7 @@ class BaseSVM(KernelMachine):
 
     def _set_all(self, arguments: dict[str, Any]) -> None:
         """Store a constructor's arguments as they came."""
-        vars(self).update((name, value) for name, value in arguments.items() if name != "self")
+        self.__dict__.update((name, value) for name, value in arguments.items() if name != "self")
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
         if callable(self.kernel):

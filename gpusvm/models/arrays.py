@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -65,7 +65,7 @@ def in_chunks(
 class Packable:
     """A model that keeps what it builds for each backend, and pickles as host arrays alone."""
 
-    def _kept(self, key: Hashable, build: Callable[..., T], *arguments: Any) -> T:
+    def _kept(self, key: object, build: Callable[..., T], *arguments: Any) -> T:
         """``build(*arguments)``, called once for each key whatever the number of threads."""
         try:
             return self.__dict__["_packed"][key]

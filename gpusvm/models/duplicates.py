@@ -58,5 +58,7 @@ def _rows_equal(X: Matrix, these: np.ndarray, those: np.ndarray, backend: Backen
     left, right = take_rows(X, these, backend), take_rows(X, those, backend)
     if is_sparse(X):
         ones = backend.xp.ones(X.shape[1], dtype=X.dtype, device=backend.device)
-        return backend.to_host(abs(left - right) @ ones == 0)
+        difference = left - right
+        difference.data = abs(difference.data)
+        return backend.to_host(difference @ ones == 0)
     return backend.to_host(backend.xp.all(left == right, axis=1))

@@ -94,6 +94,7 @@ class _Tally:
         swapped = rank[first] > rank[second]
         self.takes_zero = backend.asarray(swapped) if swapped.any() else None
 
+        signs: np.ndarray
         if k <= MAX_CLASSES_BY_PRODUCT:
             signs = np.zeros((len(pairs), k))
             signs[pairs, first], signs[pairs, second] = 1, -1

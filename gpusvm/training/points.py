@@ -73,7 +73,7 @@ class Points:
 
         Copies fill up in order, so at most one of them is neither empty nor at its bound.
         """
-        support = coef.any(axis=1).nonzero()[0]
+        support = np.flatnonzero(coef.any(axis=1))
         coef = coef.take(support, axis=0)
         if self._starts is None:
             return self._members[support], coef
@@ -86,7 +86,7 @@ class Points:
         full = np.repeat(np.abs(coef) >= C * self.weight[support, None], copies, axis=0)
         coef, bound = np.repeat(coef, copies, axis=0), C * weight[:, None]
         coef = np.copysign(np.where(full, bound, np.clip(np.abs(coef) - taken, 0, bound)), coef)
-        kept = coef.any(axis=1).nonzero()[0]
+        kept = np.flatnonzero(coef.any(axis=1))
         rows = self._members[members[kept]]
         keys = rows + self.data.n_rows * self.data.y[rows] if self.data.n_classes else rows  # type: ignore[index]
         order = keys.argsort()
