@@ -70,9 +70,9 @@ def assert_same_text(ours, theirs, atol):
     [
         "three",
         "-c 4 -g 0.7 -w7 2 -w-2 0.5 -h 0 -m 5 three",
-        "-t 1 -d 2 -r -1e-1 -g 0 two",
+        "-t 1 -d 2 -r 0.5 -g 0 two",
         "-t 0 two",
-        "-t 3 -g 0.01 two",
+        "-t 3 -g 0.01 -r -1e-1 two",
         "-s 1 -n 0.4 three",
         "-s 2 -n 0.25 two",
         "-s 3 -p 0.2 quantity",

@@ -34,6 +34,10 @@ class Dataset:
         return 0 if self.classes is None else len(self.classes)
 
     @property
+    def true(self) -> np.ndarray:
+        return self.y if self.classes is None else self.classes[self.y]
+
+    @property
     def codes(self) -> np.ndarray | None:
         return None if self.classes is None else self.y
 
@@ -124,10 +128,9 @@ class Tally:
         else:
             print(f"Cross Validation Accuracy = {self.accuracy:g}%")
 
-    @classmethod
-    def of(cls, predictor: Predictor, values: np.ndarray, data: Dataset) -> Tally:
-        """The tally of decision values for the training rows."""
-        if predictor.labels is None:
-            return cls().add(values[:, 0], data.y)
-        winners = predictor.winners(values, select_backend("cpu", None))
-        return cls().add(predictor.labels[winners] if data.classes is None else winners, data.y)
+
+def predictions(predictor: Predictor, values: np.ndarray) -> np.ndarray:
+    """Labels or quantities, from decision values on the host."""
+    if predictor.labels is None:
+        return values[:, 0]
+    return predictor.labels[predictor.winners(values, select_backend("cpu", None))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,10 +17,11 @@ from ..models.kernel import KernelModel
 from ..models.predictor import RULES, Predictor
 from ..solvers.duals import SmoSettings
 from ..training.forms import FORMS, SvmFit, SvmSettings
-from ..training.held_out import draw_folds, host_values, svm_path
+from ..training.held_out import draw_folds, host_values
 from ..training.points import TrainingSet
 from ..training.svm import check_feasible, check_memory
-from .data import Tally, read_training_set
+from ..training.svm_paths import Subset, train_paths
+from .data import predictions, read_training_set
 from .options import (
     FINITE,
     FRACTION,
@@ -110,41 +112,57 @@ class KernelJob:
         return draw_folds(len(self.data.y), n_folds, self.options.seed, self.data.codes)
 
     def held_out(
-        self, folds: np.ndarray, Cs: Sequence[float], gamma: float
-    ) -> Iterator[tuple[np.ndarray, KernelModel]]:
-        """For each C, the held-out decision values and one of the folds' models."""
-        X, data = self.rows.whole(), self.data
-        if self.is_lssvm:
-            values = np.empty((len(Cs), len(folds), data.n_classes if data.n_classes > 2 else 1))
-            for fold in range(folds.max() + 1):
-                rows = np.flatnonzero(folds == fold)
-                for step, fit in enumerate(self.lssvm(gamma, folds != fold).path(Cs)):
-                    self.check_lssvm(fit)
-                    values[step, rows] = host_values(fit.model, X, self.backend, rows)
-            yield from ((each, fit.model) for each in values)
-            return
-        path = [self.settings(C, gamma) for C in Cs]
-        check_feasible(self.y, self.weight, path[0], () if data.classes is None else data.classes)
-        check_memory(len(folds), data.n_classes, folds.max() + 1)
-        training_set = TrainingSet(X, self.y, self.backend, self.kernel, data.n_classes)
-        for values, fits in svm_path(training_set, self.weight, folds, path, self.smo):
-            self.check_svm(*fits)
-            yield values, fits[0].model
-
-    def tallies(self, folds: np.ndarray, Cs: Sequence[float], gamma: float) -> Iterator[Tally]:
+        self, folds: np.ndarray, Cs: Sequence[float], gammas: Sequence[float]
+    ) -> Iterator[tuple[float, float, np.ndarray]]:
+        """Each C and gamma, in no fixed order, with every row's held-out prediction."""
         if self.data.n_classes == 1:
-            yield from (Tally().add(self.data.y, self.data.y) for _ in Cs)
+            yield from ((C, gamma, self.data.true) for gamma in gammas for C in Cs)
             return
-        for values, model in self.held_out(folds, Cs, gamma):
-            yield Tally.of(self.predictor(model), values, self.data)
+        tests = [np.flatnonzero(folds == fold) for fold in range(folds.max() + 1)]
+        fits = (self._lssvm_fits if self.is_lssvm else self._svm_fits)(folds, Cs, gammas)
+        found: dict[tuple[float, float], dict[int, np.ndarray]] = {}
+        for (C, gamma, fold), model in fits:
+            values = host_values(model, self.rows.whole(), self.backend, tests[fold])
+            parts = found.setdefault((C, gamma), {})
+            parts[fold] = predictions(self.predictor(model), values)
+            if len(parts) == len(tests):
+                predicted = np.empty(len(folds))
+                for fold, part in found.pop((C, gamma)).items():
+                    predicted[tests[fold]] = part
+                yield C, gamma, predicted
 
-    def check_svm(self, *fits: SvmFit) -> None:
-        if not all(fit.converged.all() for fit in fits):
-            gap = max(fit.gap.max() for fit in fits)
-            warn(
-                f"stopped at a gap of {gap:.3g}, above -e {self.tol:g}; scale the data or lower -c"
+    def _lssvm_fits(
+        self, folds: np.ndarray, Cs: Sequence[float], gammas: Sequence[float]
+    ) -> Iterator[tuple[Any, KernelModel]]:
+        for gamma, fold in itertools.product(gammas, range(folds.max() + 1)):
+            for C, fit in zip(Cs, self.lssvm(gamma, folds != fold).path(Cs), strict=True):
+                self.check_lssvm(fit)
+                yield (C, gamma, fold), fit.model
+
+    def _svm_fits(
+        self, folds: np.ndarray, Cs: Sequence[float], gammas: Sequence[float]
+    ) -> Iterator[tuple[Any, KernelModel]]:
+        data, weight = self.data, 1.0 if self.weight is None else self.weight
+        classes = () if data.classes is None else data.classes
+        check_feasible(self.y, self.weight, self.settings(Cs[0], gammas[0]), classes)
+        check_memory(len(folds), data.n_classes, 1)
+        subsets = (
+            Subset(
+                (folds != fold) * weight,
+                {(C, gamma, fold): self.settings(C, gamma) for gamma in gammas for C in Cs},
             )
-        if any(fit.lacks_margin for fit in fits):
+            for fold in range(folds.max() + 1)
+        )
+        whole = TrainingSet(self.rows.whole(), self.y, self.backend, self.kernel, data.n_classes)
+        for name, fit in train_paths(whole, subsets, self.smo):
+            self.check_svm(fit)
+            yield name, fit.model
+
+    def check_svm(self, fit: SvmFit) -> None:
+        if not fit.converged.all():
+            gap = f"a gap of {fit.gap.max():.3g}, above -e {self.tol:g}"
+            warn(f"stopped at {gap}; scale the data, lower -c or raise -e")
+        if fit.lacks_margin:
             warn("the classes have almost no margin at this nu; raise -n, or use -s 0")
 
     def check_lssvm(self, fit: Any) -> None:

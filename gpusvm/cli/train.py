@@ -18,6 +18,7 @@ from ..training.forms import SvmFit
 from ..training.held_out import density_marks, host_values, laplace_scale
 from ..training.svm import train_svm
 from . import kernel_job
+from .data import Tally
 from .kernel_job import KernelJob
 from .options import Options, Parser, UsageError, model_path, printer, warn
 from .predict import NOISE_NOTE
@@ -51,7 +52,7 @@ def run(options: Options) -> None:
         raise UsageError("LIBSVM's format cannot hold these probabilities; add --format native")
     with using(job.backend):
         if options.folds:
-            (tally,) = job.tallies(job.folds(options.folds), [options.cost], job.kernel.gamma)
+            tally = Tally().add(_held_out(job, options.folds), job.data.true)
             tally.print_cross_validation(job.regression)
             return
         predictor = _calibrated(job, _fit(job))
@@ -66,6 +67,11 @@ def run(options: Options) -> None:
     if options.probability and job.data.n_classes:
         parameters["probability"] = True
     write_model(replace(predictor, model=model, parameters=parameters), path, options.format)
+
+
+def _held_out(job: KernelJob, n_folds: int) -> np.ndarray:
+    ((_, _, predicted),) = job.held_out(job.folds(n_folds), [job.options.cost], [job.kernel.gamma])
+    return predicted
 
 
 def _fit(job: KernelJob) -> Predictor:
@@ -106,8 +112,7 @@ def _fit(job: KernelJob) -> Predictor:
 def _calibrated(job: KernelJob, predictor: Predictor) -> Predictor:
     options = job.options
     if options.probability and job.regression:
-        ((values, _),) = job.held_out(job.folds(NOISE_FOLDS), [options.cost], job.kernel.gamma)
-        scale = laplace_scale(job.data.y - values[:, 0])
+        scale = laplace_scale(job.data.y - _held_out(job, NOISE_FOLDS))
         printer(options, options.model_file)(f"{NOISE_NOTE} {scale:g}")
         return replace(predictor, noise_scale=scale)
     if options.probability and predictor.rule == "one-class":

@@ -17,7 +17,7 @@ from ..models.arrays import is_sparse, take_rows
 from ..models.predictor import RULES, Predictor
 from ..training.held_out import draw_folds, host_values
 from ..training.linear import LIBLINEAR_SOLVERS, LinearFit, LinearSettings, train_linear
-from .data import Tally, read_training_set
+from .data import Tally, predictions, read_training_set
 from .options import (
     FINITE,
     FRACTION,
@@ -125,14 +125,13 @@ class LinearJob:
         self, folds: np.ndarray, settings: LinearSettings, starts: dict[int, LinearFit]
     ) -> Tally:
         """Each fold begins from its entry in `starts`, and leaves its fit there."""
-        values = None
+        predicted = np.empty(len(folds))
         for fold in range(folds.max() + 1):
             starts[fold] = self.fit(settings, np.flatnonzero(folds != fold), starts.get(fold))
             predictor, rows = self.predictor(starts[fold]), np.flatnonzero(folds == fold)
-            values = np.empty((len(folds), predictor.model.n_outputs)) if values is None else values
-            values[rows] = host_values(predictor.model, self.X, self.backend, rows)
-        assert values is not None
-        return Tally.of(predictor, values, self.data)
+            values = host_values(predictor.model, self.X, self.backend, rows)
+            predicted[rows] = predictions(predictor, values)
+        return Tally().add(predicted, self.data.true)
 
 
 def run(options: Options) -> None:

@@ -10,6 +10,7 @@ from ..backends import using
 from ..formats.files import writing
 from ..formats.libsvm import KERNEL_PARAMETERS
 from . import kernel_job
+from .data import Tally
 from .kernel_job import KernelJob
 from .options import Options, Parser, printer, refuse_overwrite
 
@@ -24,7 +25,7 @@ def _exponents(text: str) -> list[float]:
         begin, end, step = map(float, text.split(","))
         count = math.floor((end - begin) / step + 1e-9) + 1
         if 0 < count <= MAX_STEPS and max(abs(begin), abs(end), abs(step)) <= 500:
-            return sorted(begin + i * step for i in range(count))
+            return sorted({round(begin + i * step, 9) for i in range(count)})
     raise argparse.ArgumentTypeError(
         f"{text.strip()!r} is neither null nor begin,end,step, such as -5,15,2, with at most "
         f"{MAX_STEPS} steps and exponents within 500"
@@ -52,13 +53,13 @@ def run(options: Options) -> None:
     # The least loss wins, then the smallest C, then the smallest gamma.
     best = (math.inf, math.inf, math.inf)
     with using(job.backend), writing(out) if out else contextlib.nullcontext() as results:
-        for gamma in gammas:
-            for C, tally in zip(Cs, job.tallies(folds, Cs, gamma), strict=True):
-                loss = tally.mean_squared_error if job.regression else -tally.accuracy
-                best = min(best, (loss, C, gamma))
-                log2c, log2g, score = f"{math.log2(C):g}", f"{math.log2(gamma):g}", f"{abs(loss):g}"
-                leader = f"best c={best[1]}, g={best[2]}, {measure}={abs(best[0]):g}"
-                say(f"[local] {log2c} {log2g} {score} ({leader})")
-                if results:
-                    results.write(f"log2c={log2c} log2g={log2g} {measure}={score}\n".encode())
+        for C, gamma, predicted in job.held_out(folds, Cs, gammas):
+            tally = Tally().add(predicted, job.data.true)
+            loss = tally.mean_squared_error if job.regression else -tally.accuracy
+            best = min(best, (loss, C, gamma))
+            log2c, log2g, score = f"{math.log2(C):g}", f"{math.log2(gamma):g}", f"{abs(loss):g}"
+            leader = f"best c={best[1]}, g={best[2]}, {measure}={abs(best[0]):g}"
+            say(f"[local] {log2c} {log2g} {score} ({leader})")
+            if results:
+                results.write(f"log2c={log2c} log2g={log2g} {measure}={score}\n".encode())
     print(f"{best[1]} {best[2]} {abs(best[0]):g}")

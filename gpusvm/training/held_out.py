@@ -1,9 +1,8 @@
-"""Cross-validated predictions, and LIBSVM's probability terms for regression and one class."""
+"""Folds, and LIBSVM's probability terms for regression and one class."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,6 @@ import numpy as np
 from ..backends.protocol import Backend, Matrix
 from ..models.arrays import take_rows
 from ..models.predictor import N_DENSITY_MARKS
-from ..solvers.duals import SmoSettings
-from .forms import SvmFit, SvmSettings, formulate
-from .points import Points, TrainingSet
-from .svm import Trial, train_together
 
 
 def draw_folds(n_rows: int, n_folds: int, seed: int, codes: np.ndarray | None) -> np.ndarray:
@@ -35,31 +30,6 @@ def draw_folds(n_rows: int, n_folds: int, seed: int, codes: np.ndarray | None) -
 def host_values(model: Any, X: Matrix, backend: Backend, rows: np.ndarray | None = None) -> Any:
     X = X if rows is None else take_rows(X, rows, backend)
     return backend.to_host(model.values(X, backend))
-
-
-def svm_path(
-    data: TrainingSet,
-    weight: np.ndarray | None,
-    folds: np.ndarray,
-    path: Sequence[SvmSettings],
-    smo: SmoSettings,
-) -> Iterator[tuple[np.ndarray, list[SvmFit]]]:
-    """For each of the settings, every row's held-out decision values, and the folds' fits.
-
-    The folds are solved in one batch, and begin from their solutions for the previous settings.
-    """
-    numbers = range(folds.max() + 1)
-    kept = ((folds != fold) * (1.0 if weight is None else weight) for fold in numbers)
-    forms = [formulate(path[0].form, Points(data, each)) for each in kept]
-    fits: Sequence[SvmFit | None] = [None] * len(forms)
-    for settings in path:
-        trials = [Trial(form, settings, start) for form, start in zip(forms, fits, strict=True)]
-        fits = solved = train_together(trials, smo)
-        values = np.empty((data.n_rows, solved[0].model.n_outputs))
-        for fold, fit in enumerate(solved):
-            rows = np.flatnonzero(folds == fold)
-            values[rows] = host_values(fit.model, data.X, data.backend, rows)
-        yield values, solved
 
 
 def laplace_scale(residuals: np.ndarray) -> float:
