@@ -41,21 +41,21 @@ __device__ __forceinline__ Count block_count(int x, Exchange<int>& exchange) {
   return {through - x + warp_sum(lane < warp ? of_warp : 0), warp_sum(of_warp)};
 }
 
-// The entry with the smallest `key`; of equals, that of the lowest thread. Keys are never NaN.
+// The entry with the smallest `key`; of equals, that of the last thread. Keys are never NaN.
 // The same barrier can turn a flag into whether any thread's is set.
 template <typename Entry>
 __device__ __forceinline__ Entry block_min(const Entry& own, Exchange<Entry>& exchange,
                                            bool* any = nullptr) {
   Entry* slots = exchange.next();
   const int lane = threadIdx.x % 32;
-  if (lane == lane_of_min(own.key)) slots[threadIdx.x / 32] = own;
+  if (lanes_of_min(own.key) >> lane == 1) slots[threadIdx.x / 32] = own;
   if (any) {
     *any = __syncthreads_or(*any);
   } else {
     __syncthreads();
   }
-  using Key = decltype(own.key);
-  return slots[lane_of_min(lane < blockDim.x / 32 ? slots[lane].key : infinity<Key>())];
+  const int last = blockDim.x / 32 - 1;
+  return slots[min(31 - __clz(lanes_of_min(slots[min(lane, last)].key)), last)];
 }
 
 }  // namespace gpusvm

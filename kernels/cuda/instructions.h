@@ -171,19 +171,19 @@ __device__ __forceinline__ int warp_sum(int x) {
 #endif
 }
 
-// The first lane that holds the smallest value. Floating-point bits order as integers do once
+// A mask of the lanes that hold the smallest value. Floating-point bits order as integers do once
 // the magnitude of a negative value is flipped.
-__device__ __forceinline__ int lane_of_min(float x) {
+__device__ __forceinline__ unsigned lanes_of_min(float x) {
   const int bits = __float_as_int(x), key = bits ^ (bits >> 31 & 0x7fffffff);
-  return __ffs(__ballot_sync(kAllLanes, key == warp_min(key))) - 1;
+  return __ballot_sync(kAllLanes, key == warp_min(key));
 }
 
-__device__ __forceinline__ int lane_of_min(double x) {
+__device__ __forceinline__ unsigned lanes_of_min(double x) {
   const int flip = __double2hiint(x) >> 31, high = __double2hiint(x) ^ (flip & 0x7fffffff);
   const bool tied = high == warp_min(high);
   const int low = tied ? __double2loint(x) ^ flip ^ int(0x80000000) : 0x7fffffff;
   const bool least = low == warp_min(low);
-  return __ffs(__ballot_sync(kAllLanes, tied && least)) - 1;
+  return __ballot_sync(kAllLanes, tied && least);
 }
 
 }  // namespace gpusvm

@@ -46,8 +46,8 @@ struct Own {
   __device__ __forceinline__ void note(int at, double coef, double bound) {
     if (at / kOwn != threadIdx.x) return;
     const unsigned bit = 1u << at % kOwn;
-    can_rise = coef < fmax(bound, 0.0) ? can_rise | bit : can_rise & ~bit;
-    can_fall = coef > fmin(bound, 0.0) ? can_fall | bit : can_fall & ~bit;
+    can_rise = coef < bound || coef < 0 ? can_rise | bit : can_rise & ~bit;
+    can_fall = coef > bound || coef > 0 ? can_fall | bit : can_fall & ~bit;
   }
 
   __device__ __forceinline__ Riser best_riser(unsigned allowed) const {
@@ -147,16 +147,17 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
     const Vector<Real, kOwn> falling_row = row_of(faller.slot);
     const double rising = coefs[riser.slot], rising_bound = bounds[riser.slot];
     const double falling = coefs[faller.slot], falling_bound = bounds[faller.slot];
-    step = pair_step(faller.slope, faller.curvature, rising, fmax(rising_bound, 0.0), falling,
-                     fmin(falling_bound, 0.0));
-    const bool moves = step.raised != rising || step.lowered != falling;
-    if (!moves || !(step.length < infinity<double>())) continue;
-
-    const Real length = Real(step.length);
+    step = pair_step(faller.slope, faller.curvature, rising, rising_bound > 0 ? rising_bound : 0.0,
+                     falling, falling_bound < 0 ? falling_bound : 0.0);
+    const bool moves =
+        (step.raised != rising || step.lowered != falling) && step.length < infinity<double>();
+    // Updating in either case keeps the row's load ahead of the step's division.
+    const Real length = moves ? Real(step.length) : 0;
 #pragma unroll
     for (int k = 0; k < kOwn; ++k) {
       own.gradient[k] = fma(length, rising_row.at[k] - falling_row.at[k], own.gradient[k]);
     }
+    if (!moves) continue;
     raised = riser.slot, lowered = faller.slot;
     own.note(raised, step.raised, rising_bound);
     own.note(lowered, step.lowered, falling_bound);
