@@ -49,12 +49,19 @@ class _Problem:
 
 
 def improve(
-    duals: Duals, index: int, source: DualSource, backend: Backend, tol: float, effort: float
+    duals: Duals,
+    index: int,
+    source: DualSource,
+    backend: Backend,
+    tol: float,
+    effort: float,
+    max_rank: float,
 ) -> bool:
     """Lower one problem's objective if Newton's method can, and say whether it did.
 
     If the kernel has a low rank, all variables take part; otherwise the free ones and the worst
     violators. The rank afforded grows with `effort`, the work that SMO has had so far.
+    `max_rank` bounds the kernel's own.
     """
     size, width = int(duals.sizes[index]), duals.coef.shape[1]
     arrays = duals.rows, duals.lower, duals.upper, duals.coef, duals.gradient
@@ -83,7 +90,9 @@ def improve(
 
     rank = int(min(150 * effort ** (1 / 3) + 50, _MAX_RANK))
     members, problem = np.arange(size), whole
-    G = factor(rows, min(rank, _MAX_FACTOR_ENTRIES // size))
+    # A factor that is sure to be complete is worth more, as it solves the whole problem.
+    tried = max(rank, int(max_rank) + 4) if max_rank <= 4 * rank else rank
+    G = factor(rows, min(tried, _MAX_FACTOR_ENTRIES // size))
     if G is None:
         free = (coef > lower) & (coef < upper)
         if free.sum() > 2 * rank:
@@ -180,11 +189,14 @@ def _proximal_step(
     for _ in range(60):
         free = (unclipped > lower) & (unclipped < upper)
         residual = w - A.T @ (np.clip(unclipped, lower, upper) - start)
-        # Squaring A would lose the identity beside it, so the Hessian's factor comes from QR.
-        stacked = np.vstack([np.sqrt(sigma) * A[free], np.eye(len(w))])
-        if not np.isfinite(stacked).all():
+        B = np.sqrt(sigma) * A[free]
+        trace = np.vdot(B, B)
+        if not np.isfinite(trace):
             break
-        R = np.linalg.qr(stacked, mode="r")
+        if trace < 1e13:
+            R = np.linalg.cholesky(B.T @ B + np.eye(len(w)), upper=True)
+        else:  # B'B would lose the identity beside it
+            R = np.linalg.qr(np.vstack([B, np.eye(len(w))]), mode="r")
         direction = -scipy.linalg.cho_solve((R, False), residual, check_finite=False)
         along = A @ direction
         length = _line_search(

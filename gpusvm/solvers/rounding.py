@@ -51,6 +51,10 @@ class Rounding:
         scale = np.where(self._linear > 0, self._linear, 1.0)
         self.needs_float64 = (in_range == 0) | (width < 1e-12) | (error > 0.02 * scale)
         self.needs_float64 |= batch.sizes <= _SMALL
+        # A dot-product kernel's largest entry is an outlier's, and overstates the error as it is.
+        # Past some hundreds of units the expanded RBF gives way to direct differences.
+        bounded = kernel.name not in ("linear", "poly")
+        self._floors = 4 + 0.4 * np.minimum(self._units, 450) if bounded else 1.5
         self._eps = np.where(self.needs_float64, precision.EPS64, precision.EPS32)
         self._sum = self._root = self._root_now = np.zeros(len(width))
 
@@ -70,6 +74,10 @@ class Rounding:
         aligned = 0.1 * self._units * self._sum
         return self._eps * self._largest * (independent + aligned) + self.floor()
 
+    def doubt(self) -> np.ndarray:
+        """How much larger the true gap may be than one from gradients recomputed in float64."""
+        return self._floors * self.floor()
+
     def floor(self) -> np.ndarray:
-        """The error of a gradient computed afresh in float64, below which no gap can be seen."""
+        """The least error of a gradient computed afresh in float64, below which no gap can be seen."""
         return 2 * precision.EPS64 * (self._largest * self._root_now + 2 * self._linear)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -27,6 +28,13 @@ def solve_duals(
         return _Solver(batch, kernel, X, backend, settings).solve()
 
 
+def _finite_rank(kernel: Kernel, n_features: int) -> float:
+    """A bound on the rank of any kernel matrix: the number of monomials in its feature map."""
+    if kernel.name == "poly" and kernel.degree < 100:
+        return math.comb(n_features + kernel.degree, kernel.degree)
+    return n_features if kernel.name == "linear" else math.inf
+
+
 class _Solver:
     """The state of one solve. Masks and counts are host arrays with an entry for each problem."""
 
@@ -36,6 +44,7 @@ class _Solver:
         self.batch, self.backend, self.settings = batch, backend, settings
         self.source = backend.dual_source(kernel, X)
         self.rounding = Rounding(batch, kernel, X, self.source.radius2, backend)
+        self.rank = _finite_rank(kernel, X.shape[1])
         self.precise = self.rounding.needs_float64.copy()
         xp, count = backend.xp, len(batch.sizes)
         self.tol = self.target = np.full(count, settings.tol, np.float64)
@@ -75,11 +84,11 @@ class _Solver:
                 steps, found = descent.run(self.duals, self.target, budget)
                 self.n_iter += steps
             self.rounding.observe(self.duals.coef)
-            floor = self.rounding.floor()
-            self.target = np.maximum(self.tol, floor)
+            self.target = np.maximum(self.tol, self.rounding.floor())
             reached = running & (found.gap <= self.target)
             found = self.verify(found, reached)
-            converged |= reached & (found.gap <= np.minimum(1.5 * self.tol, 2 * self.tol - floor))
+            certain = np.minimum(1.5 * self.tol, 2 * self.tol - self.rounding.doubt())
+            converged |= reached & (found.gap <= certain)
             finished = reached & (found.gap <= 1.5 * self.target)
             running &= ~finished & (self.n_iter < limit) & (self.checks < 8)
             if running.any() and (slow := running & ~reached).any():
@@ -138,7 +147,7 @@ class _Solver:
         for problem in np.flatnonzero(slow).tolist():
             tol = float(self.target[problem])
             self.precise[problem] |= improve(
-                self.duals, problem, self.source, self.backend, tol, float(effort[problem])
+                self.duals, problem, self.source, self.backend, tol, effort[problem], self.rank
             )
 
     def solutions(self, found: Violation, converged: np.ndarray) -> DualSolutions:

@@ -1,6 +1,7 @@
 // Kernel blocks, and kernel products that never store the block.
 #pragma once
 
+#include "collapsed.h"
 #include "tile.h"
 
 namespace gpusvm {
@@ -133,6 +134,14 @@ inline void distinct_rows(RowList list, std::vector<std::int32_t>& rows,
 template <typename T>
 void ragged_products(Job& job, Formula formula, const Rows<T>& rows, Index row_cost,
                      const std::vector<RaggedProduct>& products) {
+  if (formula.kind == kLinear) {
+    CollapsedRows<T> sum(rows);
+    for (const RaggedProduct& product : products) {
+      sum.assign(product.columns, [&](Index j) { return product.weights[j]; });
+      sum.products(job, threads_for(8.0 * product.rows.count, row_cost), product.rows, product.out);
+    }
+    return;
+  }
   constexpr int W = kWidth<T>;
   const Index step = group_rows(rows);
   struct Task {

@@ -18,7 +18,12 @@ template <typename T>
 class Rounds {
  public:
   Rounds(Job& job, Formula formula, const Rows<T>& rows, Index row_cost, int threads)
-      : job_(job), formula_(formula), rows_(rows), row_cost_(row_cost), rooms_(threads) {}
+      : job_(job),
+        formula_(formula),
+        rows_(rows),
+        row_cost_(row_cost),
+        rooms_(threads),
+        collapsed_(rows) {}
 
   // Returns the number of pair steps taken.
   Index advance(const Problem& problem, bool shrinking, Index cache_bytes) {
@@ -39,9 +44,12 @@ class Rounds {
       const Index size = subproblem_.ends[1];
       const Index allowed = std::min(problem.max_steps - steps, (whole_ ? 100 : 8) * size);
       const Index taken = subproblem_.solve(target, allowed, [&](Index i) { return set_row(i); });
-      const Index computed = update_gradients(problem);
+      update_gradients(problem);
       steps += taken;
-      work += double(whole_ ? 0 : moved_.size()) * lanes_.size() * W * (row_cost_ + kEpilogueCost) +
+      work += (whole_        ? 0.0
+               : collapses() ? 16.0
+                             : moved_.size()) *
+                  distinct_.size() * (row_cost_ + kEpilogueCost) +
               20.0 * taken * size + 100.0 * n;
       found = violation(problem);
       if (moved_.empty() || steps >= problem.max_steps || !(found.gap() > problem.tol)) break;
@@ -63,19 +71,22 @@ class Rounds {
     formula_.gamma = problem.gamma;
     distinct_rows(problem.rows, distinct_, position_);
     const Index m = Index(distinct_.size());
-    lanes_.assign(rows_, {distinct_.data(), 0, m}, job_, int(rooms_.size()));
     // A lone kernel row is cheap only while the set's packed rows stay in cache.
     lone_rows_ = rows_.narrow && row_cost_ <= kNarrowCost;
-    whole_ = n <= (lone_rows_ || rows_.sparse ? kWhole : kWideSet);
+    whole_ = n <= (lone_rows_ || rows_.sparse ? kWhole : 2 * kWideSet);
+    const bool by_rows = !whole_ && !collapses();
+    if (by_rows) lanes_.assign(rows_, {distinct_.data(), 0, m}, job_, int(rooms_.size()));
     set_size_ = lone_rows_ ? kSet : kWideSet;
     working_.reset(n);
     if (whole_)
       working_.members.resize(n), std::iota(working_.members.begin(), working_.members.end(), 0);
     // Reading a stored row costs as much as computing one of a few dozen features.
-    cache_.reset(m, lanes_.size() * W, row_cost_ > kNarrowCost && !whole_ ? cache_bytes : 0);
-    changes_.resize(lanes_.size() * W);
+    cache_.reset(m, round_up(m, W), by_rows && row_cost_ > kNarrowCost ? cache_bytes : 0);
+    changes_.resize(round_up(m, W));
     first_round_ = true;
   }
+
+  bool collapses() const { return formula_.kind == kLinear; }
 
   int threads_for(double entries) const {
     return std::min(int(rooms_.size()), gpusvm::threads_for(entries, row_cost_));
@@ -182,8 +193,8 @@ class Rounds {
     return row;
   }
 
-  // Takes over the subproblem's coefficients. Returns the number of kernel rows computed.
-  Index update_gradients(const Problem& problem) {
+  // Takes over the subproblem's coefficients.
+  void update_gradients(const Problem& problem) {
     moved_.clear();
     for (std::size_t k = 0; k < variables_.size(); ++k) {
       const Index i = variables_[k];
@@ -192,9 +203,27 @@ class Rounds {
       problem.coef[i] = subproblem_.coef[k];
       moved_.push_back({position_[i], Index(k), change, problem.is_free(i)});
     }
-    if (whole_) return update_from_set_rows(problem), 0;
+    if (whole_) return update_from_set_rows(problem);
     if (problem.size() > Index(distinct_.size())) merge_moves();
 
+    collapses() ? sum_collapsed() : sum_kernel_rows();
+    if (problem.size() == Index(distinct_.size())) {
+      for (Index i = 0; i < problem.size(); ++i) problem.gradient[i] += changes_[i];
+    } else {
+      for (Index i = 0; i < problem.size(); ++i) problem.gradient[i] += changes_[position_[i]];
+    }
+  }
+
+  void sum_collapsed() {
+    missing_ids_.clear();
+    for (const Move& move : moved_) missing_ids_.push_back(distinct_[move.position]);
+    collapsed_.assign({missing_ids_.data(), 0, Index(moved_.size())},
+                      [&](Index j) { return moved_[j].change; });
+    const RowList all{distinct_.data(), 0, Index(distinct_.size())};
+    collapsed_.products(job_, threads_for(8.0 * all.count), all, changes_.data());
+  }
+
+  void sum_kernel_rows() {
     // Rows that ended at a bound seldom move again, so they displace none from the cache.
     weights_.clear(), missing_ids_.clear();
     cache_.begin_round();
@@ -212,12 +241,6 @@ class Rounds {
         ceil_div(lanes_.size(), step), threads_for(entries), [&](Index task, int thread) {
           update_panels(task * step, std::min(lanes_.size(), (task + 1) * step), rooms_[thread]);
         });
-    if (problem.size() == Index(distinct_.size())) {
-      for (Index i = 0; i < problem.size(); ++i) problem.gradient[i] += changes_[i];
-    } else {
-      for (Index i = 0; i < problem.size(); ++i) problem.gradient[i] += changes_[position_[i]];
-    }
-    return Index(missing_ids_.size());
   }
 
   // The sum runs in the order of `moved_`, whichever rows are cached, so the cache changes no bit.
@@ -297,6 +320,7 @@ class Rounds {
   const Rows<T>& rows_;
   const Index row_cost_;
   std::vector<Workspaces> rooms_;
+  CollapsedRows<T> collapsed_;
 
   // The problem.
   std::vector<std::int32_t> distinct_, position_;

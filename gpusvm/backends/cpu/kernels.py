@@ -94,7 +94,7 @@ class CpuDualSource(_Packed):
         if not precise and self._store.radius <= single:
             return SINGLE
         # Coefficients magnify an entry's error, so training leaves the expanded form early.
-        return DOUBLE if self._store.radius <= min(double / 1000, 1e280) else DIRECT
+        return DOUBLE if self._store.radius <= min(double / 10_000, 1e280) else DIRECT
 
     def product(
         self,
