@@ -77,7 +77,7 @@ def generate(case, settings):
     X = latent @ rng.standard_normal((hidden, case.features)) / np.sqrt(3 * hidden)
     X += 0.5 * rng.standard_normal(X.shape)
     if case.sparse:
-        X = scipy.sparse.csr_matrix(np.where(X > np.quantile(X[:200], 0.95), X, 0))
+        X = scipy.sparse.csr_matrix(np.where(np.quantile(X[:200], 0.95) < X, X, 0))
     X = X.astype(case.dtype)
     if classes:
         y = np.where(rng.random(total) < 0.03, rng.integers(classes, size=total), cluster % classes)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..backends.protocol import Array
+from ..backends.protocol import Array, DualSource
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class SmoSettings:
     shrinking: bool = True
     cache_bytes: int = 200 << 20
     progress: Callable[[float, int], None] | None = None
+    source: DualSource | None = None  # X's rows, if the caller has packed them already
 
 
 @dataclass(frozen=True)

@@ -79,5 +79,5 @@ class Rounding:
         return self._floors * self.floor()
 
     def floor(self) -> np.ndarray:
-        """The least error of a gradient computed afresh in float64, below which no gap can be seen."""
+        """The least error of a gradient recomputed in float64: no smaller gap can be seen."""
         return 2 * precision.EPS64 * (self._largest * self._root_now + 2 * self._linear)

@@ -42,7 +42,7 @@ class _Solver:
         self, batch: DualBatch, kernel: Kernel, X: Matrix, backend: Backend, settings: SmoSettings
     ) -> None:
         self.batch, self.backend, self.settings = batch, backend, settings
-        self.source = backend.dual_source(kernel, X)
+        self.source = settings.source or backend.dual_source(kernel, X)
         self.rounding = Rounding(batch, kernel, X, self.source.radius2, backend)
         self.rank = _finite_rank(kernel, X.shape[1])
         self.precise = self.rounding.needs_float64.copy()
