@@ -41,6 +41,11 @@ def is_cupy(values: Any) -> bool:
     return compat.is_cupy_array(values) or is_cupy_sparse(values)
 
 
+def is_dask(values: Any) -> bool:
+    """Whether `values` is a Dask array, or another of Dask's lazy collections."""
+    return hasattr(type(values), "__dask_graph__")
+
+
 def is_foreign(values: Any) -> bool:
     """Whether `values` belongs to an array library other than NumPy and SciPy."""
     if isinstance(values, np.ndarray | np.generic | list | tuple | type):
@@ -109,7 +114,7 @@ def to_numpy(values: Any) -> Any:
     if type(values) is np.ndarray or is_scipy_sparse(values):
         return values
     if not is_foreign(values):
-        return np.asarray(values)
+        return to_numpy(values.compute()) if is_dask(values) else np.asarray(values)
     if is_cupy(values):
         return values.get()
     values = widened(detached(values))

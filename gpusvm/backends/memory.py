@@ -36,6 +36,14 @@ def using(backend: Backend) -> AbstractContextManager[None]:
     return _on_card(backend) if backend.name == "cuda" else _NOTHING_TO_DO
 
 
+def finish_work(backend: Backend) -> None:
+    """Wait for what has been queued, so that threads on other streams may read its results."""
+    if backend.name == "cuda":
+        import cupy
+
+        cupy.cuda.get_current_stream(int(backend.device)).synchronize()
+
+
 @contextlib.contextmanager
 def _on_card(backend: Backend) -> Iterator[None]:
     import cupy

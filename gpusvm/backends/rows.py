@@ -2,24 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, TypeVar
 
 import array_api_compat as compat
 import numpy as np
 
 from . import csr
-from .arrays import FLOAT32, FLOAT64, floating_dtype, is_exotic, is_foreign, is_sparse, numpy_dtype
+from .arrays import (
+    FLOAT32,
+    FLOAT64,
+    floating_dtype,
+    is_dask,
+    is_exotic,
+    is_foreign,
+    is_sparse,
+    numpy_dtype,
+    to_numpy,
+)
 from .dispatch import backend_of, cpu_backend, select_backend
 from .memory import require_memory, using
 from .origin import HOST, Origin, adopt, move
 from .protocol import Array, Backend, Matrix
 from .values import check_finite, check_not_negative, check_real, host_floats
 
+T = TypeVar("T")
+# Takes the results of the chunks and the number of rows in all, and yields the same results.
+Progress = Callable[[Iterator[Array], int], Iterator[Array]]
+
 # Working memory for one chunk. It is fixed, so that results never depend on what is free.
 CHUNK_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20, "generic": 64 << 20}
+# Streamed chunks are this many times smaller: several are under way, on the host and the card.
+_STREAM_SHARE = 8
 # Up to this many values, checking on the host is quicker than waiting for a device's answer.
 _CHECKED_BEFORE_UPLOAD = 1 << 16
 
@@ -28,7 +45,7 @@ def _is_frame(X: Any, library: str) -> bool:
     return library in sys.modules and isinstance(X, sys.modules[library].DataFrame)
 
 
-def _check_shape(shape: tuple[int, ...], name: str) -> None:
+def check_shape(shape: tuple[int, ...], name: str) -> None:
     if len(shape) < 2:
         raise ValueError(
             f"Expected 2D array for {name}, got {'1D' if shape else 'scalar'} array instead, of "
@@ -68,6 +85,7 @@ class Rows:
     home: Backend  # where the values lie; `backend` is where they are computed with
     origin: Origin = HOST
     sparse = False
+    gathered = True  # whether this process can read the rows
     _needs_copy = False  # a data frame, or a dtype that the backends lack
     _whole: Matrix = None
 
@@ -89,7 +107,7 @@ class Rows:
         self._source = X
         self.shape: tuple[int, int] = tuple(X.shape)
         if len(self.shape) != 2 or 0 in self.shape:
-            _check_shape(self.shape, name)
+            check_shape(self.shape, name)
         if backend is None:
             backend = self.home if device == "auto" else select_backend(device, X)
         if backend.name == "generic":
@@ -109,6 +127,12 @@ class Rows:
 
     def _inspect(self, X: Any) -> Any:
         """Note the origin, dtype and layout of anything but a plain NumPy float array."""
+        if is_dask(X):
+            raise TypeError(
+                f"{self.name} is a Dask {type(X).__name__}, but is needed here in one place. Call "
+                "compute() on it, or on a sample of it. Estimators predict on Dask arrays, and "
+                "to_dask_array() makes one of a data frame."
+            )
         X, self.origin = adopt(X)
         self.sparse = is_sparse(X)
         is_frame = _is_frame(X, "pandas") or _is_frame(X, "polars")
@@ -233,20 +257,76 @@ class Rows:
         for start in range(0, self.shape[0], step):
             yield start, self.slice(start, start + step)
 
-    def map(self, function: Callable[[Matrix, Backend], Array], width: int = 0) -> Array:
+    def each(self, function: Callable[[Matrix, Backend], T]) -> list[T]:
+        """What `function` returns for each chunk, which must be small and on the host."""
+        return [function(chunk, self.backend) for _, chunk in self.chunks()]
+
+    def total(self, function: Callable[..., Any], *per_row: np.ndarray) -> Any:
+        """``function(rows, *per_row)``, for sums over the rows, which may be taken in parts."""
+        return function(self, *per_row)
+
+    def map(
+        self,
+        function: Callable[[Matrix, Backend], Array],
+        width: int = 0,
+        table: np.ndarray | None = None,
+        progress: Progress | None = None,
+    ) -> Array:
         """Apply `function` chunk by chunk, and join the results in the caller's array type.
 
-        `function` returns one row for each row; `width` is how many values it holds for each.
+        `function` returns one row for each row; `width` is how many values it holds for each. With
+        a `table`, it returns indices, and the result is NumPy's ``table[indices]``. `progress`
+        passes on the results of the chunks, if there are several.
         """
         n_rows, backend = self.shape[0], self.backend
-        step = self._chunk_rows(8 * width + self._row_bytes())
+        streamed = backend.name == "cuda" and self.home.name == "cpu" and not self.sparse
+        step = self._chunk_rows(
+            (8 * width + self._row_bytes()) * (_STREAM_SHARE if streamed else 1)
+        )
         if n_rows <= step and self.origin is HOST and self._is_ready():
-            return function(self._deliver(self._source), backend)
+            result = function(self._deliver(self._source), backend)
+            return result if table is None else table[result]
         with self.origin.computing(backend):
             if n_rows <= step:
-                return self.origin.restore(function(self.slice(0, n_rows), backend))
-            parts = (function(chunk, backend) for _, chunk in self.chunks(step))
-            return self.origin.restore(self._join(parts, self.home))
+                result = function(self.slice(0, n_rows), backend)
+                return self.origin.restore(result) if table is None else table[to_numpy(result)]
+            results = (self._streamed if streamed else self._in_turn)(function, step)
+            with contextlib.closing(results):
+                parts = progress(results, n_rows) if progress else results
+                if table is not None:
+                    return self._join((table[to_numpy(part)] for part in parts), cpu_backend())
+                return self.origin.restore(self._join(parts, self.home))
+
+    def _in_turn(self, function: Callable[..., Array], step: int) -> Generator[Array]:
+        return (function(chunk, self.backend) for _, chunk in self.chunks(step))
+
+    def _streamed(self, function: Callable[..., Array], step: int) -> Generator[Array]:
+        """The results for host rows that a card computes, each valid until the next is taken."""
+        from .cuda.streaming import stream_rows
+
+        backend: Any = self.backend
+        lowest = 0.0 if self._kernel == "chi2" else -math.inf
+        results = stream_rows(
+            backend,
+            self._read,
+            self.shape[0],
+            step,
+            lambda X: function(X, backend),
+            self.dtype,
+            lowest,
+        )
+        with contextlib.closing(results):
+            for index, result in enumerate(results):
+                if result is None:
+                    self.slice(index * step, (index + 1) * step)  # raises, and says what is wrong
+                    raise ValueError(f"{self.name} changed while it was being read.")
+                yield result
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        """Unchecked host rows. Narrow numbers stay narrow, which spares the bus."""
+        part = getattr(self._source, "iloc", self._source)[start:stop, :]
+        plain = type(part) is np.ndarray and part.dtype.char in "?bBhHiIlLqQefd"
+        return part if plain and part.dtype.isnative else self._floats(part)
 
     def _join(self, parts: Iterator[Array], backend: Backend) -> Array:
         """One array on `backend`, from parts that each hold the next rows."""

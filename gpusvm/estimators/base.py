@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
+import array_api_compat as compat
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import NotFittedError
@@ -15,10 +16,11 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
 from ..backends import to_numpy
-from ..backends.arrays import FLOAT32, FLOAT64, is_foreign
-from ..backends.origin import HOST, Origin
+from ..backends.arrays import FLOAT32, FLOAT64, is_dask, is_foreign
+from ..backends.origin import HOST, Origin, adopt
 from ..backends.protocol import Array, Backend, Matrix
-from ..backends.rows import Rows
+from ..backends.rows import Progress, Rows
+from ..training.progress import counting_rows
 from .parameters import DEVICE, Constraints, check_parameters
 from .validation import Classes, check_targets, check_weights, encode_labels
 
@@ -92,7 +94,10 @@ class Estimator(BaseEstimator):
         """Run a fit. If it fails or is interrupted, the estimator is left as it was before."""
         self._check_parameters()
         kernel = self._named_kernel()
-        rows = Rows(X, self.device, training=True, kernel=kernel)
+        if compat.is_dask_array(X):
+            rows = self._dask_rows(X, kernel)
+        else:
+            rows = Rows(X, self.device, training=True, kernel=kernel)
         if kernel == "precomputed" and rows.shape[0] != rows.shape[1]:
             raise ValueError(
                 "Precomputed matrix must be a square matrix. Input is a "
@@ -110,6 +115,23 @@ class Estimator(BaseEstimator):
         except BaseException:
             self.__dict__ = previous
             raise
+
+    def _dask_obstacle(self) -> str | None:
+        """Why a fit with these parameters needs all rows in one place, if it does."""
+        return "an exact kernel fit compares every row with every other"
+
+    def _dask_rows(self, X: Any, kernel: str | None) -> Rows:
+        from ..backends.dask_rows import DaskRows
+
+        if obstacle := self._dask_obstacle():
+            raise TypeError(
+                f"This {type(self).__name__} cannot be fitted on a Dask array: {obstacle}. These "
+                "can: LSSVMClassifier and LSSVMRegressor with n_centers, such as 2000; and with "
+                "the L2 penalty, LogisticRegression, LinearSVC(loss='squared_hinge') and "
+                "LinearSVR(loss='squared_epsilon_insensitive'). Or fit on X.compute(), or on a "
+                "sample: every fitted model predicts on Dask arrays."
+            )
+        return DaskRows(X, self.device, kernel)
 
     def _start_anew(self, origin: Origin) -> None:
         if "_origin" in vars(self):
@@ -179,17 +201,21 @@ class Estimator(BaseEstimator):
         self, X: Any, function: RowFunction, width: int = 0, features: bool = True
     ) -> Array:
         """Apply `function` to X in chunks, as `Rows.map` does."""
-        return self._query(X, features).map(function, width)
+        if compat.is_dask_array(X):
+            return self._predict_lazily(Estimator._predict_values, X, function, width, features)
+        return self._query(X, features).map(function, width, None, self._progress())
 
     def _predict_labels(
         self, X: Any, function: RowFunction, width: int = 0, features: bool = True
     ) -> Array:
         """The labels at the indices that `function` gives; NumPy if X's type cannot hold them."""
+        if compat.is_dask_array(X):
+            return self._predict_lazily(Estimator._predict_labels, X, function, width, features)
         rows = self._query(X, features)
-        classes = self._classes
+        classes, progress = self._classes, self._progress()
         if rows.origin is HOST or not rows.origin.holds(classes.values):
-            return classes.values[to_numpy(rows.map(function, width))]
-        return rows.map(lambda X, backend: classes.take(function(X, backend), backend), width)
+            return rows.map(function, width, classes.values, progress)
+        return rows.map(lambda X, on: classes.take(function(X, on), on), width, None, progress)
 
     def _predict_targets(
         self,
@@ -199,10 +225,32 @@ class Estimator(BaseEstimator):
         features: bool = True,
     ) -> Array:
         """As `_predict_values`; `function` also gets the wider of X's and the target's dtype."""
+        if compat.is_dask_array(X):
+            return self._predict_lazily(Estimator._predict_targets, X, function, width, features)
         rows = self._query(X, features)
         wide = FLOAT64 in (rows.dtype, self._target_dtype) and rows.backend.has_float64
         dtype = rows.backend.xp.float64 if wide else rows.backend.xp.float32
-        return rows.map(lambda X, backend: function(X, backend, dtype), width)
+        return rows.map(lambda X, on: function(X, on, dtype), width, None, self._progress())
+
+    def _progress(self) -> Progress | None:
+        if not self.__dict__.get("verbose"):
+            return None
+        return functools.partial(counting_rows, type(self).__name__)
+
+    def _predict_lazily(self, method: Callable[..., Array], X: Any, *arguments: Any) -> Array:
+        """A Dask array of ``method(self, block, *arguments)`` for the blocks of X."""
+        from ..backends.dask_tasks import map_rows, row_blocks
+
+        self._check_fitted()
+        X, quiet = row_blocks(X), object.__new__(type(self))
+        # One row shows the shape and dtype of the result, on a machine that may have no card.
+        vars(quiet).update(vars(self), verbose=False, device="cpu")
+        row = np.ones((1, X.shape[1]), X.dtype)
+        if vars(self).get("_function") is not None:
+            row = adopt(X._meta)[1].restore(row)  # a kernel function may insist on the type
+        example = method(quiet, row, *arguments)
+        quiet.device = self.device
+        return map_rows(lambda block: method(quiet, block, *arguments), X, example)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: _on_host(value) for name, value in super().__getstate__().items()}
@@ -218,7 +266,7 @@ class Estimator(BaseEstimator):
 
 
 def _on_host(value: Any) -> Any:
-    return to_numpy(value) if is_foreign(value) else value
+    return to_numpy(value) if is_foreign(value) or is_dask(value) else value
 
 
 class Classifier(ClassifierMixin, Estimator):

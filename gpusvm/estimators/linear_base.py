@@ -16,7 +16,7 @@ from ..backends import is_sparse, to_numpy
 from ..backends.protocol import Array, Backend, Matrix
 from ..models.linear import LinearModel
 from ..models.one_vs_rest import best_class
-from ..training.linear import LinearFit, LinearSettings, train_linear
+from ..training.linear import SMOOTH_LOSSES, LinearFit, LinearSettings, train_linear, train_spread
 from ..training.progress import progress_bar
 from ..training.weights import resolve_class_weight
 from .base import Classifier, Estimator, Fit
@@ -91,6 +91,12 @@ class LinearEstimator(Estimator):
             seed=int(seed.randint(2**31 - 1) if isinstance(seed, np.random.RandomState) else seed),
         )
 
+    def _dask_obstacle(self) -> str | None:
+        objective = self._objective()
+        if objective.penalty == "l2" and objective.loss in SMOOTH_LOSSES:
+            return None
+        return f"loss={objective.loss!r} with penalty={objective.penalty!r} is not smooth"
+
     def _training_targets(self, fit: Fit, y: Any, weight: Any) -> dict[str, Any]:
         """The arguments of `train_linear` that depend on y."""
         return {"y": fit.targets(y)}
@@ -103,9 +109,11 @@ class LinearEstimator(Estimator):
                 settings = dataclasses.replace(settings, progress=lambda f: show(objective=f))
             weight = fit.weights(sample_weight)
             targets = self._training_targets(fit, y, weight)
-            trained = train_linear(
-                fit.X, backend=fit.backend, settings=settings, weight=weight, start=start, **targets
-            )
+            arguments = {"settings": settings, "weight": weight, **targets}
+            if fit.rows.gathered:
+                trained = train_linear(fit.X, backend=fit.backend, start=start, **arguments)
+            else:
+                trained = train_spread(fit.rows, **arguments)
             coef, intercept = trained.coef, trained.intercept
             if settings.loss == "crammer_singer" and coef.shape[0] == 2:
                 coef, intercept = coef[1:, :] - coef[:1, :], intercept[1:] - intercept[:1]

@@ -96,6 +96,12 @@ class BaseLSSVM(KernelMachine):
             return Estimator._fitting(self, X, features)
         return super()._fitting(X, features)
 
+    def _dask_obstacle(self) -> str | None:
+        if callable(self.kernel) or self.kernel == "precomputed":
+            return "only the built-in kernels are computed block by block"
+        primal = self.kernel == "linear" and self.solver in ("auto", "primal")
+        return None if self.n_centers or primal else super()._dask_obstacle()
+
     def _problem(self, fit: Fit, y: Any, sample_weight: Any, bar: ProgressBar | None) -> Problem:
         targets, weight = self._targets(fit, y, sample_weight)
         seed, function, rows = self.random_state, self.kernel, fit.rows

@@ -11,23 +11,28 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
+from joblib import effective_n_jobs
+from joblib.parallel import get_active_backend
 from sklearn import get_config
 from sklearn.base import is_classifier
 from sklearn.exceptions import FitFailedWarning
 from sklearn.model_selection import GridSearchCV, ParameterGrid, check_cv
 from sklearn.utils import assert_all_finite, get_tags
 from sklearn.utils.metadata_routing import process_routing
+from sklearn.utils.parallel import Parallel
 
 from ..backends import to_numpy
-from ..backends.arrays import is_foreign
+from ..backends.arrays import is_dask, is_foreign
 from ..training.progress import progress_bar
 from .kernel_machine import count_samples
 from .parameters import (
     BOOLEAN,
     CALLABLE,
+    NONE,
     VERBOSE,
     Constraint,
     Instance,
+    Integer,
     Options,
     check_parameters,
 )
@@ -42,10 +47,12 @@ from .search_fits import (
     parameter_error,
 )
 from .search_grid import default_grid
+from .search_jobs import Tables, evaluate_in_jobs
 from .search_scores import HostResults, LeftOut, Scoring, results_table
 
 _CONSTRAINTS = {
     "estimator": [Constraint(lambda value: hasattr(value, "fit"), "an object with 'fit'")],
+    "n_jobs": [Integer(), NONE],
     "refit": [BOOLEAN, Instance(str), CALLABLE],
     "verbose": VERBOSE,
     "error_score": [Options("raise"), Constraint(lambda value: isinstance(value, Real), "a float")],
@@ -67,8 +74,9 @@ class SVMSearchCV(GridSearchCV):
         Lists of values by parameter name. The default is a grid scaled to the data.
     scoring : str, callable, list, tuple or dict, optional
         One or several metrics. The default is the estimator's `score`.
-    n_jobs, pre_dispatch : ignored
-        The solver already uses every core, or the whole card.
+    n_jobs : int, optional
+        How many of joblib's workers share the search; -1 for all. One already uses every core, or
+        the whole card, so more pay mostly on a cluster, through joblib's Dask backend.
     refit : bool, str or callable, default=True
         Whether to fit the best candidate on all rows; with several metrics, the name of the one
         that decides; or a function from ``cv_results_`` to the best index.
@@ -77,6 +85,8 @@ class SVMSearchCV(GridSearchCV):
         leave-one-out values of all rows as one split, from one decomposition for each gamma.
     verbose : int, default=0
         Whether to show a progress bar.
+    pre_dispatch : int or str, default="2*n_jobs"
+        How many jobs joblib hands out ahead.
     error_score : "raise" or float, default=nan
         The score of a fit that fails.
     return_train_score : bool, default=False
@@ -134,6 +144,12 @@ class SVMSearchCV(GridSearchCV):
         scoring = Scoring(self.estimator, self.scoring, self.error_score)
         if scoring.named:
             self._check_refit(list(scoring.scorer))
+        if is_dask(X):
+            raise TypeError(
+                "X is a Dask collection, but every fit of a search needs its rows in one place. "
+                "Pass X.compute() or a sample, and spread the search itself over the cluster with "
+                "n_jobs=-1 under joblib.parallel_config(backend='dask')."
+            )
         if hasattr(X, "__array__") and not hasattr(X, "shape"):
             X = np.asarray(X)
         data, scored, split_params = self._route(X, y, params)
@@ -141,18 +157,20 @@ class SVMSearchCV(GridSearchCV):
             default_grid(self.estimator, X, data.y) if self.param_grid is None else self.param_grid
         )
         candidates = list(ParameterGrid(grid))
-        if isinstance(self.cv, str) and self.cv == "loo":
+        if self._leaves_one_out():
             everything = np.arange(count_samples(X))
-            folds, fits = [(everything, everything)], self._left_out(candidates, data)
+            folds = [(everything, everything)]
         else:
             folds = self._split(data, split_params)
-            fits = fit_all(self.estimator, candidates, data, folds)
         if not candidates or not folds:
             raise ValueError("No fits were performed: the grid or the list of folds is empty.")
 
-        seconds, scores = self._evaluate(fits, len(candidates), folds, scored, scoring)
+        tables = self._search(candidates, folds, data, scored)
+        self._report(tables.failures, len(candidates) * len(folds))
+        scores = tables.scores or {"test_score": tables.score("test_score")}
+        scoring.named = tables.named
         found = {
-            "cv_results_": results_table(candidates, seconds, scores),
+            "cv_results_": results_table(candidates, tables.seconds, scores),
             "param_grid_": grid,
             "n_splits_": len(folds),
             "scorer_": scoring.scorer,
@@ -252,38 +270,66 @@ class SVMSearchCV(GridSearchCV):
                         values = LeftOut(base, to_numpy(values), data.y)
                     yield valid[index], 0, values
 
+    def _search(
+        self, candidates: Sequence[Parameters], folds: Sequence[Fold], *data: Data
+    ) -> Tables:
+        """Evaluate everything, here or in jobs."""
+        n_workers = effective_n_jobs(self.n_jobs)
+        with progress_bar(self.verbose, type(self).__name__, len(candidates) * len(folds)) as bar:
+            show = (lambda _: None) if bar is None else bar.show
+            if n_workers == 1:
+                return self._evaluate(candidates, folds, *data, show=show)
+            # A worker needs neither earlier results nor the splitter, which may be a generator.
+            bare = SVMSearchCV(
+                self.estimator,
+                scoring=self.scoring,
+                cv="loo" if self._leaves_one_out() else None,
+                error_score=self.error_score,
+                return_train_score=self.return_train_score,
+            )
+            parallel = Parallel(self.n_jobs, pre_dispatch=self.pre_dispatch, return_as=_returning())
+            return evaluate_in_jobs(
+                bare._evaluate, candidates, folds, data, parallel, n_workers, show
+            )
+
+    def _leaves_one_out(self) -> bool:
+        return isinstance(self.cv, str) and self.cv == "loo"
+
     def _evaluate(
-        self, fits: Fits, n_candidates: int, folds: Sequence[Fold], data: Data, scoring: Scoring
-    ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        """Score each fit as it arrives, so that few exist at a time."""
-        shape = (n_candidates, len(folds))
-        seconds = {"fit_time": np.zeros(shape), "score_time": np.zeros(shape)}
-        scores: dict[str, np.ndarray] = {}
-        failures: Counter[str] = Counter()
-        filler = np.nan if self.error_score == "raise" else self.error_score
+        self,
+        candidates: Sequence[Parameters],
+        folds: Sequence[Fold],
+        to_fit: Data,
+        data: Data,
+        show: Callable[[int], None] = lambda _: None,
+    ) -> Tables:
+        """Score each fit on `data` as it arrives, so that few exist at a time."""
+        if self._leaves_one_out():
+            fits = self._left_out(candidates, to_fit)
+        else:
+            fits = fit_all(self.estimator, candidates, to_fit, folds)
+        scoring = Scoring(self.estimator, self.scoring, self.error_score)
+        filler = np.nan if self.error_score == "raise" else float(self.error_score)
+        tables = Tables((len(candidates), len(folds)), filler)
         sides = {"test": 1, "train": 0} if self.return_train_score else {"test": 1}
         # Together, the test rows of the usual folds take as much memory as X does.
         rows: Callable[[int, int], Data] = lru_cache(maxsize=10)(
             lambda fold, side: data.take(folds[fold][side], folds[fold][0])
         )
-        with progress_bar(self.verbose, type(self).__name__, shape[0] * shape[1]) as bar:
-            for index, fold, fitted in _timed(fits, seconds["fit_time"]):
-                if bar is not None:
-                    bar.show()
-                if isinstance(fitted, Exception):
-                    if self.error_score == "raise":
-                        raise fitted
-                    failures[f"{type(fitted).__name__}: {fitted}"] += 1
-                    continue
-                for kind, side in sides.items():
-                    began = time.perf_counter()
-                    for name, score in scoring(fitted, rows(fold, side)).items():
-                        if f"{kind}_{name}" not in scores:
-                            scores[f"{kind}_{name}"] = np.full(shape, filler, np.float64)
-                        scores[f"{kind}_{name}"][index, fold] = score
-                    seconds["score_time"][index, fold] += side * (time.perf_counter() - began)
-        self._report(failures, shape[0] * shape[1])
-        return seconds, scores or {"test_score": np.full(shape, filler, np.float64)}
+        for index, fold, fitted in _timed(fits, tables.seconds["fit_time"]):
+            show(1)
+            if isinstance(fitted, Exception):
+                if self.error_score == "raise":
+                    raise fitted
+                tables.failures[f"{type(fitted).__name__}: {fitted}"] += 1
+                continue
+            for kind, side in sides.items():
+                began = time.perf_counter()
+                for name, score in scoring(fitted, rows(fold, side)).items():
+                    tables.score(f"{kind}_{name}")[index, fold] = score
+                tables.seconds["score_time"][index, fold] += side * (time.perf_counter() - began)
+        tables.named = scoring.named
+        return tables
 
     def _report(self, failures: Counter[str], n_fits: int) -> None:
         details = "".join(f"\n{count} fits: {message}" for message, count in failures.items())
@@ -295,7 +341,7 @@ class SVMSearchCV(GridSearchCV):
                 f"{failures.total()} fits failed out of a total of {n_fits}, and score "
                 f"{self.error_score}. {advice}",
                 FitFailedWarning,
-                stacklevel=4,
+                stacklevel=3,
             )
 
     def _best(self, results: dict[str, Any], metric: str) -> dict[str, Any]:
@@ -320,8 +366,13 @@ class SVMSearchCV(GridSearchCV):
         return found
 
 
+def _returning() -> str:
+    """Results as they come, for the progress bar, if joblib's backend can give them so."""
+    return "generator" if get_active_backend()[0].supports_return_generator else "list"
+
+
 def _on_host(value: Any) -> Any:
-    return to_numpy(value) if is_foreign(value) else value
+    return to_numpy(value) if is_foreign(value) or is_dask(value) else value
 
 
 def _timed(fits: Fits, seconds: np.ndarray) -> Iterator[tuple[int, int, Any]]:

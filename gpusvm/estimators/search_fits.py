@@ -72,10 +72,10 @@ def group_by_path(
 ) -> list[tuple[Parameters, dict[int, Parameters]]]:
     """Candidates that differ in path parameters alone: what they share, and each one's rest."""
     names = set(getattr(estimator, "_path_parameters", ())) & set(vars(estimator))
-    return _grouped(candidates, lambda name: name not in names)
+    return grouped(candidates, lambda name: name not in names)
 
 
-def _grouped(
+def grouped(
     candidates: Sequence[Parameters], is_shared: Callable[[str], bool]
 ) -> list[tuple[Parameters, dict[int, Parameters]]]:
     groups: dict[Hashable, tuple[Parameters, dict[int, Parameters]]] = {}
@@ -131,7 +131,7 @@ def _fit_pipelines(
 ) -> Fits:
     """Fit the transformers once for each fold, and search the last step on their output."""
     prefix = f"{pipeline.steps[-1][0]}__"
-    for shared, members in _grouped(candidates, lambda name: not name.startswith(prefix)):
+    for shared, members in grouped(candidates, lambda name: not name.startswith(prefix)):
         lasts = [_without_prefix(each, prefix) for each in members.values()]
         for fold, (train, _) in enumerate(folds):
             whole = configured(pipeline, shared)

@@ -13,6 +13,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from ..backends import is_sparse, to_numpy
 from ..backends.arrays import FLOAT64, floating_dtype
+from ..backends.memory import finish_work
 from ..backends.protocol import Array, Backend
 from ..backends.values import check_finite, check_real, host_floats
 
@@ -152,5 +153,7 @@ class Classes:
         if backend.name == "cpu":
             return self.values[indices]
         if backend not in self._copies:
-            self._copies[backend] = backend.asarray(self.values)
+            copy = backend.asarray(self.values)
+            finish_work(backend)
+            self._copies.setdefault(backend, copy)
         return backend.xp.take(self._copies[backend], indices)

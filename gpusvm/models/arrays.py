@@ -10,6 +10,7 @@ import numpy as np
 
 from ..backends import backend_of, is_sparse, to_numpy
 from ..backends.arrays import is_foreign
+from ..backends.memory import finish_work
 from ..backends.protocol import Array, Backend, Matrix
 
 T = TypeVar("T")
@@ -74,7 +75,11 @@ class Packable:
         with _packing:
             packed = self.__dict__.setdefault("_packed", {})
             if key not in packed:
-                packed[key] = build(*arguments)
+                built = build(*arguments)
+                for part in key if isinstance(key, tuple) else (key,):
+                    if hasattr(part, "xp"):  # a backend
+                        finish_work(part)
+                packed[key] = built
             return packed[key]
 
     def __getstate__(self) -> dict[str, Any]:

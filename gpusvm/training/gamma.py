@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
+from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 
 from ..backends import is_sparse
 from ..backends.protocol import Array, Backend, Kernel, Matrix
 from ..backends.rows import Rows
+
+T = TypeVar("T")
 
 MEDIAN_ROWS = 1000
 # Below this, values may differ although their variance rounds to zero.
@@ -50,17 +54,21 @@ def _scale(X: Matrix | Rows, backend: Backend) -> float:
     return 1.0 / spread
 
 
-def _value_blocks(X: Matrix | Rows, backend: Backend) -> Iterator[Array]:
+def _measured(
+    X: Matrix | Rows, backend: Backend, measure: Callable[[Array, Backend], T]
+) -> list[T]:
+    """`measure` of each block of X's stored values, taken where they lie."""
+    if isinstance(X, Rows):
+        return list(chain(*X.each(lambda chunk, backend: _measured(chunk, backend, measure))))
     size = _BLOCK[backend.name]
-    for _, chunk in X.chunks() if isinstance(X, Rows) else [(0, X)]:
-        values = chunk.data if is_sparse(chunk) else backend.xp.reshape(chunk, (-1,))
-        for start in range(0, values.shape[0], size):
-            yield values[start : min(start + size, values.shape[0])]
+    values = X.data if is_sparse(X) else backend.xp.reshape(X, (-1,))
+    starts = range(0, values.shape[0], size)
+    return [measure(values[i : min(i + size, values.shape[0])], backend) for i in starts]
 
 
 def _largest(X: Matrix | Rows, backend: Backend) -> float:
-    xp = backend.xp
-    return max((float(xp.max(xp.abs(block))) for block in _value_blocks(X, backend)), default=0.0)
+    sizes = _measured(X, backend, lambda block, on: float(on.xp.max(on.xp.abs(block))))
+    return max(sizes, default=0.0)
 
 
 def _moments(block: Array, backend: Backend) -> tuple[float, float]:
@@ -81,7 +89,7 @@ def _moments(block: Array, backend: Backend) -> tuple[float, float]:
 def variance(X: Matrix | Rows, backend: Backend) -> float:
     """The variance of all entries in float64, merged block by block (Chan, Golub and LeVeque)."""
     total = X.shape[0] * X.shape[1]
-    parts = [(block.shape[0], *_moments(block, backend)) for block in _value_blocks(X, backend)]
+    parts = _measured(X, backend, lambda block, on: (block.shape[0], *_moments(block, on)))
     if absent := total - sum(part[0] for part in parts):
         parts.append((absent, 0.0, 0.0))
     count, mean, squares = parts[0]

@@ -12,11 +12,14 @@ import numpy as np
 from ..backends import to_numpy
 from ..backends.linear import Design
 from ..backends.protocol import Array, Backend, Matrix
+from ..backends.rows import Rows
 from ..solvers.linear import Control, Problem, Solution, solve_linear
 from ..solvers.linear.losses import CrammerSinger, Logistic, Loss, Piecewise
+from ..solvers.linear.spread import Part, solve_spread
 
 REGRESSION_LOSSES = ("epsilon_insensitive", "squared_epsilon_insensitive")
 L1_LOSSES = ("squared_hinge", "logistic")
+SMOOTH_LOSSES = ("logistic", "squared_hinge", "squared_epsilon_insensitive")
 LOSSES = ("hinge", *L1_LOSSES, "crammer_singer", *REGRESSION_LOSSES, "one_class")
 
 
@@ -97,9 +100,7 @@ def train_linear(
         fit = train_linear(X, y, backend, hinge, start=start, **rows)
         coef, intercept = (xp.concat([-each, each]) / 2 for each in (fit.coef, fit.intercept))
         return replace(fit, coef=coef, intercept=intercept, objective=fit.objective / 2)
-    control = Control(
-        settings.tol, settings.max_iter, settings.dual, settings.seed, settings.progress
-    )
+    control = _control(settings)
     problems = _problems(X, y, backend, settings, n_classes, weight, class_weight)
     for index, problem in enumerate(problems):
         W = duals = None
@@ -109,10 +110,45 @@ def train_linear(
         elif settings.loss == "one_class":
             W, duals = _one_class_start(problem, settings.nu)
         solutions.append(solve_linear(problem, control, W, duals))
-    W, n_features = xp.concat([each.W for each in solutions]), X.shape[1]
+    return _joined(solutions, X.shape[1], problem.design.bias, settings, xp)
+
+
+def train_spread(
+    rows: Any,
+    y: np.ndarray,
+    settings: LinearSettings,
+    *,
+    n_classes: int = 0,
+    weight: np.ndarray | None = None,
+    class_weight: np.ndarray | None = None,
+) -> LinearFit:
+    """As `train_linear`, on `DaskRows`, for the `SMOOTH_LOSSES` with a penalty on every weight."""
+    shared = replace(settings, progress=None), n_classes, class_weight
+    parts, n_features = rows.spread(_part, shared, [y, weight]), rows.shape[1]
+    shape, regression = (n_classes if n_classes > 2 else 1, n_features), not n_classes
+    solution = solve_spread(
+        parts, shape, settings.bias, regression, rows.backend, _control(settings)
+    )
+    return _joined([solution], n_features, settings.bias, settings, np)
+
+
+def _part(rows: Rows, first_row: int, shared: tuple[Any, ...], y: Array, weight: Array) -> Part:
+    settings, n_classes, class_weight = shared
+    arguments = rows.whole(), y, rows.backend, settings, n_classes, weight, class_weight
+    return Part(list(_problems(*arguments)))
+
+
+def _control(settings: LinearSettings) -> Control:
+    return Control(settings.tol, settings.max_iter, settings.dual, settings.seed, settings.progress)
+
+
+def _joined(
+    solutions: list[Solution], n_features: int, bias: float, settings: LinearSettings, xp: Any
+) -> LinearFit:
+    W = xp.concat([each.W for each in solutions])
     return LinearFit(
         W[:, :n_features],
-        problem.design.bias * xp.sum(W[:, n_features:], axis=1),
+        bias * xp.sum(W[:, n_features:], axis=1),
         np.concatenate([each.objective for each in solutions]),
         np.concatenate([each.n_iter for each in solutions]),
         np.concatenate([each.converged for each in solutions]),

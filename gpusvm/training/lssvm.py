@@ -174,6 +174,8 @@ class Problem:
     def _is_primal(self) -> bool:
         if self.kernel.name != "linear" or self.settings.solver != "auto":
             return self.settings.solver == "primal"
+        if not self.rows.gathered:
+            return True
         n_rows = len(self._used)
         iterates = self.rows.sparse and n_rows > self._few_rows
         return self.rows.shape[1] < n_rows or (iterates and self.settings.leave_one_out != "exact")
@@ -279,8 +281,7 @@ class Problem:
             solution.coef * length,
             solution.intercept * length + backend.asarray(self._offset),
             indices=support,
-            # Errors must stay well below the noise in the targets, which is below their spread.
-            scale=0.1 * float(self._length.min()) / len(self._used) ** 0.5,
+            scale=float(self._length.min()) / len(self._used) ** 0.5,
         )
         loo = None if loo is None else backend.to_host(loo) * self._length
         return LssvmFit(
@@ -289,6 +290,8 @@ class Problem:
 
     def _values(self, model: KernelModel, indices: np.ndarray) -> np.ndarray:
         """A model's values for some of the training rows, on the host."""
+        if not self.rows.gathered:
+            return self.rows.map(lambda X, on: model.values(X, on, on.xp.float64))[indices]
         backend, parts = self.backend, []
         width = self.rows.shape[1] + (model.coef.shape[0] if self.function else 0)
         if self.function:

@@ -36,8 +36,16 @@ def progress_bar(
     return _open_bar(title, total) if verbose else _SILENT
 
 
+def counting_rows(title: str, parts: Iterator[Any], n_rows: int) -> Iterator[Any]:
+    """Pass on the parts of a result, and show how many rows they have had."""
+    with _open_bar(title, n_rows, "row") as bar:
+        for part in parts:
+            bar.show(part.shape[0])
+            yield part
+
+
 @contextlib.contextmanager
-def _open_bar(title: str, total: int | None) -> Iterator[ProgressBar]:
+def _open_bar(title: str, total: int | None, unit: str = "step") -> Iterator[ProgressBar]:
     from tqdm import TqdmWarning
 
     with warnings.catch_warnings():
@@ -45,5 +53,5 @@ def _open_bar(title: str, total: int | None) -> Iterator[ProgressBar]:
         warnings.simplefilter("ignore", TqdmWarning)
         from tqdm.auto import tqdm
 
-    with tqdm(desc=title, total=total, unit="step", miniters=0) as bar:
+    with tqdm(desc=title, total=total, unit=unit, unit_scale=unit == "row", miniters=0) as bar:
         yield ProgressBar(bar)

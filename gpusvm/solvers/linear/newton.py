@@ -134,7 +134,7 @@ class Line:
             low, low_slope = np.where(short, length, low), np.where(short, slope, low_slope)
             high, high_slope = np.where(short, high, length), np.where(short, high_slope, slope)
             low_rise, high_rise = np.where(short, rise, low_rise), np.where(short, high_rise, rise)
-            bend = self.quadratic + problem.dots(point.curvature * self.shift, self.shift)
+            bend = self.quadratic + problem.bend(point.curvature, self.shift)
             guess = length - slope / bend
             # Where the tangents at both ends cross, which finds a sharp bend at once.
             share = (high_slope - (high_rise - low_rise) / (high - low)) / (high_slope - low_slope)
@@ -147,7 +147,11 @@ class Line:
 
 
 def solve_smooth(
-    problem: Problem, control: Control, W: Array | None, budget: np.ndarray
+    problem: Problem,
+    control: Control,
+    W: Array | None,
+    budget: np.ndarray,
+    hessian: type[Hessian] = Hessian,
 ) -> Solution:
     """Lower the gradient to LIBLINEAR's share of its norm at zero, starting from W if it helps."""
     design, batch = problem.design, problem.count
@@ -172,5 +176,5 @@ def solve_smooth(
         control.report(iterate.objective)
         return (iterate.norm <= enough) & (iterate.excess <= OBJECTIVE_SHARE * iterate.objective)
 
-    end = minimise(problem, W, Z, done, budget, Hessian(problem))
+    end = minimise(problem, W, Z, done, budget, hessian(problem))
     return Solution(end.W, None, end.objective, end.n_iter, end.converged)

@@ -62,13 +62,22 @@ class Problem:
     def objective(self, W: Array, Z: Array) -> np.ndarray:
         return self.penalty(W) + self.host(self.loss.value(Z))
 
+    def bend(self, curvature: Array, shift: Array) -> np.ndarray:
+        """The loss's second derivative along a change in Z."""
+        shift = self.loss.effective(curvature, shift)
+        return self.dots(curvature * shift, shift)
+
+    def balance(self) -> tuple[np.ndarray, np.ndarray]:
+        """How many rows have a cost, and by how many the positive ones outnumber the others."""
+        xp = self.design.xp
+        signs = self.loss.target * xp.astype(self.loss.cost > 0, xp.float64)
+        return self.dots(signs, signs), self.host(xp.sum(signs, axis=1))
+
     def primal_tol(self, tol: float) -> np.ndarray:
         """LIBLINEAR's bound on the gradient, relative to that at zero."""
         if self.regression:
             return np.full(self.count, tol)
-        xp = self.design.xp
-        signs = self.loss.target * xp.astype(self.loss.cost > 0, xp.float64)
-        rows, surplus = self.dots(signs, signs), self.host(xp.sum(signs, axis=1))
+        rows, surplus = self.balance()
         return tol * np.maximum((rows - np.abs(surplus)) / 2, 1) / np.maximum(rows, 1)
 
     def dual_tol(self, tol: float) -> np.ndarray:

@@ -31,7 +31,7 @@ from .krylov import (
     refine,
 )
 from .system import TINY, as_dtype
-from .triangle import Factor, Triangle, add_to_diagonal, spans, triangle_bytes
+from .triangle import Factor, Triangle, add_to_diagonal, spans, tile_size, triangle_bytes
 
 # The sample has at least this many rows for each centre.
 SAMPLE_PER_CENTRE = 8
@@ -45,7 +45,13 @@ MAX_SPARSE_COLUMNS = 8192
 
 
 class Ridge:
-    """`targets` is float64 on the backend; `cost` is on the host, and zero for rows left out."""
+    """`targets` is float64 on the backend; `cost` is on the host, and zero for rows left out.
+
+    Only `moments`, `squares`, `pulls`, `fitted` and `forms` read the rows.
+    """
+
+    keeps_rows = True  # prepared, if they make a single chunk
+    first_row = 0  # where these rows begin, if they are a part of a problem's
 
     def __init__(
         self, rows: Rows, basis: Basis, targets: Array, cost: np.ndarray, settings: Settings
@@ -67,7 +73,7 @@ class Ridge:
             return
         for start, X in self.rows.chunks(self._chunk_rows()):
             X = self.basis.prepare(X, dtype)
-            if X.shape[0] == n_rows:
+            if X.shape[0] == n_rows and self.keeps_rows:
                 self._only_chunk[dtype] = X
             yield slice(start, start + X.shape[0]), X
 
@@ -123,7 +129,7 @@ class Ridge:
     def factor(self, sample_size: float, dtype: Any) -> None:
         """Factor the whitened normal equations over a sample, with the intercept eliminated."""
         backend, xp, linalg = self.backend, self.xp, self.backend.linalg
-        self.direct = sample_size >= np.count_nonzero(self._host_cost)
+        self.direct = sample_size >= int(np.count_nonzero(self._host_cost))
         share = 0.0 if self.direct else float(self._host_cost.sum()) / int(sample_size)
         tile = tile_size(self.basis.size, backend)
         self._total, sums, panels = self.moments(share, xp.float64 if self.direct else dtype, tile)
@@ -144,11 +150,11 @@ class Ridge:
         """Precondition sparse columns by a hundredth of their diagonal, as LIBLINEAR does."""
         assert isinstance(self.basis, Columns)
         self._total = float(self._host_cost.sum())
-        squares = sum(
-            X.multiply(X).T @ self.cost[span, :] for span, X in self.chunks(self.xp.float64)
-        )
-        spread = squares - self._total * self.basis.mean[:, None] ** 2
+        spread = self.squares() - self._total * self.basis.mean[:, None] ** 2
         self._diagonal = 1 + 0.01 * self.xp.abs(spread)
+
+    def squares(self) -> Array:
+        return sum(X.multiply(X).T @ self.cost[span, :] for span, X in self.chunks(self.xp.float64))
 
     def precondition(self, G: Array, signed: bool = False) -> Array:
         """Positive definite unless `signed`."""
@@ -160,28 +166,35 @@ class Ridge:
         intercept = last / self._total - self.xp.sum(self._mean * U, axis=0)
         return self.xp.concat([self.basis.unwhiten(U), intercept])
 
-    def _normal(self, unknowns: Array | None, targets: Array | None, dtype: Any) -> Array:
-        """One pass: the normal equations' right-hand side for `targets`, less their left."""
+    def _normal(self, unknowns: Array | None, aimed: bool, dtype: Any) -> Array:
+        """One pass: the normal equations' right-hand side if `aimed`, less their left."""
+        top, last = self.pulls(unknowns, aimed, dtype)
+        if unknowns is not None:
+            top = top - self.basis.penalty(unknowns[:-1, :])
+        return self.xp.concat([top, last])
+
+    def pulls(self, unknowns: Array | None, aimed: bool, dtype: Any) -> tuple[Array, Array]:
+        """The rows' part of `_normal`, for the coefficients and for the intercept."""
         xp, basis = self.xp, self.basis
         top: Any = 0.0
         last: Any = 0.0
         if unknowns is not None:
-            evaluate, top = basis.evaluator(unknowns[:-1, :]), -basis.penalty(unknowns[:-1, :])
+            evaluate = basis.evaluator(unknowns[:-1, :])
         for span, X in self.chunks(dtype):
-            R: Any = 0.0 if targets is None else targets[span, :]
+            R: Any = self.targets[span, :] if aimed else 0.0
             if unknowns is not None:
                 R = R - xp.astype(evaluate(X), xp.float64, copy=False) - unknowns[-1:, :]
             R = R * self.cost[span, :]
             top = top + xp.astype(basis.transposed(X, R), xp.float64, copy=False)
             last = last + xp.sum(R, axis=0, keepdims=True)
-        return xp.concat([top, last])
+        return top, last
 
     def assess(self, unknowns: Array | None) -> Estimate:
         """The error estimates that of the fitted values, relative to the targets."""
         xp = self.xp
         if unknowns is not None and not math.isfinite(float(xp.max(xp.abs(unknowns)))):
             return Estimate(unknowns, unknowns[-1, :], unknowns, math.inf)
-        residual = self._normal(unknowns, self.targets, xp.float64)
+        residual = self._normal(unknowns, True, xp.float64)
         unknowns = xp.zeros_like(residual) if unknowns is None else unknowns
         scaled = residual / self._lengths
         energy = float(xp.max(xp.abs(column_dots(scaled, self.precondition(scaled), xp))))
@@ -199,7 +212,7 @@ class Ridge:
         def iterating(dtype: Any, reach: float) -> Operator:
             def product(V: Array) -> Array:
                 size = float(xp.max(xp.abs(V)))
-                return -size * self._normal(V / size, None, dtype) if 0 < size < math.inf else V
+                return -size * self._normal(V / size, False, dtype) if 0 < size < math.inf else V
 
             def correct(estimate: Estimate) -> Array:
                 rhs = estimate.residual / self._lengths
@@ -226,12 +239,17 @@ class Ridge:
     def loo_residuals(self, residuals: Array) -> Array:
         """Each residual over one less its row's leverage. The solver must be direct."""
         assert self._factor is not None
+        forms = self.forms(self._factor, self._mean)
+        return residuals / (1 - self.cost * (forms[:, None] + 1 / self._total))
+
+    def forms(self, factor: Factor, mean: Array) -> Array:
+        """Each row's whitened features, less `mean`, in the quadratic form of the inverse."""
         forms = [
-            self._factor.inverse_forms(self.backend.linalg.copy(F - self._mean, F.dtype))
+            factor.inverse_forms(self.backend.linalg.copy(F - mean, F.dtype))
             for _, X in self.chunks(self.xp.float64)
             for _, F in self._blocks(X)
         ]
-        return residuals / (1 - self.cost * (self.xp.concat(forms)[:, None] + 1 / self._total))
+        return self.xp.concat(forms)
 
     def solution(self, estimate: Estimate, solver: str) -> Solution:
         coef, loo = estimate.coef[:-1, :], None
@@ -240,12 +258,48 @@ class Ridge:
         return Solution(coef, estimate.intercept, estimate.error, self.budget.spent, solver, loo)
 
 
+class SpreadRidge(Ridge):
+    """The rows lie on a Dask cluster, where a `Ridge` beside each block reads them."""
+
+    def __init__(
+        self, rows: Any, basis: Basis, targets: Array, cost: np.ndarray, settings: Settings
+    ) -> None:
+        super().__init__(rows, basis, targets, cost, settings)
+        self._portable = rows.portable
+        self._shards = rows.spread(_ridge_of_part, rows.portable(basis), [targets, cost])
+
+    def moments(self, share: float, dtype: Any, tile: int) -> tuple[float, Array, list[Array]]:
+        return self._shards.total("moments", share, dtype, tile)
+
+    def squares(self) -> Array:
+        return self._shards.total("squares")
+
+    def pulls(self, unknowns: Array | None, aimed: bool, dtype: Any) -> tuple[Array, Array]:
+        return self._shards.total("pulls", unknowns, aimed, dtype)
+
+    def fitted(self, coef: Array) -> Array:
+        return self._shards.joined("fitted", coef)
+
+    def forms(self, factor: Factor, mean: Array) -> Array:
+        return self._shards.joined("forms", self._portable(factor), mean)
+
+
+def _ridge_of_part(rows: Rows, first_row: int, basis: Basis, targets: Array, cost: Array) -> Ridge:
+    ridge = Ridge(rows, basis, rows.backend.asarray(targets), cost, Settings())
+    ridge.first_row, ridge.keeps_rows = first_row, False
+    return ridge
+
+
+def _ridge(rows: Rows, *arguments: Any) -> Ridge:
+    return (Ridge if rows.gathered else SpreadRidge)(rows, *arguments)
+
+
 def solve_on_centres(
     rows: Rows, basis: Centres, targets: Array, cost: np.ndarray, settings: Settings
 ) -> Solution:
     """The coefficients of the centres."""
     xp, size, n_rows = rows.backend.xp, basis.size, rows.shape[0]
-    ridge = Ridge(rows, basis, targets, cost, settings)
+    ridge = _ridge(rows, basis, targets, cost, settings)
     # The rounding errors of a float32 product are about independent, and of this size in all.
     rounding = EPS32 * basis.K.largest * math.sqrt(cost.sum())
     single = (
@@ -276,18 +330,24 @@ def solve_on_centres(
     return ridge.solution(best, "nystrom")
 
 
+def _column_sums(rows: Rows, weights: np.ndarray) -> tuple[Array, int]:
+    """``weights @ X``, and how many entries X stores if it is sparse."""
+    backend, shares, stored = rows.backend, rows.backend.asarray(weights), 0
+    sums: Array = 0.0
+    for start, X in rows.chunks():
+        X, stored = as_dtype(X, backend.xp.float64, backend), stored + (X.nnz if rows.sparse else 0)
+        part = shares[start : start + X.shape[0]][:, None]
+        sums = sums + (X.T @ part if rows.sparse else backend.linalg.multiply(X.T, part))[:, 0]
+    return sums, stored
+
+
 def solve_primal(
     rows: Rows, targets: Array, cost: np.ndarray, settings: Settings
 ) -> tuple[Solution, Array]:
     """The linear kernel's weights, and the dual coefficients ``cost * residual``."""
     backend, (n_rows, size) = rows.backend, rows.shape
-    xp, shares, stored = backend.xp, backend.asarray(cost / cost.sum()), 0
-    mean: Array = 0.0
-    for start, X in rows.chunks():
-        X, stored = as_dtype(X, xp.float64, backend), stored + (X.nnz if rows.sparse else 0)
-        part = shares[start : start + X.shape[0]][:, None]
-        mean = mean + (X.T @ part if rows.sparse else backend.linalg.multiply(X.T, part))[:, 0]
-    ridge = Ridge(rows, Columns(mean, backend), targets, cost, settings)
+    xp, (mean, stored) = backend.xp, rows.total(_column_sums, cost / cost.sum())
+    ridge = _ridge(rows, Columns(mean, backend), targets, cost, settings)
     direct = size <= MAX_SPARSE_COLUMNS and n_rows * size * size <= 1e5 * stored
     if direct or not rows.sparse or settings.leave_one_out == "exact":
         what = f"The primal system for {size:,} features"

@@ -1,0 +1,94 @@
+"""Spreading a search over joblib, in jobs that each still train many fits in one batch."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from sklearn.utils.parallel import Parallel, delayed
+
+from .search_fits import Data, Fold, Parameters, grouped
+
+# Jobs differ in cost, and the workers that finish early need some left to take.
+_JOBS_PER_WORKER = 2
+
+
+@dataclass
+class Tables:
+    """Arrays of shape (candidates, folds) by name, and the messages of the fits that failed."""
+
+    shape: tuple[int, int]
+    filler: float  # for a score that is missing
+    seconds: dict[str, np.ndarray] = field(init=False)
+    scores: dict[str, np.ndarray] = field(default_factory=dict)
+    failures: Counter[str] = field(default_factory=Counter)
+    named: bool = False  # whether a scorer has returned several scores by name
+
+    def __post_init__(self) -> None:
+        self.seconds = {"fit_time": np.zeros(self.shape), "score_time": np.zeros(self.shape)}
+
+    def score(self, name: str) -> np.ndarray:
+        if name not in self.scores:
+            self.scores[name] = np.full(self.shape, self.filler, np.float64)
+        return self.scores[name]
+
+    def insert(self, part: Tables, candidates: list[int], folds: list[int]) -> None:
+        cells = np.ix_(candidates, folds)
+        for name, table in part.seconds.items():
+            self.seconds[name][cells] = table
+        for name, table in part.scores.items():
+            self.score(name)[cells] = table
+        self.failures += part.failures
+        self.named |= part.named
+
+
+Evaluate = Callable[[Sequence[Parameters], Sequence[Fold], Data, Data], Tables]
+
+
+def evaluate_in_jobs(
+    evaluate: Evaluate,
+    candidates: Sequence[Parameters],
+    folds: Sequence[Fold],
+    data: Sequence[Data],
+    parallel: Parallel,
+    n_workers: int,
+    show: Callable[[int], None],
+) -> Tables:
+    """What `evaluate` would return for everything, from a call for each path along C.
+
+    Each C starts from the solution for the one before, so a path is never cut. Its folds part only
+    when there are too few paths to go round.
+    """
+    paths = grouped(candidates, lambda name: name.rpartition("__")[2] != "C")
+    n_shares = min(len(folds), math.ceil(_JOBS_PER_WORKER * n_workers / len(paths)))
+    shares = [share.tolist() for share in np.array_split(np.arange(len(folds)), n_shares)]
+    jobs = [(shared, members, share) for share in shares for shared, members in paths]
+    # Dask's backend sends a large array to the cluster once only if it is an argument itself.
+    X, rest = data[0].X, [each._replace(X=None) for each in data]
+    parts = parallel(
+        delayed(_job)(evaluate, shared, list(members.values()), [folds[i] for i in share], X, rest)
+        for shared, members, share in jobs
+    )
+    tables = None
+    for part, (_, members, share) in zip(parts, jobs, strict=True):
+        tables = tables or Tables((len(candidates), len(folds)), part.filler)
+        tables.insert(part, list(members), share)
+        show(len(members) * len(share))
+    assert tables is not None
+    return tables
+
+
+def _job(
+    evaluate: Evaluate,
+    shared: Parameters,
+    path: list[Parameters],
+    folds: list[Fold],
+    X: Any,
+    rest: list[Data],
+) -> Tables:
+    # Joined only here, because candidates train together if they hold the very same objects.
+    return evaluate([shared | each for each in path], folds, *(own._replace(X=X) for own in rest))
