@@ -28,7 +28,7 @@ def objective(solver, X, y, coef, intercept, C=1.0, epsilon=0.1, nu=0.5, bias=1.
     if solver == ONE_CLASS:
         losses = nu * intercept + np.maximum(-Z, 0)
         return (coef**2).sum() / 2 + (cost * losses).sum()
-    W = np.c_[coef, intercept / (bias or 1)]
+    W = np.append(coef, intercept / (bias or 1))
     penalty = np.abs(W).sum() if solver in (5, 6) else (W**2).sum() / 2
     own = None if solver in REGRESSORS else y[:, None] == np.unique(y)
     if solver in REGRESSORS:

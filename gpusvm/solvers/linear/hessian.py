@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,7 @@ class Hessian:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.design, self.xp = problem, problem.design, problem.design.xp
+        self.loss: Any = problem.loss
         self.coupled = problem.loss.coupled
         self.batch = problem.loss.target.shape[0]
         self.order = self.design.width * (self.batch if self.coupled else 1)
@@ -75,12 +77,8 @@ class Hessian:
         self._kept[key] = curvature, gram, peak
         return gram, peak
 
-    def _shares(self, curvature: Array) -> Array:
-        """Weights that average over the classes coupled in each row."""
-        return curvature / self.xp.maximum(self.xp.sum(curvature, axis=0), 1e-300)
-
     def _coupled_gram(self, curvature: Array) -> Array:
-        xp, shares = self.xp, self._shares(curvature)
+        xp, shares = self.xp, self.loss.shares(curvature)
         lines = []
         for m in range(self.batch):
             own = self.design.column(np.arange(self.batch) == m)
@@ -93,7 +91,7 @@ class Hessian:
         design = self.design
         if not self.coupled:
             return lambda V: design.normal(curvature, V), design.squares(curvature)
-        shares = self._shares(curvature)
+        shares = self.loss.shares(curvature)
 
         def times(V: Array) -> Array:
             Z = design.forward_where(curvature, V)

@@ -103,11 +103,10 @@ def _round(
     design, xp = problem.design, problem.design.xp
     loss: Any = problem.loss
     used = np.zeros(problem.count, int)
-    keep = None if reach is None else loss.slack(Z) <= reach
-    if keep is not None:
+    if reach is not None:
         pull = loss.at(Z).pull
-        keep = keep | xp.any(pull != anchor, axis=0)
-    while keep is not None and 0 < int(xp.count_nonzero(keep)) < 0.3 * design.n_rows:
+        keep = (loss.slack(Z) <= reach) | xp.any(pull != anchor, axis=0)
+    while reach is not None and 0 < int(xp.count_nonzero(keep)) < 0.3 * design.n_rows:
         part, rows = problem.restricted(keep, pull)
         within = Hessian(part)
         within.expected_steps = hessian.expected_steps

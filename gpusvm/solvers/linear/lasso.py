@@ -70,8 +70,8 @@ def solve_model(
             count = min(np.count_nonzero(urgency > 0.9), MAX_WORKING_COLUMNS)
             chosen = np.argsort(-urgency, kind="stable")[:count]
             chosen = np.union1d(chosen, [0, design.width - 1])  # keeps the bias, and one feature
-            part = design.take_features(backend.asarray(chosen[chosen < design.n_features]))
-            (H,) = _host_copies(design, part.gram(curvature[k : k + 1, :]))
+            columns = design.take_features(backend.asarray(chosen[chosen < design.n_features]))
+            (H,) = _host_copies(design, columns.gram(curvature[k : k + 1, :]))
             v = V[k, chosen][None]
             _solve_stored(H, slope[k, chosen][None], mask[0, chosen], v, 0.01 * tol[k, None], seed)
             V[k, chosen] = v[0]

@@ -54,6 +54,10 @@ class Loss:
     def value(self, Z: Array) -> Array:
         return self.at(Z).value
 
+    def effective(self, curvature: Array, shift: Array) -> Array:
+        """The part of a change in Z that the curvature acts on."""
+        return shift
+
     def dual_value(self, pull: Array) -> Array:
         """The minimum over Z of ``loss(Z) + pull . Z``."""
         raise NotImplementedError
@@ -207,6 +211,13 @@ class CrammerSinger(Loss):
         value = dots(pull, self.target - Z) - dots(self.cost * moved, moved) / (2 * self.sigma)
         shared = xp.astype(xp.sum(used, axis=0) > 1, xp.float64)
         return Point(value, pull, used * (self.sigma * self.cost * shared))
+
+    def shares(self, curvature: Array) -> Array:
+        """Weights that average over the classes that are coupled in each row."""
+        return curvature / self.xp.maximum(self.xp.sum(curvature, axis=0), 1e-300)
+
+    def effective(self, curvature: Array, shift: Array) -> Array:
+        return shift - self.xp.sum(self.shares(curvature) * shift, axis=0)
 
     def value(self, Z: Array) -> Array:
         score = Z - self.target

@@ -58,8 +58,8 @@ def _passes(problem: Problem, control: Control, warm: bool) -> int:
     design, smooth = problem.design, problem.loss.smooth
     if problem.free_bias or (smooth and warm):
         return 0
-    order = design.width * (problem.loss.target.shape[0] if problem.loss.coupled else 1)
-    narrow = design.flop_cost * order**3 < 30 * design.product_cost
+    classes = problem.loss.target.shape[0] // problem.count
+    narrow = design.flop_cost * (classes * design.width) ** 3 < 30 * classes * design.product_cost
     if narrow:
         passes = 0 if smooth and not control.dual else NARROW_PASSES
     else:
