@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 3.19)
 project(gpusvm LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 17)
@@ -32,24 +32,38 @@ function(native_module name)
   install(TARGETS ${name} LIBRARY DESTINATION gpusvm_native)
 endfunction()
 
+# A module that runs on any processor, with the type stub that importing it yields.
+function(portable_module name)
+  native_module(${name} ${ARGN})
+  nanobind_add_stub(${name}_stub MODULE ${name} OUTPUT ${name}.pyi
+                    PYTHON_PATH $<TARGET_FILE_DIR:${name}> DEPENDS ${name})
+  install(FILES ${CMAKE_BINARY_DIR}/${name}.pyi DESTINATION gpusvm_native)
+endfunction()
+
+function(wider_module name level flags)
+  native_module(${name}_${level} ${ARGN})
+  target_compile_options(${name}_${level} PRIVATE ${flags})
+  install(FILES ${CMAKE_BINARY_DIR}/${name}_baseline.pyi DESTINATION gpusvm_native
+          RENAME ${name}_${level}.pyi)
+endfunction()
+
 # One module per instruction set, chosen at import. Separate libraries keep the linker from
 # sharing an inline function between two sets.
 function(simd_modules name)
-  native_module(${name}_baseline ${ARGN})
+  portable_module(${name}_baseline ${ARGN})
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    native_module(${name}_avx2 ${ARGN})
-    target_compile_options(${name}_avx2 PRIVATE -mavx2 -mfma)
-    native_module(${name}_avx512 ${ARGN})
-    target_compile_options(${name}_avx512 PRIVATE
-      -mavx512f -mavx512cd -mavx512dq -mavx512bw -mavx512vl -mfma -mprefer-vector-width=512)
+    set(avx512 -mavx512f -mavx512cd -mavx512dq -mavx512bw -mavx512vl -mprefer-vector-width=512)
+    wider_module(${name} avx2 "-mavx2;-mfma" ${ARGN})
+    wider_module(${name} avx512 "${avx512};-mfma" ${ARGN})
   endif()
 endfunction()
 
-native_module(processor kernels/cpu/processor.cpp)
-native_module(rows kernels/text/rows.cpp)
+portable_module(processor kernels/cpu/processor.cpp)
+portable_module(rows kernels/text/rows.cpp)
 simd_modules(kernels kernels/cpu/kernels.cpp)
 simd_modules(cosine kernels/cpu/cosine.cpp)
 simd_modules(linear kernels/cpu/linear.cpp)
 simd_modules(matvec kernels/cpu/matvec.cpp)
 
+install(FILES gpusvm/py.typed DESTINATION gpusvm_native)
 install(DIRECTORY kernels/common kernels/cuda DESTINATION gpusvm_native)
