@@ -14,6 +14,7 @@ from .cases import OURS, Case, Outcome, Settings, Unavailable
 from .worker import JobFailed, Worker
 
 UNTIMED_LIMIT = 300.0  # seconds for a job's set-up, and again for its check
+COMPILING = 40.0  # seconds that a GPU job's first call may take beyond its cap
 SHORTEST_ROUND = 0.01  # quicker calls are timed several at once
 SHORTEST_CAP = 1.0
 MOST_ROUNDS = 9
@@ -63,7 +64,8 @@ class Session:
         try:
             outcome.work = worker.call(self._left(), "setup", case, contender, settings)
             if settings.device == "cuda":
-                worker.call(self._left(), "warm_up")
+                limit = UNTIMED_LIMIT if settings.small else self._cap(outcome) + COMPILING
+                worker.call(self._left(limit), "warm_up")
             if settings.small:
                 worker.call(self._left(), "run", 1)
             else:

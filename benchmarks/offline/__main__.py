@@ -18,10 +18,10 @@ PYTEST = [PYTHON, "-m", "pytest", "-p", "no:cacheprovider"]
 LARGE_TESTS = "tests/test_gpu_large.py"
 # Each benchmark stage's share of the budget, and its files.
 BENCHMARKS = {
-    "predict": (75, ["bench_gpu_ceilings.py", "bench_gpu_predict.py"]),
+    "predict": (100, ["bench_gpu_ceilings.py", "bench_gpu_predict.py"]),
     "fit": (60, ["bench_gpu_fit.py"]),
-    "lssvm": (85, ["bench_lssvm.py"]),
-    "sweep": (55, ["bench_gpu_sweep.py"]),
+    "lssvm": (80, ["bench_lssvm.py"]),
+    "sweep": (40, ["bench_gpu_sweep.py"]),
 }
 
 
@@ -65,7 +65,7 @@ def plan(work, small):
     return [
         one("wheels", 10, "build.log", *install, *map(str, sorted(CARRIED.glob("wheels/*.whl")))),
         one("build", 60, "build.log", *install, "--no-build-isolation", "."),
-        Stage("checks", 85, checks),
+        Stage("checks", 80, checks),
         one("large", 25, "tests.log", *PYTEST, "-q", "-rfEs", LARGE_TESTS),
         *(benchmark(name, *details) for name, details in BENCHMARKS.items()),
         one("profile", 15, "benchmarks.log", *profiler, *profiled),
