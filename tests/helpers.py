@@ -10,6 +10,14 @@ import scipy.sparse
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
+def require_cuda():
+    """CuPy, if it has a device; skips the test otherwise."""
+    cupy = pytest.importorskip("cupy")
+    if not cupy.cuda.is_available():
+        pytest.skip("no CUDA device")
+    return cupy
+
+
 def to_device(values, xp, dtype=None):
     """`values` in `xp`; for array-api-strict, on a device that NumPy cannot read."""
     if scipy.sparse.issparse(values):

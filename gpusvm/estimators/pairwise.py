@@ -81,6 +81,7 @@ def kernel_matrix(
 
     Examples
     --------
+    >>> from gpusvm import kernel_matrix
     >>> kernel_matrix([[1.0, 2.0]], [[3.0, 4.0], [0.0, 1.0]], kernel="linear")
     array([[11.,  2.]])
     """
@@ -133,6 +134,7 @@ def kernel_matmul(
 
     Examples
     --------
+    >>> from gpusvm import kernel_matmul
     >>> kernel_matmul([[1.0, 2.0]], [[3.0, 4.0], [0.0, 1.0]], [1.0, -1.0], kernel="linear")
     array([9.])
     """

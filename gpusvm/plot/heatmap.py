@@ -138,7 +138,8 @@ def _axes_of(candidates: list[dict], x: Any, y: Any) -> tuple[str | None, str | 
     # One parameter alone runs along the horizontal axis.
     if y is None and (x is not None or len(rest) > 1):
         y = take("C", "nu")
-    return x or take("gamma"), y, ", ".join(rest)
+    x = x or take("gamma") or next((name for name in names if name != y), None)
+    return x, y, ", ".join(rest)
 
 
 def _levels(candidates: list[dict], name: str | None) -> tuple[np.ndarray, list[str]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import patheffects
@@ -20,6 +20,8 @@ TINT, MARGIN_TINT = 0.26, 0.11
 MAX_LISTED_CLASSES = 32
 # The grid of labels is halved along the borders until it has at least this many points a side.
 FINE = 700
+
+Box = list[tuple[float, float]]  # the limits of each axis
 
 
 def decision_regions(
@@ -95,8 +97,8 @@ def decision_regions(
     plane = Slice(table, features, at)
     box = [plane.extent(axis, limits, subject.padding) for axis, limits in enumerate((xlim, ylim))]
     margin_name = subject.margin_name if margins else None
-    regions = (_Halves if subject.has_one_value else _Territories)(subject, plane, box)
-    regions.evaluate(resolution, margin_name is not None)
+    kind = _Halves if subject.has_one_value else _Territories
+    regions = kind(subject, plane, box, resolution, margin_name is not None)
     ringed = subject.supporting(table, largest) if support else np.zeros(len(codes), bool)
 
     names = subject.class_names()
@@ -129,69 +131,77 @@ def _check_drawable(subject: Subject, table: Table, features: Any) -> None:
         raise ValueError(f"features must be two positions or column names. Got {features!r}.")
 
 
+class _Field(NamedTuple):
+    """Values over a grid, with a row for each step up."""
+
+    across: np.ndarray
+    up: np.ndarray
+    values: np.ndarray
+
+    def fill(self, ax: Axes, low: float, high: float, shade: Any, name: str) -> None:
+        ax.contourf(*self, [low, high], colors=[shade], zorder=0).set_gid(name)
+
+    def trace(self, ax: Axes, level: float, name: str, weight: float = 1.0) -> None:
+        line, zorder = (style.BOUNDARY, 4.2) if name == "boundary" else (style.MARGIN, 2)
+        if self.values.min() < level < self.values.max():
+            look = {"linestyles": line["linestyle"], "linewidths": line["linewidth"] * weight}
+            ax.contour(*self, [level], colors=[style.ink()], zorder=zorder, **look).set_gid(name)
+
+
 class _Regions:
-    """Values over a grid, whose rows run along the vertical axis."""
+    """Evaluated when made, so that a model's complaint comes before there is a figure."""
 
-    def __init__(self, subject: Subject, plane: Slice, box: list[tuple[float, float]]) -> None:
-        self.subject, self.plane, self.box = subject, plane, box
+    def __init__(self, subject: Subject, plane: Slice, box: Box, size: int, margins: bool) -> None:
+        self.subject, self.plane, self.box, self.margins = subject, plane, box, margins
+        self._evaluate(size)
 
-    def _ticks(self, size: int) -> list[np.ndarray]:
-        return [np.linspace(*limits, size) for limits in self.box]
+    def _evaluate(self, size: int) -> None:
+        raise NotImplementedError
 
-    def _on_grid(self, function: Any, size: int) -> np.ndarray:
-        points = np.stack(np.meshgrid(*self._ticks(size)), axis=-1).reshape(-1, 2)
-        return self.plane.map(function, points).reshape(size, size)
+    def draw(self, ax: Axes) -> None:
+        raise NotImplementedError
 
-    def _fill(self, ax: Axes, field: np.ndarray, band: Any, code: int, tint: float) -> None:
-        shade = to_rgba(style.colour(self.subject.look(code)), tint)
-        ticks = self._ticks(len(field))
-        ax.contourf(*ticks, field, band, colors=[shade], zorder=0).set_gid(f"region {code}")
+    def _ticks(self, size: int) -> tuple[np.ndarray, np.ndarray]:
+        return np.linspace(*self.box[0], size), np.linspace(*self.box[1], size)
 
-    def _trace(
-        self, ax: Axes, field: np.ndarray, level: float, name: str, width: float = 1
-    ) -> None:
-        line = style.BOUNDARY if name == "boundary" else style.MARGIN
-        if field.min() < level < field.max():
-            ax.contour(
-                *self._ticks(len(field)),
-                field,
-                [level],
-                colors=[style.ink()],
-                linestyles=line["linestyle"],
-                linewidths=line["linewidth"] * width,
-                zorder=4.2 if name == "boundary" else 2,
-            ).set_gid(name)
+    def _on_grid(self, function: Any, size: int) -> _Field:
+        across, up = self._ticks(size)
+        points = np.stack(np.meshgrid(across, up), axis=-1).reshape(-1, 2)
+        return _Field(across, up, self.plane.map(function, points).reshape(size, size))
+
+    def _shade(self, code: int, tint: float) -> Any:
+        return to_rgba(style.colour(self.subject.look(code)), tint)
 
 
 class _Halves(_Regions):
     """Two classes, or inside and outside: the sign of one decision value."""
 
-    def evaluate(self, resolution: int, margins: bool) -> None:
-        self.values = self._on_grid(self.subject.values, resolution).astype(np.float64)
-        self.margins = margins
+    def _evaluate(self, size: int) -> None:
+        self.field = self._on_grid(self.subject.values, size)
 
     def draw(self, ax: Axes) -> None:
-        beyond = 2 * np.abs(self.values).max() + 2
-        for code, field in enumerate((-self.values, self.values)):
+        values = self.field.values.astype(np.float64)
+        for code, sign in enumerate((-1, 1)):
+            side, name = self.field._replace(values=sign * values), f"region {code}"
             if self.margins:
-                self._fill(ax, field, [0, 1], code, MARGIN_TINT)
-                self._trace(ax, field, 1, "margin")
+                side.fill(ax, 0, 1, self._shade(code, MARGIN_TINT), name)
+                side.trace(ax, 1, "margin")
             tint = MARGIN_TINT if self.subject.is_one_class and code == 0 else TINT
-            self._fill(ax, field, [int(self.margins), beyond], code, tint)
-        self._trace(ax, self.values, 0, "boundary")
+            side.fill(
+                ax, int(self.margins), np.abs(values).max() + 2, self._shade(code, tint), name
+            )
+        self.field.trace(ax, 0, "boundary")
 
 
 class _Territories(_Regions):
     """Any number of classes. The regions are those of `predict`, ties included."""
 
-    def evaluate(self, resolution: int, margins: bool) -> None:
-        subject = self.subject
-        self.codes = self._on_grid(subject.predict_codes, resolution)
+    def _evaluate(self, size: int) -> None:
+        self.codes = self._on_grid(self.subject.predict_codes, size).values.astype(np.int32)
         while len(self.codes) < FINE:
             self._refine()
-        self.lead = None
-        if margins:
-            self.lead = self._on_grid(lambda X: subject.leads(X).max(axis=1), resolution)
+        if self.margins:
+            self.lead = self._on_grid(lambda X: self.subject.leads(X).max(axis=1), size)
 
     def _refine(self) -> None:
         """Halve the grid's step, asking the model only where neighbours differ."""
@@ -206,30 +216,34 @@ class _Territories(_Regions):
         self.codes = codes
 
     def draw(self, ax: Axes) -> None:
-        names = self.subject.class_names(prefix="")
+        names, (across, up) = self.subject.class_names(prefix=""), self._ticks(len(self.codes))
         crowded = len(names) > len(style.COLOURS)
-        for code in np.unique(self.codes):
-            inside = (self.codes == code).astype(np.float32)
-            self._fill(ax, inside, [0.5, 2], code, TINT)
-            self._trace(ax, inside, 0.5, "boundary", 0.6 if crowded else 0.85)
+        for code, spans in enumerate(ndimage.find_objects(self.codes + 1)):
+            if spans is None:
+                continue
+            rows, columns = (slice(max(span.start - 1, 0), span.stop + 1) for span in spans)
+            inside = _Field(across[columns], up[rows], 1.0 * (self.codes[rows, columns] == code))
+            inside.fill(ax, 0.5, 2, self._shade(code, TINT), f"region {code}")
+            inside.trace(ax, 0.5, "boundary", 0.6 if crowded else 0.85)
             if crowded:
-                self._name_region(ax, inside, names[code])
-        if self.lead is not None:
-            self._trace(ax, self.lead, 1, "margin", 0.7 if crowded else 1)
+                _name_region(ax, inside, names[code])
+        if self.margins:
             # A veil of the background colour makes the margin paler, as between two classes.
             veil = to_rgba(ax.get_facecolor(), 1 - MARGIN_TINT / TINT)
-            band = [min(self.lead.min(), 0) - 1, 1]
-            ax.contourf(*self._ticks(len(self.lead)), self.lead, band, colors=[veil], zorder=0.5)
+            self.lead.fill(ax, min(self.lead.values.min(), 0) - 1, 1, veil, "veil")
+            self.lead.trace(ax, 1, "margin", 0.7 if crowded else 1)
 
-    def _name_region(self, ax: Axes, inside: np.ndarray, name: str) -> None:
-        """Colours repeat, so write the name at the region's deepest point, if there is room."""
-        step = 4
-        depth = ndimage.distance_transform_edt(np.pad(inside[::step, ::step], 1))[1:-1, 1:-1]
-        if depth.max() < 0.012 * len(depth):
-            return
-        row, column = np.unravel_index(depth.argmax(), depth.shape)
-        across, up = self._ticks(len(inside))
-        text = ax.text(across[step * column], up[step * row], "", ha="center", va="center")
-        halo = patheffects.withStroke(linewidth=2.5, foreground=ax.get_facecolor())
-        text.set(fontsize="small", fontweight="bold", zorder=4.5, path_effects=[halo], clip_on=True)
-        style.as_text(text, name)
+
+def _name_region(ax: Axes, inside: _Field, name: str) -> None:
+    """Colours repeat, so write the name at the region's deepest point, if there is room."""
+    step = 4
+    depth = ndimage.distance_transform_edt(np.pad(inside.values[::step, ::step], 1))[1:-1, 1:-1]
+    if step * depth.max() < 0.014 * FINE:
+        return
+    row, column = np.unravel_index(depth.argmax(), depth.shape)
+    text = ax.text(
+        inside.across[step * column], inside.up[step * row], "", ha="center", va="center"
+    )
+    halo = patheffects.withStroke(linewidth=2.5, foreground=ax.get_facecolor())
+    text.set(fontsize="small", fontweight="bold", zorder=4.5, path_effects=[halo], clip_on=True)
+    style.as_text(text, name)
