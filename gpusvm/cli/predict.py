@@ -57,7 +57,7 @@ class Aligner:
         self.kernel = model.kernel.name if isinstance(model, KernelModel) else None
         self.first = 0 if zero_based else predictor.first_index
         # svm-predict takes index 0 for one more feature. To other models it means "from zero".
-        self._as_libsvm = predictor.n_features is None and not from_liblinear
+        self._as_libsvm = bool(self.kernel) and predictor.n_features is None and not from_liblinear
         self._blocks = 0
         self._warned = False
         self._wider: Any = None

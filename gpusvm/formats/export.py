@@ -36,8 +36,8 @@ def terms_of(model: KernelModel | LinearModel | FourierModel) -> Terms:
         width = 1 if model.vectors is None else model.vectors.shape[1]
         model = LinearModel(np.zeros((width, model.n_outputs)), model.intercept)
     if isinstance(model, KernelModel) and model.kernel.name == "linear":
-        vectors: Any = model.vectors
-        if vectors.shape[1] * model.n_outputs <= 2 * vectors.size + model.coef.size:
+        stored: Any = model.vectors
+        if stored.shape[1] * model.n_outputs <= 2 * stored.size + model.coef.size:
             model = model.as_linear()
     if isinstance(model, LinearModel):
         return Terms(Kernel("linear"), model.weights.T, None, model.intercept)
