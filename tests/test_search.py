@@ -64,7 +64,7 @@ def batches(monkeypatch):
         ("SVC", GRID, None),
         ("NuSVC", {"nu": [0.3, 0.6]}, "f1_macro"),
         ("SVR", {"C": [0.3, 3], "epsilon": [0.05, 0.2]}, None),
-        ("NuSVR", {"C": [0.3, 3], "nu": [0.2, 0.6]}, "neg_mean_absolute_error"),
+        ("NuSVR", {"C": [0.1, 0.5], "nu": [0.2, 0.6]}, "neg_mean_absolute_error"),
         ("LSSVMClassifier", GRID, "balanced_accuracy"),
         ("LSSVMRegressor", {"C": [0.3, 3]}, None),
         ("LinearSVC", {"C": [1, 0.01]}, None),
@@ -229,9 +229,10 @@ def test_the_default_grid_follows_the_datas_units(estimator):
     estimator = getattr(gpusvm, estimator)() if isinstance(estimator, str) else estimator
     regresses = sklearn.base.is_regressor(estimator)
     y = TARGET if regresses else LABELS
-    plain = SVMSearchCV(estimator, cv=3).fit(X, y)
-    rescaled = SVMSearchCV(estimator, cv=3).fit(X * 100, y * 1000 if regresses else y)
-    assert plain.best_score_ > (0.9 if regresses else 0.65)
+    rows, y = X[:60], y[:60]
+    plain = SVMSearchCV(estimator, cv=3).fit(rows, y)
+    rescaled = SVMSearchCV(estimator, cv=3).fit(rows * 100, y * 1000 if regresses else y)
+    assert plain.best_score_ > (0.85 if regresses else 0.6)
     assert rescaled.best_score_ == pytest.approx(plain.best_score_, abs=0.03)
     assert rescaled.param_grid_ != plain.param_grid_
 

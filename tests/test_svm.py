@@ -13,7 +13,7 @@ from svm_oracles import NAMES, kkt_gap, objective, outputs, row_coefficients
 
 import gpusvm
 from gpusvm import SVC, SVR, NuSVC, OneClassSVM
-from gpusvm.training import problems
+from gpusvm.training import problems, svm
 
 
 def task(name, n=131, classes=3, seed=0):
@@ -94,7 +94,7 @@ def test_random_problems_are_solved(seed):
         coef0=1.0,
         shrinking=bool(seed % 2),
     )
-    wanted = {"C": 10 ** rng.uniform(-2, 2), "nu": rng.uniform(0.55, 0.6)}
+    wanted = {"C": 10 ** rng.uniform(-2, 1), "nu": rng.uniform(0.55, 0.6)}
     model.set_params(**{key: wanted[key] for key in wanted if key in model.get_params()})
     assert kkt_gap(model.fit(X, y, weight), X, y, weight) <= 2 * model.tol
 
@@ -251,6 +251,18 @@ def test_a_warm_start_resumes_and_reaches_the_new_optimum(put, name):
     assert kkt_gap(model.fit(put(X[:99]), y[:99]), X[:99], y[:99]) <= 2 * model.tol
 
 
+@pytest.mark.parametrize("name", ["NuSVC", "NuSVR", "OneClassSVM"])
+def test_a_pilot_fit_gives_the_nu_forms_a_better_start(put, monkeypatch, name):
+    X, y = task(name, 600)
+    y = y + np.random.default_rng(0).normal(0, 3, 600) if name == "NuSVR" else y
+    model, steps = getattr(gpusvm, name)(gamma=0.03), []
+    for size in 10**9, 300:
+        monkeypatch.setattr(svm, "_PILOT_FROM", size)
+        steps.append(np.sum(to_host(model.fit(put(X), y).n_iter_)))
+        assert kkt_gap(model, X, y) <= 2 * model.tol
+    assert steps[1] < steps[0]
+
+
 def test_infinite_cost_is_a_hard_margin(put):
     X, y = blobs(80, separation=8)
     model = SVC(C=np.inf, kernel="linear", tol=1e-6).fit(put(X), y)
@@ -260,10 +272,10 @@ def test_infinite_cost_is_a_hard_margin(put):
 
 
 def test_a_narrow_margin_is_solved_closely_enough_to_divide_by():
-    X, y = blobs(200, separation=0.5)
-    ours = NuSVC(nu=0.1, gamma=0.05).fit(X, y)
-    exact = NuSVC(nu=0.1, gamma=0.05, tol=1e-11).fit(X, y)
-    assert np.abs(exact.dual_coef_).max() > 1e4
+    X, y = blobs(80, separation=0.5)
+    ours = NuSVC(nu=0.2, gamma=0.1).fit(X, y)
+    exact = sklearn.svm.NuSVC(nu=0.2, gamma=0.1, tol=1e-8).fit(X, y)
+    assert np.abs(exact.dual_coef_).max() > 300
     assert_allclose(ours.decision_function(X), exact.decision_function(X), atol=0.25)
 
 

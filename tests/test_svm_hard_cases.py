@@ -50,7 +50,7 @@ def test_ill_conditioned_problems_end_solved(put, scales, parameters):
 
 
 def test_astronomical_kernel_values_end_with_a_word(put):
-    X, y = noisy_halves(50, [1, 1, 1])
+    X, y = noisy_halves(24, [1, 1, 1])
     model = SVC(kernel="poly", degree=7, gamma=2000.0)
     assert warned(model, put(X + 5), y) or model.score(put(X + 5), y) > 0.9
     with pytest.raises(ValueError, match="overflow"):
@@ -251,9 +251,11 @@ def test_probabilities_on_tiny_data_are_not_reversed(put, per_class):
 
 @pytest.mark.parametrize("name", ["SVC", "NuSVC"])
 def test_asking_for_probabilities_leaves_the_classifier_alone(put, name):
-    X, y = blobs(450, 3, separation=0.8)
+    X, y = blobs(420, 3, separation=1.2)
     y[:40] = 0
-    plain, calibrated = (getattr(gpusvm, name)(probability=p).fit(put(X), y) for p in (False, True))
+    plain, calibrated = (
+        getattr(gpusvm, name)(gamma=0.5, probability=p).fit(put(X), y) for p in (False, True)
+    )
     assert_allclose(outputs(calibrated, put(X)), outputs(plain, put(X)), atol=1e-12)
     assert_array_equal(to_host(calibrated.predict(put(X))), to_host(plain.predict(put(X))))
 

@@ -27,15 +27,16 @@ def first_copies(X: Matrix, backend: Backend) -> np.ndarray | None:
     if int(xp.count_nonzero(tied)) < max(MIN_REPEATS, MIN_SHARE * n_rows):
         return None
 
-    order = backend.to_host(xp.astype(xp.argsort(hashes, stable=True), xp.int32))
+    order = backend.to_host(xp.astype(xp.argsort(hashes, stable=False), xp.int32))
     suspects = np.flatnonzero(backend.to_host(tied))
-    run_start = np.arange(n_rows)
+    is_new = np.ones(n_rows, bool)
     step = len(suspects) if is_sparse(X) else max(CHUNK_ENTRIES // X.shape[1], 1)
     for begin in range(0, len(suspects), step):
         at = suspects[begin : begin + step]
-        run_start[at[_rows_equal(X, order[at], order[at + 1], backend)] + 1] = 0
+        is_new[at + 1] = ~_rows_equal(X, order[at], order[at + 1], backend)
     first = np.empty(n_rows, np.intp)
-    first[order] = order[np.maximum.accumulate(run_start)]
+    starts = np.flatnonzero(is_new)
+    first[order] = np.minimum.reduceat(order, starts).repeat(np.diff(starts, append=n_rows))
     return first
 
 

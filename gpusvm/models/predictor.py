@@ -16,7 +16,7 @@ from .kernel import KernelModel
 from .linear import LinearModel
 from .one_vs_rest import best_class, logistic_probabilities
 from .probability import Platt
-from .probability import _couple as couple
+from .probability import couple as couple
 from .voting import OneVsOne
 from .widths import resized
 

@@ -39,7 +39,7 @@ class Platt(Packable):
         else:
             zeros = xp.zeros_like(first[:1, :])
             pairwise = xp.reshape(xp.take(xp.concat([*both, zeros]), source, axis=0), (k, k, -1))
-            result = xp.take(_couple(pairwise, backend), rank, axis=0)
+            result = xp.take(couple(pairwise, backend), rank, axis=0)
         return cast(xp.reshape(xp.reshape(result.T, (-1,)), (-1, k)), values.dtype, backend)
 
     def _pack(self, backend: Backend) -> tuple[Array, ...]:
@@ -57,7 +57,7 @@ class Platt(Packable):
         )
 
 
-def _couple(pairwise: Array, backend: Backend) -> Array:
+def couple(pairwise: Array, backend: Backend) -> Array:
     """Minimise p'Qp over probability vectors p (Wu, Lin and Weng, 2004, their second method).
 
     ``pairwise[i, j, row]`` is the probability of class i against class j; the result has shape

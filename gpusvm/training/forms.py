@@ -22,6 +22,9 @@ FORMS = ("c_svc", "nu_svc", "one_class", "epsilon_svr", "nu_svr")
 # Measured: scaling an earlier solution pays if the objective falls for this share of the way.
 _MIN_REACH = 0.4
 
+# Rough decision values, shaped as the points' coefficients.
+Guess = np.ndarray | None
+
 
 class SvmSettings(NamedTuple):
     """What one fit minimises. A form ignores the parameters that it does not have."""
@@ -71,8 +74,11 @@ class Form:
     def __init__(self, points: Points) -> None:
         self.points = points
 
-    def problems(self, settings: SvmSettings, start: SvmFit | None) -> Problems:
-        """The problems to solve, begun near an earlier fit on the same rows if there is one."""
+    def problems(self, settings: SvmSettings, start: SvmFit | None, guess: Guess) -> Problems:
+        """The problems to solve, begun near an earlier fit on the same rows if there is one.
+
+        Without one, a nu form starts with the points that `guess` puts furthest on the wrong side.
+        """
         raise NotImplementedError
 
     def fit(self, settings: SvmSettings, solved: DualSolutions) -> SvmFit:
@@ -114,7 +120,7 @@ class ClassPairs(Form):
         self.live, self.lengths, point, self.sign, self.slot = pair_layout(self.counts)
         self.rows, self.weight = points.rows[point], points.weight[point]
 
-    def problems(self, settings: SvmSettings, start: SvmFit | None) -> Problems:
+    def problems(self, settings: SvmSettings, start: SvmFit | None, guess: Guess) -> Problems:
         lengths, cap = self.lengths, settings.cost * self.weight
         sizes = lengths[::2] + lengths[1::2]
         tol, alpha = np.full(len(sizes), settings.tol), None
@@ -126,7 +132,8 @@ class ClassPairs(Form):
             sides = _run_sums(cap, lengths).reshape(-1, 2)
             # Callers check nu; a fold that falls just short of it gets the most that it can.
             each = np.minimum(settings.nu / 2 * sides.sum(axis=1), sides.min(axis=1))
-            alpha = _with_sums(alpha, cap, lengths, each.repeat(2))
+            rank = None if guess is None else guess.ravel()[self.slot] * self.sign
+            alpha = _with_sums(alpha, cap, lengths, each.repeat(2), rank)
             tol *= np.minimum(each, 1.0)
             linear = np.zeros(len(cap))
         else:
@@ -179,11 +186,13 @@ class ClassPairs(Form):
 class OneClass(Form):
     """One problem, whose coefficients sum to nu times the total weight."""
 
-    def problems(self, settings: SvmSettings, start: SvmFit | None) -> Problems:
+    def problems(self, settings: SvmSettings, start: SvmFit | None, guess: Guess) -> Problems:
         points = self.points
         sizes, total = np.array([len(points.rows)]), settings.nu * points.weight.sum(keepdims=True)
         alpha = None if start is None else self._earlier(start)[:, 0]
-        coef = _with_sums(alpha, points.weight, sizes, total)
+        coef = _with_sums(
+            alpha, points.weight, sizes, total, None if guess is None else guess[:, 0]
+        )
         # Gradients scale with the sum; under a small one, any start would pass for converged.
         tol = settings.tol * np.minimum(total, 1.0)
         gamma = np.array([settings.kernel.gamma])
@@ -205,7 +214,7 @@ class Regression(Form):
         self.centre = float(np.median(points.y))
         self.targets = points.y - self.centre
 
-    def problems(self, settings: SvmSettings, start: SvmFit | None) -> Problems:
+    def problems(self, settings: SvmSettings, start: SvmFit | None, guess: Guess) -> Problems:
         points, n = self.points, len(self.targets)
         # Until the last line: the positive variables, then the negative ones.
         lengths, weight = np.array([n, n]), np.tile(points.weight, 2)
@@ -217,7 +226,8 @@ class Regression(Form):
         epsilon = settings.epsilon
         if settings.form == "nu_svr":
             epsilon, each = 0.0, settings.nu * cap.sum() / 4
-            alpha = _with_sums(alpha, cap, lengths, np.array([each, each]))
+            rank = None if guess is None else np.outer([1, -1], guess[:, 0] - points.y).ravel()
+            alpha = _with_sums(alpha, cap, lengths, np.array([each, each]), rank)
         signs = np.array([1.0, -1.0])
         return Problems(
             points.rows.repeat(2),
@@ -292,12 +302,22 @@ def _run_sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def _with_sums(
-    alpha: np.ndarray | None, cap: np.ndarray, lengths: np.ndarray, sums: np.ndarray
+    alpha: np.ndarray | None,
+    cap: np.ndarray,
+    lengths: np.ndarray,
+    sums: np.ndarray,
+    rank: np.ndarray | None = None,
 ) -> np.ndarray:
     """Magnitudes between zero and `cap` whose runs have these sums, begun from `alpha` or zero.
 
-    Variables fill up or drain in order, which leaves most of them at a bound.
+    Variables fill up or drain in order, which leaves most of them at a bound. From zero, the order
+    may be that of a `rank`, ascending.
     """
+    if rank is not None:
+        order = np.lexsort((rank, np.arange(len(lengths)).repeat(lengths)))
+        alpha = np.empty(len(cap))
+        alpha[order] = _with_sums(None, cap[order], lengths, sums)
+        return alpha
     alpha = np.zeros(len(cap)) if alpha is None else np.where(alpha < cap * (1 - 1e-12), alpha, cap)
     missing = sums - _run_sums(alpha, lengths)
     # A sum that is off by its own rounding is not worth freeing a variable for.

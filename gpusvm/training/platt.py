@@ -45,10 +45,7 @@ def calibrate(
     table = np.empty((data.n_rows, k - 1))
     for fold, scorer in enumerate([model, *fold_models], start=-1):
         rows = counted[folds[counted] == fold]
-        step = max(CHUNK_ENTRIES // max(data.X.shape[1], scorer.n_outputs), 1024)
-        for begin in range(0, len(rows), step):
-            part = rows[begin : begin + step]
-            table[part] = _values_of_own_pairs(scorer, data, part)
+        table[rows] = own_values(scorer, data, rows)
 
     rows = counted[data.y[counted].argsort(kind="stable")]
     pairs = pair_layout(np.bincount(data.y[rows], minlength=k))
@@ -58,14 +55,20 @@ def calibrate(
     return Platt(OneVsOne(k), slope, offset)
 
 
-def _values_of_own_pairs(model: KernelModel, data: TrainingSet, rows: np.ndarray) -> np.ndarray:
-    assert data.y is not None
-    backend, xp = data.backend, data.backend.xp
-    values = model.values(take_rows(data.X, rows, backend), backend)
-    own = pairs_by_class(data.n_classes)[data.y[rows]]
-    own += np.arange(len(rows))[:, None] * model.n_outputs
-    picked = xp.take(xp.reshape(values, (-1,)), backend.asarray(own.ravel()))
-    return backend.to_host(picked).reshape(own.shape)
+def own_values(model: KernelModel, data: TrainingSet, rows: np.ndarray) -> np.ndarray:
+    """Decision values of training rows, on the host; for a classifier, of each row's own pairs."""
+    backend, xp, k = data.backend, data.backend.xp, data.n_classes
+    table = np.empty((len(rows), max(k - 1, 1)))
+    step = max(CHUNK_ENTRIES // max(data.X.shape[1], model.n_outputs), 1024)
+    for begin in range(0, len(rows), step):
+        part = rows[begin : begin + step]
+        values = model.values(take_rows(data.X, part, backend), backend)
+        if k > 2:
+            own = pairs_by_class(k)[data.y[part]]  # type: ignore[index]
+            own += np.arange(len(part))[:, None] * model.n_outputs
+            values = xp.take(xp.reshape(values, (-1,)), backend.asarray(own.ravel()))
+        table[begin : begin + step] = backend.to_host(values).reshape(len(part), -1)
+    return table
 
 
 def fit_sigmoids(values: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -24,13 +24,14 @@ class TrainingSet:
         # Rows in the order of their points, and a number that only a point's copies share.
         self.order: np.ndarray
         self.copy_of: np.ndarray | None = None
-        if first is None:
-            self.order = np.arange(self.n_rows) if not n_classes else y.argsort(kind="stable")  # type: ignore[union-attr]
-            return
         if y is None or n_classes:
-            keys = first if y is None else first + self.n_rows * y.astype(np.int64)
-            self.order = keys.argsort(kind="stable")
-            self.copy_of = keys[self.order]
+            keys = np.arange(self.n_rows) if first is None else first
+            if y is not None:
+                keys = y if first is None else first + self.n_rows * y.astype(np.int64)
+            self.order = _stable_order(keys)
+            self.copy_of = None if first is None else keys[self.order]
+        elif first is None:
+            self.order = np.arange(self.n_rows)
         else:
             self.order = np.lexsort((y, first))
             differs = (np.diff(first[self.order]) != 0) | (np.diff(y[self.order]) != 0)
@@ -60,6 +61,15 @@ class Points:
             members, weight = members[self._starts], np.add.reduceat(weight, self._starts)
         self.rows, self.weight = members.astype(np.int32), weight
         self.y = None if data.y is None else data.y[members]
+
+    def thinned(self, stride: int) -> Points:
+        """One point in every `stride`, and one of every class, standing for those left out."""
+        chosen = np.arange(len(self.rows)) % stride == 0
+        if self.data.n_classes:
+            chosen[1:] |= np.diff(self.y) != 0  # type: ignore[arg-type]
+        weight = np.zeros(self.data.n_rows)
+        weight[self.rows[chosen]] = stride * self.weight[chosen]
+        return Points(self.data, weight)
 
     def gather(self, rows: np.ndarray, coef: np.ndarray) -> np.ndarray:
         """Each point's sum of the coefficients that these training rows hold."""
@@ -99,3 +109,11 @@ def weight_before(weight: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     weight[:-1].cumsum(out=before[1:])
     before -= before[lengths.cumsum() - lengths].repeat(lengths)
     return before
+
+
+def _stable_order(keys: np.ndarray) -> np.ndarray:
+    """A stable argsort of integers that are not negative; a plain sort is several times quicker."""
+    bits = len(keys).bit_length()
+    if bits < 11 or int(keys.max()).bit_length() + bits > 63:
+        return keys.argsort(kind="stable")
+    return np.sort(keys.astype(np.int64) << bits | np.arange(len(keys))) & ((1 << bits) - 1)

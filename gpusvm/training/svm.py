@@ -13,12 +13,14 @@ from ..backends import backend_of, require_memory
 from ..backends.protocol import Backend, Matrix
 from ..solvers.duals import SmoSettings
 from .forms import Form, SvmFit, SvmSettings, formulate
-from .platt import N_FOLDS, calibrate, stratified_folds
+from .platt import N_FOLDS, calibrate, own_values, stratified_folds
 from .points import Points, TrainingSet
 from .problems import solve_together
 
 # Host memory for one variable: its layout, its problem, its solution and its coefficient.
 BYTES_PER_VARIABLE = 96
+_PILOTED = ("nu_svc", "one_class", "nu_svr")
+_PILOT_FROM, _PILOT_STRIDE, _PILOT_TOL = 3000, 17, 1e-2
 
 
 class Trial(NamedTuple):
@@ -93,13 +95,34 @@ def _refined(form: Form, fit: SvmFit, closer: float, smo: SmoSettings) -> SvmFit
 
 def _solve(trials: Sequence[Trial], smo: SmoSettings) -> list[SvmFit]:
     data, shared = trials[0].form.points.data, trials[0].settings
-    groups = [form.problems(settings, start) for form, settings, start in trials]
+    guesses = _guesses(trials, smo) if shared.form in _PILOTED else {}
+    groups = [form.problems(*given, guesses.get(i)) for i, (form, *given) in enumerate(trials)]
     per_sign = shared.form in ("nu_svc", "nu_svr")
     solutions = solve_together(groups, per_sign, shared.kernel, data.X, data.backend, smo)
     return [
         trial.form.fit(trial.settings, solved)
         for trial, solved in zip(trials, solutions, strict=True)
     ]
+
+
+def _guesses(trials: Sequence[Trial], smo: SmoSettings) -> dict[int, np.ndarray]:
+    """Decision values for large nu problems, from the same problems on a few of their points.
+
+    A nu form cannot start from zero. Each misplaced coefficient of its start costs two kernel
+    rows to move, so a start that is nearly right halves the work.
+    """
+    pilots = {}
+    for i, (form, settings, start) in enumerate(trials):
+        size = len(form.points.rows) / max(form.points.data.n_classes / 2, 1)
+        if start is None and size >= _PILOT_FROM:
+            thinned = formulate(settings.form, form.points.thinned(_PILOT_STRIDE))
+            pilots[i] = Trial(thinned, settings._replace(tol=max(settings.tol, _PILOT_TOL)))
+    if not pilots:
+        return {}
+    brief = replace(smo, max_iter=trials[0].form.points.data.n_rows, progress=None)
+    fits = zip(pilots, _solve(list(pilots.values()), brief), strict=True)
+    points = [trial.form.points for trial in trials]
+    return {i: own_values(fit.model, points[i].data, points[i].rows) for i, fit in fits}
 
 
 def check_memory(n_rows: int, n_classes: int, n_fits: int) -> None:
