@@ -63,7 +63,8 @@ def expected_failures(estimator):
 
 # The checks want weights to equal repeated rows to 1e-7, which LinearSVR's default tol does not ask.
 @parametrize_with_checks(
-    [LinearSVC(), LinearSVR(tol=1e-10), LogisticRegression()], expected_failed_checks=expected_failures
+    [LinearSVC(), LinearSVR(tol=1e-10), LogisticRegression()],
+    expected_failed_checks=expected_failures,
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
@@ -126,7 +127,11 @@ def test_a_cuda_fit_never_reads_x_on_the_host(solver, sparse, monkeypatch):
 
     X, y = make_data(solver, "three")
     backend = backend_of(cupy.zeros(1))
-    rows, to_host_, sizes = backend.asarray(scipy.sparse.csr_matrix(X) if sparse else X), backend.to_host, []
+    rows, to_host_, sizes = (
+        backend.asarray(scipy.sparse.csr_matrix(X) if sparse else X),
+        backend.to_host,
+        [],
+    )
     monkeypatch.setattr(backend, "to_host", lambda A: sizes.append(np.prod(A.shape)) or to_host_(A))
     make(solver).fit(rows, y)
     assert 0 < max(sizes) < X.size / 4
@@ -203,7 +208,11 @@ def test_an_unsupported_combination_lists_the_supported_ones(model):
 def test_max_iter_warns_and_leaves_a_usable_model(put, solver):
     X, y = make_data(solver, "three")
     with pytest.warns(ConvergenceWarning, match="max_iter=1") as seen:
-        model = make(solver, max_iter=1, tol=1e-9, epsilon=2.0) if solver > 10 else make(solver, max_iter=1)
+        model = (
+            make(solver, max_iter=1, tol=1e-9, epsilon=2.0)
+            if solver > 10
+            else make(solver, max_iter=1)
+        )
         model.fit(put(X), put(y))
     assert seen[0].filename == __file__
     assert to_host(model.n_iter_).max() == 1
@@ -279,7 +288,9 @@ def test_a_seed_repeats_from_any_thread_and_no_global_state_is_used(solver):
     X, y = make_data(solver, "wide")
     state = np.random.get_state()[1:3]
     with ThreadPoolExecutor(3) as pool:
-        fits = list(pool.map(lambda seed: make(solver, random_state=seed).fit(X, y), [1, 1, 2, None]))
+        fits = list(
+            pool.map(lambda seed: make(solver, random_state=seed).fit(X, y), [1, 1, 2, None])
+        )
     assert_array_equal(fits[0].coef_, fits[1].coef_)
     assert (fits[0].coef_ != fits[2].coef_).any()
     assert np.random.get_state()[2] == state[1]

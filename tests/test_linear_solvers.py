@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from threadpoolctl import threadpool_limits
 
 from gpusvm.backends import backend_of
-from gpusvm.solvers.linear import hessian, lagrangian
+from gpusvm.solvers.linear import hessian, lagrangian, lasso
 from gpusvm.training.linear import LIBLINEAR_SOLVERS, train_linear
 
 SOLVERS = (*CLASSIFIERS, *REGRESSORS, ONE_CLASS)
@@ -59,6 +59,15 @@ def test_matrix_free_methods_reach_the_same_optimum(put, solver, monkeypatch):
     monkeypatch.setattr(hessian, "STORED_ENTRIES", 0)
     X, y = make_data(solver, "three")
     assert_no_worse(solver, X, y, train(solver, put(X), y), liblinear(solver, X, y, "-e 1e-6"))
+
+
+@pytest.mark.parametrize("solver", [5, 6])
+def test_matrix_free_l1_copes_with_columns_far_from_the_origin(put, solver, monkeypatch):
+    X, y = blobs(60, features=8)
+    stored = train(solver, X + 10, y, tol=1e-8)
+    monkeypatch.setattr(hessian, "STORED_ENTRIES", 0)
+    monkeypatch.setattr(lasso, "MAX_WORKING_COLUMNS", 0)
+    assert_allclose(train(solver, put(X + 10), y).objective, stored.objective, rtol=1e-4)
 
 
 @pytest.mark.parametrize("solver", [3, 4, 13, ONE_CLASS])
@@ -178,6 +187,8 @@ def test_products_match_numpy(put, backend, n, d, bias, dtype, sparse):
         (design.forward_where(put(D), put(W)) * put(D), W @ A.T * D),
         (design.backward(put(D)), D @ A),
         (design.normal(put(D), put(W)), (D * (W @ A.T)) @ A),
+        (design.take(put([0])).forward(put(W)), W @ A[:1].T),
+        (design.take_features(put([0])).backward(put(D))[:, 0], D @ A[:, 0]),
         (design.squares(put(D)), D @ A**2),
         (design.gram(put(D)), (A.T * D[:, None]) @ A),
     ]:

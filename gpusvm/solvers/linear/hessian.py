@@ -110,7 +110,7 @@ class Hessian:
         if affordable > self.expected_steps:
             active = curvature if running.all() else curvature * self.design.column(running)
             limit = int(min(MAX_CG_STEPS, affordable + 1))
-            solution, steps = self._conjugate_gradients(active, ridge, B, accuracy, limit)
+            solution, steps = self.conjugate_gradients(active, ridge, B, accuracy, limit)
             self.expected_steps = max(1.5 * steps, self.expected_steps)
             if steps <= affordable:
                 return solution
@@ -126,9 +126,10 @@ class Hessian:
             parts.append(b)
         return xp.concat(parts)
 
-    def _conjugate_gradients(
+    def conjugate_gradients(
         self, curvature: Array, ridge: Array, B: Array, accuracy: np.ndarray, limit: int
     ) -> tuple[Array, int]:
+        """As `solve`, in at most `limit` steps, whose number is returned too."""
         dots, column = self.problem.dots, self.design.column
         times, diagonal = self.operator(curvature)
         # A blend with the identity does better on sparse text (Hsia, Chiang and Lin, 2018).

@@ -12,8 +12,8 @@ from ...backends.linear import Design
 from ...backends.protocol import Array
 from .hessian import Hessian
 
-MAX_PASSES = 100.0
-MAX_GRADIENT_STEPS = 200
+STORED_PASSES, FACTORED_PASSES, GRADIENT_STEPS, FACE_STEPS = 200, 20, 80, 40  # in one round
+MAX_ROUNDS = 3
 MAX_STORED_WIDTH = 2048
 MAX_WORKING_COLUMNS = 1024
 
@@ -50,21 +50,63 @@ def solve_model(
 
     times, diagonal = hessian.operator(curvature)
     diagonal = _positive(design.xp, diagonal)
-    if isinstance(design, CpuDesign):
-        V = W.copy()
-        swept = design.factored_lasso(
-            curvature, gradient, diagonal, penalty, V, tol, MAX_PASSES, seed
-        )
-        steps, unfinished = swept.passes.max(), running & ~swept.converged
-    else:
-        V, steps, unfinished = _accelerated_gradient(hessian, times, diagonal, gradient, W, tol)
-    hessian.expected_steps = max(hessian.expected_steps, steps)
-    if not unfinished.any():
-        return V
+    V, slope, steps = W, gradient, 0.0
+    for rounds in range(1, MAX_ROUNDS + 1):
+        start = V
+        if isinstance(design, CpuDesign):
+            V = V.copy()
+            swept = design.factored_lasso(
+                curvature, slope, diagonal, penalty, V, tol, FACTORED_PASSES, seed + rounds
+            )
+            used, finished = swept.passes.max(), swept.converged
+        else:
+            V, used, finished = _accelerated_gradient(hessian, times, diagonal, slope, V, tol)
+        steps, tol = steps + used, np.where(finished, np.inf, tol)
+        hessian.expected_steps = max(hessian.expected_steps, steps)
+        if finished.all():
+            return V
+        # Correlated columns slow both methods, but not a Newton step among the non-zero weights.
+        slope = slope + times(V - start)
+        if rounds < MAX_ROUNDS:
+            V, slope = _face_step(hessian, curvature, times, diagonal, slope, V, ~finished)
+    return _finish_stored(hessian, curvature, slope, V, tol, seed)
 
-    # Correlated columns slow both methods. Finish with the matrix of those that matter.
-    V, slope, mask = _host_copies(design, V, gradient + times(V - W), penalty)
-    for k in map(int, np.flatnonzero(unfinished)):
+
+def _face_step(
+    hessian: Hessian,
+    curvature: Array,
+    times: Callable[[Array], Array],
+    diagonal: Array,
+    slope: Array,
+    V: Array,
+    running: np.ndarray,
+) -> tuple[Array, Array]:
+    """Conjugate gradients with the signs held, then a search that stops weights at zero."""
+    problem, xp, column = hessian.problem, hessian.xp, hessian.design.column
+    penalty = problem.penalised()
+    face = xp.astype(V != 0, xp.float64) * column(running)
+    pinned = diagonal * (1e-10 + 1e20 * (1.0 - face))
+    downhill = -face * (slope + penalty * xp.sign(V))
+    accuracy = np.full(problem.count, 0.03)
+    step = face * hessian.conjugate_gradients(curvature, pinned, downhill, accuracy, FACE_STEPS)[0]
+    for length in 1.0, 0.3, 0.1, 0.01:
+        move = length * step
+        move = xp.where((V + move) * V * penalty < 0, -V, move)
+        image = times(move)
+        lower = running & (problem.dots(move, image / 2 - downhill) < 0)
+        V, slope = V + column(lower) * move, slope + column(lower) * image
+        if not (running := running & ~lower).any():
+            break
+    return V, slope
+
+
+def _finish_stored(
+    hessian: Hessian, curvature: Array, slope: Array, V: Array, tol: np.ndarray, seed: int
+) -> Array:
+    """Go on with the matrix of the columns that matter, for the problems that have few."""
+    design, backend = hessian.design, hessian.design.backend
+    V, slope, mask = _host_copies(design, V, slope, hessian.problem.penalised())
+    for k in map(int, np.flatnonzero(np.isfinite(tol))):
         urgency = np.where((V[k] != 0) | (mask[0] == 0), np.inf, np.abs(slope[k]))
         if np.isinf(urgency).sum() < MAX_WORKING_COLUMNS:
             count = min(np.count_nonzero(urgency > 0.9), MAX_WORKING_COLUMNS)
@@ -104,7 +146,7 @@ def _solve_stored(
         return gradient + np.einsum("kij,kj->ki", H, V - start)
 
     for _ in range(10):
-        tol[stored_lasso(H, slope(), penalty, V, tol, 2 * MAX_PASSES, seed).converged] = np.inf
+        tol[stored_lasso(H, slope(), penalty, V, tol, STORED_PASSES, seed).converged] = np.inf
         if np.isinf(tol).all():
             return
         slopes = slope()
@@ -142,7 +184,7 @@ def _accelerated_gradient(
     ahead, ahead_slope = V, slope
     bound, age = np.ones(problem.count), np.zeros(problem.count)
     live = np.isfinite(tol)
-    for step in range(MAX_GRADIENT_STEPS):
+    for step in range(GRADIENT_STEPS):
         rate = 1.0 / (column(bound) * diagonal)
         move = shrink(xp, ahead - rate * ahead_slope, rate * penalty) - ahead
         image = times(move)
@@ -161,4 +203,4 @@ def _accelerated_gradient(
             live &= problem.host(violation(xp, V, slope, penalty)) > tol
             if not live.any():
                 break
-    return V, step + 1, live
+    return V, step + 1, ~live

@@ -60,7 +60,9 @@ def _passes(problem: Problem, control: Control, warm: bool) -> int:
         return 0
     classes = problem.loss.target.shape[0] // problem.count
     narrow = design.flop_cost * (classes * design.width) ** 3 < 30 * classes * design.product_cost
-    if narrow:
+    # Newton's products use every thread, which outweighs the sweeps' head start on large data.
+    large = design.n_rows >= design.width and design.product_cost > 5e6
+    if narrow or (smooth and large):
         passes = 0 if smooth and not control.dual else NARROW_PASSES
     else:
         passes = WIDE_SMOOTH_PASSES if smooth else WIDE_PASSES
