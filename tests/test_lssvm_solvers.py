@@ -30,6 +30,20 @@ def free_memory(backend, monkeypatch):
     return lambda count: monkeypatch.setattr(type(backend), "free_memory", lambda self: count)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(301, 533, 1), (1031, 277, 3), (3001, 30, 1), (90, 131, 41)])
+def test_products_take_slices_and_transposes(backend, put, shape, dtype):
+    rows, depth, columns = shape
+    rng = np.random.default_rng(0)
+    A, B = (rng.normal(size=size).astype(dtype) for size in [(rows, depth + 3), (depth, columns)])
+    expected = 1 - 2 * A[:, 3:].astype(float) @ B
+    for left in (put(A)[:, 3:], put(A.T.copy())[3:, :].T):
+        out = put(np.ones((rows + 2, columns), dtype))
+        backend.linalg.accumulate(out[2:, :], left, put(B.T.copy()).T, -2.0)
+        assert_allclose(to_host(out)[2:], expected, atol=5 * depth * np.finfo(dtype).eps)
+        assert_array_equal(to_host(out)[:2], 1)
+
+
 @pytest.mark.parametrize("definite", [True, False])
 def test_the_tiled_factor_inverts_a_symmetric_matrix(backend, put, definite):
     rng = np.random.default_rng(0)
@@ -62,7 +76,9 @@ def test_solvers_match_a_dense_solve(backend, put, kernel, solver):
 
 @pytest.mark.parametrize("solver", [*EXACT, "auto"])
 @pytest.mark.parametrize(("C", "tol"), [(1e-6, 1e-6), (1, 1e-3), (1e3, 1e-6), (1e6, 1e-6)])
-def test_a_fit_that_does_not_warn_has_the_residual_it_reports(put, solver, C, tol):
+def test_a_fit_that_does_not_warn_has_the_residual_it_reports(backend, put, solver, C, tol):
+    if backend.name != "cpu" and C > 1 and solver.endswith("cg"):
+        pytest.skip("hundreds of iterations, which the CPU covers")
     X, Y, weight = problem(130)
     X = (X + 1000).astype(np.float32)
 
@@ -205,6 +221,29 @@ def test_centres_solve_their_least_squares_problem(put, monkeypatch, features, C
     assert (len(support) == 30) == (features > 1) and weight[support].all()
     expected = centre_predictions(X, Y, C * weight, X[support], X, RBF)
     assert_allclose(to_host(model.predict(put(X))), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "sigmoid"])
+def test_crowded_centres_and_outlying_rows_converge(put, monkeypatch, kernel):
+    """The centres' matrix is singular, and a sample misses the rows of greatest leverage."""
+    monkeypatch.setattr("gpusvm.solvers.lssvm.ridge.SAMPLE_PASSES", 0)
+    X = np.random.default_rng(0).standard_t(2, size=(1200, 2)) / 4
+    y = np.tanh(X[:, 0])
+
+    model = LSSVMRegressor(C=1e5, n_centers=70, **KERNELS[kernel]).fit(put(X), put(y))
+
+    assert model.residual_ <= 2e-6 and model.n_iter_ < 40
+    assert model.score(put(X), y) > 0.95
+    if kernel == "rbf":
+        expected = centre_predictions(X, y[:, None], 1e5, to_host(model.support_vectors_), X, RBF)
+        assert_allclose(to_host(model.predict(put(X))), expected[:, 0], atol=1e-3)
+
+
+def test_a_tiled_factor_is_as_accurate_as_lapacks_near_singularity(put):
+    X, _, _ = problem(120, 1)
+    y = np.sin(X)
+    model = LSSVMRegressor(C=1e13, tol=1e-9, solver="cholesky", **RBF).fit(put(X), put(y))
+    assert_allclose(to_host(model.predict(put(X))), y, atol=1e-6)
 
 
 @pytest.mark.parametrize(

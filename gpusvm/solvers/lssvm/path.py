@@ -26,7 +26,7 @@ class Reduction:
         xp, linalg, n = self.backend.xp, self.backend.linalg, system.K.n
         require_memory(
             self.backend,
-            9.0 * n * n,
+            (4.5 * n + 32 * linalg.tile) * n,
             f"The decomposition of the kernel matrix of {n:,} rows",
             "Use k-fold cross-validation.",
         )
@@ -107,7 +107,7 @@ class Reduction:
     def _inverse_diagonals(self, factors: list[_BandFactor]) -> Array:
         """The diagonal of ``inv(H)`` for each factor, from a few columns of Q' at a time."""
         xp, n, parts = self.backend.xp, self.system.K.n, []
-        for span in spans(n, self.backend.linalg.tile):
+        for span in spans(n, 4 * self.backend.linalg.tile):
             shape = (n, span.stop - span.start)
             columns = xp.zeros(shape, dtype=xp.float64, device=self.backend.device)
             add_to_diagonal(columns[span.start :, :], 1.0, xp)
