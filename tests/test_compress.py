@@ -76,6 +76,24 @@ def test_a_kernel_of_low_rank_is_pruned_exactly():
     assert_allclose(small.predict(Z), model.predict(Z), atol=1e-5)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_pruning_survives_smooth_kernels_copies_and_unscaled_rows(seed):
+    rng = np.random.default_rng(seed)
+    X, y = blobs(500, classes=2 + seed % 3, features=1 + seed % 4, seed=seed)
+    unit = 10.0 ** rng.integers(-3, 4)
+    X = (X.round(rng.integers(1, 4)) + rng.choice([0, 1000])) * unit
+    model = gpusvm.SVC(gamma=10 ** rng.uniform(-3, 0) / unit**2, C=10 ** rng.uniform(0, 2))
+    small = gpusvm.compress(model.fit(X, y), X, size=0.6)
+    assert len(set(small.support_)) == len(small.support_)
+    assert agreement(small, model, X) > 0.97
+
+
+def test_each_pair_of_classes_gets_enough_vectors_of_its_own():
+    X, y = blobs(600, classes=4, features=12)
+    model = gpusvm.SVC(kernel="linear").fit(X, y)
+    assert agreement(gpusvm.compress(model, X, size=60), model, X) > 0.99
+
+
 def test_agreement_is_measured_on_rows_that_were_not_fitted():
     model, X, _ = trained("SVR", 0, gamma=5.0)
     assert gpusvm.compress(model, X[:40], "fourier", size=300).agreement_ < 0.8
@@ -139,6 +157,7 @@ def test_a_table_is_exact_on_its_grid_and_refuses_other_rows():
         ("svc-linear", {"method": "fourier"}, "rbf or laplacian"),
         ("svc-precomputed", {}, "precomputed"),
         ("linear-svc", {}, "has none"),
+        ("lssvm-primal", {}, "has none"),
     ],
 )
 def test_impossible_requests_are_explained(name, options, cause):

@@ -111,7 +111,8 @@ def _check_method(original: Predictor, method: str, has_size: bool, has_levels: 
         raise ValueError("levels goes with method='table', and size and agreement with the others.")
     if kernel == "precomputed":
         raise ValueError("A model with a precomputed kernel has no vectors to compress.")
-    if method != "table" and not (isinstance(model, KernelModel) and len(model.coef)):
+    has_vectors = isinstance(model, KernelModel) and len(model.coef)
+    if method != "table" and (not has_vectors or original.details.get("solver") == "primal"):
         raise ValueError(
             f"method={method!r} needs support vectors, and this {original.estimator} has none. "
             "Only method='table' applies to it."

@@ -128,7 +128,7 @@ def pruner(task: Imitation) -> Callable[[int], Model]:
     def prune(count: int) -> Model:
         if count >= len(model.coef):
             return model
-        kept = np.sort(basis.first(count)) if len(basis.first(count)) else np.zeros(1, np.int64)
+        kept = np.sort(basis.first(count))
         vectors, targets = model.vectors[kept], task.targets(len(kept))
         at_vectors, rows = task.values(model, vectors) - model.intercept, np.arange(len(targets))
         segments = None if model.segments is None else np.searchsorted(kept, model.segments)

@@ -40,6 +40,8 @@ class GreedyBasis:
         self._kernel, self._backend = model.kernel, backend
         mass = np.abs(model.coef).sum(axis=1)
         self._drawn = np.argsort(-mass / rng.exponential(size=len(mass)), kind="stable")
+        # A pair of classes can use only its own vectors, so spanning the whole is not enough.
+        self._by_pairs = model.segments is not None and model.n_outputs > 1
         self._greedy = is_positive_definite(model.kernel)
         if not self._greedy:
             return
@@ -53,6 +55,7 @@ class GreedyBasis:
             [host_block(model.kernel, x, x, backend).diagonal() for x in parts]
         )
         self._floor = MIN_NOVELTY * self._novelty
+        self._negligible = 1e-24 / max(self._novelty.max(), 1e-280)  # a gain of rounding alone
         self._factor: list[np.ndarray] = []  # blocks of shape (chosen, candidates)
         self._chosen: list[int] = []
 
@@ -65,7 +68,11 @@ class GreedyBasis:
         require_memory(backend_of(np.empty(0)), n_bytes, what, "Ask for fewer.")
         while len(self._chosen) < count and self._extend():
             pass
-        return self._candidates[self._chosen[:count]]
+        chosen = self._candidates[self._chosen[:count]]
+        if self._by_pairs or not len(chosen):
+            rest = self._drawn[~np.isin(self._drawn, chosen)]
+            chosen = np.concatenate([chosen, rest[: count - len(chosen)]])
+        return chosen
 
     def _outside(self, rows: np.ndarray, columns: np.ndarray | slice) -> np.ndarray:
         """Kernel values between the parts of candidates that lie outside the basis."""
@@ -78,26 +85,25 @@ class GreedyBasis:
         gains = _gains(self._residual, self._novelty, self._floor)
         pool = np.argsort(-gains, kind="stable")[:POOL]
         K, residual, picks = self._outside(pool, pool), self._residual[pool], []
+        # Once the pool's best has fallen far, candidates outside it deserve a new look.
+        least, columns = max(gains[pool[-1]] / 16, self._negligible), []
         for _ in range(POOL // 4):
             local = _gains(residual, K.diagonal(), self._floor[pool])
             best = int(local.argmax())
-            # Once the pool's best has fallen far, candidates outside it deserve a new look.
-            if local[best] <= max(
-                gains[pool[-1]] / 16, 1e-24 / max(self._floor.max(), 1e-280) * MIN_NOVELTY
-            ):
+            if local[best] <= least:
                 break
             picks.append(best)
-            column = K[best] / K[best, best]
-            residual -= column[:, None] * residual[best]
-            K -= column[:, None] * K[best]
+            columns.append(column := K[best] / np.sqrt(K[best, best]))
+            residual -= column[:, None] * (residual[best] / column[best])
+            K -= column[:, None] * column
         if not picks:
             return False
         chosen = pool[picks]
-        outside = self._outside(chosen, slice(None))
-        inverse = np.linalg.inv(np.linalg.cholesky(outside[:, chosen]))
-        block = inverse @ outside
+        inverse = np.linalg.inv(np.tril(np.array(columns).T[picks]))
+        block = inverse @ self._outside(chosen, slice(None))
         self._residual -= block.T @ (inverse @ self._residual[chosen])
         self._novelty -= np.einsum("ij,ij->j", block, block)
+        self._novelty[chosen] = 0
         self._factor.append(block)
         self._chosen += chosen.tolist()
         return True
