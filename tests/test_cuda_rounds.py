@@ -122,6 +122,19 @@ def test_each_problem_keeps_to_its_own_steps(cuda, tuning):
     assert_allclose(batch.duals.gradient.get(), batch.gradient(batch.duals.coef.get()), atol=1e-4)
 
 
+@pytest.mark.parametrize("threshold", ["_WORK_BEFORE_SHRINKING", "_IDLE_WORK"])
+def test_a_call_that_returns_early_is_taken_up_by_the_next(cuda, monkeypatch, threshold):
+    monkeypatch.setattr(f"gpusvm.backends.cuda.source.{threshold}", 0)
+    monkeypatch.setattr("gpusvm.backends.cuda.source._LEAST_ROUNDS", 0)
+    batch = Batch(points()).begin(cuda, rounds_per_check=1, **TWO_LEVEL)
+    calls, steps = 0, np.ones(4, np.int64)
+    tol = np.array([1.0, TOL, TOL, TOL])  # the largest problem stops first
+    while steps.any():
+        calls, steps = calls + 1, batch.advance(max_steps=10**6 * (steps > 0), tol=tol)
+    assert calls > 2
+    batch.assert_solved(tol=tol)
+
+
 def test_the_worst_violators_are_found_among_more_variables_than_buckets(every_card):
     size, worst = 20_011, [20_010, 4130]  # one data row, so that they make the best pair
     batch = Batch(points(40), sizes=(4,), gamma=(0.05,)).begin(every_card, working_set=32)

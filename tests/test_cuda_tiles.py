@@ -102,6 +102,12 @@ def test_split_halves_keep_the_promise_at_the_edge_of_their_bound(cuda, d):
     check(cuda, Kernel("rbf", 0.99 * limit / np.square(Y, dtype=float).sum(axis=1).max()), X, Y)
 
 
+def test_subnormal_features_are_not_flushed(cuda):
+    X, Y = draw(5, 19, "float32") * np.float32(1e-40), draw(7, 19, "float32") * np.float32(1e30)
+    got = cuda.kernel_block(Kernel("linear"), cupy.asarray(X), cupy.asarray(Y), X.dtype).get()
+    assert_allclose(got, kernel_oracle(X, Y, "linear"), rtol=1e-6)
+
+
 def test_only_rows_past_the_bound_fall_back(every_card):
     X, Y = draw(150, 19, "float32"), draw(90, 19, "float32")
     near = check(every_card, Kernel("rbf", 0.05), X, Y, block=False)

@@ -141,6 +141,13 @@ __device__ __forceinline__ void multiply_add(double (&c)[4], const double (&a)[4
 #endif
 }
 
+// CuPy compiles with -ftz, under which a cast would turn a subnormal into zero.
+__device__ __forceinline__ double widen(float x) {
+  double wide;
+  asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(x));
+  return wide;
+}
+
 __device__ __forceinline__ unsigned short to_half(float x) {
   unsigned short half;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));

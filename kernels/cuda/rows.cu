@@ -12,7 +12,8 @@ struct Source {
   const int* indices;
 
   __device__ double operator[](Index i) const {
-    return is_double ? static_cast<const double*>(data)[i] : static_cast<const float*>(data)[i];
+    return is_double ? static_cast<const double*>(data)[i]
+                     : widen(static_cast<const float*>(data)[i]);
   }
 };
 
@@ -143,7 +144,7 @@ extern "C" __global__ void collect_sums(Partials partials, Subset rows, Subset c
   }
 }
 
-// largest[c] = the largest magnitude among x[first + c + i * step], for i below `count`, as bits.
+// largest[c] = the largest magnitude among x[c + i * step], for i below `count`, as bits.
 // Launch: any number of threads along x, and a block along y for each c.
 extern "C" __global__ void find_largest(Source x, Index count, Index step, Index columns,
                                         unsigned long long* largest) {

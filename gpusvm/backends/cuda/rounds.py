@@ -45,7 +45,10 @@ def _field(table: Array, name: str) -> tuple[int, int]:
 
 
 class Rounds:
-    """The launches of one round, bound once to the `chosen` problems of `duals`."""
+    """The launches of one round, bound once to the `chosen` problems of `duals`.
+
+    Bound launches hold addresses, so this object keeps the arrays behind them alive.
+    """
 
     def __init__(
         self,
@@ -63,10 +66,8 @@ class Rounds:
         self.capacity = 8 * ceil_div(self._size, 8) if self.whole else tuning.working_set
 
         problems = np.zeros(count, PROBLEM)
-        problems["begin"], problems["per_sign"] = (
-            chosen * duals.rows.shape[1],
-            duals.per_sign[chosen],
-        )
+        problems["begin"] = chosen * duals.rows.shape[1]
+        problems["per_sign"] = duals.per_sign[chosen]
         problems["size"] = problems["working"] = duals.sizes[chosen]
         problems["gamma"], problems["tol"] = duals.gamma[chosen], effort.tol[chosen]
         problems["max_steps"] = effort.max_steps[chosen]
@@ -142,16 +143,14 @@ class Rounds:
         table, size = self._table, self._size
         count = len(table)
         tiles = Tiles(self._backend, self._kernel, self._packed, (count, size, self.capacity), 1)
-        sums = cupy.empty(count * size * tiles.sums_per_row, FLOAT64)
+        sums = self._sums = cupy.empty(count * size * tiles.sums_per_row, FLOAT64)
         rows = self._all_rows(table, size, "size")
-        moved = Subset(
-            self.capacity, *_field(table, "moved"), None, self.capacity, self._moved_rows
-        )
+        capacity = self.capacity
+        moved = Subset(capacity, *_field(table, "moved"), stride=capacity, rows=self._moved_rows)
         gammas = _field(table, "gamma")
         update = tiles.bind(
             self._packed, rows, moved, count, gammas=gammas, weights=self._changes, sums=sums
         )
-        self._sums = sums
         return update, tiles.partials(sums, size)
 
     def _bind_selection(

@@ -80,10 +80,10 @@ class Variant(NamedTuple):
 
 
 def preferred_tiling(tuning: Tuning, method: Method, steps: int, wide: bool) -> Tiling:
+    if steps:
+        return tuning.halves_short
     if method == Method.SPLIT_HALVES:
-        return (
-            tuning.halves_short if steps else tuning.halves_wide if wide else tuning.halves_narrow
-        )
+        return tuning.halves_wide if wide else tuning.halves_narrow
     if method == Method.DOUBLE_MMA:
         return tuning.double_wide if wide else tuning.double_narrow
     return {Method.SPARSE: tuning.sparse, Method.LOOKUP: tuning.lookup}.get(method, tuning.plain)
@@ -140,9 +140,8 @@ class Tiles:
         chunks = y.stride // CHUNK_BYTES if engine.method <= Method.DIFFERENCES else 1
         large = n_rows >= 256 and problems * n_rows * n_columns >= tuning.wide_entries
         wide = large and chunks >= tuning.wide_chunks
-        steps = (
-            1 + (y.n_features > 16) if (engine.method, chunks) == (Method.SPLIT_HALVES, 1) else 0
-        )
+        short = engine.method == Method.SPLIT_HALVES and chunks == 1
+        steps = 1 + (y.n_features > 16) if short else 0
         stored = engine.real if stored is None else stored
         variant = choose_variant(
             kernel.code, engine, stored, self._width, steps, wide, tuning, backend.shared_limit
