@@ -1,5 +1,6 @@
 """Dask arrays give what the same rows give in one place. tests/test_cluster.py adds processes."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -50,7 +51,7 @@ def xp(request):
 def in_blocks(values, xp=np, heights=HEIGHTS):
     """A Dask array with blocks of the given heights, in `xp`, dense or sparse as `values` is."""
     ends = np.cumsum([0, *heights])
-    blocks = [to_device(values[a:b], xp) for a, b in zip(ends[:-1], ends[1:], strict=True)]
+    blocks = [to_device(values[a:b], xp) for a, b in itertools.pairwise(ends)]
     keys = [
         ("rows-" + dask.base.tokenize(values, xp.__name__, heights), i) for i in range(len(blocks))
     ]

@@ -156,7 +156,7 @@ def _leaving(value: Any) -> Any:
     return to_numpy(value) if is_foreign(value) else value
 
 
-def _run(shard: Recipe, method: str, arguments: tuple[Any, ...]) -> Any:
+def _pass_over_block(shard: Recipe, method: str, arguments: tuple[Any, ...]) -> Any:
     rows, built = shard.made()
     # The solvers look for overflow in the sums themselves.
     with rows.origin.computing(rows.backend), np.errstate(all="ignore"):
@@ -172,7 +172,7 @@ class Shards:
 
     def _tasks(self, method: str, arguments: tuple[Any, ...]) -> list[Delayed]:
         shared = node(arguments)
-        return [dask.delayed(_run)(shard, method, shared) for shard in self._shards]
+        return [dask.delayed(_pass_over_block)(shard, method, shared) for shard in self._shards]
 
     def total(self, method: str, *arguments: Any) -> Any:
         return dask_tasks.total(self._tasks(method, arguments))

@@ -34,7 +34,7 @@ class Recipe:
         self._made: dict[Hashable, Any] = {}
         self._making = threading.Lock()
 
-    def made(self, *more: Hashable) -> Any:
+    def made(self, *more: Any) -> Any:
         with self._making:
             if more not in self._made:
                 self._made[more] = self._build(*self._ingredients, *more)
@@ -102,6 +102,14 @@ def kept(tasks: Sequence[Delayed]) -> list[Delayed]:
         return list(tasks)
     with _large_graphs():
         return list(dask.persist(*tasks))
+
+
+def on_every_worker(client: Any, value: Any) -> Any:
+    """A future of `value`, sent to the cluster once. The scheduler can replace a lost copy."""
+    with _large_graphs():
+        future = client.submit(pickle.loads, cloudpickle.dumps(value), pure=False)
+    client.replicate(future)
+    return future
 
 
 def _added(*terms: Any) -> Any:

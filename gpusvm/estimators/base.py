@@ -244,7 +244,7 @@ class Estimator(BaseEstimator):
         self._check_fitted()
         X, quiet = row_blocks(X), object.__new__(type(self))
         # One row shows the shape and dtype of the result, on a machine that may have no card.
-        vars(quiet).update(vars(self), verbose=False, device="cpu")
+        quiet.__dict__.update(vars(self), verbose=False, device="cpu")
         row = np.ones((1, X.shape[1]), X.dtype)
         if vars(self).get("_function") is not None:
             row = adopt(X._meta)[1].restore(row)  # a kernel function may insist on the type

@@ -12,14 +12,12 @@ from typing import Any, Self
 
 import numpy as np
 from joblib import effective_n_jobs
-from joblib.parallel import get_active_backend
 from sklearn import get_config
 from sklearn.base import is_classifier
 from sklearn.exceptions import FitFailedWarning
 from sklearn.model_selection import GridSearchCV, ParameterGrid, check_cv
 from sklearn.utils import assert_all_finite, get_tags
 from sklearn.utils.metadata_routing import process_routing
-from sklearn.utils.parallel import Parallel
 
 from ..backends import to_numpy
 from ..backends.arrays import is_dask, is_foreign
@@ -165,7 +163,7 @@ class SVMSearchCV(GridSearchCV):
         if not candidates or not folds:
             raise ValueError("No fits were performed: the grid or the list of folds is empty.")
 
-        tables = self._search(candidates, folds, data, scored)
+        tables = self._search(candidates, folds, (data, scored))
         self._report(tables.failures, len(candidates) * len(folds))
         scores = tables.scores or {"test_score": tables.score("test_score")}
         scoring.named = tables.named
@@ -271,14 +269,13 @@ class SVMSearchCV(GridSearchCV):
                     yield valid[index], 0, values
 
     def _search(
-        self, candidates: Sequence[Parameters], folds: Sequence[Fold], *data: Data
+        self, candidates: Sequence[Parameters], folds: Sequence[Fold], data: tuple[Data, Data]
     ) -> Tables:
         """Evaluate everything, here or in jobs."""
-        n_workers = effective_n_jobs(self.n_jobs)
         with progress_bar(self.verbose, type(self).__name__, len(candidates) * len(folds)) as bar:
             show = (lambda _: None) if bar is None else bar.show
-            if n_workers == 1:
-                return self._evaluate(candidates, folds, *data, show=show)
+            if effective_n_jobs(self.n_jobs) == 1:
+                return self._evaluate(candidates, folds, *data, show)
             # A worker needs neither earlier results nor the splitter, which may be a generator.
             bare = SVMSearchCV(
                 self.estimator,
@@ -287,9 +284,8 @@ class SVMSearchCV(GridSearchCV):
                 error_score=self.error_score,
                 return_train_score=self.return_train_score,
             )
-            parallel = Parallel(self.n_jobs, pre_dispatch=self.pre_dispatch, return_as=_returning())
             return evaluate_in_jobs(
-                bare._evaluate, candidates, folds, data, parallel, n_workers, show
+                bare._evaluate, candidates, folds, data, self.n_jobs, self.pre_dispatch, show
             )
 
     def _leaves_one_out(self) -> bool:
@@ -364,11 +360,6 @@ class SVMSearchCV(GridSearchCV):
         if hasattr(estimator, "feature_names_in_"):
             found["feature_names_in_"] = estimator.feature_names_in_
         return found
-
-
-def _returning() -> str:
-    """Results as they come, for the progress bar, if joblib's backend can give them so."""
-    return "generator" if get_active_backend()[0].supports_return_generator else "list"
 
 
 def _on_host(value: Any) -> Any:

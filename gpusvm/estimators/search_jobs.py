@@ -6,9 +6,10 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
+from joblib import effective_n_jobs
+from joblib.parallel import get_active_backend
 from sklearn.utils.parallel import Parallel, delayed
 
 from .search_fits import Data, Fold, Parameters, grouped
@@ -54,8 +55,8 @@ def evaluate_in_jobs(
     candidates: Sequence[Parameters],
     folds: Sequence[Fold],
     data: Sequence[Data],
-    parallel: Parallel,
-    n_workers: int,
+    n_jobs: int | None,
+    pre_dispatch: int | str,
     show: Callable[[int], None],
 ) -> Tables:
     """What `evaluate` would return for everything, from a call for each path along C.
@@ -64,13 +65,19 @@ def evaluate_in_jobs(
     when there are too few paths to go round.
     """
     paths = grouped(candidates, lambda name: name.rpartition("__")[2] != "C")
-    n_shares = min(len(folds), math.ceil(_JOBS_PER_WORKER * n_workers / len(paths)))
+    n_shares = min(len(folds), math.ceil(_JOBS_PER_WORKER * effective_n_jobs(n_jobs) / len(paths)))
     shares = [share.tolist() for share in np.array_split(np.arange(len(folds)), n_shares)]
     jobs = [(shared, members, share) for share in shares for shared, members in paths]
-    # Dask's backend sends a large array to the cluster once only if it is an argument itself.
-    X, rest = data[0].X, [each._replace(X=None) for each in data]
+    backend = get_active_backend()[0]
+    if hasattr(backend, "client"):
+        from ..backends.dask_tasks import on_every_worker
+
+        # Left to joblib, the data would travel with every job, or be lost with a single worker.
+        data = on_every_worker(backend.client, data)
+    returning = "generator" if backend.supports_return_generator else "list"
+    parallel = Parallel(n_jobs, return_as=returning, pre_dispatch=pre_dispatch, batch_size=1)
     parts = parallel(
-        delayed(_job)(evaluate, shared, list(members.values()), [folds[i] for i in share], X, rest)
+        delayed(_job)(evaluate, shared, list(members.values()), [folds[i] for i in share], data)
         for shared, members, share in jobs
     )
     tables = None
@@ -87,8 +94,7 @@ def _job(
     shared: Parameters,
     path: list[Parameters],
     folds: list[Fold],
-    X: Any,
-    rest: list[Data],
+    data: Sequence[Data],
 ) -> Tables:
     # Joined only here, because candidates train together if they hold the very same objects.
-    return evaluate([shared | each for each in path], folds, *(own._replace(X=X) for own in rest))
+    return evaluate([shared | each for each in path], folds, *data)
