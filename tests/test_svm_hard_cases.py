@@ -287,6 +287,46 @@ def test_untidy_sparse_rows_are_read_as_they_sum_and_left_as_they_are():
     assert_array_equal(untidy.data, np.tile(X[:, ::-1] / 2, 2).ravel())
 
 
+@pytest.mark.parametrize("kernel", ["linear", "rbf"])
+def test_sparse_rows_need_no_memory_for_their_empty_columns(kernel):
+    X, y = (np.concatenate([part] * 12) for part in blobs(100, 3))
+    X, columns = X.astype(np.float32), [0, 7, 99, 2**31 - 2]
+    wide = scipy.sparse.csr_matrix((X.ravel(), np.tile(columns, 1200), np.arange(1201) * 4))
+    expected = SVC(kernel=kernel, gamma=0.3, tol=1e-6).fit(X, y)
+    tracemalloc.start()
+    try:
+        model = SVC(kernel=kernel, gamma=0.3, tol=1e-6).fit(wide, y)
+        values, weights = outputs(model, wide), getattr(model, "coef_", None)
+        assert tracemalloc.get_traced_memory()[1] < 1e7
+    finally:
+        tracemalloc.stop()
+    assert_allclose(values, outputs(expected, X), atol=2e-3)
+    if kernel == "linear":
+        assert_array_equal(weights.indices, np.tile(columns, 3))
+        assert_allclose(weights.data, expected.coef_.ravel(), atol=1e-4)
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "linear", "precomputed"])
+def test_devices_without_float64_train_on_the_host_and_predict_in_place(kernel):
+    xp = pytest.importorskip("array_api_strict", minversion="2.6")
+    X, y = blobs(90, 3)
+    X = (X @ X.T if kernel == "precomputed" else X).astype(np.float32)
+    rows = xp.asarray(X, device=xp.Device("no_float64"))
+    model = SVC(kernel=kernel, probability=True).fit(rows, y)
+    for method in model.predict, model.predict_proba, model.decision_function:
+        assert method(rows).device == rows.device
+        assert_allclose(to_host(method(rows)), method(X), atol=1e-3)
+
+
+@pytest.mark.parametrize("weight", [1e-30, 1e6])
+@pytest.mark.parametrize("name", ["SVC", "NuSVC"])
+def test_the_unit_of_the_weights_is_free(name, weight):
+    X, y = blobs(90, 3)
+    make, cost = getattr(gpusvm, name), {"C": 1 / weight} if name == "SVC" else {}
+    model = make(**cost).fit(X, y, np.full(90, weight))
+    assert_allclose(outputs(model, X), outputs(make().fit(X, y), X), atol=0.01)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_read_only_files_can_be_fitted(name, tmp_path):
     data = (*blobs(), np.linspace(1, 2, 60))

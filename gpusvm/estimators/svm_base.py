@@ -169,13 +169,6 @@ class BaseSVM(KernelMachine):
         """What turns the model's outputs into scikit-learn's."""
         return 1.0
 
-    def _like_vectors(self, values: np.ndarray) -> Array:
-        """A host matrix for the caller; CSR, as scikit-learn has it, after a sparse fit."""
-        vectors = self._kernel_model().vectors
-        if vectors is not None and is_sparse(vectors):
-            values = type(on_host(vectors[:0]))(values)
-        return self._export(values)
-
     @property
     def _gamma(self) -> float:
         return self._kernel_model().kernel.gamma
@@ -202,9 +195,12 @@ class BaseSVM(KernelMachine):
 
     @cached_property
     def dual_coef_(self) -> Array:
-        """The support vectors' coefficients, in scikit-learn's layout."""
-        coef = on_host(self._kernel_model().coef)
-        return self._like_vectors(np.multiply(coef.T, self._sign(), order="C"))
+        """The support vectors' coefficients, in scikit-learn's layout; CSR after a sparse fit."""
+        model = self._kernel_model()
+        coef = np.multiply(on_host(model.coef).T, self._sign(), order="C")
+        if is_sparse(model.vectors):
+            coef = type(on_host(model.vectors))(coef)
+        return self._export(coef)
 
     @cached_property
     def intercept_(self) -> Array:
@@ -227,8 +223,11 @@ class BaseSVM(KernelMachine):
         model = self._kernel_model()
         if model.kernel.name != "linear":
             raise AttributeError("coef_ is only available when using a linear kernel")
-        weights = on_host(model.as_linear().weights)
-        coef = self._like_vectors(np.multiply(weights.T, self._sign(), order="C"))
+        if is_sparse(model.vectors):
+            coef = self._export(model.sparse_weights() * self._sign())
+        else:
+            weights = on_host(model.as_linear().weights)
+            coef = self._export(np.multiply(weights.T, self._sign(), order="C"))
         values = coef.data if is_sparse(coef) else coef
         if isinstance(values, np.ndarray):
             values.flags.writeable = False

@@ -51,6 +51,14 @@ def take_rows(X: Matrix, rows: np.ndarray, backend: Backend) -> Matrix:
     return X[index] if is_sparse(X) else backend.xp.take(X, index, axis=0)
 
 
+def sparse_row_dots(X: Matrix, factors: Array, backend: Backend) -> Array:
+    """Each CSR row's sum of its entries times their `factors`, with no memory for the columns."""
+    if not X.nnz:
+        return backend.xp.zeros(X.shape[0], dtype=factors.dtype)
+    columns = backend.xp.arange(X.nnz, dtype=X.indptr.dtype)
+    return type(X)((X.data, columns, X.indptr), shape=(X.shape[0], X.nnz)) @ factors
+
+
 def in_chunks(
     function: Callable[[Matrix], Array], X: Matrix, width: int, backend: Backend
 ) -> Array:

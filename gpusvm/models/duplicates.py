@@ -5,10 +5,19 @@ from __future__ import annotations
 import numpy as np
 
 from ..backends.protocol import Array, Backend, Matrix
-from .arrays import CHUNK_ENTRIES, cast, in_chunks, is_sparse, take_rows, widest_float
+from .arrays import (
+    CHUNK_ENTRIES,
+    cast,
+    in_chunks,
+    is_sparse,
+    sparse_row_dots,
+    take_rows,
+    widest_float,
+)
 
 # With fewer rows or repeats, or a smaller share of repeats, merging costs more than it saves.
 MIN_ROWS, MIN_REPEATS, MIN_SHARE = 1000, 300, 0.04
+_SPARSE_HASH_WIDTH = 65521
 
 
 def first_copies(X: Matrix, backend: Backend) -> np.ndarray | None:
@@ -42,11 +51,12 @@ def first_copies(X: Matrix, backend: Backend) -> np.ndarray | None:
 
 def _hash_rows(X: Matrix, backend: Backend) -> Array:
     dtype = widest_float(backend)
+    width = min(X.shape[1], _SPARSE_HASH_WIDTH) if is_sparse(X) else X.shape[1]
     # Small enough that no finite row overflows.
-    direction = np.random.default_rng(0).uniform(0.25, 0.5, X.shape[1]) / X.shape[1]
+    direction = np.random.default_rng(0).uniform(0.25, 0.5, width) / X.shape[1]
     direction = backend.asarray(direction, dtype)
     if is_sparse(X):
-        return X @ direction
+        return sparse_row_dots(X, direction[X.indices % width], backend)
     return in_chunks(
         lambda rows: backend.xp.vecdot(cast(rows, dtype, backend), direction),
         X,
@@ -58,8 +68,7 @@ def _hash_rows(X: Matrix, backend: Backend) -> Array:
 def _rows_equal(X: Matrix, these: np.ndarray, those: np.ndarray, backend: Backend) -> np.ndarray:
     left, right = take_rows(X, these, backend), take_rows(X, those, backend)
     if is_sparse(X):
-        ones = backend.xp.ones(X.shape[1], dtype=X.dtype, device=backend.device)
         difference = left - right
-        difference.data = abs(difference.data)
-        return backend.to_host(difference @ ones == 0)
+        distances = sparse_row_dots(difference, backend.xp.sign(difference.data), backend)
+        return backend.to_host(distances == 0)
     return backend.to_host(backend.xp.all(left == right, axis=1))

@@ -19,6 +19,7 @@ from .arrays import (
     is_sparse,
     on_backend,
     on_host,
+    sparse_row_dots,
     take_rows,
     widest_float,
 )
@@ -29,7 +30,7 @@ from .voting import class_pairs, pair_slots
 # Score in float64 once one float32 rounding of every term could move a value by this much of scale.
 MAX_FLOAT32_NOISE = 1e-2
 # Linear weights may take this many entries even where sparse vectors take fewer.
-SMALL_WEIGHTS = 1 << 24
+SMALL_WEIGHTS = 1 << 22
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +81,16 @@ class KernelModel(Packable):
     def as_linear(self) -> LinearModel:
         """The same values from weights, summed in float64. For the linear kernel only."""
         return self._kept("linear", self._collapse)
+
+    def sparse_weights(self) -> Matrix:
+        """A linear kernel's weights for sparse vectors, as a host CSR of (outputs, features)."""
+        vectors = on_host(self.vectors)
+        kind, (used, indices) = type(vectors), np.unique(vectors.indices, return_inverse=True)
+        shape = vectors.shape[0], max(len(used), 1)
+        narrow = kind((vectors.data, indices, vectors.indptr), shape=shape)
+        weights = kind(replace(self, vectors=narrow).as_linear().weights.T)
+        parts = weights.data, used[weights.indices], weights.indptr
+        return kind(parts, shape=(self.n_outputs, vectors.shape[1]))
 
     def with_classes(self, order: np.ndarray) -> KernelModel:
         """The one-vs-one model, on the host, whose class i is this one's class ``order[i]``."""
@@ -152,9 +163,10 @@ class KernelModel(Packable):
         if self.kernel.name in ("linear", "poly") and vectors.shape[0]:
             backend = backend_of(vectors)
             wide = cast(vectors, widest_float(backend), backend)
-            squares = wide.multiply(wide) if is_sparse(wide) else wide * wide
-            ones = backend.xp.ones(wide.shape[1], dtype=wide.dtype, device=backend.device)
-            radius2 = float(backend.xp.max(squares @ ones))
+            if is_sparse(wide):
+                radius2 = float(sparse_row_dots(wide, wide.data, backend).max())
+            else:
+                radius2 = float(backend.xp.max(backend.xp.vecdot(wide, wide)))
         mass = float(np.abs(on_host(self.coef)).sum(axis=0).max(initial=0))
         return mass * largest_entry(self.kernel, radius2) * EPS32 > MAX_FLOAT32_NOISE * self.scale
 
@@ -178,7 +190,7 @@ class KernelModel(Packable):
 
     def _precomputed_sums(self, backend: Backend) -> Callable[[Matrix], Array]:
         products = self._segment_products(backend)
-        columns = None if self.indices is None else backend.asarray(self.indices)
+        columns = None if self.indices is None else backend.asarray(self.indices.astype(np.int32))
 
         def sums(K: Matrix) -> Array:
             if columns is not None:

@@ -65,7 +65,8 @@ class SvmFit:
         """Whether a nu-SVC's margin is lost in the solver's error, which rescaling magnifies."""
         if self.settings.form != "nu_svc":
             return False
-        return bool((self.margin <= 10 * np.maximum(self.gap, 1e-10 * self.settings.tol)).any())
+        unscaled = np.abs(self.model.coef).max(initial=0) * _divisors(self.margin).min()
+        return bool((self.margin <= 10 * np.maximum(self.gap, 1e-13 * unscaled)).any())
 
 
 class Form:

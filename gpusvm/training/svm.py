@@ -93,6 +93,8 @@ def _refined(form: Form, fit: SvmFit, closer: float, smo: SmoSettings) -> SvmFit
     return replace(better, settings=settings, n_iter=n_iter, converged=fit.converged)
 
 
+# A bound that overflows is infinite, which the solver allows.
+@np.errstate(over="ignore")
 def _solve(trials: Sequence[Trial], smo: SmoSettings) -> list[SvmFit]:
     data, shared = trials[0].form.points.data, trials[0].settings
     guesses = _guesses(trials, smo) if shared.form in _PILOTED else {}

@@ -1,0 +1,51 @@
+"""SVMSearchCV on a 5 x 5 grid with 5 folds, against GridSearchCV over each library's SVC."""
+
+import importlib
+
+import numpy as np
+
+from .harness import Case, compare, datasets
+from .harness.cases import OURS, Job
+from .harness.estimators import LIBRARIES
+
+OVER_OURS = "GridSearchCV"
+ROWS = 10_000
+# For features in [-1, 1]. a9a's grid is the one that the GPU benchmark uses.
+USUAL = {"C": np.logspace(-1, 3, 5), "gamma": np.logspace(-1.5, 0.5, 5)}
+GRIDS = {
+    "svmguide1": USUAL,
+    "segment": USUAL,
+    "a9a": {"C": np.logspace(-2, 2, 5), "gamma": np.logspace(-3, -1, 5)},
+}
+
+
+def search_job(contender, settings, name):
+    from sklearn.model_selection import GridSearchCV
+    from sklearn.preprocessing import minmax_scale
+
+    data = datasets.load(name, settings)
+    X, y = data.X[:ROWS], data.y[:ROWS]
+    X = minmax_scale(X, (-1, 1)) if name == "svmguide1" else X
+    library = importlib.import_module(LIBRARIES[OURS if contender == OVER_OURS else contender][0])
+    if contender == OURS:
+        search = library.SVMSearchCV(library.SVC(), GRIDS[name])
+    else:
+        n_jobs = None if contender == OVER_OURS else -1
+        search = GridSearchCV(library.SVC(), GRIDS[name], n_jobs=n_jobs)
+    return Job(lambda: search.fit(X, y), lambda search: {"best accuracy": search.best_score_})
+
+
+test_search = compare(
+    [
+        Case(
+            "search",
+            name,
+            search_job,
+            (name,),
+            peers=("intelex", "sklearn") if name == "a9a" else ("sklearn", "intelex"),
+            ceilings=(OVER_OURS,),
+            targets={"peer": 15, OVER_OURS: 2},
+        )
+        for name in GRIDS
+    ]
+)
