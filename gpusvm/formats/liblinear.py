@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -141,8 +142,8 @@ def write(predictor: Predictor, stream: Any) -> None:
     if name == "ONECLASS_SVM":
         rho = -model.intercept
     elif predictor.parameters.get("fit_intercept") or model.intercept.any():
-        bias = float(predictor.parameters.get("intercept_scaling", 1))
-        bias = bias if bias > 0 else 1.0
+        scaling = predictor.parameters.get("intercept_scaling")
+        bias = float(scaling) if isinstance(scaling, Real) and 0 < float(scaling) < np.inf else 1.0
         table = np.vstack([table, model.intercept / bias])
     if predictor.classes is not None:
         order = predictor.listed_order
