@@ -9,6 +9,7 @@ from drawn import artists, marks, same_rows, vertices, words
 from helpers import blobs
 from numpy.testing import assert_allclose
 from sklearn.exceptions import FitFailedWarning, NotFittedError
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -42,6 +43,16 @@ def test_curve_tube_and_support_match_libsvm(put):
     points = np.column_stack([line, wave])
     assert_allclose(marks(ax, "class 0"), points)
     assert same_rows(marks(ax, "support"), points[reference.support_])
+
+
+@pytest.mark.parametrize("max_rows", [None, 40])
+def test_of_repeated_rows_only_the_support_vectors_are_ringed(max_rows):
+    doses = np.round(line)
+    model = SVR(epsilon=0.5).fit(doses, wave)
+    ax = regression_fit(model, doses, wave, max_rows=max_rows)
+    shown = marks(ax, "class 0")
+    is_support = np.isclose(shown[:, 1:], wave[model.support_]).any(axis=1)
+    assert same_rows(marks(ax, "support"), shown[is_support]) and not is_support.all()
 
 
 def test_nu_svr_tube_passes_through_the_free_support_vectors():
@@ -114,7 +125,8 @@ def test_two_classes_get_a_histogram_each(put):
 
 
 @pytest.mark.parametrize("model", [SVC(decision_function_shape="ovo"), gpusvm.LSSVMClassifier()])
-def test_several_classes_show_the_true_class_lead(model):
+def test_several_classes_show_the_true_class_lead(model, monkeypatch):
+    monkeypatch.setattr("gpusvm.plot.subject.CHUNK_ENTRIES", 40)
     (X, y), (Z, z) = blobs(60, 3), blobs(30, 3, seed=1)
     values = model.fit(X, y).decision_function(Z)
     if isinstance(model, SVC):
@@ -132,6 +144,16 @@ def test_one_class_and_regression_histograms_hold_every_row(bins):
     assert_histogram(decision_values(model, X, Z, bins=bins), "test 0", model.decision_function(Z))
     model = SVR().fit(X, y)
     assert_histogram(decision_values(model, X, Z, y, z, bins=bins), "test 0", z - model.predict(Z))
+
+
+def test_histograms_take_whatever_the_model_takes():
+    texts, labels = ["win cash", "cash now", "see you", "see mum"], ["spam", "spam", "ham", "ham"]
+    model = make_pipeline(CountVectorizer(), SVC()).fit(texts, labels)
+    ax = decision_values(model, texts, texts[1:], labels, labels[1:])
+    assert_histogram(ax, "test 0", model.decision_function(texts[2:]))
+    model = SVC(kernel="precomputed").fit(X @ X.T, y)
+    ax = decision_values(model, X @ X.T, Z @ X.T)
+    assert_histogram(ax, "test 0", model.decision_function(Z @ X.T))
 
 
 def ticks(axis):
@@ -202,7 +224,7 @@ def test_bad_input_is_named_and_leaves_no_figure():
         (ValueError, "'epsilon' parameter", lambda: regression_fit(regressor, X, y, epsilon=-1)),
         (ValueError, "both y_train", lambda: decision_values(classifier, X, Z, y)),
         (ValueError, "both y_train", lambda: decision_values(regressor, X, Z)),
-        (ValueError, "X_test has shape", lambda: decision_values(classifier, X, z, y, z)),
+        (ValueError, "0 sample", lambda: decision_values(classifier, X, Z[:0], y, z[:0])),
         (ValueError, "y_test has shape", lambda: decision_values(classifier, X, Z, y, y)),
         (NotFittedError, "fitted", lambda: search_heatmap(SVMSearchCV(SVC()))),
         (TypeError, "no cv_results_", lambda: search_heatmap(classifier)),

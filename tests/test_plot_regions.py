@@ -285,6 +285,8 @@ def test_given_axes_are_used_and_options_are_followed():
         ({"features": (1, -1)}, ValueError, "two different"),
         ({"features": "ab"}, ValueError, "two positions"),
         ({"at": [1.0]}, ValueError, "at has 1 values"),
+        ({"at": {0: [1, 2]}}, ValueError, "one value for feature 0"),
+        ({"ax": [None]}, ValueError, "'ax' parameter"),
         ({"xlim": (1, 1)}, ValueError, "ascending"),
         ({"resolution": 10**6}, ValueError, "'resolution' parameter"),
     ],

@@ -93,7 +93,7 @@ def regression_fit(
     known = np.isfinite(line.points[:, 0])
     heights = line.map(predict, line.points[known]) + residuals[known, target]
     points = np.column_stack([line.points[known], heights])
-    ringed = subject.supporting(table, largest, target)[known] if support else []
+    ringed = subject.supporting(table, largest, target) if support else np.zeros_like(known)
     epsilon = subject.epsilon if epsilon is None else epsilon
 
     ax, area, shade = style.axes(ax), style.marker_area(len(points)), style.colour(1)
@@ -104,7 +104,7 @@ def regression_fit(
         tube = ax.fill_between(across, curve - epsilon, curve + epsilon, gid="tube", **style.MARGIN)
         tube.set(facecolor=(shade, 0.25), edgecolor=style.ink())
         entries.append((tube, f"Tube, ε = {epsilon:.3g}"))
-    entries += style.draw_rings(ax, points[ringed], area, subject.support_name)
+    entries += style.draw_rings(ax, points[ringed[known]], area, subject.support_name)
     ax.set_xlim(limits)
     name = _target_name(y, target, residuals.shape[1])
     adjusted = "" if line.is_whole else ", adjusted for the other features"

@@ -19,16 +19,6 @@ CHUNK_ENTRIES = 1 << 22
 CHUNK_ROWS = 1 << 14
 
 
-def as_rows(X: Any, name: str = "X") -> Any:
-    X = X if hasattr(X, "shape") else np.asarray(X)
-    if len(X.shape) != 2 or 0 in X.shape:
-        raise ValueError(
-            f"{name} has shape {tuple(X.shape)}. It needs a row for each sample and a column for "
-            "each feature, and at least one of each."
-        )
-    return X
-
-
 def host_targets(y: Any, n_rows: int, name: str = "y") -> np.ndarray:
     """Labels or targets on the host; a single column is flattened."""
     y = to_numpy(y)
@@ -41,7 +31,12 @@ class Table:
     """At most `max_rows` rows of X. Only they are copied, so X may be large or on a card."""
 
     def __init__(self, X: Any, max_rows: int | None) -> None:
-        self.X = X = as_rows(X)
+        self.X = X = X if hasattr(X, "shape") else np.asarray(X)
+        if len(X.shape) != 2 or 0 in X.shape:
+            raise ValueError(
+                f"X has shape {tuple(X.shape)}. It needs a row for each sample and a column for "
+                "each feature, and at least one of each."
+            )
         self.n_rows, self.n_features = X.shape
         self.index, self.rows = np.arange(self.n_rows), X
         if max_rows is not None and max_rows < self.n_rows:
@@ -123,6 +118,8 @@ class Slice:
         if at is None or isinstance(at, Mapping):
             self._row = table.typical_row()
             for feature, value in (at or {}).items():
+                if np.size(to_numpy(value)) != 1:
+                    raise ValueError(f"at needs one value for feature {feature!r}. Got {value!r}.")
                 self._row[table.position(feature)] = to_numpy(value).item()
         else:
             at = to_numpy(at)

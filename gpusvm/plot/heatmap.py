@@ -14,7 +14,9 @@ from matplotlib.image import AxesImage
 from matplotlib.patches import Rectangle
 from sklearn.exceptions import NotFittedError
 
+from ..estimators.parameters import check_parameters
 from . import style
+from .subject import CONSTRAINTS
 
 MAX_WRITTEN_SIDE = 13  # cells along an axis that leave room for their scores
 MAX_TICKS = 20
@@ -61,6 +63,7 @@ def search_heatmap(
     >>> plot.search_heatmap(search).get_xlabel()
     'gamma'
     """
+    check_parameters("search_heatmap", locals(), CONSTRAINTS)
     if not hasattr(search, "cv_results_"):
         kind = NotFittedError if hasattr(search, "refit") else TypeError
         raise kind(

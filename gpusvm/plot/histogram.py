@@ -8,9 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter
 
+from ..estimators.kernel_machine import count_samples
 from ..estimators.parameters import check_parameters
 from . import style
-from .data import as_rows, host_targets
+from .data import host_targets
 from .subject import CONSTRAINTS, Subject
 
 BETWEEN_CAPTIONS = (0.08, 0.92)  # of the axes' height
@@ -45,7 +46,7 @@ def decision_values(
     ----------
     model : fitted estimator
         It may end a Pipeline or be a search's best estimator.
-    X_train, X_test : array, sparse matrix or data frame of shape (n_samples, n_features)
+    X_train, X_test : whatever the model predicts from
         All rows are scored, each set on its own device.
     y_train, y_test : array of shape (n_samples,), optional
         Labels or targets. Models of one or two classes can do without both.
@@ -107,8 +108,7 @@ def decision_values(
 
 
 def _side(subject: Subject, X: Any, y: Any, which: str) -> _Side:
-    X = as_rows(X, f"X_{which}")
-    n_rows = X.shape[0]
+    n_rows = count_samples(X)
     caption, groups = f"{which.title()}: {n_rows:,} rows", np.zeros(n_rows, int)
     if y is None:
         values = subject.values(X)

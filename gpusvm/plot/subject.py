@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+from matplotlib.axes import Axes
 from scipy.spatial import KDTree
 from sklearn.base import BaseEstimator, is_classifier, is_outlier_detector, is_regressor
 from sklearn.pipeline import Pipeline
@@ -15,11 +16,12 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from ..backends import is_sparse, to_numpy
+from ..estimators.kernel_machine import count_samples
 from ..estimators.lssvm_base import BaseLSSVM
 from ..estimators.parameters import BOOLEAN, NONE, Constraints, Instance, Integer, Number
 from ..estimators.subsets import subset
 from ..training.forms import SvmFit
-from .data import Table
+from .data import CHUNK_ENTRIES, Table
 
 CONSTRAINTS: Constraints = {
     "model": [Instance(BaseEstimator)],
@@ -28,6 +30,8 @@ CONSTRAINTS: Constraints = {
     "max_rows": [Integer(1), NONE],
     "resolution": [Integer(2, 2000)],
     "legend": [BOOLEAN],
+    "colorbar": [BOOLEAN],
+    "ax": [Instance(Axes), NONE],
     "margins": [BOOLEAN],
     "bins": [Integer(1, 10_000)],
     "epsilon": [Number(0.0), NONE],
@@ -150,13 +154,16 @@ class Subject:
             return values - np.where(values == first, second, first)
         by_pair = copy.copy(self.estimator)
         by_pair.decision_function_shape = "ovo"
-        values = to_numpy(by_pair.decision_function(self.transform(X)))
-        first, second = np.triu_indices(len(self.classes), 1)
-        against = (
-            np.hstack([values[:, first == code], -values[:, second == code]])
-            for code in range(len(self.classes))
-        )
-        return np.column_stack([pairs.min(axis=1) for pairs in against])
+        X, n_classes = self.transform(X), len(self.classes)
+        first, second = np.triu_indices(n_classes, 1)
+        rows, step = np.arange(count_samples(X)), max(CHUNK_ENTRIES // len(first), 1)
+        leads = np.empty((len(rows), n_classes))
+        for part in np.split(rows, rows[step::step]):
+            values = to_numpy(by_pair.decision_function(subset(X, part)))
+            for code in range(n_classes):
+                pairs = np.hstack([values[:, first == code], -values[:, second == code]])
+                leads[part, code] = pairs.min(axis=1)
+        return leads
 
     @property
     def epsilon(self) -> float:
@@ -177,17 +184,24 @@ class Subject:
     def supporting(self, table: Table, largest: float, output: int | None = None) -> np.ndarray:
         """Which of the table's rows are support vectors or, for LS-SVM, weigh the most.
 
-        Rows are recognised by value, as X need not be the training set.
+        In the training set they are known by position, which tells repeated rows apart. In any
+        other X they are recognised by value.
         """
         vectors = self._vectors(table)
         if vectors is None or not vectors.shape[0]:
             return np.zeros(len(table.index), bool)
+        rows, vectors = _fingerprints(_matrix(self.transform(table.rows)), vectors)
+        support, chosen = to_numpy(self.estimator.support_), np.arange(len(vectors))
         if isinstance(self.estimator, BaseLSSVM):
             sizes = np.abs(to_numpy(self.estimator.dual_coef_))
             sizes = sizes.max(axis=0) if output is None else sizes[output]
             count = math.ceil(round(largest * len(sizes), 6)) if largest < 1 else int(largest)
-            vectors = vectors[np.argsort(-sizes, kind="stable")[:count]]
-        return _occur_in(_matrix(self.transform(table.rows)), vectors)
+            chosen = np.argsort(-sizes, kind="stable")[:count]
+        _, in_rows, in_vectors = np.intersect1d(table.index, support, return_indices=True)
+        apart = np.linalg.norm(rows[in_rows] - vectors[in_vectors], axis=1)
+        if support.max() < table.n_rows and len(apart) and apart.max() < 1:
+            return np.isin(table.index, support[chosen])
+        return KDTree(vectors[chosen]).query(rows, distance_upper_bound=1)[0] < 1
 
     def _vectors(self, table: Table) -> Any:
         """The rows that have coefficients, as the estimator saw them, if they can be had."""
@@ -212,8 +226,8 @@ def _matrix(rows: Any) -> Any:
     return scipy.sparse.csr_array(rows) if is_sparse(rows) else rows.astype(np.float64)
 
 
-def _occur_in(rows: Any, vectors: Any) -> np.ndarray:
-    """Whether each row is one of the vectors, judged by a few random projections."""
+def _fingerprints(rows: Any, vectors: Any) -> tuple[np.ndarray, np.ndarray]:
+    """A few random projections of both, in which the same row lies less than 1 from itself."""
     # A model from a LIBSVM file may be narrower or wider than X; the missing features are zero.
     spread = np.zeros(max(rows.shape[1], vectors.shape[1]))
     for matrix in rows, vectors:
@@ -222,6 +236,5 @@ def _occur_in(rows: Any, vectors: Any) -> np.ndarray:
         spread[: len(width)] = np.fmax(spread[: len(width)], width)
     directions = np.random.default_rng(0).normal(size=(len(spread), 4))
     directions /= np.where(spread > 0, spread, 1.0)[:, None]
-    tree = KDTree(vectors @ directions[: vectors.shape[1]])
-    reach = 2 * SAME_ROW * math.sqrt(np.count_nonzero(spread) or 1)
-    return tree.query(rows @ directions[: rows.shape[1]], distance_upper_bound=reach)[0] < np.inf
+    directions /= 2 * SAME_ROW * math.sqrt(np.count_nonzero(spread) or 1)
+    return rows @ directions[: rows.shape[1]], vectors @ directions[: vectors.shape[1]]
