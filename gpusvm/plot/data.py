@@ -31,7 +31,8 @@ class Table:
     """At most `max_rows` rows of X. Only they are copied, so X may be large or on a card."""
 
     def __init__(self, X: Any, max_rows: int | None) -> None:
-        self.X = X = X if hasattr(X, "shape") else np.asarray(X)
+        X = X if hasattr(X, "shape") else np.asarray(X)
+        self.X: Any = X
         if len(X.shape) != 2 or 0 in X.shape:
             raise ValueError(
                 f"X has shape {tuple(X.shape)}. It needs a row for each sample and a column for "
