@@ -9,7 +9,9 @@ import gpusvm
 
 checkout, package = Path(sys.argv[1]).resolve(), Path(gpusvm.__file__).parent
 assert checkout not in package.parents, f"{package} is the checkout, not an installed copy"
-assert (package / "py.typed").exists()
+for path in (checkout / "gpusvm").rglob("*"):
+    if "__pycache__" not in path.parts:
+        assert (package.parent / path.relative_to(checkout)).exists(), f"the wheel lacks {path}"
 
 for name in gpusvm.__all__:
     getattr(gpusvm, name)
