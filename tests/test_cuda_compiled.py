@@ -12,7 +12,7 @@ from cuda_compiler import compile_cuda
 pytest.importorskip("cupy")
 from gpusvm.backends.cuda.modules import SOURCES, compiler_options, source_text
 from gpusvm.backends.cuda.operands import Engine, Method
-from gpusvm.backends.cuda.tiles import WEIGHT_WIDTHS, choose_variant
+from gpusvm.backends.cuda.tiles import WEIGHT_WIDTHS, choose_variant, formula_of
 from gpusvm.backends.cuda.tuning import Tuning
 from gpusvm.backends.protocol import Kernel
 
@@ -41,6 +41,7 @@ CASES = [
     *[(arch, *case) for arch in (80, 90) for case in TENSOR_CORES],
     *[(arch, *case) for arch in ARCHS for case in PLAIN],
     (90, "poly", Method.SPLIT_HALVES, "f4", 1, 1, False),
+    (90, "sigmoid", Method.SPLIT_HALVES, "f4", 1, 0, True),
     (75, "rbf", Method.PRODUCTS, "f4", 14, 0, False),
     (75, "sigmoid", Method.PRODUCTS, "f8", 1, 0, False),
 ]
@@ -48,9 +49,9 @@ CASES = [
 
 def variant_of(arch, name, method, dtype, width, steps, wide):
     engine = Engine(method, np.dtype(dtype))
-    kind = Kernel(name).code
+    formula = formula_of(Kernel(name), method)
     return choose_variant(
-        kind, engine, engine.real, width, steps, wide, Tuning(), SHARED_LIMITS[arch]
+        formula, engine, engine.real, width, steps, wide, Tuning(), SHARED_LIMITS[arch]
     )
 
 

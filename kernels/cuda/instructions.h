@@ -51,7 +51,7 @@ struct DeviceMath {
     asm("" : "+r"(keep));
     return __hiloint2double(high & keep, __double2loint(result) & keep);
   }
-  static __device__ __noinline__ float tanh(float x) { return ::tanhf(x); }
+  static __device__ __forceinline__ float tanh(float x) { return ::tanhf(x); }
   static __device__ __noinline__ double tanh(double x) { return ::tanh(x); }
   template <typename T>
   static __device__ __forceinline__ T abs(T x) {

@@ -7,7 +7,8 @@
 // Precision: a lane sums at most kTermsPerSum terms in float before they are added up in double.
 // Order:     fixed by the shapes, without atomics.
 //
-// Macros:    KIND and METHOD; REAL, the type computed in; WEIGHTS, or 0 to store K as STORED;
+// Macros:    KIND and METHOD; DEGREE, or 0 to read it from `formula`;
+//            REAL, the type computed in; WEIGHTS, or 0 to store K as STORED;
 //            STEPS, the 16-feature steps in a row of split halves that is one chunk long, or 0;
 //            WARPS, COLUMNS, STAGES and BLOCKS, as in `Tiling`.
 #include "products.h"
@@ -55,7 +56,7 @@ struct Finisher {
         return expanded_rbf<DeviceMath>(sum, scale, fma(decay_rate, column.norm2, row.offset));
       }
       const Real dot = kMethod == kSplitHalves ? sum * scale : sum;
-      if constexpr (kKind == kPoly) return polynomial(dot, gamma, coef0, degree);
+      if constexpr (kKind == kPoly) return polynomial(dot, gamma, coef0, DEGREE ? DEGREE : degree);
       if constexpr (kKind == kSigmoid) return sigmoid<DeviceMath>(dot, gamma, coef0);
       return dot;
     }

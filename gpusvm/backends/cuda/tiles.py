@@ -34,7 +34,7 @@ def weight_passes(n_weights: int) -> tuple[int, int]:
 class Variant(NamedTuple):
     """One compilation of the tile kernel."""
 
-    kind: int
+    formula: tuple[int, int]  # the kernel's code, and its degree if that is compiled in
     engine: Engine
     stored: np.dtype
     width: int  # columns of V in a pass, or 0 to store K
@@ -45,7 +45,8 @@ class Variant(NamedTuple):
         tiling = {name.upper(): value for name, value in vars(self.tiling).items()}
         method, real = self.engine
         return tiling | {
-            "KIND": 0 if method == Method.LOOKUP else self.kind,
+            "KIND": self.formula[0],
+            "DEGREE": self.formula[1],
             "METHOD": method,
             "REAL": real,
             "STORED": self.stored,
@@ -68,6 +69,7 @@ class Variant(NamedTuple):
         warps, columns, stages, blocks = vars(self.tiling).values()
         words = self.engine.real.itemsize // 4
         sums = 4 * (self.width or words) * words  # to store, the rows' addresses
+        sums += 8 * (self.formula[0] == Kernel("sigmoid").code)  # for tanh
         while not self.steps and columns > 8 and (columns - 4) * words + sums > _TILE_REGISTERS:
             columns -= 8
         registers = (32 if self.steps else columns) * words + sums + _OTHER_REGISTERS
@@ -77,6 +79,14 @@ class Variant(NamedTuple):
             if variant.shared_bytes() <= shared_limit:
                 break
         return variant
+
+
+def formula_of(kernel: Kernel, method: Method) -> tuple[int, int]:
+    """What of a kernel is compiled in. The usual degrees are, which saves a loop for each entry."""
+    if method == Method.LOOKUP:
+        return Kernel("precomputed").code, 0
+    usual = kernel.name == "poly" and kernel.degree in (2, 3) and method == Method.SPLIT_HALVES
+    return kernel.code, kernel.degree if usual else 0
 
 
 def preferred_tiling(tuning: Tuning, method: Method, steps: int, wide: bool) -> Tiling:
@@ -91,7 +101,7 @@ def preferred_tiling(tuning: Tuning, method: Method, steps: int, wide: bool) -> 
 
 @functools.cache
 def choose_variant(
-    kind: int,
+    formula: tuple[int, int],
     engine: Engine,
     stored: np.dtype,
     width: int,
@@ -102,9 +112,9 @@ def choose_variant(
 ) -> Variant:
     """A wide tiling serves only where the card has room for three stages of it."""
     wanted = preferred_tiling(tuning, engine.method, steps, wide)
-    variant = Variant(kind, engine, stored, width, steps, wanted).fitted(shared_limit)
+    variant = Variant(formula, engine, stored, width, steps, wanted).fitted(shared_limit)
     if wide and variant.tiling.stages < min(wanted.stages, 3):
-        return choose_variant(kind, engine, stored, width, steps, False, tuning, shared_limit)
+        return choose_variant(formula, engine, stored, width, steps, False, tuning, shared_limit)
     return variant
 
 
@@ -143,8 +153,9 @@ class Tiles:
         short = engine.method == Method.SPLIT_HALVES and chunks == 1
         steps = 1 + (y.n_features > 16) if short else 0
         stored = engine.real if stored is None else stored
+        formula = formula_of(kernel, engine.method)
         variant = choose_variant(
-            kernel.code, engine, stored, self._width, steps, wide, tuning, backend.shared_limit
+            formula, engine, stored, self._width, steps, wide, tuning, backend.shared_limit
         )
         tiling = variant.tiling
         self._threads, self._shared = 32 * tiling.warps, variant.shared_bytes()
