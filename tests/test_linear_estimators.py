@@ -61,7 +61,7 @@ def expected_failures(estimator):
     return {"check_array_api_same_namespace": "a model predicts on any backend"}
 
 
-# The checks want weights to equal repeated rows to 1e-7, which LinearSVR's default tol does not ask.
+# The checks compare weights with repeated rows to 1e-7, more than LinearSVR's default tol asks.
 @parametrize_with_checks(
     [LinearSVC(), LinearSVR(tol=1e-10), LogisticRegression()],
     expected_failed_checks=expected_failures,
@@ -98,6 +98,7 @@ def test_weighted_fits_match_scikit_learn(put, solver):
     assert ours.coef_.shape == theirs.coef_.shape
     assert ours.intercept_.shape == theirs.intercept_.shape
     assert np.shape(to_host(ours.n_iter_)) == np.shape(theirs.n_iter_)
+    X = X + 0.01  # the optimum puts some training rows exactly between two classes
     for method in "decision_function", "predict_proba", "predict_log_proba", "predict":
         if hasattr(theirs, method):
             found = getattr(ours, method)(put(X))
@@ -111,9 +112,10 @@ def test_float32_rows_give_the_model_of_their_exact_values(put, solver, sparse):
     X, y = make_data(solver, "three")
     X = X.astype(np.float32)
     rows = put(scipy.sparse.csr_matrix(X) if sparse else X)
-    found = to_host(values(make(solver).fit(rows, put(y.astype(np.float32).round())), rows))
+    model = make(solver, tol=1e-8)
+    found = to_host(values(model.fit(rows, put(y.astype(np.float32).round())), rows))
     assert found.dtype == np.float32
-    assert_allclose(found, values(make(solver).fit(X.astype(float), y.round()), X), atol=2e-3)
+    assert_allclose(found, values(model.fit(X.astype(float), y.round()), X), atol=1e-4)
 
 
 @pytest.mark.gpu
@@ -140,7 +142,7 @@ def test_a_cuda_fit_never_reads_x_on_the_host(solver, sparse, monkeypatch):
 @each_model
 def test_unscaled_columns_converge_under_default_settings(put, solver):
     X, y = make_data(solver, "three")
-    X = (X + [0, 0, 3, 50, 0]) * [1e-2, 1, 1e2, 1e3, 1e5]
+    X = (X + np.array([0, 0, 3, 50, 0])) * [1e-2, 1, 1e2, 1e3, 1e5]
     found = objective_of(solver, make(solver).fit(put(X), put(y)), X, y)
     tight = objective_of(solver, make(solver, tol=1e-10).fit(X, y), X, y)
     assert found <= tight * (1 + 1e-4)

@@ -73,9 +73,9 @@ def test_matrix_free_l1_copes_with_columns_far_from_the_origin(put, solver, monk
 @pytest.mark.parametrize("solver", [3, 4, 13, ONE_CLASS])
 def test_screening_rows_does_not_change_the_optimum(put, solver, monkeypatch):
     X, y = make_data(solver, "three")
-    whole = train(solver, X, y, tol=1e-7)
+    whole = train(solver, X, y, tol=1e-10)
     monkeypatch.setattr(lagrangian, "MIN_ROWS_TO_SCREEN", 0)
-    assert_allclose(train(solver, put(X), y, tol=1e-7).objective, whole.objective, rtol=1e-7)
+    assert_allclose(train(solver, put(X), y, tol=1e-10).objective, whole.objective, rtol=1e-7)
 
 
 @pytest.mark.parametrize("solver", [0, 2, 5, 6, 11])

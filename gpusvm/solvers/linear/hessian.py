@@ -10,7 +10,7 @@ import numpy as np
 from ...backends.protocol import Array
 from .problem import Problem
 
-STORED_ENTRIES = 1 << 25  # over all problems of a batch
+STORED_ENTRIES = 1 << 24  # over all problems of a batch
 SLICE_ENTRIES = 1 << 19  # built and factorised at one time
 MAX_CG_STEPS = 500
 

@@ -63,7 +63,9 @@ def _passes(problem: Problem, control: Control, warm: bool) -> int:
     # Newton's products use every thread, which outweighs the sweeps' head start on large data.
     large = design.n_rows >= design.width and design.product_cost > 5e6
     if narrow or (smooth and large):
-        passes = 0 if smooth and not control.dual else NARROW_PASSES
+        # On small data, many sweeps cost less than the interpreter's share of a few Newton steps.
+        cheap = 0 if smooth else int(10 * design.call_cost / design.product_cost)
+        passes = 0 if smooth and not control.dual else max(NARROW_PASSES, cheap)
     else:
         passes = WIDE_SMOOTH_PASSES if smooth else WIDE_PASSES
     return min(passes, control.max_iter // 2)
