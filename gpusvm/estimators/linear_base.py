@@ -252,7 +252,7 @@ class LinearClassifier(LinearEstimator, Classifier):
 
     def _training_targets(self, fit: Fit, y: Any, weight: Any) -> dict[str, Any]:
         classes, codes = fit.labels(y)
-        vars(self).pop("_order", None)
+        self.__dict__.pop("_order", None)
         class_weight = resolve_class_weight(self.class_weight, classes, codes, weight)
         if not (class_weight[codes] if weight is None else class_weight[codes] * weight).any():
             raise ValueError(
