@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..backends import backend_of
+from ..backends.csr import without_empty_columns
 from ..backends.precision import EPS32, largest_entry
 from ..backends.protocol import Array, Backend, Kernel, Matrix
 from .arrays import (
@@ -68,7 +69,7 @@ class KernelModel(Packable):
 
         `then` maps each chunk of values to the result, so that they never all exist at once.
         """
-        if self.kernel.name == "linear" and self._collapses():
+        if self.kernel.name == "linear" and self.collapses():
             return self.as_linear().values(X, backend, dtype, then)
         if dtype is None:
             dtype = X.dtype
@@ -85,9 +86,7 @@ class KernelModel(Packable):
     def sparse_weights(self) -> Matrix:
         """A linear kernel's weights for sparse vectors, as a host CSR of (outputs, features)."""
         vectors = on_host(self.vectors)
-        kind, (used, indices) = type(vectors), np.unique(vectors.indices, return_inverse=True)
-        shape = vectors.shape[0], max(len(used), 1)
-        narrow = kind((vectors.data, indices, vectors.indptr), shape=shape)
+        kind, (narrow, used) = type(vectors), without_empty_columns(vectors)
         weights = kind(replace(self, vectors=narrow).as_linear().weights.T)
         parts = weights.data, used[weights.indices], weights.indptr
         return kind(parts, shape=(self.n_outputs, vectors.shape[1]))
@@ -116,7 +115,8 @@ class KernelModel(Packable):
         """The segments, unless there are but two classes, whose one column needs none."""
         return self.segments if self.segments is not None and len(self.segments) > 3 else None
 
-    def _collapses(self) -> bool:
+    def collapses(self) -> bool:
+        """Whether dense weights take little more room than the vectors do."""
         vectors: Any = self.vectors
         stored = vectors.nnz if is_sparse(vectors) else vectors.shape[0] * vectors.shape[1]
         return vectors.shape[1] * self.n_outputs <= max(4 * stored, SMALL_WEIGHTS)

@@ -65,8 +65,8 @@ class Points:
     def thinned(self, stride: int) -> Points:
         """One point in every `stride`, and one of every class, standing for those left out."""
         chosen = np.arange(len(self.rows)) % stride == 0
-        if self.data.n_classes:
-            chosen[1:] |= np.diff(self.y) != 0  # type: ignore[arg-type]
+        if self.y is not None and self.data.n_classes:
+            chosen[1:] |= np.diff(self.y) != 0
         weight = np.zeros(self.data.n_rows)
         weight[self.rows[chosen]] = stride * self.weight[chosen]
         return Points(self.data, weight)

@@ -98,7 +98,10 @@ def _refined(form: Form, fit: SvmFit, closer: float, smo: SmoSettings) -> SvmFit
 def _solve(trials: Sequence[Trial], smo: SmoSettings) -> list[SvmFit]:
     data, shared = trials[0].form.points.data, trials[0].settings
     guesses = _guesses(trials, smo) if shared.form in _PILOTED else {}
-    groups = [form.problems(*given, guesses.get(i)) for i, (form, *given) in enumerate(trials)]
+    groups = [
+        each.form.problems(each.settings, each.start, guesses.get(i))
+        for i, each in enumerate(trials)
+    ]
     per_sign = shared.form in ("nu_svc", "nu_svr")
     solutions = solve_together(groups, per_sign, shared.kernel, data.X, data.backend, smo)
     return [
