@@ -145,8 +145,8 @@ test_scale = compare(
         ),
         Case("memory map", "streamed", map_job, (10**7, 20_000), device="cuda", **IN_MEMORY),
         on_dask("predict", predict_job, 10**6, 5000, targets={"two threads": 0.8}, dtype="float32"),
-        on_dask("logistic fit", fit_job, 2 * 10**6, "LogisticRegression", {}),
-        on_dask("lssvm fit", fit_job, 200_000, "LSSVMClassifier", {"n_centers": 500}),
+        on_dask("logistic fit", fit_job, 6 * 10**6, "LogisticRegression", {}),
+        on_dask("lssvm fit", fit_job, 500_000, "LSSVMClassifier", {"n_centers": 1000}),
         on_dask("search", search_job, "3000x32"),
     ]
 )

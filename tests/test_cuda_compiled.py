@@ -80,7 +80,14 @@ def test_tile_kernel_has_its_instructions_and_no_spills(case):
 
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize(
-    "file,real", [("rows.cu", ""), ("select.cu", ""), ("solve.cu", "float"), ("solve.cu", "double")]
+    "file,real",
+    [
+        ("rows.cu", ""),
+        ("screen.cu", "float"),
+        ("select.cu", ""),
+        ("solve.cu", "float"),
+        ("solve.cu", "double"),
+    ],
 )
 def test_other_kernels_have_no_spills(arch, file, real):
     compile_without_spills(source_text(file), {"REAL": real}, arch)

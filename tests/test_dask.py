@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import scipy.sparse
-from helpers import blobs, to_device, to_host
+from helpers import blobs, require_cuda, to_device, to_host
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
@@ -42,10 +42,7 @@ def in_this_thread():
 
 @pytest.fixture(params=["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
 def xp(request):
-    module = pytest.importorskip(request.param)
-    if request.param == "cupy" and not module.cuda.is_available():
-        pytest.skip("no CUDA device")
-    return module
+    return require_cuda() if request.param == "cupy" else np
 
 
 def in_blocks(values, xp=np, heights=HEIGHTS):

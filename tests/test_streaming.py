@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from helpers import blobs, kernel_oracle, to_host
+from helpers import blobs, kernel_oracle, require_cuda, to_host
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpusvm import SVC, LogisticRegression, kernel_matrix
@@ -22,10 +22,7 @@ CHUNK_ROWS = 20
 
 @pytest.fixture
 def cupy():
-    module = pytest.importorskip("cupy")
-    if not module.cuda.is_available():
-        pytest.skip("no CUDA device")
-    return module
+    return require_cuda()
 
 
 @pytest.fixture
