@@ -42,12 +42,10 @@ struct PanelGroup {
   Panel<T> panels[kGroup];
 };
 
-// The rows in one group: as many panels as stay in the second-level cache beside a tile's rows.
+// The rows in one group. Sparse rows are small, and their panels are not.
 template <typename T>
 Index group_rows(const Rows<T>& rows) {
-  const Index fitting =
-      rows.sparse ? 1 : (480 << 10) / (rows.n_features * kWidth<T> * Index(sizeof(T)) + 1);
-  return std::clamp<Index>(fitting, 1, kGroup) * kWidth<T>;
+  return (rows.sparse ? 1 : kGroup) * kWidth<T>;
 }
 
 // The limits on norms within which float32, and float64 without direct differences, are accurate.
@@ -71,8 +69,7 @@ void for_query_groups(Job& job, RowStore& store, const Matrix& queries, SafeNorm
   const Index n = queries.n_rows;
   const int threads = threads_for(double(n) * store.matrix.n_rows, store.row_cost);
   const Index unit = safe.single < 0 ? kWidth<double> : kWidth<float>;
-  const Index step =
-      unit * std::clamp<Index>(n / (unit * 4 * threads), 1, store.row_cost > 64 ? 3 : 4);
+  const Index step = unit * std::clamp<Index>(n / (unit * 4 * threads), 1, kGroup);
   std::vector<Workspaces> rooms(threads);
   job.parallel_for(ceil_div(n, step), threads, [&](Index task, int thread) {
     const RowList part = RowList{nullptr, 0, n}.part(task * step, step);

@@ -31,6 +31,8 @@ class Rounds {
     if (!(found.gap() > problem.tol) || problem.max_steps <= 0) return 0;
     begin(problem, cache_bytes);
     const Index n = problem.size();
+    // Dropping variables would lose rows that are dear to compute and, being short, cheap to read.
+    if (row_cost_ > 4 * kNarrowCost && distinct_.size() <= 4096) shrinking = false;
     Index steps = 0;
     for (double work = 0; work < kWorkPerCall && !job_.stopped();) {
       if (!whole_) {
@@ -232,10 +234,11 @@ class Rounds {
       weights_.push_back(T(move.change));
       if (move.stored) continue;
       missing_ids_.push_back(distinct_[move.position]);
-      move.to_store = move.is_free ? cache_.claim(move.position) : nullptr;
+      move.to_store = move.is_free || cache_.holds_all() ? cache_.claim(move.position) : nullptr;
     }
 
-    const Index step = std::clamp<Index>(group_rows(rows_) / W, 1, kGroup);
+    const Index step =
+        std::clamp<Index>(lanes_.size() / (4 * Index(rooms_.size())), 1, group_rows(rows_) / W);
     const double entries = (missing_ids_.size() + 0.1 * moved_.size()) * changes_.size();
     job_.parallel_for(
         ceil_div(lanes_.size(), step), threads_for(entries), [&](Index task, int thread) {

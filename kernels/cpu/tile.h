@@ -79,7 +79,13 @@ void dense_sums(const T* lines, Index depth, const T* const* rows, int count, T*
   for (Index k = 0; k == 0 || k < depth; k += kRun) {
     const Index end = std::min(k + kRun, depth);
     int r = 0;
-    for (; r + R <= count; r += R) dense_block<kind, R>(lines, k, end, rows + r, out + r * W);
+    for (; r + R <= count; r += R) {
+      // The processor cannot follow a whole tile's rows at once, so ask for their next run.
+      for (Index next = end; next < std::min(end + kRun, depth); next += 64 / sizeof(T)) {
+        for (int i = 0; i < R; ++i) __builtin_prefetch(rows[r + i] + next, 0, 2);
+      }
+      dense_block<kind, R>(lines, k, end, rows + r, out + r * W);
+    }
     for (; r + 3 <= count; r += 3) dense_block<kind, 3>(lines, k, end, rows + r, out + r * W);
     for (; r < count; ++r) dense_block<kind, 1>(lines, k, end, rows + r, out + r * W);
   }
