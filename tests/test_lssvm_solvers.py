@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Ridge
 
-from gpusvm import LSSVMRegressor
+from gpusvm import LSSVMClassifier, LSSVMRegressor
 from gpusvm.solvers.lssvm.triangle import Factor, Triangle
 
 EXACT = ["cholesky", "cg", "stored_cg"]
@@ -195,6 +195,45 @@ def test_the_primal_iterates_on_wide_sparse_rows(put):
 
     assert model.solver_ == "primal" and model.n_iter_ > 2
     assert residual(model, (X @ X.T).toarray(), Y, 5 * weight) <= 2e-6
+
+
+def test_the_primal_takes_over_wide_rows_that_are_not_easy(put, monkeypatch):
+    monkeypatch.setattr("gpusvm.solvers.lssvm.exact.EASY_ITERATIONS", 2)
+    test_the_primal_iterates_on_wide_sparse_rows(put)
+
+
+def test_too_many_classes_are_refused_before_their_targets_are_built():
+    X = np.zeros((1_000_000, 1))
+    with pytest.raises(MemoryError, match=r"400,000 classes on 1,000,000 rows needs 12\.8 TB"):
+        LSSVMClassifier().fit(X, np.arange(len(X)) % 400_000)
+
+
+def test_sparse_rows_without_entries_predict_the_mean(put):
+    X, y = scipy.sparse.csr_matrix((40, 50)), np.arange(40.0)
+    model = LSSVMRegressor(kernel="linear", solver="cg").fit(put(X), y)
+    assert_allclose(model.predict(X), 19.5)
+
+
+@pytest.mark.parametrize(
+    ("params", "shape"),
+    [
+        ({"solver": "cg", "gamma": 0.02}, (120, 300)),
+        ({"solver": "stored_cg", "gamma": 0.02}, (120, 300)),
+        ({"kernel": "linear"}, (120, 3000)),
+        ({"kernel": "linear"}, (400, 300)),
+        ({"n_centers": 8, "gamma": 0.02}, (2000, 300)),
+    ],
+)
+def test_iterations_start_from_the_next_smaller_c(put, params, shape, monkeypatch):
+    monkeypatch.setattr("gpusvm.solvers.lssvm.ridge.MAX_SPARSE_COLUMNS", 0)
+    monkeypatch.setattr("gpusvm.solvers.lssvm.ridge.SAMPLE_PASSES", 0)
+    X = scipy.sparse.random(*shape, density=0.05, format="csr", random_state=0)
+    y, Cs = np.random.default_rng(0).normal(size=shape[0]) + 5, [1.001, 30.0, 1.0]
+    warm, _ = LSSVMRegressor(**params)._fitted_along(put(X), y, None, Cs)
+    cold = [LSSVMRegressor(C=C, **params).fit(put(X), y) for C in Cs]
+    for ours, alone in zip(warm, cold, strict=True):
+        assert_allclose(ours.predict(X), alone.predict(X), atol=1e-4)
+    assert warm[0].n_iter_ < cold[0].n_iter_
 
 
 @pytest.mark.parametrize("kernel", ["rbf", "sigmoid"])

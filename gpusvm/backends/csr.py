@@ -15,6 +15,7 @@ from .arrays import is_scipy_sparse
 from .protocol import Array, Matrix
 
 _INT32_MAX = 2**31 - 1
+_FEW_COLUMNS = 1 << 16
 
 
 def _array_module(matrix: Matrix) -> Any:
@@ -107,3 +108,24 @@ def canonical_rows(matrix: Matrix, start: int, stop: int, dtype: np.dtype, name:
     if data is matrix.data and indices is matrix.indices and indptr is matrix.indptr:
         return matrix
     return _assemble(matrix, data, indices, indptr)
+
+
+def is_mostly_empty(X: Matrix) -> bool:
+    """Whether X is sparse, and a value for each column would outweigh its entries."""
+    return hasattr(X, "indptr") and X.shape[1] > max(X.nnz, _FEW_COLUMNS)
+
+
+def without_empty_columns(X: Matrix, spare: int = 0) -> tuple[Matrix, Array]:
+    """A CSR matrix of X's columns in use and `spare` empty ones, and which columns those are."""
+    xp = _array_module(X)
+    used, indices = xp.unique(X.indices, return_inverse=True)
+    shape = X.shape[0], max(used.size + spare, 1)
+    return type(X)((X.data, indices.astype(X.indptr.dtype), X.indptr), shape=shape), used
+
+
+def with_empty_columns(A: Array, used: Array, like: Matrix) -> Matrix:
+    """A CSR matrix as wide as `like`, whose `used` columns are those of the dense A."""
+    xp, n_rows = _array_module(like), A.shape[0]
+    starts = xp.arange(n_rows + 1) * used.size
+    parts = A[:, : used.size].ravel(), xp.tile(used, n_rows), starts
+    return type(like)(parts, shape=(n_rows, like.shape[1]))

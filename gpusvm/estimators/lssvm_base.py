@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from ..backends import to_numpy
+from ..backends import is_sparse, to_numpy
 from ..backends.protocol import Array, Matrix
 from ..backends.rows import Rows
 from ..models import KernelModel
@@ -258,8 +258,10 @@ class BaseLSSVM(KernelMachine):
 
     @property
     def coef_(self) -> Array:
-        """The weights of the features, for the linear kernel only."""
+        """The weights of the features, for the linear kernel only; CSR if nearly all are unused."""
         self._check_fitted()
         if self._model.kernel.name != "linear":
             raise AttributeError("coef_ is only available when using a linear kernel")
+        if is_sparse(self._model.vectors) and not self._model.collapses():
+            return self._export(self._model.sparse_weights())
         return self._export(on_host(self._model.as_linear().weights).T.copy())

@@ -8,16 +8,24 @@ from functools import cached_property
 
 import numpy as np
 
-from ..backends import require_memory
+from ..backends import backend_of, require_memory
+from ..backends.csr import is_mostly_empty, with_empty_columns, without_empty_columns
 from ..backends.protocol import Array, Kernel, Matrix
 from ..backends.rows import Rows
 from ..models.arrays import take_rows
 from ..models.kernel import KernelModel
 from ..solvers.lssvm.bases import Centres
-from ..solvers.lssvm.exact import COSTLY_ENTRY, SMALL_TILES, Settings, Solution, solve_exactly
+from ..solvers.lssvm.exact import (
+    COSTLY_ENTRY,
+    SMALL_TILES,
+    Settings,
+    Solution,
+    solve_exactly,
+    solve_if_easy,
+)
 from ..solvers.lssvm.path import Reduction
-from ..solvers.lssvm.ridge import solve_on_centres, solve_primal
-from ..solvers.lssvm.system import KernelMatrix, System
+from ..solvers.lssvm.ridge import is_factored, solve_on_centres, solve_primal
+from ..solvers.lssvm.system import KernelMatrix, System, as_dtype
 from ..solvers.lssvm.triangle import triangle_bytes
 from .held_out import draw_folds
 from .platt import N_FOLDS, fit_sigmoids
@@ -28,6 +36,8 @@ SOLVERS = ("auto", "cholesky", "cg", "stored_cg", "primal")
 PATH_FITS, PATH_LOO_FITS = 12, 6
 # Held-out values beyond this many add little to a calibration.
 ENOUGH_HELD_OUT = 20_000
+# The least that any solver holds for each row and output: the targets, and copies while it works.
+BYTES_PER_TARGET = 32
 
 
 @dataclass(frozen=True)
@@ -44,10 +54,17 @@ class LssvmFit:
     n_iter: int
     residual: float
     loo_residuals: np.ndarray | None  # on the host, for every training row
+    solution: Solution  # for the solvers' targets
 
 
 def one_vs_rest(codes: np.ndarray, n_classes: int) -> np.ndarray:
     """Targets of -1 and +1, with one column for each class, or for the second of two."""
+    require_memory(
+        backend_of(codes),
+        BYTES_PER_TARGET * len(codes) * (n_classes if n_classes > 2 else 1),
+        f"One-vs-rest training of {n_classes:,} classes on {len(codes):,} rows",
+        "Use fewer classes or rows. If the target is a quantity, use LSSVMRegressor.",
+    )
     classes = np.arange(n_classes) if n_classes > 2 else np.ones(1, int)
     return np.where(codes[:, None] == classes, 1.0, -1.0)
 
@@ -103,39 +120,53 @@ class Problem:
         self._length = np.where(self._spread > 0, self._spread, 1.0)
 
     @np.errstate(all="ignore")  # what overflows fails the check of the residual
-    def fit(self, C: float) -> LssvmFit:
+    def fit(self, C: float, start: LssvmFit | None = None) -> LssvmFit:
+        """Iterations begin at `start`, this problem's fit at another C."""
         if self.n_centers:
-            return self._fit_centres(C)
+            return self._fit_centres(C, start)
         if self._is_primal():
-            return self._fit_primal(C)
-        return self._exact(solve_exactly(self._system(C), self.settings))
+            return self._fit_primal(C, start)
+        return self._exact(solve_exactly(self._system(C, self._matrix, start), self.settings))
 
     @np.errstate(all="ignore")
     def path(self, Cs: Sequence[float]) -> list[LssvmFit]:
         """A fit for each C, in order, sharing the work that does not depend on it."""
         if self.n_centers or self._is_primal():
-            return [self.fit(C) for C in Cs]
+            return self._along(Cs, lambda index, start: self.fit(Cs[index], start))
         n, workspace = len(self._used), self.backend.linalg.workspace
         loo = bool(self.settings.leave_one_out)
         K = self._matrix
         if len(Cs) > 2 and K.entry_cost > COSTLY_ENTRY and 8 * n * n <= workspace:
             whole = K.block(slice(0, n), slice(0, n), self.backend.xp.float64)
             K = KernelMatrix(Kernel("precomputed"), whole, self.backend)
-        systems = [replace(self._system(C), K=K) for C in Cs]
+        for C in Cs:
+            self._cost(C)  # refuses what is out of range before any work is shared
         # Iterations overtake the decomposition as the rows grow, but give no leave-one-out.
         pays = len(Cs) >= (PATH_LOO_FITS if loo else PATH_FITS * max(1, n / self._few_rows / 2))
         shared: list[Solution | None] = [None] * len(Cs)
         if pays and self.settings.solver in ("auto", "cholesky"):
-            reduction = Reduction(replace(self._system(1.0), K=K))
+            reduction = Reduction(self._system(1.0, K))
             shared = list(reduction.solutions(list(Cs), self.settings.tol, loo))
-        return [
-            self._exact(
-                solution
-                if solution and solution.error <= self.settings.tol
-                else solve_exactly(system, self.settings)
-            )
-            for system, solution in zip(systems, shared, strict=True)
-        ]
+
+        def fit(index: int, start: LssvmFit | None) -> LssvmFit:
+            solution = shared[index]
+            if not (solution and solution.error <= self.settings.tol):
+                solution = solve_exactly(self._system(Cs[index], K, start), self.settings)
+            return self._exact(solution)
+
+        return self._along(Cs, fit)
+
+    def _along(
+        self, Cs: Sequence[float], fit: Callable[[int, LssvmFit | None], LssvmFit]
+    ) -> list[LssvmFit]:
+        """Fits from the smallest C up, each given the one before it to start from."""
+        fits, start = {}, None
+        for index in np.argsort(Cs).tolist():
+            fits[index] = last = fit(index, start)
+            # A capped fit must stop where a fit on its own would.
+            warm = self.settings.max_iter < 0 and last.residual <= self.settings.tol
+            start = last if warm else None
+        return [fits[index] for index in range(len(Cs))]
 
     def calibrate(self, C: float, fit: LssvmFit) -> np.ndarray:
         """Rows of slopes and offsets that turn a classifier's values into log-odds, by Platt."""
@@ -212,9 +243,10 @@ class Problem:
         X = self.rows.whole() if shared else self._submatrix(self._used)
         return KernelMatrix(self.kernel, X, self.backend)
 
-    def _system(self, C: float) -> System:
+    def _system(self, C: float, K: KernelMatrix, start: LssvmFit | None = None) -> System:
+        guess = start and start.dual_coef / self.backend.asarray(self._length)
         ridge = self.backend.asarray(1 / self._cost(C)[self._used])
-        return System(self._matrix, ridge, self._unit_targets(self._used))
+        return System(K, ridge, self._unit_targets(self._used), guess)
 
     def _exact(self, solution: Solution) -> LssvmFit:
         fit = self._result(solution, self._matrix, self._used)
@@ -251,20 +283,47 @@ class Problem:
             return Centres(K, lambda X: function(X, vectors))
         return Centres(K, (lambda X: self._columns(X, indices)) if K.given else None)
 
-    def _fit_centres(self, C: float) -> LssvmFit:
+    def _fit_centres(self, C: float, start: LssvmFit | None) -> LssvmFit:
         indices, basis = self._centres
-        targets = self._unit_targets(slice(None))
-        solution = solve_on_centres(self.rows, basis, targets, self._cost(C), self.settings)
+        targets, guess = self._unit_targets(slice(None)), start and start.solution
+        solution = solve_on_centres(self.rows, basis, targets, self._cost(C), self.settings, guess)
         return self._result(solution, basis.K, indices)
 
-    def _fit_primal(self, C: float) -> LssvmFit:
-        backend, xp = self.backend, self.backend.xp
+    @cached_property
+    def _features(self) -> tuple[Rows, Array | None]:
+        """The rows without their empty columns if those are most, and then the columns kept."""
+        rows = self.rows
+        if not (rows.sparse and rows.gathered and is_mostly_empty(rows.whole())):
+            return rows, None
+        X, columns = without_empty_columns(rows.whole())
+        return Rows(X, backend=self.backend), columns
+
+    def _solve_primal(self, C: float, start: LssvmFit | None) -> tuple[Solution, Array]:
+        """The weights of `_features`, and the dual coefficients of the rows in use."""
+        (rows, _), settings, backend = self._features, self.settings, self.backend
+        guess, spent = start and start.solution, 0
+        wide = rows.sparse and rows.gathered and rows.shape[1] > len(self._used)
+        if wide and settings.max_iter < 0 and not is_factored(rows, rows.whole().nnz, settings):
+            X = rows.whole() if self._all_used else rows.take(self._used)
+            K = KernelMatrix(self.kernel, X, backend)
+            dual = solve_if_easy(self._system(C, K, start), settings)
+            weights = replace(dual, coef=as_dtype(X, backend.xp.float64, backend).T @ dual.coef)
+            if dual.error <= settings.tol:
+                return weights, dual.coef
+            spent = dual.n_iter
         targets = self._unit_targets(slice(None))
-        solution, dual = solve_primal(self.rows, targets, self._cost(C), self.settings)
+        solution, duals = solve_primal(rows, targets, self._cost(C), settings, guess)
+        duals = duals if self._all_used else take_rows(duals, self._used, backend)
+        return replace(solution, n_iter=solution.n_iter + spent), duals
+
+    def _fit_primal(self, C: float, start: LssvmFit | None) -> LssvmFit:
+        backend, xp = self.backend, self.backend.xp
+        solution, dual = self._solve_primal(C, start)
         fit = self._result(solution, None, self._used)
         weights = backend.linalg.copy(fit.dual_coef.T, xp.float64)
         identity = xp.eye(weights.shape[0], dtype=xp.float64, device=backend.device)
-        dual = dual if self._all_used else take_rows(dual, self._used, backend)
+        if (columns := self._features[1]) is not None:
+            weights = with_empty_columns(weights, columns, self.rows.whole())
         return replace(
             fit,
             model=replace(fit.model, vectors=weights, coef=identity, indices=None),
@@ -284,9 +343,8 @@ class Problem:
             scale=float(self._length.min()) / len(self._used) ** 0.5,
         )
         loo = None if loo is None else backend.to_host(loo) * self._length
-        return LssvmFit(
-            model, model.coef, support, solution.solver, solution.n_iter, solution.error, loo
-        )
+        progress = solution.solver, solution.n_iter, solution.error
+        return LssvmFit(model, model.coef, support, *progress, loo, solution)
 
     def _values(self, model: KernelModel, indices: np.ndarray) -> np.ndarray:
         """A model's values for some of the training rows, on the host."""

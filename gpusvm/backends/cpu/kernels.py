@@ -9,25 +9,39 @@ from typing import Any
 import numpy as np
 
 from .. import precision
+from ..csr import without_empty_columns
 from ..protocol import Array, Duals, Effort, Kernel, Matrix
 from . import native
 
 # The extension's ways to compute kernel values: Accuracy in kernels/cpu/rows.h.
 SINGLE, DOUBLE, DIRECT = range(3)
 MAX_SPARSE_FEATURES = 2**31 - 1
+# The extension's threads keep a table entry for each feature; past this many, only those in use.
+_TABLED_FEATURES = 1 << 24
 
 
 def _matrix(X: Matrix) -> Any:
     if isinstance(X, np.ndarray):
         return native.load("kernels").Matrix(X)
-    if X.shape[1] > MAX_SPARSE_FEATURES:
-        raise ValueError(
-            f"X has {X.shape[1]:,} features, and kernels take at most {MAX_SPARSE_FEATURES:,}. "
-            "Drop the empty columns, or hash to fewer."
-        )
     indices = np.ascontiguousarray(X.indices, np.int32)
     starts = np.ascontiguousarray(X.indptr, np.int64)
     return native.load("kernels").Matrix(np.ascontiguousarray(X.data), indices, starts, X.shape[1])
+
+
+def _folded(X: Matrix, columns: np.ndarray, kernel: Kernel) -> Matrix:
+    """These columns of X, and a last one that is as far from zero as all the others together."""
+    from scipy.sparse import csr_array, hstack
+
+    X = csr_array(X)
+    rows = np.arange(X.shape[0]).repeat(np.diff(X.indptr))
+    known, rest = np.isin(X.indices, columns, kind="sort"), np.zeros(X.shape[0])
+    if kernel.name in ("rbf", "laplacian", "chi2"):
+        join = np.hypot if kernel.name == "rbf" else np.add
+        with np.errstate(over="ignore"):
+            join.at(rest, rows[~known], np.abs(X.data[~known], dtype=np.float64))
+    places = rows[known], columns.searchsorted(X.indices[known])
+    kept = csr_array((X.data[known], places), shape=(X.shape[0], len(columns)))
+    return hstack([kept, csr_array(np.nan_to_num(rest)[:, None])], format="csr")
 
 
 @functools.lru_cache(maxsize=256)
@@ -45,6 +59,14 @@ def _safe_norms(kernel: Kernel, depth: int) -> tuple[float, float]:
 
 class _Packed:
     def __init__(self, kernel: Kernel, X: Matrix) -> None:
+        if X.shape[1] > MAX_SPARSE_FEATURES:
+            raise ValueError(
+                f"X has {X.shape[1]:,} features, and kernels take at most {MAX_SPARSE_FEATURES:,}. "
+                "Drop the empty columns, or hash to fewer."
+            )
+        self._kernel, self._columns = kernel, None
+        if X.shape[1] > _TABLED_FEATURES and not isinstance(X, np.ndarray):
+            X, self._columns = without_empty_columns(X, spare=1)
         self._module = native.load("kernels")
         self._formula = self._module.Formula(kernel.code, kernel.gamma, kernel.coef0, kernel.degree)
         self._store = self._module.RowStore(_matrix(X), kernel.code)
@@ -53,11 +75,14 @@ class _Packed:
     def _limits(self, dtype: Any) -> tuple[float, float]:
         return self._safe if dtype == np.float32 else (-1.0, self._safe[1])
 
+    def _queries(self, X: Matrix) -> Any:
+        return _matrix(X if self._columns is None else _folded(X, self._columns, self._kernel))
+
 
 class Block(_Packed):
     def __call__(self, Y: Matrix, out: np.ndarray) -> np.ndarray:
         limits = self._limits(out.dtype)
-        self._module.kernel_block(self._formula, self._store, _matrix(Y), limits, out)
+        self._module.kernel_block(self._formula, self._store, self._queries(Y), limits, out)
         return out
 
 
@@ -73,7 +98,7 @@ class CpuExpansion(_Packed):
 
     def __call__(self, X: Matrix) -> np.ndarray:
         out = np.empty((X.shape[0], self._n_outputs), X.dtype)
-        self._expansion.evaluate(_matrix(X), self._limits(X.dtype), out)
+        self._expansion.evaluate(self._queries(X), self._limits(X.dtype), out)
         return out
 
 
@@ -82,7 +107,6 @@ class CpuDualSource(_Packed):
 
     def __init__(self, kernel: Kernel, X: Matrix) -> None:
         super().__init__(kernel, X)
-        self._kernel = kernel
         self._absolute = kernel.name in ("laplacian", "chi2")
         self.radius2: float = self._store.radius ** (2 if self._absolute else 1)
 

@@ -35,6 +35,7 @@ SMALL_TILES = 3
 LOO_TILES = 16
 # Above this `entry_cost`, computing the kernel matrix again costs more than keeping it in float64.
 COSTLY_ENTRY = 500.0
+EASY_ITERATIONS = 250
 
 
 @dataclass(frozen=True)
@@ -200,7 +201,7 @@ def _iterate(
 ) -> tuple[Solution, list[Triangle]]:
     """The solution, and the matrix if it was stored."""
     budget = budget or settings.budget(system.K.n)
-    best = system.start()
+    best = None
     kept: list[Triangle] = []
     for dtype in dtypes:
         kept.clear()
@@ -209,14 +210,24 @@ def _iterate(
         best = _krylov(system, best, dtype, kept[0] if stored else None, settings.tol, budget)
         if best.error <= settings.tol or budget.exhausted:
             break
+    assert best is not None
     name = "stored_cg" if stored else "cg"
     return Solution(best.coef, best.intercept, best.error, budget.spent, name), kept
 
 
 def _krylov(
-    system: System, start: Estimate, dtype: Any, H: Triangle | None, tol: float, budget: Budget
+    system: System,
+    start: Estimate | None,
+    dtype: Any,
+    H: Triangle | None,
+    tol: float,
+    budget: Budget,
+    approximate: Operator | None = None,
 ) -> Estimate:
-    """Iterate within the plane ``sum(a) = 0``, so that the border costs no extra column."""
+    """Iterate within the plane ``sum(a) = 0``, so that the border costs no extra column.
+
+    `approximate` is a preconditioner for H, in place of the low-rank one.
+    """
     xp, K = system.backend.xp, system.K
 
     def product(V: Array) -> Array:
@@ -232,7 +243,7 @@ def _krylov(
         return image - xp.mean(image, axis=0)
 
     cost = _free_cost(system) if H is None else _stored_cost(system)
-    precondition = Bordered(LowRank(system, dtype, cost, budget.progress), system)
+    precondition = Bordered(approximate or LowRank(system, dtype, cost, budget.progress), system)
     method: Callable[..., Any] = conjugate_gradients if is_definite(K.kernel) else minimal_residuals
     single = dtype == xp.float32
 
@@ -241,4 +252,17 @@ def _krylov(
         return budget.run(iterates, estimate.error, REACH32 if single else REACH64, tol)
 
     exact = None if single or H is None else product
+    start = start or system.warm_start(exact)
     return refine(start, correct, lambda coef: system.assess(coef, exact), tol, budget)
+
+
+def solve_if_easy(system: System, settings: Settings) -> Solution:
+    """A few iterations under the linear kernel on sparse rows, with the diagonal to precondition.
+
+    With more columns than rows, these have shorter vectors than the primal's.
+    """
+    K, xp, budget = system.K, system.backend.xp, settings.budget(system.K.n)
+    budget = replace(budget, limit=min(budget.limit, EASY_ITERATIONS), forecast=True)
+    diagonal = (K.squared_norms + system.ridge)[:, None]
+    best = _krylov(system, None, xp.float64, None, settings.tol, budget, lambda R: R / diagonal)
+    return Solution(best.coef, best.intercept, best.error, budget.spent, "primal")

@@ -200,6 +200,14 @@ class Ridge:
         energy = float(xp.max(xp.abs(column_dots(scaled, self.precondition(scaled), xp))))
         return Estimate(unknowns, unknowns[-1, :], residual, math.sqrt(energy))
 
+    def start(self, guess: Solution | None) -> Estimate:
+        """A neighbouring problem's solution, if iterations follow and it is better than zeros."""
+        if guess is not None and not self.direct:
+            estimate = self.assess(self.xp.concat([guess.coef, guess.intercept[None, :]]))
+            if estimate.error < 1:
+                return estimate
+        return self.assess(None)
+
     def solve(self, start: Estimate, tol: float, reach32: float = 1.0) -> Estimate:
         """`reach32` is the share of a residual that float32 products can be trusted to leave."""
         xp, budget, best = self.xp, self.budget, start
@@ -295,7 +303,12 @@ def _ridge(rows: Rows, *arguments: Any) -> Ridge:
 
 
 def solve_on_centres(
-    rows: Rows, basis: Centres, targets: Array, cost: np.ndarray, settings: Settings
+    rows: Rows,
+    basis: Centres,
+    targets: Array,
+    cost: np.ndarray,
+    settings: Settings,
+    guess: Solution | None = None,
 ) -> Solution:
     """The coefficients of the centres."""
     xp, size, n_rows = rows.backend.xp, basis.size, rows.shape[0]
@@ -322,7 +335,7 @@ def solve_on_centres(
         # A sample may miss rows of high leverage. Iterate only while that beats taking them all.
         passes = MIN_PASSES + (1 + (reach32 < MAX_REACH32)) * size / basis.cost
         ridge.budget.limit, ridge.budget.forecast = min(limit, passes), passes < limit
-    best = ridge.solve(ridge.assess(None), settings.tol, reach32)
+    best = ridge.solve(ridge.start(guess), settings.tol, reach32)
     if best.error > settings.tol and not ridge.direct and ridge.budget.spent < limit:
         ridge.budget = replace(ridge.budget, limit=limit, forecast=False, exhausted=False)
         ridge.factor(n_rows, xp.float64)
@@ -341,15 +354,21 @@ def _column_sums(rows: Rows, weights: np.ndarray) -> tuple[Array, int]:
     return sums, stored
 
 
+def is_factored(rows: Rows, stored: int, settings: Settings) -> bool:
+    """Whether the primal solver factors its system, for rows that store this many entries."""
+    n_rows, size = rows.shape
+    cheap = size <= MAX_SPARSE_COLUMNS and n_rows * size * size <= 1e5 * stored
+    return cheap or not rows.sparse or settings.leave_one_out == "exact"
+
+
 def solve_primal(
-    rows: Rows, targets: Array, cost: np.ndarray, settings: Settings
+    rows: Rows, targets: Array, cost: np.ndarray, settings: Settings, guess: Solution | None = None
 ) -> tuple[Solution, Array]:
     """The linear kernel's weights, and the dual coefficients ``cost * residual``."""
     backend, (n_rows, size) = rows.backend, rows.shape
     xp, (mean, stored) = backend.xp, rows.total(_column_sums, cost / cost.sum())
     ridge = _ridge(rows, Columns(mean, backend), targets, cost, settings)
-    direct = size <= MAX_SPARSE_COLUMNS and n_rows * size * size <= 1e5 * stored
-    if direct or not rows.sparse or settings.leave_one_out == "exact":
+    if is_factored(rows, stored, settings):
         what = f"The primal system for {size:,} features"
         require_memory(backend, triangle_bytes(size, 8, backend), what, "Use solver='cg'.")
         ridge.factor(n_rows, xp.float64)
@@ -358,7 +377,9 @@ def solve_primal(
 
     # The bordered system's residual is X times the normal equations'. On unscaled columns no
     # float64 vector makes it small, though the weights are right: then the latter must do.
-    best, goal, used = ridge.assess(None), settings.tol, backend.asarray(cost[:, None] > 0)
+    if guess is not None:
+        guess = replace(guess, intercept=guess.intercept + mean @ guess.coef)
+    best, goal, used = ridge.start(guess), settings.tol, backend.asarray(cost[:, None] > 0)
     while True:
         best = ridge.solve(best, goal)
         weights, gap = best.coef[:-1, :], best.residual

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from ...backends import is_sparse
+from ...backends.csr import is_mostly_empty, without_empty_columns
 from ...backends.precision import EPS32, largest_entry
 from ...backends.protocol import Array, Backend, Kernel, Matrix
-from .krylov import Estimate, Operator, column_dots
+from .krylov import Estimate, Operator, column_dots, ratio
 from .triangle import Triangle, add_to_diagonal, spans
 
 # Kernels with ones on the diagonal, whose other entries fall towards zero with distance.
@@ -69,14 +70,19 @@ class KernelMatrix:
             return max(float(xp.max(self.X)), -float(xp.min(self.X)))
         if self.kernel.name not in ("linear", "poly"):
             return 1.0
-        X = self._double
-        ones = xp.ones(X.shape[1], dtype=xp.float64, device=self.backend.device)
-        radius2 = float(xp.max((X.multiply(X) if is_sparse(X) else X * X) @ ones))
-        return largest_entry(self.kernel, radius2)
+        return largest_entry(self.kernel, float(xp.max(self.squared_norms)))
+
+    @cached_property
+    def squared_norms(self) -> Array:
+        xp, X = self.backend.xp, self._double
+        squares = type(X)((X.data**2, X.indices, X.indptr), X.shape) if is_sparse(X) else X * X
+        return squares @ xp.ones(X.shape[1], dtype=xp.float64, device=self.backend.device)
 
     @cached_property
     def _double(self) -> Matrix:
-        return as_dtype(self.X, self.backend.xp.float64, self.backend)
+        """Rows for products among themselves, which empty columns do not change."""
+        X = without_empty_columns(self.X)[0] if is_mostly_empty(self.X) else self.X
+        return as_dtype(X, self.backend.xp.float64, self.backend)
 
     @cached_property
     def _single(self) -> Matrix:
@@ -129,7 +135,8 @@ class KernelMatrix:
     def product_cost(self, outputs: int) -> float:
         """The work of `product`, in the units of `entry_cost`."""
         if self.kernel.name == "linear":
-            return (1000.0 * self.X.nnz if is_sparse(self.X) else 100.0 * self.X.size) * outputs
+            X = self.X
+            return (1000.0 * max(X.nnz, 1) if is_sparse(X) else 100.0 * X.size) * outputs
         return self.n * self.n * (self.entry_cost + 3 * outputs)
 
 
@@ -140,6 +147,7 @@ class System:
     K: KernelMatrix
     ridge: Array  # float64, (n,)
     targets: Array  # float64, (n, outputs)
+    guess: Array | None = None  # a neighbouring problem's solution, for iterations to start from
 
     @property
     def backend(self) -> Backend:
@@ -170,6 +178,17 @@ class System:
         xp = self.backend.xp
         zeros = xp.zeros_like(self.targets)
         return Estimate(zeros, zeros[0, :], self.targets, float(xp.any(self.targets != 0)))
+
+    def warm_start(self, product: Operator | None = None) -> Estimate:
+        """The multiple of `guess` with the least residual, which is no worse than zeros."""
+        if self.guess is None:
+            return self.start()
+        xp, guess = self.backend.xp, self.guess
+        image = product(guess) if product else self.product(guess, xp.float64)
+        centred = image - xp.mean(image, axis=0)
+        scale = ratio(column_dots(centred, self.targets, xp), column_dots(centred, centred, xp), xp)
+        estimate = self.assess(guess * scale, lambda _: image * scale)
+        return estimate if estimate.error < 1 else self.start()
 
     def assess(self, coef: Array, product: Operator | None = None) -> Estimate:
         """The best intercept for `coef`, and the worst column's residual in the bordered system."""
