@@ -21,6 +21,8 @@ from ..backends.protocol import Backend, Duals, DualSource
 
 _MAX_RANK = 1200
 _MAX_FACTOR_ENTRIES = 1 << 25
+# Multiply-adds in one library call, which Ctrl-C cannot interrupt.
+_CALL_WORK = 1 << 31
 
 
 @dataclasses.dataclass
@@ -161,6 +163,8 @@ def _proximal_points(problem: _Problem, G: np.ndarray, tol: float) -> np.ndarray
         gradient += A[:, rank:] @ w[rank:]
         w[rank:] = 0
         feasible = _restore_sums(problem, groups, coef)
+        if not EPS64 * largest * np.linalg.norm(feasible - start) < gap:
+            break  # the step's rounding alone would undo it
         step = G.T @ (feasible - start)
         objective = gradient @ (feasible - start) + step @ step / 2
         solved = problem.violations(feasible, gradient + G @ step).max() <= tol / 2
@@ -189,14 +193,9 @@ def _proximal_step(
     for _ in range(60):
         free = (unclipped > lower) & (unclipped < upper)
         residual = w - A.T @ (np.clip(unclipped, lower, upper) - start)
-        B = np.sqrt(sigma) * A[free]
-        trace = np.vdot(B, B)
-        if not np.isfinite(trace):
+        R = _hessian_root(np.sqrt(sigma) * A[free])
+        if R is None:
             break
-        if trace < 1e13:
-            R = np.linalg.cholesky(B.T @ B + np.eye(len(w)), upper=True)
-        else:  # B'B would lose the identity beside it
-            R = np.linalg.qr(np.vstack([B, np.eye(len(w))]), mode="r")
         direction = -scipy.linalg.cho_solve((R, False), residual, check_finite=False)
         along = A @ direction
         length = _line_search(
@@ -207,6 +206,22 @@ def _proximal_step(
         if not length or (same and np.abs(along).max() < tol):
             break
     return np.clip(unclipped, lower, upper), w
+
+
+def _hessian_root(B: np.ndarray) -> np.ndarray | None:
+    """The upper triangular R with ``R'R = I + B'B``, or None if that overflows."""
+    trace, width = np.vdot(B, B), B.shape[1]
+    if not np.isfinite(trace):
+        return None
+    step = max(_CALL_WORK // width**2, 64)
+    parts, total = (B[first : first + step] for first in range(0, len(B), step)), np.eye(width)
+    if trace < 1e13:
+        for part in parts:
+            total += part.T @ part
+        return np.linalg.cholesky(total, upper=True)
+    for part in parts:  # B'B would lose the identity beside it
+        total = scipy.linalg.lapack.dtpqrt(0, min(width, 32), total, part)[0]
+    return total
 
 
 def _line_search(
