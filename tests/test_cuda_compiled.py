@@ -82,6 +82,7 @@ def test_tile_kernel_has_its_instructions_and_no_spills(case):
 @pytest.mark.parametrize(
     "file,real",
     [
+        ("linear.cu", "float"),
         ("rows.cu", ""),
         ("screen.cu", "float"),
         ("select.cu", ""),

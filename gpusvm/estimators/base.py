@@ -17,6 +17,7 @@ from sklearn.utils.validation import validate_data
 
 from ..backends import to_numpy
 from ..backends.arrays import FLOAT32, FLOAT64, is_dask, is_foreign
+from ..backends.memory import finish_work
 from ..backends.origin import HOST, Origin, adopt
 from ..backends.protocol import Array, Backend, Matrix
 from ..backends.rows import Progress, Rows
@@ -112,6 +113,7 @@ class Estimator(BaseEstimator):
                     validate_data(self, X, skip_check_array=True)
             with rows.origin.computing(rows.backend):
                 yield Fit(self, rows, previous)
+                finish_work(rows.backend)  # the model may next be read on another stream
         except BaseException:
             self.__dict__ = previous
             raise

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import array_api_compat.cupy
 import cupy
 import cupyx.scipy.sparse
 import numpy as np
 import scipy.sparse
 
 from ..protocol import Array, DualSource, Expansion, Kernel, Matrix
+from . import namespace
 from .expansion import CudaExpansion, kernel_block
 from .modules import Module
 from .source import CudaDualSource
@@ -22,7 +22,7 @@ class CudaBackend:
     """One CUDA device. Work goes to the caller's current stream and memory pool."""
 
     name = "cuda"
-    xp: Any = array_api_compat.cupy
+    xp: Any = namespace.xp
     has_float64 = True
 
     def __init__(self, device_id: int) -> None:

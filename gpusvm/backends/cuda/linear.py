@@ -1,4 +1,4 @@
-"""The linear models' products on CUDA: cuBLAS for dense rows, and one kernel for CSR."""
+"""The linear models' products on CUDA: our kernels for CSR and float32 rows, else cuBLAS."""
 
 from __future__ import annotations
 
@@ -9,9 +9,13 @@ import cupy
 
 from ..linear import Design
 from ..protocol import Array, Matrix
+from .operands import Plain, ceil_div
 
 _THREADS = 256  # kThreads in linear.cu
-_WIDENED_ENTRIES = 1 << 27  # a float32 X up to this size is converted once, not in each product
+_WIDENED_ENTRIES = 1 << 27  # a float32 X up to this size is converted once
+# Each problem reads X for itself. Beyond this many, widening X for cuBLAS should cost less.
+_FEW_PROBLEMS = 8
+_SLAB_BLOCKS, _LEAST_SLAB = 4096, 64
 
 
 def cuda_design(backend: Any, X: Matrix, bias: float) -> Design:
@@ -22,16 +26,51 @@ def cuda_design(backend: Any, X: Matrix, bias: float) -> Design:
     return CudaDesign(backend, X, bias)
 
 
+def _lanes(wanted: int, most: int) -> int:
+    """The largest power of two up to both."""
+    return min(1 << (max(wanted, 1).bit_length() - 1), most)
+
+
 class CudaDesign(Design):
     chunk_entries = 1 << 25
     call_cost = 5e7  # a step's twenty launches and two reads of the result
     flop_cost = 0.02
+    backend: Any
+
+    def _times(self, W: Array) -> Array:
+        problems = W.shape[0]
+        if not self._reads_in_place(problems):
+            return super()._times(W)
+        lanes = _lanes(self.n_features // 8, 32)
+        out = cupy.empty((problems, self.n_rows))
+        blocks = ceil_div(self.n_rows * lanes, _THREADS) * problems
+        self._launch("dense_product", blocks, W, lanes, out)
+        return out
+
+    def _transposed_times(self, U: Array, squared: bool) -> Array:
+        problems = U.shape[0]
+        if not self._reads_in_place(problems):
+            return super()._transposed_times(U, squared)
+        lanes = _lanes(2 * self.n_features - 1, _THREADS)
+        strips = ceil_div(self.n_features, lanes)
+        slab = max(ceil_div(self.n_rows * strips, _SLAB_BLOCKS), _LEAST_SLAB * _THREADS // lanes)
+        slabs = ceil_div(self.n_rows, slab)
+        out = cupy.empty((slabs, problems, self.n_features))
+        grid = (strips * problems, slabs)
+        self._launch("dense_transposed_product", grid, U, lanes, slab, int(squared), out)
+        return out.sum(axis=0)
+
+    def _reads_in_place(self, problems: int) -> bool:
+        return self.X.dtype == cupy.float32 and self.X.size > 0 and problems <= _FEW_PROBLEMS
+
+    def _launch(self, name: str, grid: int | tuple[int, int], V: Array, *rest: Any) -> None:
+        X, V = cupy.ascontiguousarray(self.X), cupy.ascontiguousarray(V, cupy.float64)
+        module = self.backend.module("linear.cu", REAL=X.dtype)
+        module.launch(name, grid, _THREADS, X, *X.shape, V, len(V), *rest)
 
 
 class SparseCudaDesign(CudaDesign):
     """Keeps a transposed copy, so that both products add up in a fixed order."""
-
-    backend: Any
 
     @property
     def product_cost(self) -> float:
@@ -60,18 +99,18 @@ class SparseCudaDesign(CudaDesign):
         """``V A'``, with about four entries for each thread."""
         n_rows, problems = A.shape[0], V.shape[0]
         threads = max(A.nnz // (4 * n_rows), 1)
-        lanes = min(1 << (threads.bit_length() - 1), _THREADS)
+        lanes = _lanes(threads, _THREADS)
         parts = max(min(threads // (8 * _THREADS), 64), 1)
-        blocks = -(-n_rows * lanes // _THREADS) * problems
+        blocks = ceil_div(n_rows * lanes, _THREADS) * problems
         out = cupy.empty((parts, problems, n_rows))
-        arrays = (cupy.ascontiguousarray(each) for each in (A.data, A.indices, A.indptr))
+        plain = Plain.of(A)  # CuPy picks index dtypes by rules of its own
         self.backend.module("linear.cu", REAL=A.dtype).launch(
             "csr_product",
             (blocks, parts),
             _THREADS,
-            *arrays,
+            *(plain.data, plain.indices, plain.indptr),
             *A.shape,
-            cupy.ascontiguousarray(V),
+            cupy.ascontiguousarray(V, cupy.float64),
             problems,
             lanes,
             int(squared),

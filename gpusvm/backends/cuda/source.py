@@ -86,8 +86,9 @@ class CudaDualSource:
             return steps
         with self._backend.device:
             packed = self._store_if_it_pays(duals.sizes[chosen], duals.gamma[chosen], effort)
-            for name in ("rows", "lower", "upper", "coef", "gradient"):
-                setattr(duals, name, cupy.ascontiguousarray(getattr(duals, name)))
+            duals.rows = cupy.ascontiguousarray(duals.rows, np.int32)
+            for name in ("lower", "upper", "coef", "gradient"):
+                setattr(duals, name, cupy.ascontiguousarray(getattr(duals, name), FLOAT64))
             rounds = Rounds(self._backend, self._kernel, packed, duals, effort, chosen)
             work_per_row = self._entry_work(packed) * rounds.capacity / 2
             steps[chosen] = self._run(rounds, work_per_row * duals.sizes[chosen], effort.shrinking)

@@ -1,0 +1,78 @@
+"""CuPy's array-API namespace, with the functions replaced that are slow at the solvers' shapes.
+
+CuPy gives each result of a reduction along an axis one thread block. That leaves the card idle
+for a few long rows, and starts millions of blocks for an axis of length one. Its `var` runs in one
+block too, `vecdot` is a batch of matrix products, and `clip` waits for the device four times.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import array_api_compat.cupy
+import cupy
+
+from ..protocol import Array
+
+Reduction = Callable[..., Array]
+
+# An axis is folded in pieces if it is this long and there are too few results to fill a card.
+_LONG, _FEW_RESULTS, _PIECE = 1 << 16, 1 << 10, 1 << 11
+
+
+def _spread(reduce: Reduction, merge: Reduction, keeps_value: str) -> Reduction:
+    """`reduce` over many blocks, whose results `merge` joins in an order fixed by the shape.
+
+    One value of a dtype kind in `keeps_value` reduces to itself.
+    """
+
+    def reduction(x: Array, axis: Any = None, keepdims: bool = False, **options: Any) -> Array:
+        if not isinstance(axis, int) or x.size == 0:
+            return reduce(x, axis=axis, keepdims=keepdims, **options)
+        length = x.shape[axis]
+        if length == 1 and x.dtype.kind in keeps_value and not options:
+            return (x if keepdims else x.squeeze(axis)).copy()
+        if length < _LONG or x.size > _FEW_RESULTS * length:
+            return reduce(x, axis=axis, keepdims=keepdims, **options)
+        axis, whole = axis % x.ndim, length - length % _PIECE
+        before = (slice(None),) * axis
+        pieces = x[*before, :whole].reshape(*x.shape[:axis], -1, _PIECE, *x.shape[axis + 1 :])
+        parts = [reduce(pieces, axis=axis + 1, **options)]
+        if whole < length:
+            parts.append(reduce(x[*before, whole:], axis=axis, keepdims=True, **options))
+        return merge(cupy.concatenate(parts, axis=axis), axis=axis, keepdims=keepdims)
+
+    return reduction
+
+
+_sum = _spread(cupy.sum, cupy.sum, "f")
+
+
+def _mean(x: Array, axis: int | None = None) -> Array:
+    return cupy.mean(x) if axis is None else _sum(x, axis) / x.shape[axis]
+
+
+def _var(x: Array) -> Array:
+    return cupy.mean(cupy.square(x - cupy.mean(x)))
+
+
+def _clip(x: Array, low: float | None = None, high: float | None = None) -> Array:
+    x = x if low is None else cupy.maximum(x, x.dtype.type(low))
+    return x if high is None else cupy.minimum(x, x.dtype.type(high))
+
+
+xp = ModuleType(__name__)
+vars(xp).update(
+    {name: value for name, value in vars(array_api_compat.cupy).items() if name[0] != "_"},
+    sum=_sum,
+    min=_spread(cupy.min, cupy.min, "biuf"),
+    max=_spread(cupy.max, cupy.max, "biuf"),
+    any=_spread(cupy.any, cupy.any, "b"),
+    count_nonzero=_spread(array_api_compat.cupy.count_nonzero, cupy.sum, ""),
+    mean=_mean,
+    var=_var,
+    clip=_clip,
+    vecdot=lambda x, y: _sum(x * y, -1),
+)

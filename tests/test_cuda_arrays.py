@@ -1,0 +1,100 @@
+"""The array code around the CUDA kernels: its results, and the work that it gives the device."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from helpers import blobs
+from numpy.testing import assert_allclose, assert_array_equal
+
+from gpusvm import SVC
+
+pytest_plugins = ["cuda_fixtures"]
+pytestmark = pytest.mark.gpu
+cupy = pytest.importorskip("cupy")
+
+LONG = 1 << 16
+AXES = [((1, LONG + 5), 1), ((3, LONG), -1), ((LONG + 2049, 2), 0), ((1, 9), 0), ((4, 5), None)]
+
+
+@pytest.mark.parametrize("keepdims", [False, True])
+@pytest.mark.parametrize("shape, axis", AXES)
+@pytest.mark.parametrize("name", ["sum", "min", "max", "any", "count_nonzero"])
+def test_reductions_match_numpy(cuda, name, shape, axis, keepdims):
+    values = np.random.default_rng(0).integers(-9, 9, shape).astype(float)
+    values.flat[0], values.flat[-1] = -99, 99
+    for given in (values, values > 50):
+        found = getattr(cuda.xp, name)(cupy.asarray(given), axis=axis, keepdims=keepdims)
+        expected = getattr(np, name)(given, axis=axis, keepdims=keepdims)
+        assert_array_equal(found.get(), expected, strict=True)
+
+
+def test_no_block_reduces_a_long_axis_alone(cuda):
+    from gpusvm.backends.cuda.namespace import _spread
+
+    lengths = []
+
+    def total(x, axis, **options):
+        lengths.append(x.shape[axis])
+        return cupy.sum(x, axis=axis, **options)
+
+    assert _spread(total, total, "f")(cupy.ones((1, 10**6)), axis=1).get() == 10**6
+    assert max(lengths) <= 2048
+
+
+def test_replaced_functions_match_numpy_without_waiting(cuda, counted):
+    A = np.random.default_rng(0).normal(size=(2, LONG + 1))
+    A[1, 0] = np.nan
+    xp, on_card = cuda.xp, cupy.asarray(A)
+    with counted() as cost:
+        pairs = [
+            (xp.vecdot(on_card, on_card[0]), A @ A[0]),
+            (xp.mean(on_card, axis=1), A.mean(axis=1)),
+            (xp.var(on_card[0]), A[0].var()),
+            (xp.clip(on_card, -1, 0.5), A.clip(-1, 0.5)),
+            (xp.clip(on_card, 0.1, None), A.clip(0.1)),
+        ]
+    assert cost.syncs == 0
+    for found, expected in pairs:
+        assert_allclose(found.get(), expected, rtol=1e-10, strict=True)
+
+
+@pytest.mark.parametrize("n, d", [(1, 1), (9001, 3), (701, 53), (70, 256), (3, 601)])
+def test_large_float32_rows_are_multiplied_where_they_lie(every_card, monkeypatch, n, d):
+    monkeypatch.setattr("gpusvm.backends.cuda.linear._WIDENED_ENTRIES", 0)
+    monkeypatch.setattr("gpusvm.backends.linear.Design._widened", None)
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n, d)).astype("float32")
+    A, W, U = np.c_[X, np.full(n, 2.0)], rng.normal(size=(2, d + 1)), rng.normal(size=(2, n))
+    design = every_card.linear(cupy.asarray(X), 2.0)
+    assert_allclose(design.forward(cupy.asarray(W)).get(), W @ A.T, atol=1e-10)
+    assert_allclose(design.backward(cupy.asarray(U)).get(), U @ A, atol=1e-10)
+    assert_allclose(design.squares(cupy.asarray(U)).get(), U @ A**2, atol=1e-10)
+
+
+def test_sparse_products_take_either_index_dtype(cuda):
+    X = sp.random(30, 20, density=0.3, random_state=0, format="csr")
+    on_card = cuda.asarray(X)
+    on_card.indices = on_card.indices.astype(np.int64)
+    on_card.indptr = on_card.indptr.astype(np.int64)
+    W = np.arange(20.0)[None]
+    assert_allclose(cuda.linear(on_card, 0).forward(cupy.asarray(W)).get(), W @ X.T)
+
+
+def test_a_fit_leaves_nothing_queued(cuda, monkeypatch):
+    # PyTorch's rows are fitted on its stream, and the model is saved or copied on CuPy's.
+    finished = []
+    monkeypatch.setattr("gpusvm.estimators.base.finish_work", finished.append)
+    X, y = blobs()
+    SVC().fit(cupy.asarray(X), y)
+    assert [backend.name for backend in finished] == ["cuda"]
+
+
+@pytest.mark.parametrize("n_classes", [2, 8])
+def test_a_fit_costs_the_host_no_more_for_more_pairs(cuda, counted, n_classes):
+    rng = np.random.default_rng(0)
+    y = rng.integers(n_classes, size=200)
+    X = cupy.asarray(rng.normal(size=(200, 4)) + y[:, None])
+    with counted() as cost:
+        SVC().fit(X, y)
+    assert cost.launches <= 15 and cost.array_ops <= 90
+    assert cost.syncs <= 22 and cost.to_device <= 14
