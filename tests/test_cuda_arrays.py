@@ -18,7 +18,7 @@ AXES = [((1, LONG + 5), 1), ((3, LONG), -1), ((LONG + 2049, 2), 0), ((1, 9), 0),
 
 @pytest.mark.parametrize("keepdims", [False, True])
 @pytest.mark.parametrize("shape, axis", AXES)
-@pytest.mark.parametrize("name", ["sum", "min", "max", "any", "count_nonzero"])
+@pytest.mark.parametrize("name", ["sum", "min", "max", "any", "all", "count_nonzero"])
 def test_reductions_match_numpy(cuda, name, shape, axis, keepdims):
     values = np.random.default_rng(0).integers(-9, 9, shape).astype(float)
     values.flat[0], values.flat[-1] = -99, 99
@@ -37,7 +37,7 @@ def test_no_block_reduces_a_long_axis_alone(cuda):
         lengths.append(x.shape[axis])
         return cupy.sum(x, axis=axis, **options)
 
-    assert _spread(total, total, "f")(cupy.ones((1, 10**6)), axis=1).get() == 10**6
+    assert _spread(total)(cupy.ones((1, 10**6)), axis=1).get() == 10**6
     assert max(lengths) <= 2048
 
 
@@ -49,6 +49,7 @@ def test_replaced_functions_match_numpy_without_waiting(cuda, counted):
         pairs = [
             (xp.vecdot(on_card, on_card[0]), A @ A[0]),
             (xp.mean(on_card, axis=1), A.mean(axis=1)),
+            (xp.argmax(on_card[:, 1:].round(), axis=1), A[:, 1:].round().argmax(axis=1)),
             (xp.var(on_card[0]), A[0].var()),
             (xp.clip(on_card, -1, 0.5), A.clip(-1, 0.5)),
             (xp.clip(on_card, 0.1, None), A.clip(0.1)),
@@ -87,6 +88,17 @@ def test_a_fit_leaves_nothing_queued(cuda, monkeypatch):
     X, y = blobs()
     SVC().fit(cupy.asarray(X), y)
     assert [backend.name for backend in finished] == ["cuda"]
+
+
+def test_a_first_fit_needs_no_reduction_that_is_slow_to_compile(cuda, monkeypatch):
+    from gpusvm.backends.cuda.namespace import xp
+
+    for name in ("count_nonzero", "any", "all", "var", "matmul"):
+        assert getattr(xp, name) is not getattr(cupy, name)
+        monkeypatch.setattr(cupy, name, None)
+    X, y = blobs(50, classes=3)
+    X, y = cupy.asarray(np.tile(X, (20, 1))), np.tile(y, 20)  # copies are found and merged
+    assert SVC().fit(X, y).score(X, y) > 0.7
 
 
 @pytest.mark.parametrize("n_classes", [2, 8])

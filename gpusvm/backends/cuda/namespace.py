@@ -3,6 +3,9 @@
 CuPy gives each result of a reduction along an axis one thread block. That leaves the card idle
 for a few long rows, and starts millions of blocks for an axis of length one. Its `var` runs in one
 block too, `vecdot` is a batch of matrix products, and `clip` waits for the device four times.
+
+Contiguous sums, minima and maxima come compiled. Any other reduction along the last axis compiles
+CUB's headers on first use, which takes as long as twenty plain kernels.
 """
 
 from __future__ import annotations
@@ -22,17 +25,14 @@ Reduction = Callable[..., Array]
 _LONG, _FEW_RESULTS, _PIECE = 1 << 16, 1 << 10, 1 << 11
 
 
-def _spread(reduce: Reduction, merge: Reduction, keeps_value: str) -> Reduction:
-    """`reduce` over many blocks, whose results `merge` joins in an order fixed by the shape.
-
-    One value of a dtype kind in `keeps_value` reduces to itself.
-    """
+def _spread(reduce: Reduction) -> Reduction:
+    """A sum, minimum or maximum over many blocks, in an order fixed by the shape."""
 
     def reduction(x: Array, axis: Any = None, keepdims: bool = False, **options: Any) -> Array:
         if not isinstance(axis, int) or x.size == 0:
             return reduce(x, axis=axis, keepdims=keepdims, **options)
         length = x.shape[axis]
-        if length == 1 and x.dtype.kind in keeps_value and not options:
+        if length == 1 and x.dtype in (cupy.float64, cupy.int64) and not options:
             return (x if keepdims else x.squeeze(axis)).copy()
         if length < _LONG or x.size > _FEW_RESULTS * length:
             return reduce(x, axis=axis, keepdims=keepdims, **options)
@@ -42,12 +42,21 @@ def _spread(reduce: Reduction, merge: Reduction, keeps_value: str) -> Reduction:
         parts = [reduce(pieces, axis=axis + 1, **options)]
         if whole < length:
             parts.append(reduce(x[*before, whole:], axis=axis, keepdims=True, **options))
-        return merge(cupy.concatenate(parts, axis=axis), axis=axis, keepdims=keepdims)
+        return reduce(cupy.concatenate(parts, axis=axis), axis=axis, keepdims=keepdims)
 
     return reduction
 
 
-_sum = _spread(cupy.sum, cupy.sum, "f")
+_sum = _spread(cupy.sum)
+
+
+def _count_nonzero(x: Array, **options: Any) -> Array:
+    return _sum(x.astype(bool, copy=False).astype(cupy.int64), **options)
+
+
+def _argmax(x: Array, axis: int | None = None) -> Array:
+    """Column-major rows share blocks, where row-major ones would get one each."""
+    return cupy.argmax(x.astype(x.dtype, order="F", copy=False) if axis == 1 else x, axis=axis)
 
 
 def _mean(x: Array, axis: int | None = None) -> Array:
@@ -67,10 +76,12 @@ xp = ModuleType(__name__)
 vars(xp).update(
     {name: value for name, value in vars(array_api_compat.cupy).items() if name[0] != "_"},
     sum=_sum,
-    min=_spread(cupy.min, cupy.min, "biuf"),
-    max=_spread(cupy.max, cupy.max, "biuf"),
-    any=_spread(cupy.any, cupy.any, "b"),
-    count_nonzero=_spread(array_api_compat.cupy.count_nonzero, cupy.sum, ""),
+    min=_spread(cupy.min),
+    max=_spread(cupy.max),
+    count_nonzero=_count_nonzero,
+    any=lambda x, **options: _count_nonzero(x, **options) > 0,
+    all=lambda x, **options: _count_nonzero(cupy.logical_not(x), **options) == 0,
+    argmax=_argmax,
     mean=_mean,
     var=_var,
     clip=_clip,
