@@ -17,7 +17,7 @@ from numpy.testing import assert_array_equal
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from gpusvm import SVC, kernel_matmul
-from gpusvm.backends.cpu import native
+from gpusvm.backends.cpu import CpuBackend, native
 
 X, y = blobs(5000, features=8)
 
@@ -77,6 +77,39 @@ def test_a_long_native_call_lets_other_threads_run_and_ends_on_a_signal():
     finally:
         signal.signal(signal.SIGINT, previous)
     assert kernel_matmul(rows[:1], rows[:1], np.ones(1), gamma=1.0) == pytest.approx(1.0)
+
+
+def test_a_signal_ends_the_wait_for_a_large_eigendecomposition(monkeypatch):
+    monkeypatch.setattr("gpusvm.backends.cpu.linalg._BRIEF_EIGH", 1)
+    linalg, released = CpuBackend().linalg, threading.Event()
+    assert linalg.eigh(np.array([[2.0, 1], [1, 2]]))[0] == pytest.approx([1, 3])
+    monkeypatch.setattr(np.linalg, "eigh", lambda _: released.wait())
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(
+                0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)
+            ).start()
+            linalg.eigh(np.eye(2))
+    finally:
+        released.set()
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_python_exits_cleanly_while_daemon_threads_compute():
+    code = """
+import threading, time, numpy as np
+from gpusvm import kernel_matmul
+def serve(rows):
+    while True:
+        kernel_matmul(rows, rows, rows[:, 0], gamma=1.0)
+kernel_matmul(np.ones((1, 1)), np.ones((1, 1)), np.ones(1))
+for count in (2000, 1_000_000):
+    threading.Thread(target=serve, args=[np.ones((count, 2))], daemon=True).start()
+time.sleep(0.3)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_an_instruction_set_that_cannot_run_is_refused():

@@ -264,3 +264,12 @@ def test_labels_and_metrics_work_beside_device_rows(put):
     expected = GridSearchCV(SVC(), {"C": [0.1, 1]}, scoring="roc_auc", cv=3).fit(X, labels)
     assert search.best_score_ == pytest.approx(expected.best_score_, abs=5e-3)
     assert_array_equal(to_host(search.predict(put(X))), expected.predict(X))
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [SVC(probability=True, tol=1e-7), gpusvm.LSSVMClassifier(n_centers=4, probability=True)],
+)
+def test_every_fit_draws_from_a_random_state_as_a_clone_would(estimator):
+    estimator = clone(estimator).set_params(random_state=np.random.RandomState(0))
+    assert_same_search(estimator, {"C": [0.1, 1]}, X, LABELS, scoring="neg_log_loss")

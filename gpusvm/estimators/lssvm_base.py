@@ -178,6 +178,7 @@ class BaseLSSVM(KernelMachine):
     ) -> tuple[list[BaseLSSVM], np.ndarray]:
         """A fitted copy for each C, and the targets."""
         base, copies = copy.copy(self), []
+        base.random_state = copy.deepcopy(self.random_state)  # each fit draws as a clone would
         with base._fitting(X) as fit:
             problem = base._problem(fit, y, sample_weight, None)
             for C, result in zip(Cs, problem.path([float(C) for C in Cs]), strict=True):

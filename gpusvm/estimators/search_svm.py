@@ -91,7 +91,7 @@ class SvmPaths:
             fitted.n_features_in_ = len(train)
         fitted.shape_fit_ = (len(train), getattr(fitted, "n_features_in_", len(train)))
         fitted._keep(replace(result, model=model, n_rows=len(train)))
-        if fitted._fold_generator() is not None:
+        if fitted._calibrates():
             # Most scorers never ask for probabilities, which cost five more fits.
             del fitted.__dict__["_platt"]
             fitted.__dict__["_calibrate"] = functools.partial(

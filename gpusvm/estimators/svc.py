@@ -81,8 +81,11 @@ class BaseSVC(Classifier, BaseSVM):
             return targets
         return Targets(codes, factors[codes] * (1.0 if weight is None else weight), classes)
 
+    def _calibrates(self) -> bool:
+        return _wants_probabilities(self)
+
     def _fold_generator(self) -> np.random.Generator | None:
-        if not _wants_probabilities(self):
+        if not self._calibrates():
             return None
         seed = self.random_state
         if isinstance(seed, np.random.RandomState):

@@ -118,6 +118,9 @@ class BaseSVM(KernelMachine):
         """For `SVMSearchCV`: a fitted copy for each candidate and fold."""
         return SvmPaths(self, X, y, sample_weight).fits([train for train, _ in folds], candidates)
 
+    def _calibrates(self) -> bool:
+        return False
+
     def _fold_generator(self) -> np.random.Generator | None:
         return None
 
@@ -149,6 +152,8 @@ class BaseSVM(KernelMachine):
                 f"with tol={self.tol:g}. Scale the features, for example with StandardScaler, "
                 f"{lower}, or raise tol."
             )
+            if result.settings.kernel.name == "precomputed":
+                message += " Check too that the kernel matrix is symmetric."
         elif result.lacks_margin:
             message = (
                 f"With nu={result.settings.nu:g} the margin between two classes is "

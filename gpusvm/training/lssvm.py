@@ -244,7 +244,7 @@ class Problem:
         return KernelMatrix(self.kernel, X, self.backend)
 
     def _system(self, C: float, K: KernelMatrix, start: LssvmFit | None = None) -> System:
-        guess = start and start.dual_coef / self.backend.asarray(self._length)
+        guess = start.dual_coef / self.backend.asarray(self._length) if start else None
         ridge = self.backend.asarray(1 / self._cost(C)[self._used])
         return System(K, ridge, self._unit_targets(self._used), guess)
 
@@ -285,7 +285,7 @@ class Problem:
 
     def _fit_centres(self, C: float, start: LssvmFit | None) -> LssvmFit:
         indices, basis = self._centres
-        targets, guess = self._unit_targets(slice(None)), start and start.solution
+        targets, guess = self._unit_targets(slice(None)), start.solution if start else None
         solution = solve_on_centres(self.rows, basis, targets, self._cost(C), self.settings, guess)
         return self._result(solution, basis.K, indices)
 
@@ -301,7 +301,7 @@ class Problem:
     def _solve_primal(self, C: float, start: LssvmFit | None) -> tuple[Solution, Array]:
         """The weights of `_features`, and the dual coefficients of the rows in use."""
         (rows, _), settings, backend = self._features, self.settings, self.backend
-        guess, spent = start and start.solution, 0
+        guess, spent = start.solution if start else None, 0
         wide = rows.sparse and rows.gathered and rows.shape[1] > len(self._used)
         if wide and settings.max_iter < 0 and not is_factored(rows, rows.whole().nnz, settings):
             X = rows.whole() if self._all_used else rows.take(self._used)

@@ -71,6 +71,7 @@ RowList list_of(const Array<const std::int32_t, 2>& ids, Index problem, Index co
 }  // namespace
 
 NB_MODULE(MODULE_NAME, module) {
+  nb::set_leak_warnings(false);  // a daemon thread may hold a model until the process ends
   module.def("max_threads", &max_threads);
 
   nb::class_<HeldMatrix>(module, "Matrix")

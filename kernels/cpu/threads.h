@@ -16,20 +16,34 @@ namespace gpusvm {
 
 using Index = std::int64_t;
 
+// While Python exits, it ends a daemon thread that asks for the GIL by unwinding its stack. That
+// would abort the process, so the thread waits here for the end instead.
+inline void take_gil(PyThreadState* released) {
+  struct Parking {
+    bool unwinding = true;
+    ~Parking() {
+      while (unwinding) std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+  } parking;
+  PyEval_RestoreThread(released);
+  parking.unwinding = false;
+}
+
 // One native call without the GIL. Long loops ask `stopped()`; `run_released` raises the cause.
 class Job {
  public:
   // For short work that must not be left half done.
   enum Uninterrupted { kUninterrupted };
   explicit Job(Uninterrupted) : next_check_(Clock::time_point::max()) {}
-  Job() = default;
+  explicit Job(PyThreadState* released) : released_(released) {}
 
   bool stopped() {
     if (std::this_thread::get_id() == caller_ && Clock::now() > next_check_) {
-      nanobind::gil_scoped_acquire gil;
+      take_gil(released_);
       if (!stopped_ && PyErr_CheckSignals() != 0) {
         fail(std::make_exception_ptr(nanobind::python_error()));
       }
+      PyEval_SaveThread();
       next_check_ = Clock::now() + kCheckEvery;
     }
     return stopped_.load(std::memory_order_relaxed);
@@ -57,6 +71,10 @@ class Job {
     Pool::instance().share(threads - 1, std::cref(work), [&] { stopped(); });
   }
 
+  void fail(std::exception_ptr error) {
+    if (!stopped_.exchange(true)) error_ = error;
+  }
+
   void rethrow() const {
     if (error_) std::rethrow_exception(error_);
   }
@@ -64,10 +82,7 @@ class Job {
  private:
   static constexpr std::chrono::milliseconds kCheckEvery{100};
 
-  void fail(std::exception_ptr error) {
-    if (!stopped_.exchange(true)) error_ = error;
-  }
-
+  PyThreadState* released_ = nullptr;
   std::thread::id caller_ = std::this_thread::get_id();
   Clock::time_point next_check_ = Clock::now() + kCheckEvery;
   std::atomic<bool> stopped_{false};
@@ -77,11 +92,14 @@ class Job {
 // Calls body(job) with the GIL released.
 template <typename Body>
 void run_released(Body&& body) {
-  Job job;
-  {
-    nanobind::gil_scoped_release released;
+  PyThreadState* const released = PyEval_SaveThread();
+  Job job(released);
+  try {
     body(job);
+  } catch (...) {
+    job.fail(std::current_exception());
   }
+  take_gil(released);
   job.rethrow();
 }
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..arrays import is_scipy_sparse
 from ..protocol import Array, DualSource, Expansion, Kernel, Matrix
-from .kernels import Block, CpuDualSource, CpuExpansion
+from .kernels import Block, CpuDualSource, CpuExpansion, free_memory
 
 
 class CpuBackend:
@@ -31,9 +31,7 @@ class CpuBackend:
         return values
 
     def free_memory(self) -> int:
-        import psutil
-
-        return int(psutil.virtual_memory().available)
+        return free_memory()
 
     def kernel_block(self, kernel: Kernel, X: Matrix, Y: Matrix, dtype: Any) -> Array:
         return Block(kernel, X)(Y, np.empty((X.shape[0], Y.shape[0]), dtype))

@@ -18,6 +18,13 @@ SINGLE, DOUBLE, DIRECT = range(3)
 MAX_SPARSE_FEATURES = 2**31 - 1
 # The extension's threads keep a table entry for each feature; past this many, only those in use.
 _TABLED_FEATURES = 1 << 24
+_ALWAYS_CACHED = 256 << 20
+
+
+def free_memory() -> int:
+    import psutil
+
+    return int(psutil.virtual_memory().available)
 
 
 def _matrix(X: Matrix) -> Any:
@@ -140,10 +147,13 @@ class CpuDualSource(_Packed):
 
     def advance(self, duals: Duals, effort: Effort) -> np.ndarray:
         steps = np.zeros(len(duals.sizes), np.int64)
+        cache_bytes = min(effort.cache_bytes, 8 * duals.rows.size * duals.rows.shape[1])
+        if cache_bytes > _ALWAYS_CACHED:  # the cache changes no bit of the result
+            cache_bytes = min(cache_bytes, free_memory() // 2)
         self._module.advance(
             self._formula, self._store, self._accuracy(duals.gamma, effort.precise),
             duals.rows, duals.lower, duals.upper, duals.coef, duals.gradient,
             duals.sizes, duals.gamma, duals.per_sign,
-            effort.tol, effort.max_steps, effort.shrinking, min(effort.cache_bytes, 2**62), steps,
+            effort.tol, effort.max_steps, effort.shrinking, cache_bytes, steps,
         )  # fmt: skip
         return steps

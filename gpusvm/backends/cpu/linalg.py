@@ -1,6 +1,6 @@
 """BLAS and LAPACK on strided views, in place and without the GIL.
 
-Every threaded BLAS call goes to SciPy's library. NumPy ships a second one, and the idle threads of
+Threaded BLAS calls go to SciPy's library. NumPy ships a second one, and the idle threads of
 either would take the cores from the other.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ from . import native
 _SMALL = 1 << 16
 # Up to this many vectors, against rows at least this long, memory bounds a product.
 _FEW_VECTORS, _LONG_ROW = 32, 128
+# Up to this size an eigendecomposition takes a fraction of a second.
+_BRIEF_EIGH = 1200
 _PREFIX = {4: "s", 8: "d"}
 _REAL = {4: ctypes.c_float, 8: ctypes.c_double}
 
@@ -146,7 +149,14 @@ class CpuLinalg(Linalg):
         return inverse.T
 
     def eigh(self, A: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return scipy.linalg.eigh(A, driver="evd", check_finite=False)
+        if len(A) <= _BRIEF_EIGH:
+            return scipy.linalg.eigh(A, driver="evd", check_finite=False)
+        # Ctrl-C cannot end the call, but it can end the wait. Only NumPy's releases the GIL.
+        pool = ThreadPoolExecutor(1)
+        try:
+            return pool.submit(np.linalg.eigh, A).result()
+        finally:
+            pool.shutdown(wait=False)
 
     def orthonormal(self, A: np.ndarray) -> np.ndarray:
         return scipy.linalg.qr(A, mode="economic", check_finite=False)[0]
