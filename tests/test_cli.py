@@ -198,13 +198,29 @@ def test_train_linear_finds_liblinear_weights(run, arguments):
     linearutil.save_model(
         "theirs", linearutil.train(y, as_dicts(X), ["-q", "-e", "1e-5", *options])
     )
-    assert "Objective value" in run(f"train-linear -e 1e-5 {arguments}")
+    run(f"train-linear -e 1e-5 {arguments}")
     assert_same_text(Path(f"{data}.model").read_text(), Path("theirs").read_text(), atol=0.03)
     if "21" not in options:
         option = "-b 1" if options[1] in ("0", "6", "7") else ""
         ours = run(f"predict {option} {data} {data}.model out")
         assert ours == tool(f"liblinear-predict {option} {data} {data}.model expected")
         assert_same_text(Path("out").read_text(), Path("expected").read_text(), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [f"-s {s} -B 1 three" for s in (1, 3, 5, 6, 7)]
+    + ["-s 1 two", "-s 12 quantity", "-s 13 quantity"],
+)
+def test_train_linear_closes_with_liblinear_lines(run, arguments):
+    def closing(text):
+        return "\n".join(re.findall(r"^(?:Objective|nSV|#nonzeros).*", text, re.MULTILINE))
+
+    ours, theirs = (
+        closing(command(f"{name} -c 0.1 -e 1e-6 {arguments}"))
+        for command, name in ((run, "train-linear"), (tool, "liblinear-train"))
+    )
+    assert_same_text(ours, theirs, atol=1e-3)
 
 
 @pytest.mark.parametrize("arguments", ["-s 0 two", "three", "-s 11 -p 0.3 -c 0.01 quantity"])
@@ -301,6 +317,7 @@ def test_the_device_option_changes_no_label(run, line, xp):
         ("train -t 5 two", "--format native"),
         ("train two two", "would replace the input"),
         ("train two nowhere/model", "folder does not exist"),
+        ("train two .", "it is a folder"),
         ("train --device tpu two", "device must be"),
         ("train-linear -R two", "-R needs -B 1"),
         ("train-linear -C -s 1 two", "only available"),

@@ -156,7 +156,8 @@ def test_a_table_is_exact_on_its_grid_and_refuses_other_rows():
         ("svc", {"method": "table", "levels": [[1e9, 1e9 + 1]] * 5}, "float32"),
         ("svc-linear", {"method": "fourier"}, "rbf or laplacian"),
         ("svc-precomputed", {}, "precomputed"),
-        ("linear-svc", {}, "has none"),
+        ("linear-svc", {}, "one weight for each feature"),
+        ("linear-svr", {"method": "table", "levels": [[1]] * 5}, "one weight for each feature"),
         ("lssvm-primal", {}, "has none"),
     ],
 )

@@ -168,6 +168,9 @@ def test_bad_export_options_are_refused():
         gpusvm.save(model, io.BytesIO(), "c", name="a(); int b")
     with pytest.raises(ValueError, match="float32 or float64"):
         gpusvm.save(model, io.BytesIO(), "c", dtype=np.float16)
+    alike = gpusvm.SVC().fit([[0.0], [1.0]], np.array(["a", "a\0"], object))
+    with pytest.raises(ValueError, match="which would become 'a'"):
+        gpusvm.save(alike, io.BytesIO(), "c")
     pytest.importorskip("onnx")
     huge = gpusvm.load(io.BytesIO(SMALL.replace(b"3:2", b"2000000000:2")))
     with pytest.raises(ValueError, match="2 GB"):

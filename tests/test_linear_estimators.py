@@ -342,3 +342,23 @@ def test_the_path_along_c_takes_fewer_steps_than_cold_fits():
     assert sum(fit.n_iter_[0] for *_, fit in path) < sum(fit.n_iter_[0] for fit in cold)
     for index, _, fit in path:
         assert_allclose(fit.decision_function(frame), cold[index].decision_function(X), atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"penalty": "l1"}, {"loss": "hinge"}, {"multi_class": "crammer_singer"}]
+)
+def test_empty_columns_change_no_weight(put, options):
+    X, y = blobs(40, classes=3)
+    narrow = scipy.sparse.csr_matrix(X)
+    columns = np.arange(X.shape[1]) * 30_000 + 7
+    parts = narrow.data, columns[narrow.indices], narrow.indptr
+    wide = scipy.sparse.csr_matrix(parts, shape=(40, 200_000))
+    expected = np.zeros((3, 200_000))
+    expected[:, columns] = LinearSVC(**options).fit(narrow, y).coef_
+    assert_allclose(to_host(LinearSVC(**options).fit(put(wide), y).coef_), expected, atol=1e-3)
+
+
+def test_weights_that_cannot_fit_in_memory_are_refused():
+    X = scipy.sparse.eye(500, 2**31 - 1, format="csr")
+    with pytest.raises(MemoryError, match="A model of 536,870,911,750 weights"):
+        LinearSVC().fit(X, np.arange(500) % 250)

@@ -81,10 +81,24 @@ def assert_loads_as_official(path, X, put=lambda X: X):
     if "decision_function_shape" in model.get_params():
         model.set_params(decision_function_shape="ovo")
     expected = official(path, X, getattr(model, "first_index_", 1))
-    # Both sides round each term, which shows once the coefficients add up to millions.
-    rounding = 1e-15 * abs(model.dual_coef_).sum() if hasattr(model, "dual_coef_") else 0
-    assert_same_outputs(outputs(model, put(X)), expected, max(1e-9, rounding))
+    if path.name == "crlf-probability.model":
+        # Its coefficients add up to 3e6, and LIBSVM's own rounding exceeds 1e-9.
+        exact = extended_rbf_values(path, X)
+        assert_allclose(expected["decision_function"], exact, rtol=0, atol=5e-9)
+        expected["decision_function"] = exact
+    assert_same_outputs(outputs(model, put(X)), expected, 1e-9)
     return model
+
+
+def extended_rbf_values(path, X):
+    """A two-class model's values for its first label, in more digits than float64 has."""
+    if np.finfo(np.longdouble).eps > 1e-18:
+        pytest.skip("longdouble is float64 here")
+    model = svmutil.svm_load_model(str(path))
+    vectors = [[row.get(j + 1, 0) for j in range(X.shape[1])] for row in model.get_SV()]
+    distances = np.square(X[:, None].astype(np.longdouble) - vectors).sum(axis=2)
+    values = np.exp(-model.param.gamma * distances) @ np.ravel(model.get_sv_coef()) - model.rho[0]
+    return values.astype(np.float64)
 
 
 @pytest.mark.parametrize("name", [path.name for path in SHARED_DATA.glob("models/*.model")])
@@ -224,6 +238,7 @@ def test_spellings_of_a_model_load_alike(text, tmp_path):
         *(text.replace(b"\n", end) for end in (b"\r\n", b"\r", b" \n\n", b" # note\n")),
         b"\xef\xbb\xbf# by hand\n" + text.replace(b" ", b"\t"),
         text[:-1] if text is SMALL_LINEAR else text[:-1] + b" 3:0 ",
+        text[:-1] + b" # the end",
         text.replace(b"0.5", b"5.0E-1").replace(b"label 5", b"label +5.0"),
     ]
     for file in [tmp_path / "model.gz", *map(io.BytesIO, spellings)]:
@@ -250,7 +265,7 @@ def test_spellings_of_a_model_load_alike(text, tmp_path):
         (b"-1 1 2:1", b"-1 2:1", "line 13: .* 2 coefficients"),
         (b"-1 1 2:1\n", b"", "ends after 2"),
         (b"-1 1 2:1\n", b"-1 1 2:1\n" * 2, "has more"),
-        (b"0.25\n", b"0.2", "cut short"),
+        (b"0.25\n", b"0.2", "line 14: the file ends at '2:0.2' .* cut short"),
         (b"nr_feature 2", b"nr_feature 2000000000", "ends after 3"),
         (b"-1 0.5 0 \n", b"-1 0.5 0 1:2\n", "line 8: expected weights"),
     ],
@@ -266,6 +281,11 @@ def test_every_truncation_is_refused(text):
     for size in range(len(text.rstrip()) + 1):
         with pytest.raises(ValueError, match="<stream>"):
             gpusvm.load(io.BytesIO(text[:size]))
+
+
+def test_a_single_row_of_weights_needs_no_line_break():
+    text = "solver_type L2R_L2LOSS_SVR\nnr_class 2\nnr_feature 1\nbias -1\nw\n2.5 "
+    assert gpusvm.load(io.StringIO(text)).predict([[2.0]]) == 5
 
 
 def test_the_largest_index_costs_no_memory():

@@ -47,7 +47,7 @@ def test_a_round_trip_from_scikit_learn_changes_nothing(name):
 @pytest.mark.parametrize("name", SHARED)
 def test_scikit_learn_predicts_with_our_models_and_can_refit_them(name):
     ours, Z = fitted(name)
-    theirs = gpusvm.to_sklearn(ours)
+    theirs = gpusvm.to_sklearn(ours, allow_rough_probabilities=name == "svc")
     found, expected = outputs(theirs, Z), outputs(ours, Z)
     if name == "svc":
         assert_allclose(found.pop("predict_proba"), expected.pop("predict_proba"), atol=0.005)
@@ -88,6 +88,8 @@ def test_conversions_that_would_change_predictions_are_refused():
     for name, cause in REFUSED.items():
         with pytest.raises(ValueError, match=cause):
             gpusvm.to_sklearn(fitted(name)[0])
+    with pytest.raises(ValueError, match="allow_rough_probabilities"):
+        gpusvm.to_sklearn(fitted("svc")[0])
     text = "solver_type L2R_L2LOSS_SVC\nnr_class 3\nlabel 2 0 1\nnr_feature 1\nbias -1\nw\n1 2 3\n"
     model = gpusvm.load(io.StringIO(text))
     with pytest.raises(ValueError, match=r"ties in the order \[2, 0, 1\]"):

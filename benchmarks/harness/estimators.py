@@ -113,7 +113,7 @@ def _fitted(contender: str, settings: Settings, fit: Fit) -> Any:
         # Its fit was stopped, or not asked for, and can take minutes: lend it our vectors.
         import gpusvm
 
-        return gpusvm.to_sklearn(_fitted(OURS, settings, fit))
+        return gpusvm.to_sklearn(_fitted(OURS, settings, fit), allow_rough_probabilities=True)
     make, data = _prepare(contender, settings, fit)
     model = make().fit(data.X, data.y)
     fit.path(contender, settings).write_bytes(pickle.dumps(model))

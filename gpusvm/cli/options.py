@@ -141,4 +141,6 @@ def model_path(options: Options) -> Any:
     refuse_overwrite(path, data)
     if not os.path.isdir(os.path.dirname(path) or "."):
         raise UsageError(f"cannot write {path}: its folder does not exist")
+    if path != "-" and os.path.isdir(path):
+        raise UsageError(f"cannot write {path}: it is a folder")
     return sink(path)

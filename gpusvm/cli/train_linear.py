@@ -6,10 +6,11 @@ import math
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from ..backends import require_memory, select_backend, using
+from ..backends import select_backend, using
 from ..backends.rows import Rows
 from ..formats.liblinear import SOLVERS, linear_predictor
 from ..formats.models import FORMATS, write_model
@@ -44,6 +45,7 @@ TOLERANCE_HELP = """when to stop, by LIBLINEAR's criterion
 # LIBLINEAR's search: the largest C, and the values of p between 0 and the largest target.
 MAX_C = {0: 2.0**10, 2: 2.0**10, 11: 2.0**20}
 P_STEPS = 20
+DUALS = (1, 3, 4, 7, 12, 13, 21)
 
 
 def add_options(parser: Parser) -> None:
@@ -78,9 +80,6 @@ class LinearJob:
         rule, defaults = RULES[self.solver.estimator], LIBLINEAR_SOLVERS[solver]
         self.regression, self.backend = rule == "regression", select_backend(options.device, None)
         self.data = data = read_training_set(options, rule == "one-vs-rest")
-        what = f"A weight for each index up to {data.largest_index:,}"
-        n_bytes = 80 * data.X.shape[1] * (data.n_classes if data.n_classes > 2 else 1)
-        require_memory(self.backend, n_bytes, what, "Number the features without gaps.")
         self.X = Rows(data.X, options.device, training=True).whole()
         self.settings = replace(
             defaults,
@@ -148,16 +147,8 @@ def run(options: Options) -> None:
             return
         fit = job.fit(job.settings, None)
         predictor = job.predictor(fit)
-    say = printer(options, options.model_file)
-    listed = job.data.order if len(fit.n_iter) > 1 else [0]
-    for problem in listed:  # type: ignore[union-attr]
-        say(f"optimization finished, #iter = {fit.n_iter[problem]}")
-        say(f"Objective value = {fit.objective[problem]:f}")
-        if job.settings.penalty == "l1":
-            weights = predictor.model.weights[:, problem]  # type: ignore[union-attr]
-            say(f"#nonzeros/#features = {np.count_nonzero(weights)}/{len(weights)}")
-    if solver == 21:
-        say(f"rho = {-predictor.model.intercept[0]:f}")  # type: ignore[union-attr]
+        if not options.quiet:
+            printer(options, options.model_file)("\n".join(_report(job, fit, predictor)))
     first_index = job.data.first_index
     if first_index == 0 and options.format == "liblinear":
         first_index = 1
@@ -167,6 +158,41 @@ def run(options: Options) -> None:
     parameters |= {"epsilon": job.settings.epsilon} if job.regression else {}
     predictor = replace(predictor, parameters=parameters, first_index=first_index)
     write_model(predictor, path, options.format)
+
+
+def _report(job: LinearJob, fit: LinearFit, predictor: Predictor) -> Iterator[str]:
+    """LIBLINEAR's closing lines for each problem, in its order of classes and with its signs."""
+    model: Any = predictor.model
+    solver, has_bias = job.solver.code, job.options.bias >= 0
+    counts = _support_counts(job, fit, predictor) if solver in DUALS and solver != 7 else None
+    for problem in job.data.order if len(fit.n_iter) > 1 else [0]:  # type: ignore[union-attr]
+        yield f"optimization finished, #iter = {fit.n_iter[problem]}"
+        # A dual problem's minimum is the negative of the primal one's.
+        yield f"Objective value = {fit.objective[problem] * (-1 if solver in DUALS else 1):f}"
+        if job.settings.penalty == "l1":
+            weights = np.append(model.weights[:, problem], [model.intercept[problem]] * has_bias)
+            yield f"#nonzeros/#features = {np.count_nonzero(weights)}/{len(weights)}"
+        if counts is not None:
+            yield f"nSV = {counts[problem]}"
+    if solver == 21:
+        yield f"rho = {-model.intercept[0]:f}"
+
+
+def _support_counts(job: LinearJob, fit: LinearFit, predictor: Predictor) -> np.ndarray:
+    """How many dual variables of each problem are not zero."""
+    data, loss = job.data, job.settings.loss
+    if not loss.startswith("squared"):
+        duals = (job.backend.to_host(batch.duals) for batch in fit.batches)
+        counts = np.concatenate([np.count_nonzero(each, axis=1) for each in duals])
+        # Crammer and Singer have a variable for each class; two classes are solved as one.
+        both = 2 if data.n_classes == 2 else 1
+        return counts.sum(keepdims=True) * both if loss == "crammer_singer" else counts
+    # Newton's method keeps no duals. Under a squared loss, they belong to the rows with a loss.
+    values = host_values(predictor.model, job.X, job.backend)
+    if job.regression:
+        return np.count_nonzero(np.abs(values - data.y[:, None]) > job.settings.epsilon, axis=0)
+    own = data.y[:, None] == np.arange(data.n_classes)[-values.shape[1] :]
+    return np.count_nonzero(np.where(own, values, -values) < 1, axis=0)
 
 
 def _smallest_useful_c(job: LinearJob, epsilon: float) -> float:

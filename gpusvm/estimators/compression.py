@@ -11,6 +11,7 @@ import numpy as np
 
 from ..backends import backend_of, to_numpy, using
 from ..models.kernel import KernelModel
+from ..models.linear import LinearModel
 from ..models.predictor import Predictor, with_n_features
 from ..training import compression
 from .parameters import NONE, Constraints, Integer, Number, Options, check_parameters
@@ -111,6 +112,11 @@ def _check_method(original: Predictor, method: str, has_size: bool, has_levels: 
         raise ValueError("levels goes with method='table', and size and agreement with the others.")
     if kernel == "precomputed":
         raise ValueError("A model with a precomputed kernel has no vectors to compress.")
+    if isinstance(model, LinearModel):
+        raise ValueError(
+            f"A {original.estimator} is one weight for each feature, and no method is smaller or "
+            "faster than that. To drop features, fit with the L1 penalty."
+        )
     has_vectors = isinstance(model, KernelModel) and len(model.coef)
     if method != "table" and (not has_vectors or original.details.get("solver") == "primal"):
         raise ValueError(

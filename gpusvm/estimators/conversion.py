@@ -139,7 +139,9 @@ def _kernel_model(estimator: Any, classes: np.ndarray | None) -> KernelModel:
     return KernelModel(kernel, vectors, coef, _dense(estimator._intercept_), segments, rows)
 
 
-def to_sklearn(model: Any, *, allow_other_ties: bool = False) -> Any:
+def to_sklearn(
+    model: Any, *, allow_other_ties: bool = False, allow_rough_probabilities: bool = False
+) -> Any:
     """Return a scikit-learn estimator that predicts as a fitted gpusvm one does.
 
     Parameters
@@ -150,12 +152,19 @@ def to_sklearn(model: Any, *, allow_other_ties: bool = False) -> Any:
     allow_other_ties : bool, default=False
         A model from a LIBSVM or LIBLINEAR file gives a tie to the class that the file lists first,
         and scikit-learn to the lowest. Where those differ, the model is refused unless this is set.
+    allow_rough_probabilities : bool, default=False
+        For two classes gpusvm and LIBSVM evaluate Platt's sigmoid, and scikit-learn iterates to
+        within 0.005 of it. Such a model is refused unless this is set, or it came from there.
 
     Returns
     -------
     estimator
-        Of the scikit-learn class of the same name. Its LIBSVM iterates for the probabilities of
-        even two classes, which moves them by up to 0.005.
+        Of the scikit-learn class of the same name.
+
+    Raises
+    ------
+    ValueError
+        If labels, decision values or probabilities would change.
 
     Examples
     --------
@@ -165,7 +174,7 @@ def to_sklearn(model: Any, *, allow_other_ties: bool = False) -> Any:
     ['yes']
     """
     predictor = with_default_ties(predictor_of(model, allow_callable=True))
-    _check_convertible(predictor, allow_other_ties)
+    _check_convertible(predictor, allow_other_ties, allow_rough_probabilities)
     kind = COUNTERPARTS[predictor.estimator]
     parameters = _shared_parameters(predictor.parameters, kind)
     state = {f"{k}_": copy.copy(v) for k, v in predictor.details.items() if k in DETAILS[:4]}
@@ -215,7 +224,7 @@ def _spell_penalty(parameters: dict[str, Any]) -> None:
     parameters["dual"] = parameters["dual"] != "auto" and parameters["dual"]
 
 
-def _check_convertible(predictor: Predictor, allow_other_ties: bool) -> None:
+def _check_convertible(predictor: Predictor, allow_other_ties: bool, allow_rough: bool) -> None:
     model, name = predictor.model, predictor.estimator
     if name not in COUNTERPARTS:
         raise ValueError(f"scikit-learn has no {name}. Use save(..., format='libsvm' or 'onnx').")
@@ -235,6 +244,13 @@ def _check_convertible(predictor: Predictor, allow_other_ties: bool) -> None:
             f"The model breaks ties in the order {predictor.classes[predictor.order].tolist()} and "
             "scikit-learn in ascending order, so some predictions would change. To accept that, "
             "pass allow_other_ties=True."
+        )
+    exact_sigmoid = predictor.platt is not None and not predictor.couples_two
+    if exact_sigmoid and model.n_outputs == 1 and not allow_rough:
+        raise ValueError(
+            "scikit-learn approximates the probabilities of two classes, so they would move by up "
+            "to 0.005. Labels and decision values stay the same. To accept that, pass "
+            "allow_rough_probabilities=True."
         )
 
 

@@ -59,7 +59,12 @@ def export_labels(predictor: Predictor, format_name: str) -> np.ndarray | None:
     """The labels as int64, float64 or strings."""
     if predictor.labels is None:
         return None
-    labels = np.array(predictor.labels.tolist())
+    listed = predictor.labels.tolist()
+    labels = np.array(listed)
+    # NumPy drops a string's final NULs, and rounds integers that share no integer type.
+    for label, kept in zip(listed, labels.tolist(), strict=True):
+        if label != kept:
+            raise cannot_hold(format_name, f"the label {label!r}, which would become {kept!r}")
     if predictor.labels.dtype.kind in "Mm" or labels.dtype.kind not in "bifU":
         what = f"labels such as {predictor.labels[-1]!r}"
         raise cannot_hold(format_name, what, "64-bit signed numbers or strings")

@@ -48,7 +48,7 @@ class Reader:
         self.name = name
         self._stream = stream
         self.line = 1  # where `words` has got to
-        self.open_end = b""  # the last byte, if the last row has no line break
+        self.open_end = b""  # the last row, if it has no line break
         self._returned = b""
 
     def read(self, size: int) -> bytes:

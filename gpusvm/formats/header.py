@@ -80,7 +80,7 @@ class Header:
             self.refuse("label", "lists a class twice")
         return classes, order
 
-    def body(self, key: str, n_rows: int, n_leading: int, noun: str) -> Rows:
+    def body(self, key: str, n_rows: int, n_leading: int, only_leading: bool = False) -> Rows:
         """The rest of the file, which the value of `key` says has `n_rows` rows."""
 
         def counted(blocks: Iterable[Rows]) -> Iterator[Rows]:
@@ -93,19 +93,26 @@ class Header:
             if found < n_rows:
                 self.refuse(key, f"calls for {n_rows} rows, but the file ends after {found}")
 
+        noun = "weight" if only_leading else "coefficient"
         start = f"{n_leading} {noun}{'' if n_leading == 1 else 's'}"
         blocks = read_blocks(self._reader, n_leading, start=start)
         rows = join(counted(blocks), n_leading)
-        if self._reader.open_end and not (self._reader.open_end.isspace() and _ends_whole(rows)):
-            message = "the file ends in mid-line, so it was cut short; if not, add a line break"
+        if (end := self._reader.open_end) and not _is_whole(end, rows, only_leading):
+            message = (
+                f"the file ends at {quoted(end.split()[-1])} with no line break, so it may be cut "
+                "short; if it is whole, add a line break"
+            )
             raise FormatError(message, self._reader.name, rows.line_of(-1))
         return rows
 
 
-def _ends_whole(rows: Rows) -> bool:
-    """Whether the last row reaches the highest index of the others, so that none can be missing."""
+def _is_whole(line: bytes, rows: Rows, only_leading: bool) -> bool:
+    """Whether a last line without a line break can have lost neither digits nor entries."""
+    if b"#" in line:
+        return True
     others, last = np.split(rows.indices, rows.indptr[-2:-1])
-    return len(rows) > 1 and last.max(initial=-1) >= others.max(initial=-1)
+    reaches_highest = len(rows) > 1 and last.max(initial=-1) >= others.max(initial=-1)
+    return line[-1:].isspace() and (only_leading or reaches_highest)
 
 
 def header_text(entries: dict[str, Any], last: str) -> bytes:

@@ -55,7 +55,7 @@ def read(reader: Reader) -> Predictor:
     n_features, bias = header.integer("nr_feature"), header.number("bias")
     rho = header.number("rho") if estimator == "OneClassSVM" else 0.0
     n_columns = 1 if k == 2 and name != "MCSVM_CS" else k
-    rows = header.body("nr_feature", n_features + (bias >= 0), n_columns, "weight")
+    rows = header.body("nr_feature", n_features + (bias >= 0), n_columns, only_leading=True)
     if len(rows.indices):
         raise FormatError("expected weights, not index:value", reader.name, rows.line_of_entry(0))
     if not len(rows) and k > 2:

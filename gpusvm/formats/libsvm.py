@@ -78,7 +78,7 @@ def read(reader: Reader) -> Predictor:
     elif estimator != "OneClassSVM" and "probA" in header:
         found["noise_scale"] = header.number("probA")
 
-    rows = header.body("total_sv", n_vectors, k - 1, "coefficient")
+    rows = header.body("total_sv", n_vectors, k - 1)
     vectors = indices = None
     if name == "precomputed":
         indices = serial_numbers(rows, MAX_INDEX, reader.name)

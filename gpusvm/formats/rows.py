@@ -197,7 +197,7 @@ def read_blocks(
             raise FormatError(_explain(block, n_lines, fault, start), reader.name, line + n_lines)
         leading, ends, indices, values, lines = arrays
         if len(lines) and lines[-1] == n_lines:
-            reader.open_end = block[-1:]
+            reader.open_end = block.splitlines()[-1]
         if len(ends):
             leading = leading.reshape(len(ends), n_leading)
             yield Rows(leading, np.concatenate([[0], ends]), indices, values, lines + line)

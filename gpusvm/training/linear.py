@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backends import to_numpy
+from ..backends import require_memory, to_numpy
+from ..backends.csr import is_mostly_empty, without_empty_columns
 from ..backends.linear import Design
 from ..backends.protocol import Array, Backend, Matrix
 from ..backends.rows import Rows
@@ -21,6 +22,8 @@ REGRESSION_LOSSES = ("epsilon_insensitive", "squared_epsilon_insensitive")
 L1_LOSSES = ("squared_hinge", "logistic")
 SMOOTH_LOSSES = ("logistic", "squared_hinge", "squared_epsilon_insensitive")
 LOSSES = ("hinge", *L1_LOSSES, "crammer_singer", *REGRESSION_LOSSES, "one_class")
+# Lower bounds: an estimator keeps a few copies of each weight, and a solver a few more.
+BYTES_PER_WEIGHT, BYTES_PER_SOLVED_WEIGHT = 32, 16
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,13 @@ def train_linear(
         fit = train_linear(X, y, backend, hinge, start=start, **rows)
         coef, intercept = (xp.concat([-each, each]) / 2 for each in (fit.coef, fit.intercept))
         return replace(fit, coef=coef, intercept=intercept, objective=fit.objective / 2)
+    n_features, used = X.shape[1], None
+    if is_mostly_empty(X):
+        X, used = without_empty_columns(X)  # their weights are zero
+    n_columns = n_classes if n_classes > 2 else 1
+    n_bytes = n_columns * (BYTES_PER_WEIGHT * n_features + BYTES_PER_SOLVED_WEIGHT * X.shape[1])
+    what = f"A model of {n_columns * n_features:,} weights"
+    require_memory(backend, n_bytes, what, "Number the features without gaps, or hash to fewer.")
     control = _control(settings)
     problems = _problems(X, y, backend, settings, n_classes, weight, class_weight)
     for index, problem in enumerate(problems):
@@ -110,7 +120,12 @@ def train_linear(
         elif settings.loss == "one_class":
             W, duals = _one_class_start(problem, settings.nu)
         solutions.append(solve_linear(problem, control, W, duals))
-    return _joined(solutions, X.shape[1], problem.design.bias, settings, xp)
+    fit = _joined(solutions, X.shape[1], problem.design.bias, settings, xp)
+    if used is None:
+        return fit
+    coef = problem.design.zeros(n_columns, n_features)
+    coef[:, used] = fit.coef[:, : used.size]
+    return replace(fit, coef=coef)
 
 
 def train_spread(
@@ -162,6 +177,7 @@ def smallest_c(
 ) -> float:
     """The C up to which an L1-penalised model is all zeros; infinite if it always is."""
     steepest = 0.0
+    X = without_empty_columns(X)[0] if is_mostly_empty(X) else X
     for problem in _problems(X, y, backend, settings, n_classes, None, None):
         design = problem.design
         gradient = design.backward(problem.loss.at(design.zeros(problem.count, design.n_rows)).pull)
