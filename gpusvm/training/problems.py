@@ -127,11 +127,12 @@ def _solve_batch(
         table[used] = values
         return table
 
-    put, bound = backend.asarray, padded(problems.bound)
+    put, xp = backend.asarray, backend.xp
+    bound = put(padded(problems.bound))
     batch = DualBatch(
         rows=put(padded(problems.rows)),
-        lower=put(np.minimum(bound, 0.0)),
-        upper=put(np.maximum(bound, 0.0)),
+        lower=xp.minimum(bound, 0.0),
+        upper=xp.maximum(bound, 0.0),
         linear=put(padded(problems.linear)),
         start=None if problems.start is None else put(padded(problems.start)),
         sizes=sizes,

@@ -5,6 +5,7 @@
 // Precision: entries are REAL; products and sums are double.
 // Order:     fixed, without atomics, unlike cuSPARSE's transposed product.
 constexpr int kThreads = 256;
+constexpr int kBlocks = 4;  // for each multiprocessor; left to aim for more, the assembler spills
 
 // Adds up groups of `count` threads that lie `step` apart. The first of each gets the total.
 __device__ __forceinline__ double fold(double sum, int count, int step) {
@@ -21,7 +22,7 @@ __device__ __forceinline__ double fold(double sum, int count, int step) {
 
 // out[part, k, row] = sum over that part of a CSR row of x * V[k, column], or of x * x * V.
 // `lanes` threads share a row, and gridDim.y splits long rows into parts.
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
     csr_product(const REAL* __restrict__ values, const int* __restrict__ columns,
                 const long long* __restrict__ offsets, long long n_rows, long long n_columns,
                 const double* __restrict__ V, long long problems, long long lanes,
@@ -44,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 }
 
 // out[k, row] = sum over columns of X[row, column] * V[k, column]. Up to 32 `lanes` share a row.
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
     dense_product(const REAL* __restrict__ X, long long n_rows, long long n_columns,
                   const double* __restrict__ V, long long problems, long long lanes,
                   double* __restrict__ out) {
@@ -66,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
 // out[s, k, column] = sum over slab s of the rows of X[row, column] * V[k, row], or of X * X * V.
 // A block takes `lanes` columns of the `slab` rows that blockIdx.y picks.
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
     dense_transposed_product(const REAL* __restrict__ X, long long n_rows, long long n_columns,
                              const double* __restrict__ V, long long problems, long long lanes,
                              long long slab, long long squared, double* __restrict__ out) {
