@@ -7,6 +7,7 @@ from helpers import blobs
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpusvm import SVC
+from gpusvm.models.duplicates import first_copies
 
 pytest_plugins = ["cuda_fixtures"]
 pytestmark = pytest.mark.gpu
@@ -79,6 +80,13 @@ def test_sparse_products_take_either_index_dtype(cuda):
     on_card.indptr = on_card.indptr.astype(np.int64)
     W = np.arange(20.0)[None]
     assert_allclose(cuda.linear(on_card, 0).forward(cupy.asarray(W)).get(), W @ X.T)
+
+
+def test_sparse_copies_are_found_without_cusparse_products(cuda, monkeypatch):
+    distinct = sp.random(500, 90, density=0.3, random_state=0, format="csr", dtype="float32")
+    X = cuda.asarray(sp.vstack([distinct] * 3, format="csr"))
+    monkeypatch.setattr(type(X), "__matmul__", None)
+    assert_array_equal(first_copies(X, cuda), np.arange(1500) % 500)
 
 
 def test_a_fit_leaves_nothing_queued(cuda, monkeypatch):

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .arrays import is_scipy_sparse
-from .protocol import Array, Matrix
+from .protocol import Array, Backend, Matrix
 
 _INT32_MAX = 2**31 - 1
 _FEW_COLUMNS = 1 << 16
@@ -108,6 +108,13 @@ def canonical_rows(matrix: Matrix, start: int, stop: int, dtype: np.dtype, name:
     if data is matrix.data and indices is matrix.indices and indptr is matrix.indptr:
         return matrix
     return _assemble(matrix, data, indices, indptr)
+
+
+def times_vector(X: Matrix, vector: Array, backend: Backend) -> Array:
+    """``X @ vector``, where equal rows give equal bits, which cuSPARSE does not promise."""
+    if is_scipy_sparse(X):
+        return X @ vector
+    return backend.linear(X, 0.0).forward(vector[None])[0]
 
 
 def is_mostly_empty(X: Matrix) -> bool:

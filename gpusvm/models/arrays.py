@@ -10,6 +10,7 @@ import numpy as np
 
 from ..backends import backend_of, is_sparse, to_numpy
 from ..backends.arrays import is_foreign
+from ..backends.csr import times_vector
 from ..backends.memory import finish_work
 from ..backends.protocol import Array, Backend, Matrix
 
@@ -56,7 +57,8 @@ def sparse_row_dots(X: Matrix, factors: Array, backend: Backend) -> Array:
     if not X.nnz:
         return backend.xp.zeros(X.shape[0], dtype=factors.dtype)
     columns = backend.xp.arange(X.nnz, dtype=X.indptr.dtype)
-    return type(X)((X.data, columns, X.indptr), shape=(X.shape[0], X.nnz)) @ factors
+    apart = type(X)((X.data, columns, X.indptr), shape=(X.shape[0], X.nnz))
+    return times_vector(apart, factors, backend)
 
 
 def in_chunks(
