@@ -202,3 +202,15 @@ def test_ridged_solves_match_numpy(put, backend, order):
     H, ridge = A @ A.mT, rng.uniform(0.1, 1, (3, order))
     x = to_host(backend.linear(put([[1.0]]), 0).solve(put(H), put(ridge), put(B)))
     assert_allclose((H @ x[..., None])[..., 0] + ridge * x, B, atol=1e-10)
+
+
+@pytest.mark.parametrize("solver", [1, 2])
+def test_a_few_wide_rows_of_raw_measurements_converge_in_few_steps(put, solver):
+    random = np.random.default_rng(0)
+    X = 10 ** random.uniform(1, 3.5, 2500) * random.lognormal(0, 0.3, (30, 2500))
+    y = np.arange(30) % 2
+    fit = train(solver, put(X), y, bias=0.0, max_iter=80)
+    # Every row is on the margin, so the dual is one linear system.
+    duals = np.linalg.solve(X @ X.T + np.eye(30) / 2, 2.0 * y - 1)
+    assert (duals * (2 * y - 1) > 0).all()
+    assert_no_worse(solver, X, y, fit, (duals[None] @ X, np.zeros(1)))

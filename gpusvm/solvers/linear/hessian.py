@@ -1,4 +1,4 @@
-"""Newton directions, from a stored Hessian or by conjugate gradients, whichever costs less."""
+"""Newton directions, from a stored Hessian, the rows' products or conjugate gradients, by cost."""
 
 from __future__ import annotations
 
@@ -30,6 +30,11 @@ class Hessian:
         self.expected_steps = 8.0  # of an iterative solve, from the last one
         # Per slice of the batch: the curvature that was used, its matrix, the largest diagonal.
         self._kept: dict[int, tuple[Array, Array, Array]] = {}
+        n_rows = self.design.n_rows
+        few_rows = n_rows < self.design.width and self.batch * n_rows**2 <= STORED_ENTRIES
+        self._by_rows = few_rows and not (self.coupled or problem.free_bias or problem.l1)
+        self._steps_taken = 0
+        self._row_products: Array | None = None
 
     def _count(self, mask: Array) -> int:
         return int(self.xp.count_nonzero(mask))
@@ -106,12 +111,20 @@ class Hessian:
 
         B and the result are zero for the problems that are not `running`.
         """
+        if self._rows_pay(running):
+            solution = self._through_rows(curvature, B)
+            residual = B - self.design.normal(curvature, solution) - solution
+            dots = self.problem.dots
+            # Rounding swamps it where the curvature is extreme.
+            if (dots(residual, residual) <= 0.01 * dots(B, B)).all():
+                return solution
         affordable = self.steps_worth_storing(curvature, running)
         if affordable > self.expected_steps:
             active = curvature if running.all() else curvature * self.design.column(running)
             limit = int(min(MAX_CG_STEPS, affordable + 1))
             solution, steps = self.conjugate_gradients(active, ridge, B, accuracy, limit)
             self.expected_steps = max(1.5 * steps, self.expected_steps)
+            self._steps_taken += steps
             if steps <= affordable:
                 return solution
         xp = self.xp
@@ -125,6 +138,30 @@ class Hessian:
                 b = xp.reshape(x, b.shape)
             parts.append(b)
         return xp.concat(parts)
+
+    def _rows_pay(self, running: np.ndarray) -> bool:
+        """Whether iterating has cost as much as ``X X'`` would, and costs more than its factor."""
+        design = self.design
+        if not self._by_rows or self._steps_taken * self.batch < design.n_rows:
+            return False
+        step = 2 * running.sum() * design.product_cost + design.call_cost
+        factorise = self.batch * design.n_rows**2 * (design.flop_cost * design.n_rows / 2 + 10)
+        return factorise < self.expected_steps * step
+
+    def _through_rows(self, curvature: Array, B: Array) -> Array:
+        """For a unit ridge, ``b - X' S inv(I + S X X' S) S X b`` with ``S^2 = diag(curvature)``."""
+        design, xp, n_rows = self.design, self.xp, self.design.n_rows
+        if self._row_products is None:
+            step, rows = max(1, SLICE_ENTRIES // design.width), np.arange(n_rows)
+            units = (
+                design.backend.asarray(1.0 * (rows[i : i + step, None] == rows))
+                for i in rows[::step]
+            )
+            self._row_products = xp.concat([design.forward(design.backward(U)) for U in units])
+        roots = xp.sqrt(curvature)
+        gram = roots[:, :, None] * self._row_products * roots[:, None, :]
+        ridge = 1.0 + 1e-15 * xp.linalg.diagonal(gram)
+        return B - design.backward(roots * design.solve(gram, ridge, roots * design.forward(B)))
 
     def conjugate_gradients(
         self, curvature: Array, ridge: Array, B: Array, accuracy: np.ndarray, limit: int

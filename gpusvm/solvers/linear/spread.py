@@ -120,6 +120,9 @@ class _SummedProblem(Problem):
 
 
 class _SummedHessian(Hessian):
+    def _rows_pay(self, running: np.ndarray) -> bool:
+        return False
+
     def steps_worth_storing(self, curvature: Array, running: np.ndarray) -> float:
         return 0.0 if self.batch * self.order**2 <= STORED_ENTRIES else np.inf
 
