@@ -202,6 +202,17 @@ def test_the_primal_takes_over_wide_rows_that_are_not_easy(put, monkeypatch):
     test_the_primal_iterates_on_wide_sparse_rows(put)
 
 
+@pytest.mark.parametrize("C", [1e2, 1e6, 1e9])
+def test_primal_weights_have_no_part_that_the_rows_do_not_see(put, C, monkeypatch):
+    monkeypatch.setattr("gpusvm.solvers.lssvm.ridge.MAX_SPARSE_COLUMNS", 0)
+    monkeypatch.setattr("gpusvm.solvers.lssvm.exact.EASY_ITERATIONS", 1)
+    X = scipy.sparse.random(15, 300, density=0.05, format="csr", random_state=0)
+    X, y = X[np.arange(25) % 15], np.random.default_rng(0).normal(size=25)
+    model = LSSVMRegressor(C=C, kernel="linear", solver="primal", max_iter=10**5).fit(put(X), y)
+    expected = Ridge(alpha=1 / C, solver="svd").fit(X.toarray(), y)
+    assert_allclose(to_host(model.coef_)[0], expected.coef_, atol=1e-4)
+
+
 def test_too_many_classes_are_refused_before_their_targets_are_built():
     X = np.zeros((1_000_000, 1))
     with pytest.raises(MemoryError, match=r"400,000 classes on 1,000,000 rows needs 12\.8 TB"):

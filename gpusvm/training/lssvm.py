@@ -303,14 +303,15 @@ class Problem:
         (rows, _), settings, backend = self._features, self.settings, self.backend
         guess, spent = start.solution if start else None, 0
         wide = rows.sparse and rows.gathered and rows.shape[1] > len(self._used)
-        if wide and settings.max_iter < 0 and not is_factored(rows, rows.whole().nnz, settings):
+        if wide and not is_factored(rows, rows.whole().nnz, settings):
             X = rows.whole() if self._all_used else rows.take(self._used)
             K = KernelMatrix(self.kernel, X, backend)
             dual = solve_if_easy(self._system(C, K, start), settings)
             weights = replace(dual, coef=as_dtype(X, backend.xp.float64, backend).T @ dual.coef)
-            if dual.error <= settings.tol:
-                return weights, dual.coef
             spent = dual.n_iter
+            if dual.error <= settings.tol or 0 <= settings.max_iter <= spent:
+                return weights, dual.coef
+            settings = replace(settings, max_iter=max(settings.max_iter - spent, -1))
         targets = self._unit_targets(slice(None))
         solution, duals = solve_primal(rows, targets, self._cost(C), settings, guess)
         duals = duals if self._all_used else take_rows(duals, self._used, backend)

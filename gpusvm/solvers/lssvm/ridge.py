@@ -26,6 +26,7 @@ from .krylov import (
     Estimate,
     Operator,
     column_dots,
+    column_norms,
     conjugate_gradients,
     minimal_residuals,
     refine,
@@ -42,6 +43,8 @@ MIN_PASSES = 20
 MAX_REACH32 = 0.03
 # Sparse columns beyond this count are never gathered into a dense matrix unasked.
 MAX_SPARSE_COLUMNS = 8192
+# The share of the weights that may remain in doubt after iterations on scaled columns.
+MAX_STRAY = 1e-5
 
 
 class Ridge:
@@ -146,12 +149,14 @@ class Ridge:
                 )
         self._factor = Factor.of(gram)
 
-    def use_diagonal(self) -> None:
+    def use_diagonal(self, uniform: bool = False) -> None:
         """Precondition sparse columns by a hundredth of their diagonal, as LIBLINEAR does."""
         assert isinstance(self.basis, Columns)
         self._total = float(self._host_cost.sum())
         spread = self.squares() - self._total * self.basis.mean[:, None] ** 2
         self._diagonal = 1 + 0.01 * self.xp.abs(spread)
+        if uniform:
+            self._diagonal = self.xp.mean(self._diagonal)
 
     def squares(self) -> Array:
         return sum(X.multiply(X).T @ self.cost[span, :] for span, X in self.chunks(self.xp.float64))
@@ -375,21 +380,38 @@ def solve_primal(
     else:
         ridge.use_diagonal()
 
-    # The bordered system's residual is X times the normal equations'. On unscaled columns no
-    # float64 vector makes it small, though the weights are right: then the latter must do.
     if guess is not None:
         guess = replace(guess, intercept=guess.intercept + mean @ guess.coef)
-    best, goal, used = ridge.start(guess), settings.tol, backend.asarray(cost[:, None] > 0)
-    while True:
-        best = ridge.solve(best, goal)
-        weights, gap = best.coef[:-1, :], best.residual
-        dual = xp.where(used, ridge.fitted(gap[:-1, :]), 0.0)
-        error = math.sqrt(float(xp.max(column_dots(dual, dual, xp) + gap[-1, :] ** 2)))
-        if not (error > settings.tol and 0 < best.error <= goal):
-            break
-        goal = best.error * min(0.01, 0.1 * settings.tol / error)
-    solution = ridge.solution(best, "primal")
-    dual = ridge.cost * (targets - ridge.fitted(weights) - best.intercept)
+    best, error = _settle(ridge, ridge.start(guess))
+    # Scaling the columns lets iterations stray in directions that no training row sees. The dual
+    # coefficients' own weights, which differ by the residual, have no such part.
+    weights, gap = best.coef[:-1, :], best.residual[:-1, :]
+    if not ridge.direct and error <= settings.tol:
+        weights = weights + gap
+    elif not (ridge.direct or ridge.budget.exhausted) and xp.any(
+        column_norms(gap, xp) > MAX_STRAY * column_norms(weights, xp)
+    ):
+        ridge.use_diagonal(uniform=True)
+        best, error = _settle(ridge, ridge.assess(None))
+        weights = best.coef[:-1, :]
+    dual = ridge.cost * (targets - ridge.fitted(best.coef[:-1, :]) - best.intercept)
     intercept = best.intercept - xp.sum(mean[:, None] * weights, axis=0)
     error = error if ridge.budget.exhausted else min(error, best.error)
-    return replace(solution, intercept=intercept, error=error), dual
+    solution = ridge.solution(best, "primal")
+    return replace(solution, coef=weights, intercept=intercept, error=error), dual
+
+
+def _settle(ridge: Ridge, best: Estimate) -> tuple[Estimate, float]:
+    """A primal solution, and its residual in the bordered system.
+
+    That residual is X times the normal equations'. On unscaled columns no float64 vector makes it
+    small, though the weights are right: then the latter must do.
+    """
+    xp, tol, goal = ridge.xp, ridge.settings.tol, ridge.settings.tol
+    while True:
+        best = ridge.solve(best, goal)
+        dual = xp.where(ridge.cost > 0, ridge.fitted(best.residual[:-1, :]), 0.0)
+        error = math.sqrt(float(xp.max(column_dots(dual, dual, xp) + best.residual[-1, :] ** 2)))
+        if not (error > tol and 0 < best.error <= goal):
+            return best, error
+        goal = best.error * min(0.01, 0.1 * tol / error)
