@@ -277,6 +277,12 @@ def test_a_file_with_one_class_trains_and_predicts(run):
     assert "100%" in tool("svm-predict one one.model out")
 
 
+@pytest.mark.parametrize("svm_type", [0, 1])
+def test_folds_that_keep_one_class_predict_it(run, svm_type):
+    Path("pair").write_text("1 1:1\n-1 2:1\n")
+    assert run(f"train -s {svm_type} -v 2 pair") == "Cross Validation Accuracy = 0%\n"
+
+
 def test_convert_and_info(run):
     Path("model").write_bytes(SMALL)
     run("convert model model.gpusvm")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -76,6 +76,8 @@ def _solve(
     settings: SmoSettings,
 ) -> DualSolutions:
     sizes = problems.sizes
+    if not len(sizes):  # folds that are each left with one class
+        return DualSolutions(*(np.empty(0) for _ in fields(DualSolutions)))
     width, total = int(sizes.max()), len(problems.rows)
     if len(sizes) == 1 or len(sizes) * width <= min(2 * total + SMALL_BATCH, BATCH_VARIABLES):
         return _solve_batch(problems, width, per_sign, kernel, X, backend, settings)
