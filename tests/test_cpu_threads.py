@@ -117,3 +117,18 @@ def test_an_instruction_set_that_cannot_run_is_refused():
     environment = os.environ | {"GPUSVM_SIMD": "avx1024"}
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
     assert b"GPUSVM_SIMD='avx1024' cannot run" in done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+def test_a_buffer_that_does_not_fit_is_named_with_its_size():
+    code = """if True:
+        import resource, numpy, psutil, gpusvm
+        rows = numpy.ones((100_000, 250))
+        gpusvm.kernel_matmul(rows[:5], rows[:5], rows[:5, 0])
+        limit = psutil.Process().memory_info().vms + 100_000_000
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        gpusvm.kernel_matmul(rows[:5], rows, rows[:, 0])
+    """
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    assert b"MemoryError: A buffer of 200.0 MB does not fit" in done.stderr

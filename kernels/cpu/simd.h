@@ -3,6 +3,7 @@
 
 #include <sys/mman.h>
 
+#include <cstdio>
 #include <cstdlib>
 #include <limits>
 #include <memory>
@@ -129,6 +130,18 @@ struct VectorMath {
   }
 };
 
+// Python sees it as a MemoryError with this message.
+struct OutOfMemory : std::bad_alloc {
+  explicit OutOfMemory(Index bytes) {
+    std::snprintf(message, sizeof message,
+                  "A buffer of %.1f MB does not fit in host memory. Use fewer rows or features, "
+                  "float32 input or a smaller cache_size.",
+                  bytes / 1e6);
+  }
+  const char* what() const noexcept override { return message; }
+  char message[160];
+};
+
 // Uninitialised storage on a cache-line boundary. Pages cost nothing until they are touched.
 template <typename T>
 class Buffer {
@@ -144,7 +157,7 @@ class Buffer {
                 alignment = bytes >= 2 * kHugePage ? kHugePage : 64;
     values_.reset(), capacity_ = 0;
     values_.reset(static_cast<T*>(std::aligned_alloc(alignment, round_up(bytes, alignment))));
-    if (!values_) throw std::bad_alloc();
+    if (!values_) throw OutOfMemory(bytes);
 #ifdef MADV_HUGEPAGE
     if (alignment == kHugePage) madvise(data(), round_up(bytes, alignment), MADV_HUGEPAGE);
 #endif
@@ -156,7 +169,7 @@ class Buffer {
   static Buffer zeros(Index count) {
     Buffer buffer;
     buffer.values_.reset(static_cast<T*>(std::calloc(count + 1, sizeof(T))));
-    if (!buffer.values_) throw std::bad_alloc();
+    if (!buffer.values_) throw OutOfMemory(count * Index(sizeof(T)));
     buffer.capacity_ = count;
     return buffer;
   }
