@@ -123,9 +123,8 @@ class Rows:
         """Lines with ``%.{digits}g`` numbers; with 0 digits, the fewest that read back exactly."""
         arrays = self.leading, self.indptr, self.indices, self.values
         dtypes = np.float64, np.int64, np.int32, np.float64
-        return native.format(
-            *map(np.ascontiguousarray, arrays, dtypes), first_digits, digits, trailing_space
-        )
+        leading, indptr, indices, values = map(np.ascontiguousarray, arrays, dtypes)
+        return native.format(leading, indptr, indices, values, first_digits, digits, trailing_space)
 
 
 def quoted(token: bytes) -> str:
