@@ -25,6 +25,7 @@ from model_zoo import (
 from mutations import mutants
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import dump_svmlight_file
+from threadpoolctl import threadpool_limits
 
 import gpusvm
 
@@ -56,7 +57,8 @@ def official(path, X, first_index=1):
         model.param.svm_type = 0
     if not is_linear and "precomputed" in text:
         rows = [{0: 0} | row for row in rows]
-    labels, _, values = predict([], rows, model, "-q")
+    with threadpool_limits(1):  # LIBSVM's threads add in an order that varies from run to run
+        labels, _, values = predict([], rows, model, "-q")
     result, values = {"predict": np.array(labels)}, np.array(values)
     listed = model.get_labels() if "\nlabel" in text else []
     order = np.argsort(listed)

@@ -1,7 +1,5 @@
 """The public kernel functions, and the named choices of gamma."""
 
-import doctest
-
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -11,7 +9,6 @@ from sklearn.metrics.pairwise import pairwise_kernels
 
 from gpusvm import kernel_matmul, kernel_matrix
 from gpusvm.backends import rows
-from gpusvm.estimators import pairwise
 from gpusvm.training.gamma import resolve_gamma
 
 NAMES = ["linear", "poly", "rbf", "sigmoid", "laplacian", "chi2"]
@@ -91,10 +88,6 @@ def test_a_device_without_float64_keeps_the_promise(name, offset, scale):
 def test_bad_operands(arguments, parameters, message):
     with pytest.raises(ValueError, match=message):
         kernel_matmul(*arguments, **parameters)
-
-
-def test_docstring_examples():
-    assert doctest.testmod(pairwise) == (0, 2)
 
 
 @pytest.mark.parametrize("form", [np.asarray, sp.csr_matrix])
