@@ -62,6 +62,7 @@ portable_module(processor kernels/cpu/processor.cpp)
 portable_module(rows kernels/text/rows.cpp)
 simd_modules(kernels kernels/cpu/kernels.cpp)
 simd_modules(cosine kernels/cpu/cosine.cpp)
+simd_modules(coupling kernels/cpu/coupling.cpp)
 simd_modules(linear kernels/cpu/linear.cpp)
 simd_modules(matvec kernels/cpu/matvec.cpp)
 

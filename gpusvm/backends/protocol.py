@@ -164,6 +164,9 @@ class Backend(Protocol):
     def linalg(self) -> Any:
         """The steps of dense factorisations, as a `backends.linalg.Linalg`."""
 
+    def couple(self, pairwise: Array) -> Array:
+        """Class probabilities from pairwise ones, as `coupling.couple` defines them."""
+
     def cosine(self, angles: Array) -> Array:
         """The cosines of an array of the widest floating dtype, which may be overwritten."""
 

@@ -16,7 +16,6 @@ from .kernel import KernelModel
 from .linear import LinearModel
 from .one_vs_rest import best_class, logistic_probabilities
 from .probability import Platt
-from .probability import couple as couple
 from .voting import OneVsOne
 from .widths import resized
 
@@ -50,7 +49,7 @@ class CoupledPlatt(Platt):
         plain = super().probabilities(cast(values, widest_float(backend), backend), backend)
         zeros = xp.zeros_like(plain[:, 0])
         pairwise = xp.reshape(xp.stack([zeros, plain[:, 0], plain[:, 1], zeros]), (2, 2, -1))
-        coupled = couple(pairwise, backend)
+        coupled = backend.couple(pairwise)
         return cast(xp.stack([coupled[0, :], coupled[1, :]], axis=1), values.dtype, backend)
 
 

@@ -50,6 +50,12 @@ class CpuBackend:
 
         return CpuLinalg()
 
+    def couple(self, pairwise: Array) -> Array:
+        from .native import load
+
+        load("coupling").couple(np.ascontiguousarray(pairwise), out := np.empty(pairwise.shape[1:]))
+        return out
+
     def cosine(self, angles: Array) -> Array:
         from .native import load
 

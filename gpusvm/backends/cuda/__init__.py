@@ -10,6 +10,7 @@ import cupyx.scipy.sparse
 import numpy as np
 import scipy.sparse
 
+from ..coupling import couple
 from ..protocol import Array, DualSource, Expansion, Kernel, Matrix
 from . import namespace
 from .expansion import CudaExpansion, kernel_block
@@ -84,6 +85,9 @@ class CudaBackend:
         from .linalg import CudaLinalg
 
         return CudaLinalg(self.device)
+
+    def couple(self, pairwise: Array) -> Array:
+        return couple(pairwise, self)
 
     def cosine(self, angles: Array) -> Array:
         return cupy.cos(angles, out=angles)

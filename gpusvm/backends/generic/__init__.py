@@ -9,6 +9,7 @@ import array_api_compat as compat
 import numpy as np
 
 from ..arrays import is_foreign, is_sparse, to_numpy
+from ..coupling import couple
 from ..dispatch import cpu_backend
 from ..memory import require_memory
 from ..protocol import Array, DualSource, Expansion, Kernel, Matrix
@@ -79,6 +80,9 @@ class GenericBackend:
 
     def dual_source(self, kernel: Kernel, X: Matrix) -> DualSource:
         return GenericSource(self, kernel, X)
+
+    def couple(self, pairwise: Array) -> Array:
+        return couple(pairwise, self)
 
     def cosine(self, angles: Array) -> Array:
         return self.xp.cos(angles)
