@@ -343,6 +343,7 @@ def test_prediction_memory_does_not_grow_with_the_batch(form, tmp_path, monkeypa
         "bfloat16": lambda: big.astype(pytest.importorskip("ml_dtypes").bfloat16),
         "pandas": lambda: pytest.importorskip("pandas").DataFrame(big),
     }[form]()
+    model.predict(given[:2])  # the first call may import modules
     tracemalloc.start()
     labels = model.predict(given)
     peak = tracemalloc.get_traced_memory()[1]

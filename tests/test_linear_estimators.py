@@ -73,9 +73,10 @@ def test_scikit_learns_checks(estimator, check):
 @pytest.mark.parametrize("solver", [0, 2, 13])
 def test_every_parameter_of_scikit_learn_is_accepted(solver):
     theirs = inspect.signature(counterpart(MODELS[solver])).parameters
-    assert set(MODELS[solver].get_params()) >= set(theirs) - {"multi_class"} | {"device"}
+    assert set(MODELS[solver].get_params()) >= set(theirs) - {"multi_class", "alpha"} | {"device"}
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*deprecated:FutureWarning")  # of the oracle's options
 @each_model
 def test_weighted_fits_match_scikit_learn(put, solver):
     X, y = make_data(solver, "two" if solver in (0, 6) else "three")
@@ -84,11 +85,11 @@ def test_weighted_fits_match_scikit_learn(put, solver):
     if solver < 10:
         shared["class_weight"] = {0: 2.0, 1: 0.5}
     ours = make(solver, **shared)
-    parameters = {k: v for k, v in ours.get_params().items() if k != "device"}
+    parameters = {k: v for k, v in ours.get_params().items() if k not in ("device", "n_jobs")}
     if solver in (0, 6):
         parameters["dual"] = False
         del parameters["penalty"]
-        if counterpart(ours)().penalty == "l2":  # before scikit-learn 1.8
+        if counterpart(ours)().get_params().get("penalty") == "l2":  # before scikit-learn 1.8
             parameters["penalty"] = "l1" if parameters.pop("l1_ratio") else "l2"
     theirs = counterpart(ours)(**parameters | {"random_state": 0}).fit(X, y, sample_weight=weight)
 

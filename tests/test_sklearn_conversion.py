@@ -58,6 +58,13 @@ def test_scikit_learn_predicts_with_our_models_and_can_refit_them(name):
     assert clone(theirs).fit(*dataset(name)[:2]).predict(Z).shape == (Z.shape[0],)
 
 
+def test_logistic_regression_keeps_its_strength_through_scikit_learn():
+    X, y = blobs()
+    ours = gpusvm.LogisticRegression(C=4.0, l1_ratio=1.0).fit(X, y)
+    back = gpusvm.from_sklearn(gpusvm.to_sklearn(ours))
+    assert_allclose(clone(back).fit(X, y).coef_, ours.coef_, atol=1e-3)
+
+
 def test_names_string_labels_float32_and_callable_kernels_carry_over():
     X, y = blobs(classes=3)
     labels = np.array(["b", "c", "a"])[y]

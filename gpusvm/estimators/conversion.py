@@ -92,6 +92,8 @@ def from_sklearn(estimator: Any) -> Any:
         if model.n_outputs > 1 and estimator.solver != "liblinear":
             raise ValueError(MULTINOMIAL)
         parameters["solver"] = "liblinear"
+        if "C" not in parameters:
+            parameters["C"] = 1 / estimator.alpha if estimator.alpha else np.inf
     names = state.get("feature_names_in_")
     predictor = Predictor(
         name,
@@ -191,7 +193,9 @@ def to_sklearn(
         has_intercept = parameters["fit_intercept"] or plain.intercept.any()
         state["intercept_"] = _dense(plain.intercept) if has_intercept else 0.0
         if predictor.estimator == "LogisticRegression":
-            _spell_penalty(parameters)
+            _spell_penalty(
+                parameters, public_class(predictor.estimator)().get_params() | predictor.parameters
+            )
     else:
         assert isinstance(plain, KernelModel)
         if function is not None:
@@ -213,15 +217,20 @@ def to_sklearn(
     return converted
 
 
-def _spell_penalty(parameters: dict[str, Any]) -> None:
+def _spell_penalty(parameters: dict[str, Any], ours: dict[str, Any]) -> None:
     """Logistic regression's options in the words of the installed scikit-learn."""
-    l1 = parameters.pop("penalty") == "l1" or bool(parameters["l1_ratio"])
-    del parameters["l1_ratio"]
-    if COUNTERPARTS["LogisticRegression"]().penalty == "deprecated":
-        parameters["l1_ratio"] = float(l1)
+    l1 = ours["penalty"] == "l1" or bool(ours["l1_ratio"])
+    theirs = COUNTERPARTS["LogisticRegression"]().get_params()
+    parameters.pop("penalty", None)
+    if theirs.get("penalty") == "l2":
+        parameters |= {"penalty": "l1" if l1 else "l2", "l1_ratio": None}
     else:
-        parameters["penalty"] = "l1" if l1 else "l2"
-    parameters["dual"] = parameters["dual"] != "auto" and parameters["dual"]
+        parameters["l1_ratio"] = float(l1)
+    parameters["dual"] = ours["dual"] != "auto" and ours["dual"]
+    if "alpha" in theirs:  # since 1.10, which deprecates LIBLINEAR and its options
+        parameters["alpha"] = 1 / ours["C"]
+        for name in "C", "dual", "intercept_scaling", "solver":
+            parameters.pop(name, None)
 
 
 def _check_convertible(predictor: Predictor, allow_other_ties: bool, allow_rough: bool) -> None:

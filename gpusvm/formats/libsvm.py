@@ -98,8 +98,8 @@ def read(reader: Reader) -> Predictor:
 def serial_numbers(rows: Rows, n_rows: int, name: str) -> np.ndarray:
     """Which training row, from 0, each row of a precomputed kernel says that it is."""
     starts = rows.indptr[:-1]
-    serials = np.append(rows.values, 0)[starts]
-    bad = (np.diff(rows.indptr) == 0) | (np.append(rows.indices, 1)[starts] != 0)
+    serials = np.append(rows.values, np.float64(0))[starts]
+    bad = (np.diff(rows.indptr) == 0) | (np.append(rows.indices, np.int32(1))[starts] != 0)
     bad |= (serials != serials.round()) | (serials < 1) | (serials > n_rows)
     if bad.any():
         message = f"with a precomputed kernel a row needs 0:N, its number from 1 to {n_rows}"

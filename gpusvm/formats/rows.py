@@ -85,7 +85,9 @@ class Rows:
             table[known] = np.arange(len(known))
             return table[self.indices]
         places = np.searchsorted(known, self.indices)
-        return np.where(np.append(known, -1)[places] == self.indices, places, -1).astype(np.int32)
+        return np.where(np.append(known, np.int32(-1))[places] == self.indices, places, -1).astype(
+            np.int32
+        )
 
     def used_indices(self) -> np.ndarray:
         if self.largest_index <= 8 * len(self.indices):
