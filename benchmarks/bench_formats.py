@@ -12,6 +12,7 @@ from pathlib import Path
 from .harness import OURS, Case, Job, Unavailable, compare, datasets
 
 ROOT = Path(__file__).parents[1]
+PREFIXES = {"libsvm": "svm-", "liblinear": "liblinear-"}  # of Debian's programs
 
 
 def plain_file(name, settings):
@@ -28,8 +29,10 @@ def plain_file(name, settings):
 
 
 def command(contender, name, *arguments):
-    """A function that runs gpusvm's command, or LIBSVM's, and returns what it printed."""
-    program = [sys.executable, "-m", "gpusvm", name] if contender == OURS else [f"svm-{name}"]
+    """A function that runs gpusvm's command, or the peer's, and returns what it printed."""
+    program = [sys.executable, "-m", "gpusvm", name]
+    if contender != OURS:
+        program = [PREFIXES[contender] + {"train-linear": "train", "tune": "grid"}.get(name, name)]
     if not shutil.which(program[0]):
         raise Unavailable(f"no {program[0]}")
     line = [*program, *map(os.fspath, arguments)]

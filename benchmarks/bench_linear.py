@@ -25,6 +25,7 @@ OBJECTIVES = {
     "l1_logistic": ("LogisticRegression", {"solver": "liblinear", "l1_ratio": 1}, 6, 6),
     "absolute": ("LinearSVR", {}, 13, 13),
     "squared": ("LinearSVR", {"loss": "squared_epsilon_insensitive"}, 11, 12),
+    "crammer_singer": ("LinearSVC", {"multi_class": "crammer_singer"}, 4, 4),
 }
 CLASSIFIERS = list(OBJECTIVES)[:5]
 SETS = {
@@ -34,6 +35,7 @@ SETS = {
     "cod-rna": CLASSIFIERS,
     "cadata": ["absolute", "squared"],
     "fashion10:60000": CLASSIFIERS[:3],
+    "fashion10:10000": ["crammer_singer"],
     GENERATED: CLASSIFIERS,
 }
 
@@ -50,23 +52,26 @@ def generate_text(n_rows, n_features, words=50):
     return X, (margins + 0.3 * rng.standard_normal(n_rows) > np.median(margins)).astype(float)
 
 
-def objective(name, X, y, W):
+def objective(name, X, y, W, C):
     """W has a row per problem, with the intercept last."""
     Z = X @ W[:, :-1].T + W[:, -1]
     penalty = np.abs(W).sum() if name.startswith("l1") else (W**2).sum() / 2
     if name in ("absolute", "squared"):
         errors = np.abs(y - Z[:, 0])
+    elif name == "crammer_singer":
+        own = y[:, None] == np.unique(y)
+        errors = (Z + ~own).max(axis=1) - Z[own]
     else:
         margins = np.where(y[:, None] == np.unique(y)[-len(W) :], Z, -Z)
         errors = np.logaddexp(0, -margins) if "logistic" in name else np.maximum(1 - margins, 0)
-    return float(penalty + (errors**2 if "squared" in name else errors).sum())
+    return float(penalty + C * (errors**2 if "squared" in name else errors).sum())
 
 
-def fit_liblinear(name, X, y):
+def fit_liblinear(name, X, y, C):
     from liblinear.liblinearutil import train
 
     solver = OBJECTIVES[name][2 + (X.shape[0] < X.shape[1])]
-    model = train(y, X, f"-q -s {solver} -B 1 -p 0 -e {TOL}")
+    model = train(y, X, f"-q -s {solver} -c {C} -B 1 -p 0 -e {TOL}")
     problems = model.nr_class if model.nr_class > 2 else 1
     W = np.ctypeslib.as_array(model.w, (X.shape[1] + 1, problems)).T.copy()
     if solver > 10:
@@ -83,9 +88,9 @@ def fit_estimator(make, X, y):
     return np.vstack([np.c_[np.atleast_2d(each.coef_), each.intercept_] for each in parts])
 
 
-def estimator_maker(contender, name, y):
-    kind, params = OBJECTIVES[name][:2]
-    params = params | {"tol": TOL, "random_state": 0}
+def estimator_maker(contender, name, y, **params):
+    kind, own = OBJECTIVES[name][:2]
+    params = own | {"tol": TOL, "random_state": 0} | params
     if contender == OURS:
         import gpusvm
 
@@ -109,14 +114,18 @@ def setup(contender, settings, data, name):
         X = X.astype(settings.dtype, copy=False)
     else:
         X, y = datasets.load(data, settings)[:2]
+    return fit_job(contender, name, X, y)
+
+
+def fit_job(contender, name, X, y, C=1.0, **params):
     if contender == "liblinear":
         rows = scipy.sparse.csr_matrix(X)  # its own format is built from this one
-        fit, arguments = fit_liblinear, (name, rows, y)
+        fit, arguments = fit_liblinear, (name, rows, y, C)
     else:
-        fit, arguments = fit_estimator, (estimator_maker(contender, name, y), X, y)
+        fit, arguments = fit_estimator, (estimator_maker(contender, name, y, C=C, **params), X, y)
 
     def check(W):
-        return {"objective": f"{objective(name, X, y, W):.7g}"}
+        return {"objective": f"{objective(name, X, y, W, C):.7g}"}
 
     return Job(lambda: fit(*arguments), check)
 
