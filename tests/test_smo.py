@@ -239,3 +239,16 @@ def test_overflow_is_named(put):
     X, y = blobs(20)
     with pytest.raises(ValueError, match="overflow"):
         solve([classification(y, 1.0, 1.0)], Kernel("poly", degree=9), X * 1e30, put)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_sample_of_the_gradients_hides_no_outlier(seed):
+    """Wide enough for rounding to be measured on a sample, with far rows that it will miss."""
+    rng = np.random.default_rng(seed)
+    X, y = blobs(700, features=300, separation=0.3)
+    X[:5] = 0.1 * X[:5] + rng.choice([2, 8])
+    X *= np.exp(rng.normal(size=(700, 1)) * rng.choice([0, 0.5]))
+    gamma, C = 10 ** rng.uniform(-0.5, 1) / (300 * X.var()), 10 ** rng.uniform(0, 2.5)
+    problems = [classification(y, C, gamma), regression(rng.normal(size=600), C, gamma)]
+    kernel = Kernel(["rbf", "rbf", "poly"][seed % 3], degree=2)
+    assert_solved(problems, kernel, X, solve(problems, kernel, X))

@@ -14,18 +14,28 @@ from .shrinking import overflow_error
 
 # What the sums within a tile add to an entry's own error, in units of eps.
 _SUMMATION_ERROR = 16.0
-# Up to this many variables float32 saves nothing.
-_SMALL = 256
+# Up to this many variables float32 saves nothing, unless the data has more values than this too.
+_SMALL, _SMALL_DATA = 256, 1 << 14
+# The multiply-adds of a check in float64 from which it pays to try a sample of it first, where
+# that has been measured, and the sample's size.
+_WORTH_SAMPLING, _SAMPLE = {"cpu": 1e7}, 24
 
 
 class Rounding:
     """Error estimates, one a problem, on the host."""
 
     def __init__(
-        self, batch: DualBatch, kernel: Kernel, X: Matrix, radius2: float, backend: Backend
+        self,
+        batch: DualBatch,
+        kernel: Kernel,
+        X: Matrix,
+        radius2: float,
+        tol: np.ndarray,
+        backend: Backend,
     ) -> None:
         self._backend, xp = backend, backend.xp
         depth = max(1, X.nnz // X.shape[0]) if hasattr(X, "nnz") else X.shape[1]
+        self._row_work = batch.sizes * (12.0 + depth * (kernel.name != "precomputed"))
         scales = {}
         for gamma in set(batch.gamma.tolist()):
             own = dataclasses.replace(kernel, gamma=gamma)
@@ -50,7 +60,8 @@ class Rounding:
         )
         scale = np.where(self._linear > 0, self._linear, 1.0)
         self.needs_float64 = (in_range == 0) | (width < 1e-12) | (error > 0.02 * scale)
-        self.needs_float64 |= batch.sizes <= _SMALL
+        cheap = kernel.name == "precomputed" or X.shape[0] * depth <= _SMALL_DATA
+        self.needs_float64 |= (batch.sizes <= _SMALL) & (cheap | (tol < 1e-4))
         # A dot-product kernel's largest entry is an outlier's, and overstates the error as it is.
         # Past some hundreds of units the expanded RBF gives way to direct differences.
         bounded = kernel.name not in ("linear", "poly")
@@ -73,6 +84,27 @@ class Rounding:
         independent = (self._units + _SUMMATION_ERROR * np.sqrt(1 + sweeps)) * self._root
         aligned = 0.1 * self._units * self._sum
         return self._eps * self._largest * (independent + aligned) + self.floor()
+
+    def sample(self, chosen: Array, among: np.ndarray) -> Array | None:
+        """A few of the `chosen` variables, evenly spread, in each problem where that pays."""
+        least = _WORTH_SAMPLING.get(self._backend.name)
+        if least is None:
+            return None
+        counts = chosen.sum(axis=1)
+        among = among & (counts >= 4 * _SAMPLE) & (counts * self._row_work >= least)
+        if not among.any():
+            return None
+        stride = np.maximum(-(-counts // _SAMPLE), 1)[:, None]
+        return chosen & among[:, None] & (chosen.cumsum(axis=1) % stride == 0)
+
+    def measured(self, estimate: np.ndarray, sample: Array, errors: Array) -> np.ndarray:
+        """`gradient_error`, revised by the errors that a `sample` really had.
+
+        The estimate is typically 300 times too large. It comes near only where all rows err alike,
+        which a sample shows. A sample misses outliers, for which a share of the estimate remains.
+        """
+        seen = np.where(sample, np.abs(errors), 0.0).max(axis=1)
+        return np.where(sample.any(axis=1), np.maximum(16 * seen, estimate / 32), estimate)
 
     def doubt(self) -> np.ndarray:
         """How much larger the true gap may be than one from gradients recomputed in float64."""

@@ -35,6 +35,13 @@ def _finite_rank(kernel: Kernel, n_features: int) -> float:
     return n_features if kernel.name == "linear" else math.inf
 
 
+def _is_lopsided(K: Matrix, backend: Backend) -> bool:
+    """Whether a matrix is so far from symmetric that SMO has no objective to lower, and cycles."""
+    step = 1 + K.shape[0] // 512
+    sample = np.asarray(backend.to_host(K[::step, ::step]), np.float64)
+    return bool((sample - sample.T).std() > 0.01 * sample.std())
+
+
 class _Solver:
     """The state of one solve. Masks and counts are host arrays with an entry for each problem."""
 
@@ -43,11 +50,12 @@ class _Solver:
     ) -> None:
         self.batch, self.backend, self.settings = batch, backend, settings
         self.source = settings.source or backend.dual_source(kernel, X)
-        self.rounding = Rounding(batch, kernel, X, self.source.radius2, backend)
-        self.rank = _finite_rank(kernel, X.shape[1])
-        self.precise = self.rounding.needs_float64.copy()
         xp, count = backend.xp, len(batch.sizes)
         self.tol = self.target = np.full(count, settings.tol, np.float64)
+        self.rounding = Rounding(batch, kernel, X, self.source.radius2, self.tol, backend)
+        self.rank = _finite_rank(kernel, X.shape[1])
+        self.given = X if kernel.name == "precomputed" else None
+        self.precise = self.rounding.needs_float64.copy()
         self.n_iter, self.checks, self.idle = np.zeros((3, count), np.int64)
         self.best = np.full((2, count), np.inf)  # objective and gap
 
@@ -112,7 +120,15 @@ class _Solver:
         doubted = reached & (2 * error > self.tol)
         if not doubted.any():
             return found
-        self.recompute(found.unsettled(self.backend, 4 * error, doubted))
+        chosen = found.unsettled(self.backend, 4 * error, doubted)
+        sample = self.rounding.sample(chosen, doubted & (self.checks == 0))
+        if sample is not None:
+            before = self.duals.gradient.copy()
+            self.recompute(sample)
+            error = self.rounding.measured(error, sample, self.duals.gradient - before)
+            doubted &= 2 * error > self.tol
+            chosen = found.unsettled(self.backend, 4 * error, doubted)
+        self.recompute(chosen)
         self.checks += doubted
         self.precise |= self.checks > 2
         return Violation.of(self.duals, self.backend)
@@ -130,6 +146,8 @@ class _Solver:
 
     def stalled(self, slow: np.ndarray, found: Violation) -> np.ndarray:
         """Which problems have lowered neither their objective nor their gap in three tries."""
+        if self.given is not None and _is_lopsided(self.given, self.backend):
+            return slow
         now = np.stack([self.objective(), found.gap])
         better = (now + np.abs(now) * [[1e-9], [0.1]] < self.best).any(axis=0)
         self.best = np.where(slow, np.minimum(self.best, now), self.best)
