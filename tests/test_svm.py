@@ -8,6 +8,7 @@ import scipy.sparse
 import sklearn.svm
 from helpers import blobs, kernel_oracle, load_shared, to_dense, to_host
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import MinMaxScaler
 from svm_oracles import NAMES, kkt_gap, objective, outputs, row_coefficients
 
@@ -277,6 +278,20 @@ def test_a_narrow_margin_is_solved_closely_enough_to_divide_by():
     exact = sklearn.svm.NuSVC(nu=0.2, gamma=0.1, tol=1e-8).fit(X, y)
     assert np.abs(exact.dual_coef_).max() > 300
     assert_allclose(ours.decision_function(X), exact.decision_function(X), atol=0.25)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_vanishing_nu_is_a_hard_margin(seed):
+    X, y = blobs(60, separation=1.5, seed=seed)
+    exact = sklearn.svm.SVC(C=1e9, tol=1e-8).fit(X, y).decision_function(X)
+    assert_allclose(NuSVC(nu=1e-9).fit(X, y).decision_function(X), exact, atol=0.02)
+
+
+def test_a_lopsided_kernel_matrix_is_given_up_early():
+    K = np.random.default_rng(0).normal(size=(50, 50))
+    with pytest.warns(ConvergenceWarning, match="symmetric"):
+        model = SVC(kernel="precomputed").fit(K, np.arange(50) % 2)
+    assert model.n_iter_ <= 200_000
 
 
 def test_one_class_scores_differ_from_decisions_by_the_offset(put):

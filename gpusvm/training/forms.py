@@ -61,12 +61,19 @@ class SvmFit:
     platt: Platt | None = None
 
     @property
-    def lacks_margin(self) -> bool:
-        """Whether a nu-SVC's margin is lost in the solver's error, which rescaling magnifies."""
+    def rescaled_gap(self) -> float:
+        """A nu-SVC's error in units of its decision values, which are divided by the margin."""
         if self.settings.form != "nu_svc":
-            return False
-        unscaled = np.abs(self.model.coef).max(initial=0) * _divisors(self.margin).min()
-        return bool((self.margin <= 10 * np.maximum(self.gap, 1e-13 * unscaled)).any())
+            return 0.0
+        divisors = _divisors(self.margin)
+        unscaled = np.abs(self.model.coef).max(initial=0) * divisors.min()
+        errors = np.maximum(self.gap, 1e-13 * unscaled) / divisors
+        return float(errors.max()) if (self.margin > 1e-150).all() else math.inf
+
+    @property
+    def lacks_margin(self) -> bool:
+        """Whether a nu-SVC's margin is lost in the solver's error."""
+        return self.rescaled_gap >= 0.1
 
 
 class Form:

@@ -76,9 +76,12 @@ def train_together(trials: Sequence[Trial], smo: SmoSettings) -> list[SvmFit]:
     fits = _solve(trials, smo)
     if smo.max_iter < 0:
         # nu-SVC's error is divided by its margin, so a narrow one calls for a closer look.
-        for closer in (1e-3, 1e-6):
-            for i in [i for i, fit in enumerate(fits) if fit.lacks_margin]:
-                fits[i] = _refined(trials[i].form, fits[i], closer, smo)
+        for i, (form, settings, _) in enumerate(trials):
+            closer = 1.0
+            for _ in range(2):
+                if (error := fits[i].rescaled_gap) >= min(10 * settings.tol, 0.1):
+                    closer *= 1e-3 if fits[i].lacks_margin else 0.5 * settings.tol / error
+                    fits[i] = _refined(form, fits[i], closer, smo)
     return fits
 
 
