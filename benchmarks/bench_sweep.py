@@ -4,21 +4,19 @@ A new seed gives data, shapes and parameters that no tuning has seen.
 """
 
 import importlib
-import os
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
 
 from .harness import Case, compare
 from .harness.baselines import gemm_job
 from .harness.cases import OURS, Job
-from .harness.datasets import Data, normal
+from .harness.datasets import normal
 from .harness.estimators import LIBRARIES, score
 from .harness.optimality import default_gamma, kkt_gap
+from .harness.shapes import SEED, between, draw_cost, generate
 
-SEED = int(os.environ.get("SWEEP_SEED", "0"))
-N_FITS, N_PREDICTIONS, N_TEST = 36, 14, 2000
+N_FITS, N_PREDICTIONS = 36, 14
 # Rows squared times features, so that one fit takes seconds at most.
 MOST_WORK = 4e11
 
@@ -44,14 +42,10 @@ class Draw(NamedTuple):
 
 def draw(index):
     rng = np.random.default_rng([SEED, index])
-
-    def between(low, high):
-        return float(np.exp(rng.uniform(np.log(low), np.log(high))))
-
     estimator = ["SVC", "SVR", "SVC", "NuSVC", "SVC", "NuSVR", "SVC", "OneClassSVM"][index % 8]
-    features = round(between(2, 5000))
-    rows = round(between(100, min(200_000, (MOST_WORK / (features + 8)) ** 0.5)))
-    classes = min(round(between(2, 100)), rows // 20) if rng.random() < 0.4 else 2
+    features = round(between(rng, 2, 5000))
+    rows = round(between(rng, 100, min(200_000, (MOST_WORK / (features + 8)) ** 0.5)))
+    classes = min(round(between(rng, 2, 100)), rows // 20) if rng.random() < 0.4 else 2
     return Draw(
         estimator,
         rows,
@@ -60,30 +54,10 @@ def draw(index):
         features > 50 and rng.random() < 0.4,
         str(rng.choice(["float32", "float64"])),
         str(rng.choice(["rbf", "linear", "poly", "sigmoid"], p=[0.6, 0.15, 0.15, 0.1])),
-        float(f"{between(0.01, 10_000):.0g}"),
-        float(f"{between(0.1, 10):.0g}"),
+        draw_cost(rng),
+        float(f"{between(rng, 0.1, 10):.0g}"),
         int(rng.integers(2**31)),
     )
-
-
-def generate(case, settings):
-    """Clusters in a space of up to 12 dimensions, seen through a noisy linear map."""
-    rng, n_rows = np.random.default_rng(case.seed), settings.size(case.rows)
-    total, hidden = n_rows + settings.size(N_TEST), min(case.features, 12)
-    classes = min(case.classes, max(n_rows // 20, 2))
-    centres = 1.5 * rng.standard_normal((3 * max(classes, 2), hidden))
-    cluster = np.arange(total) % len(centres)
-    latent = centres[cluster] + rng.standard_normal((total, hidden))
-    X = latent @ rng.standard_normal((hidden, case.features)) / np.sqrt(3 * hidden)
-    X += 0.5 * rng.standard_normal(X.shape)
-    if case.sparse:
-        X = scipy.sparse.csr_matrix(np.where(np.quantile(X[:200], 0.95) < X, X, 0))
-    X = X.astype(case.dtype)
-    if classes:
-        y = np.where(rng.random(total) < 0.03, rng.integers(classes, size=total), cluster % classes)
-    else:
-        y = np.sin(latent[:, 0]) + latent[:, 1] / 3 + 0.2 * rng.standard_normal(total)
-    return Data(X[:n_rows], y[:n_rows], X[n_rows:], y[n_rows:], held_out=True)
 
 
 def maker(contender, case, X):
