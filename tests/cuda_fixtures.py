@@ -37,6 +37,16 @@ def every_card(request):
 
 
 @pytest.fixture
+def hopper(cuda):
+    """A backend that can run warpgroup instructions."""
+    if cuda.arch != 90:
+        pytest.skip("not a Hopper card")
+    if SIMULATED and "wgmma" not in importlib.import_module("cudasim.ptx.emitter").HANDLERS:
+        pytest.skip("the simulator has no wgmma")
+    return cuda
+
+
+@pytest.fixture
 def counted():
     """Counts launches, copies and waits inside a ``with`` block."""
     return pytest.importorskip("cudasim").count

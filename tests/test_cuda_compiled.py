@@ -12,7 +12,7 @@ from cuda_compiler import compile_cuda
 pytest.importorskip("cupy")
 from gpusvm.backends.cuda.modules import SOURCES, compiler_options, source_text
 from gpusvm.backends.cuda.operands import Engine, Method
-from gpusvm.backends.cuda.tiles import WEIGHT_WIDTHS, choose_variant, formula_of
+from gpusvm.backends.cuda.tiles import WEIGHT_WIDTHS, Variant, formula_of, with_tiling
 from gpusvm.backends.cuda.tuning import Tuning
 from gpusvm.backends.protocol import Kernel
 
@@ -28,6 +28,8 @@ TENSOR_CORES = [
     ("rbf", Method.SPLIT_HALVES, "f4", 0, 0, False),
     ("rbf", Method.SPLIT_HALVES, "f4", 1, 0, True),
     ("rbf", Method.SPLIT_HALVES, "f4", 10, 0, True),
+    ("rbf", Method.SPLIT_HALVES, "f4", 32, 2, False),
+    ("rbf", Method.SPLIT_HALVES, "f4", 16, 0, True),
     ("rbf", Method.DOUBLE_MMA, "f8", 1, 0, False),
     ("rbf", Method.DOUBLE_MMA, "f8", 1, 0, True),
 ]
@@ -40,6 +42,7 @@ PLAIN = [
 CASES = [
     *[(arch, *case) for arch in (80, 90) for case in TENSOR_CORES],
     *[(arch, *case) for arch in ARCHS for case in PLAIN],
+    *[(90, *case, True) for case in TENSOR_CORES if case[1] == Method.SPLIT_HALVES],
     (90, "poly", Method.SPLIT_HALVES, "f4", 1, 1, False),
     (90, "sigmoid", Method.SPLIT_HALVES, "f4", 1, 0, True),
     (75, "rbf", Method.PRODUCTS, "f4", 14, 0, False),
@@ -47,12 +50,10 @@ CASES = [
 ]
 
 
-def variant_of(arch, name, method, dtype, width, steps, wide):
-    engine = Engine(method, np.dtype(dtype))
-    formula = formula_of(Kernel(name), method)
-    return choose_variant(
-        formula, engine, engine.real, width, steps, wide, Tuning(), SHARED_LIMITS[arch]
-    )
+def variant_of(arch, name, method, dtype, width, steps, wide, groups=False):
+    engine, split = Engine(method, np.dtype(dtype)), width in WEIGHT_WIDTHS[True]
+    variant = Variant(formula_of(Kernel(name), method), engine, engine.real, width, split, steps)
+    return with_tiling(variant, wide, groups, Tuning(), SHARED_LIMITS[arch])
 
 
 def compile_without_spills(source, macros, arch):
@@ -65,10 +66,12 @@ def compile_without_spills(source, macros, arch):
 def test_tile_kernel_has_its_instructions_and_no_spills(case):
     arch, variant = case[0], variant_of(*case)
     size_check = f"static_assert(sizeof(gpusvm::Shared) == {variant.shared_bytes()});"
-    ptx = compile_without_spills(source_text("tiles.cu") + size_check, variant.macros(), arch).ptx
+    compiled = compile_without_spills(source_text("tiles.cu") + size_check, variant.macros(), arch)
 
-    method = variant.engine.method
-    if method == Method.SPLIT_HALVES:
+    method, ptx = variant.engine.method, compiled.ptx
+    if variant.tiling.batches:
+        assert "wgmma.mma_async" in ptx and "serialized" not in compiled.report
+    elif method == Method.SPLIT_HALVES:
         assert all(instruction in ptx for instruction in HALF_MMA)
     if method == Method.DOUBLE_MMA:
         assert DOUBLE_MMA[arch] in ptx
@@ -84,6 +87,7 @@ def test_tile_kernel_has_its_instructions_and_no_spills(case):
     [
         ("linear.cu", "float"),
         ("rows.cu", ""),
+        ("tally.cu", ""),
         ("screen.cu", "float"),
         ("select.cu", ""),
         ("solve.cu", "float"),
@@ -98,7 +102,7 @@ def test_other_kernels_have_no_spills(arch, file, real):
 def test_every_default_tiling_fits_the_card(arch):
     for method in Method if arch >= 80 else list(Method)[Method.PRODUCTS :]:
         for dtype in ["f4"] if method == Method.SPLIT_HALVES else ["f8"]:
-            for width in (0, *WEIGHT_WIDTHS):
+            for width in (0, *WEIGHT_WIDTHS[False], *WEIGHT_WIDTHS[True] * (dtype == "f4")):
                 for wide in (False, True):
                     variant = variant_of(arch, "rbf", method, dtype, width, 0, wide)
                     assert variant.shared_bytes() <= SHARED_LIMITS[arch]
@@ -127,6 +131,7 @@ ACCESSES = {
     "copy_offset(32 * v + lane)": (8, 16),
     "half_rows_offset(lane, 2 * v)": (4, 16),
     "half_columns_offset(lane, 2 * v)": (2, 16),
+    "half_weights_offset(lane, 64 + 16 * v)": (2, 16),
     "double_offset(lane, v)": (4, 8),
     "plain_row_offset(lane, v)": (8, 16),
     "plain_column_offset(lane, v % 2, v / 2)": (16, 16),
@@ -151,7 +156,7 @@ def test_tiles_are_free_of_bank_conflicts(tmp_path):
 
 
 @pytest.mark.parametrize("itemsize", [4, 8])
-@pytest.mark.parametrize("width", WEIGHT_WIDTHS)
+@pytest.mark.parametrize("width", WEIGHT_WIDTHS[False])
 def test_weights_are_free_of_bank_conflicts(itemsize, width):
     pair = 2 * width * itemsize
     assert worst_conflict([lane % 4 * pair for lane in range(32)], min(pair, 16)) == 1

@@ -74,6 +74,28 @@ def test_wide_tilings(every_card, dtype, d):
     check(every_card, Kernel("rbf", 1 / d), X, Y, block=False)
 
 
+@pytest.mark.parametrize("columns,segments", [(1, None), (9, [0, 70, 70, 277])])
+@pytest.mark.parametrize("d", [7, 19, 50, 101, 133])
+def test_warpgroups(hopper, d, columns, segments):
+    tune(hopper, wide_entries=0, group_work=0, waves=0, wide_splits=1)
+    X, Y = draw(259, d, "float32"), draw(277, d, "float32")
+    check(hopper, Kernel("rbf", 1 / d), X, Y, columns, segments, block=not segments)
+
+
+@pytest.mark.parametrize("d,columns", [(5, 5), (19, 37), (50, 9)])
+def test_split_weights_keep_the_promise_for_each_segment(cuda, d, columns):
+    X, Y, ends = draw(45, d, "float32"), draw(9301, d, "float32"), [0, 100, 9301]
+    V = np.abs(draw(9301, columns)) * np.logspace(-4, 4, columns)  # no errors cancel
+    V[:100] *= 1e-4
+    tune(cuda, waves=0)
+    expansion = cuda.expansion(
+        Kernel("rbf", 1 / d), cupy.asarray(Y), cupy.asarray(V), np.array(ends)
+    )
+    K = kernel_oracle(X, Y, "rbf", 1 / d)
+    want = np.hstack([K[:, a:b] @ V[a:b] for a, b in itertools.pairwise(ends)])
+    assert_allclose(expansion(cupy.asarray(X)).get(), want, rtol=3e-6)
+
+
 def test_a_swept_tiling_gives_the_same_values(cuda):
     from gpusvm.backends.cuda.tuning import Tiling
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import minimize
 
 from gpusvm.backends.protocol import Kernel
-from gpusvm.models import KernelModel, LinearModel, OneVsOne, Platt, arrays
+from gpusvm.models import KernelModel, LinearModel, OneVsOne, Platt
 from gpusvm.models.duplicates import first_copies
 from gpusvm.models.kernel import reordered_pairs
 from gpusvm.training.platt import fit_sigmoids
@@ -45,7 +45,7 @@ def test_pair_values_sum_over_both_classes(put, backend, monkeypatch, kernel, co
     X = np.random.default_rng(1).normal(size=(23, 3))
     assert_allclose(to_host(model.values(put(X), backend)), expected(X), atol=1e-9)
 
-    monkeypatch.setattr(arrays, "CHUNK_ENTRIES", 8 * model.n_outputs)
+    monkeypatch.setattr(backend, "chunk_entries", 8 * model.n_outputs)
     chunks = []
     values = model.values(put(X), backend, then=lambda part: chunks.append(part.shape[0]) or part)
     assert max(chunks) <= 8

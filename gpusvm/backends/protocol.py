@@ -129,6 +129,9 @@ class Backend(Protocol):
     xp: Any  # the array-API namespace
     device: Any  # what `xp` takes as ``device=``
     has_float64: bool
+    # Entries in the widest intermediate array of a prediction. Fixed, so that results do not depend
+    # on free memory.
+    chunk_entries: int
 
     def asarray(self, values: Any, dtype: Any = None) -> Array:
         """A host array or SciPy CSR matrix, or one of this backend's own, on this backend."""
@@ -163,6 +166,9 @@ class Backend(Protocol):
     @property
     def linalg(self) -> Any:
         """The steps of dense factorisations, as a `backends.linalg.Linalg`."""
+
+    def tally(self, rank: np.ndarray, dtype: Any) -> Any:
+        """One-vs-one bookkeeping for classes of these ranks, as a `backends.tally.Tally`."""
 
     def couple(self, pairwise: Array) -> Array:
         """Class probabilities from pairwise ones, as `coupling.couple` defines them."""

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from ..backends import using
+from ..backends.tally import class_pairs
 from ..formats.libsvm import KERNEL_PARAMETERS, KERNELS
 from ..formats.models import FORMATS, write_model
 from ..models.kernel import KernelModel
 from ..models.predictor import N_DENSITY_MARKS, Predictor, model_on_host
-from ..models.voting import class_pairs
 from ..training.forms import SvmFit
 from ..training.held_out import density_marks, host_values, laplace_scale
 from ..training.svm import train_svm

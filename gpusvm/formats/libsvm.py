@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..backends.protocol import Kernel
+from ..backends.tally import class_pairs
 from ..models.kernel import KernelModel, reordered_pairs
 from ..models.predictor import N_DENSITY_MARKS, Predictor, with_default_ties
-from ..models.voting import class_pairs
 from ..models.widths import AnyWidthKernelModel
 from .files import FormatError, Reader
 from .header import MAX_CLASSES, Header, cannot_hold, header_text, whole_labels

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from ..backends.precision import EPS32, HUGE32, TINY32, largest_entry, safe_radius2
+from ..backends.tally import class_pairs, pair_slots
 from ..models.approximate import TableModel
 from ..models.arrays import is_sparse
 from ..models.predictor import Predictor, density_levels
 from ..models.probability import MIN_PROBABILITY
-from ..models.voting import class_pairs, pair_slots
 from .export import Terms, checked_dtype, export_labels, terms_of
 from .header import cannot_hold
 from .onnx_graph import Graph, Value, declare

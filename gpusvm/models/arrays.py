@@ -16,8 +16,7 @@ from ..backends.protocol import Array, Backend, Matrix
 
 T = TypeVar("T")
 
-# Entries in the widest intermediate array of a prediction. Fixed, so that results do not depend
-# on free memory.
+# Entries in an intermediate array on the host.
 CHUNK_ENTRIES = 1 << 22
 
 _packing = threading.RLock()
@@ -66,9 +65,9 @@ def in_chunks(
 ) -> Array:
     """``function(X)``, a few rows at a time if each row needs `width` entries of working space."""
     n_rows = X.shape[0]
-    if n_rows * width <= CHUNK_ENTRIES:
+    if n_rows * width <= backend.chunk_entries:
         return function(X)
-    step = max(CHUNK_ENTRIES // width, 1)
+    step = max(backend.chunk_entries // width, 1)
     starts = range(0, n_rows, step)
     return backend.xp.concat([function(X[i : min(i + step, n_rows), :]) for i in starts])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -13,6 +14,7 @@ from ..backends import backend_of
 from ..backends.csr import without_empty_columns
 from ..backends.precision import EPS32, largest_entry
 from ..backends.protocol import Array, Backend, Kernel, Matrix
+from ..backends.tally import class_pairs
 from .arrays import (
     Packable,
     cast,
@@ -26,7 +28,7 @@ from .arrays import (
 )
 from .duplicates import first_copies
 from .linear import LinearModel
-from .voting import class_pairs, pair_slots
+from .voting import plain_voting
 
 # Score in float64 once one float32 rounding of every term could move a value by this much of scale.
 MAX_FLOAT32_NOISE = 1e-2
@@ -40,7 +42,7 @@ class KernelModel(Packable):
 
     One-vs-one follows LIBSVM. The vectors are sorted by class, and `coef` has a column for each
     of a vector's other classes, ascending. There is one output for each pair of classes, in the
-    order and with the sign that `voting` describes; that holds for two classes too.
+    order and with the sign that `backends.tally` describes; that holds for two classes too.
 
     With the precomputed kernel there are no vectors: X holds kernel values, and `indices` picks
     its columns (all of them, if None). The arrays may lie on any backend and must not be changed.
@@ -128,7 +130,9 @@ class KernelModel(Packable):
             vectors = on_host(vectors)
             backend = backend_of(vectors)
         transposed = cast(vectors, backend.xp.float64, backend).T
-        weights = self._pair_sums(backend)(self._segment_products(backend)(transposed))
+        sums = self._segment_products(backend)(transposed)
+        zeros = backend.asarray(np.zeros(self.n_outputs))
+        weights = self._joiner(backend, sums.dtype)(sums, zeros)
         return LinearModel(weights, self.intercept, self.scale)
 
     def _evaluator(
@@ -146,13 +150,13 @@ class KernelModel(Packable):
             if given != widest_float(backend) and self._outgrows_float32():
                 working = widest_float(backend)
                 width += 0 if is_sparse(self.vectors) else self.vectors.shape[1]
-        pair_sums = self._pair_sums(backend)
+        join = self._joiner(backend, working)
         intercept = on_backend(self.intercept, backend, backend.xp.result_type(working, wanted))
         widens = self.vectors is not None and working != given
         narrows = intercept.dtype != wanted
 
         def evaluate(X: Matrix) -> Array:
-            values = pair_sums(sums(cast(X, working, backend) if widens else X)) + intercept
+            values = join(sums(cast(X, working, backend) if widens else X), intercept)
             return cast(values, wanted, backend) if narrows else values
 
         return evaluate, width
@@ -207,13 +211,11 @@ class KernelModel(Packable):
         spans = [slice(*ends) for ends in pairwise(self._class_offsets.tolist())]
         return lambda A: backend.xp.concat([A[:, span] @ coef[span, :] for span in spans], axis=1)
 
-    def _pair_sums(self, backend: Backend) -> Callable[[Array], Array]:
-        """From sums over each class to sums over each pair of classes."""
+    def _joiner(self, backend: Backend, dtype: Any) -> Callable[[Array, Array], Array]:
+        """From sums over each class, and the intercepts, to values for each pair of classes."""
         if self._class_offsets is None:
-            return lambda sums: sums
-        first, second = map(backend.asarray, pair_slots(len(self._class_offsets) - 1))
-        take = backend.xp.take
-        return lambda sums: take(sums, first, axis=1) + take(sums, second, axis=1)
+            return operator.add
+        return plain_voting(len(self._class_offsets) - 1).tally(backend, dtype).pair_values
 
 
 def reordered_pairs(order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..backends.protocol import Array, Backend
+from ..backends.tally import class_pairs
 from .arrays import Packable, cast, widest_float
-from .voting import OneVsOne, class_pairs
+from .voting import OneVsOne
 
 # LIBSVM keeps pairwise probabilities this far from 0 and 1, so that coupling stays well posed.
 MIN_PROBABILITY = 1e-7

@@ -11,11 +11,11 @@ import numpy as np
 
 from ..backends import backend_of, require_memory
 from ..backends.protocol import Array, Backend, Matrix
+from ..backends.tally import class_pairs
 from ..models.approximate import FourierModel, TableModel
 from ..models.arrays import CHUNK_ENTRIES, is_sparse, on_backend
 from ..models.kernel import KernelModel
 from ..models.predictor import Model, Predictor
-from ..models.voting import class_pairs
 from .pruning import GreedyBasis, host_block, is_positive_definite
 
 MAX_TABLE_ENTRIES = 1 << 25

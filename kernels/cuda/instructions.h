@@ -114,6 +114,12 @@ __device__ __forceinline__ void load_matrices(unsigned (&to)[4], unsigned row_ad
                : "r"(row_address));
 }
 
+__device__ __forceinline__ void load_transposed(unsigned (&to)[4], unsigned row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row_address));
+}
+
 // c += a b, for 16 rows, 8 columns and 16 features in half precision.
 __device__ __forceinline__ void multiply_add(float (&c)[4], const unsigned (&a)[4], unsigned b0,
                                              unsigned b1) {
@@ -148,10 +154,34 @@ __device__ __forceinline__ double widen(float x) {
   return wide;
 }
 
+// For passes that are bound by memory, of which one build serves both dtypes.
+__device__ __forceinline__ double load(const void* array, bool is_double, Index i) {
+  return is_double ? static_cast<const double*>(array)[i]
+                   : widen(static_cast<const float*>(array)[i]);
+}
+
+__device__ __forceinline__ void store(void* array, bool is_double, Index i, double x) {
+  if (is_double) {
+    static_cast<double*>(array)[i] = x;
+  } else {
+    static_cast<float*>(array)[i] = float(x);
+  }
+}
+
+__device__ __forceinline__ Index thread_number() {
+  return Index(blockIdx.x) * blockDim.x + threadIdx.x;
+}
+
 __device__ __forceinline__ unsigned short to_half(float x) {
   unsigned short half;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
   return half;
+}
+
+__device__ __forceinline__ unsigned to_halves(float first, float second) {
+  unsigned halves;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(second), "f"(first));
+  return halves;
 }
 
 __device__ __forceinline__ float from_half(unsigned short half) {

@@ -36,6 +36,12 @@ GPUSVM_INLINE int half_columns_offset(unsigned lane, int unit) {
   return unit_offset(lane % 8, unit + lane / 8 % 2 + lane / 16 * 4);
 }
 
+// Transposed ldmatrix of 16 columns' high halves of 8 weights, and then of their low halves,
+// which lie a whole tile's `columns` later.
+GPUSVM_INLINE int half_weights_offset(unsigned lane, int columns) {
+  return (lane / 16 * columns + lane % 16) * 16;
+}
+
 // A lane's double k, of four, in one of 8 rows or columns. Both sides deal out features alike.
 GPUSVM_INLINE int double_offset(unsigned lane, int k) {
   return unit_offset(lane / 4, k + lane / 2 % 2 * 4) + lane % 2 * 8;

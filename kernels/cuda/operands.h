@@ -12,6 +12,15 @@ enum Method { kSplitHalves, kDoubleMma, kProducts, kDifferences, kSparse, kLooku
 // doubles, or the high halves of 32 features and then their low halves.
 constexpr int kChunkBytes = 128, kUnitBytes = 16, kUnitsPerChunk = kChunkBytes / kUnitBytes;
 
+// Split weights multiply entries of K that have been magnified by 2^kEntryBits. The weights of a
+// column are scaled by a power of two that brings the largest into the same range.
+constexpr int kEntryBits = 14;
+
+__device__ __forceinline__ double weight_scale(double largest) {
+  const int exponent = largest > 0 ? (__double2hiint(largest) >> 20) - 1023 : 0;
+  return __hiloint2double((1023 + kEntryBits - exponent) << 20, 0);
+}
+
 // The rows of a matrix: packed, CSR, or those of a stored kernel matrix.
 struct Rows {
   const char* data;

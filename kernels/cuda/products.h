@@ -6,6 +6,7 @@
 #include "../common/formulas.h"
 #include "layout.h"
 #include "operands.h"
+#include "warpgroups.h"
 
 namespace gpusvm {
 
@@ -70,6 +71,46 @@ struct RowHalves {
         }
       }
     }
+  }
+
+  // The same by a warpgroup, in pieces of 16 rows a warp by 64 columns, `batches` at a time.
+  template <bool only_chunk, int batches, int fragments>
+  __device__ __forceinline__ void multiply_in_group(WarpTile<float, fragments>& tile,
+                                                    const char* columns) const {
+    constexpr int kAcross = fragments / kGroupFragments, kPieces = 2 * kAcross;
+    const unsigned address = shared_address(columns);
+    float sums[batches][kGroupFragments][4];
+#pragma unroll
+    for (int next = 0; next < kPieces + batches - 1; ++next) {
+      if (next < kPieces) {
+        const unsigned piece = address + next % kAcross * kGroupFragments * kEightRows;
+        start_batch(sums[next % batches], next / kAcross, piece);
+      }
+      const int done = next - (batches - 1);
+      if (done < 0) continue;
+      auto& sum = sums[done % batches];
+      next < kPieces ? wait_for_batches<batches - 1>(sum) : wait_for_batches<0>(sum);
+#pragma unroll
+      for (int i = 0; i < 4 * kGroupFragments; ++i) {
+        float& out = tile.fragment[done / kAcross][done % kAcross * kGroupFragments + i / 4][i % 4];
+        out = only_chunk ? sum[i / 4][i % 4] : out + sum[i / 4][i % 4];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void start_batch(float (&sum)[kGroupFragments][4], int m,
+                                              unsigned columns) const {
+    open_batch();
+#pragma unroll
+    for (int k = 0; k < steps; ++k) {
+      start_product(sum, high[m][k], describe_columns(columns, 2 * k + 4), k > 0);
+      start_product(sum, low[m][k], describe_columns(columns, 2 * k), true);
+    }
+#pragma unroll
+    for (int k = 0; k < steps; ++k) {
+      start_product(sum, high[m][k], describe_columns(columns, 2 * k), true);
+    }
+    close_batch();
   }
 };
 

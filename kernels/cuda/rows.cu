@@ -11,10 +11,7 @@ struct Source {
   const Index* indptr;
   const int* indices;
 
-  __device__ double operator[](Index i) const {
-    return is_double ? static_cast<const double*>(data)[i]
-                     : widen(static_cast<const float*>(data)[i]);
-  }
+  __device__ double operator[](Index i) const { return load(data, is_double, i); }
 };
 
 // Squared norms outside [low, high] are unsafe, though zero never is.
@@ -26,8 +23,10 @@ struct Screen {
 
 constexpr int kRowLanes = 8;
 
-__device__ __forceinline__ Index thread_number() {
-  return Index(blockIdx.x) * blockDim.x + threadIdx.x;
+__device__ __forceinline__ void split_in_halves(double x, unsigned short& high,
+                                                unsigned short& low) {
+  const unsigned short rounded = to_half(float(x));
+  high = rounded, low = to_half(float(x - from_half(rounded)));
 }
 
 // The mean of every `step`-th row. Launch: kRowLanes threads a feature.
@@ -109,14 +108,10 @@ extern "C" __global__ void pack_rows(Source x, Subset subset, const double* __re
   for (Index f = lane; f < stride / (is_double ? 8 : 4); f += kRowLanes) {
     const double entry = f < length ? value(f) : 0.0;
     if (method == kSplitHalves) {
-      const unsigned short high = to_half(float(entry * magnify));
       unsigned short* chunk = reinterpret_cast<unsigned short*>(out + f / 32 * kChunkBytes);
-      chunk[f % 32] = high;
-      chunk[f % 32 + 32] = to_half(float(entry * magnify - from_half(high)));
-    } else if (is_double) {
-      reinterpret_cast<double*>(out)[f] = entry;
+      split_in_halves(entry * magnify, chunk[f % 32], chunk[f % 32 + 32]);
     } else {
-      reinterpret_cast<float*>(out)[f] = float(entry);
+      store(out, is_double, f, entry);
     }
   }
   if (lane != 0) return;
@@ -128,34 +123,56 @@ extern "C" __global__ void pack_rows(Source x, Subset subset, const double* __re
   }
 }
 
-// Adds up each entry's slabs in order. Launch: a thread for each (problem, row, weight).
+// Lays out V for the tile kernel, as sums.h says; split if each segment's `largest` are given.
+// Launch: a thread for each (segment, row, column), the columns padded to whole passes.
+extern "C" __global__ void pack_weights(Source v, Subset segments, Index n_segments, Index passes,
+                                        Index width, const double* __restrict__ largest,
+                                        void* packed, Index is_double) {
+  const Index column = thread_number() % (passes * width),
+              rest = thread_number() / (passes * width);
+  const Index segment = rest / segments.size, offset = rest % segments.size;
+  if (segment >= n_segments || offset >= segments.count_of(segment)) return;
+  const Index row = segments.begin_of(segment) + offset;
+  const bool padding = column >= v.features;
+  const double weight = padding ? 0.0 : v[row * v.features + column];
+  if (largest) {
+    const double scale = padding ? 0.0 : weight_scale(largest[segment * v.features + column]);
+    unsigned short* high =
+        static_cast<unsigned short*>(packed) + (column / 8 * 2 * v.rows + row) * 8 + column % 8;
+    split_in_halves(weight * scale, high[0], high[8 * v.rows]);
+  } else {
+    store(packed, is_double, (column / width * v.rows + row) * width + column % width, weight);
+  }
+}
+
+// Adds up each entry's slabs in order, and undoes the scaling of split weights if there are any.
+// Launch: a thread for each (problem, row, weight).
 extern "C" __global__ void collect_sums(Partials partials, Subset rows, Subset columns,
-                                        Index problems, Index weights, Target target,
+                                        Index problems, Index weights,
+                                        const double* __restrict__ largest, Target target,
                                         Index is_double) {
   const Index entry = thread_number(), weight = entry % weights;
   const Index row = entry / weights % rows.size, problem = entry / weights / rows.size;
   if (problem >= problems || row >= rows.count_of(problem)) return;
-  const double sum = partials.total(problem, columns.count_of(problem), row, weight);
-  const Index at = target.offset(problem, row) + weight;
-  if (is_double) {
-    static_cast<double*>(target.data)[at] = sum;
-  } else {
-    static_cast<float*>(target.data)[at] = float(sum);
-  }
+  double sum = partials.total(problem, columns.count_of(problem), row, weight);
+  if (largest) sum /= weight_scale(largest[problem * weights + weight]) * (1 << kEntryBits);
+  store(target.data, is_double, target.offset(problem, row) + weight, sum);
 }
 
-// largest[c] = the largest magnitude among x[c + i * step], for i below `count`, as bits.
-// Launch: any number of threads along x, and a block along y for each c.
-extern "C" __global__ void find_largest(Source x, Index count, Index step, Index columns,
-                                        unsigned long long* largest) {
-  for (Index c = blockIdx.y; c < columns; c += gridDim.y) {
+// largest[p, c] = the largest magnitude among x[i * step + c] for problem p's rows i, as bits.
+// Launch: any number of threads along x, and of blocks along y.
+extern "C" __global__ void find_largest(Source x, Subset rows, Index step, Index problems,
+                                        Index columns, unsigned long long* largest) {
+  for (Index at = blockIdx.y; at < problems * columns; at += gridDim.y) {
+    const Index first = rows.begin_of(at / columns) * step + at % columns;
+    const Index count = rows.count_of(at / columns);
     double found = 0;
 #pragma unroll 1
     for (Index i = thread_number(); i < count; i += Index(gridDim.x) * blockDim.x) {
-      found = fmax(found, fabs(x[c + i * step]));
+      found = fmax(found, fabs(x[first + i * step]));
     }
     const unsigned long long bits = __double_as_longlong(found);
-    if (bits > __ldcg(largest + c)) atomicMax(largest + c, bits);
+    if (bits > __ldcg(largest + at)) atomicMax(largest + at, bits);
   }
 }
 

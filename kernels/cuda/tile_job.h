@@ -4,6 +4,7 @@
 #include "../common/formulas.h"
 #include "layout.h"
 #include "operands.h"
+#include "warpgroups.h"
 
 namespace gpusvm {
 
@@ -16,9 +17,21 @@ constexpr int kSums = kWeights ? kWeights : 1;
 constexpr bool kPacked = kMethod <= kDifferences, kUsesTerms = kMethod < kDifferences;
 // Rows of one chunk are copied once, and finish a panel of columns before they start the next.
 constexpr bool kOneChunk = STEPS != 0;
-constexpr int kPanel = kOneChunk ? 32 : kColumns, kFragments = kPanel / 8;
+constexpr int kPanel = !kOneChunk ? kColumns : BATCHES ? kGroupColumns : 32;
+constexpr int kFragments = kPanel / 8;
+constexpr bool kSplitWeights = SPLIT_WEIGHTS;
+// A compiler that was not told of Hopper's own instructions gets the same tiles by single warps.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr int kBatches = BATCHES;
+#else
+constexpr int kBatches = 0;
+#endif
+constexpr int kTileAlignment = BATCHES ? kEightRows : kChunkBytes;
 
 static_assert(WARPS % 2 == 0 && kColumns % kPanel == 0 && kPanel % 8 == 0, "unsupported tiling");
+static_assert(!BATCHES || (WARPS % kGroupWarps == 0 && kPanel % kGroupColumns == 0),
+              "warpgroups take 4 warps and 64 columns at a time");
+static_assert(!kSplitWeights || kPanel % 16 == 0, "split weights take 16 columns at a time");
 
 struct Terms {
   Real norm2, scale;
@@ -29,12 +42,16 @@ struct alignas(2 * sizeof(Real)) RowFactors {
   Real scale, offset;
 };
 
-struct alignas(128) Stage {
+struct alignas(kTileAlignment) Stage {
   char tiles[kPacked ? (kColumns + (kOneChunk ? 0 : kRows)) * kChunkBytes : 128];  // columns first
-  // By pairs of columns. WEIGHTS is 1, or 2 past a multiple of 4: pairs then differ in their banks.
-  Vector<Terms, 2> terms[kColumns / 2];
-  Vector<Real, 2 * kSums> weights[kColumns / 2];
 };
+
+// What finishes a tile. Tiles of several chunks span several stages, so fewer are in flight.
+struct alignas(16) ColumnValues {
+  Vector<Terms, 2> terms[kColumns / 2];
+  alignas(16) Real weights[kColumns * kSums];  // laid out as sums.h says
+};
+constexpr int kTilesInFlight = kMethod == kSplitHalves && !kOneChunk ? (kStages + 1) / 2 : kStages;
 
 struct Job {
   unsigned problem, split;
@@ -46,10 +63,14 @@ struct Job {
 struct Shared {
   Stage stages[kStages];
   char only_chunk[kOneChunk ? kRows * kChunkBytes : 128];
+  ColumnValues values[kTilesInFlight];
   RowFactors row_factors[kRows];
   int row_ids[kRows];
   Job job;  // here, it takes no registers from the tile
 
+  __device__ __forceinline__ ColumnValues& values_from(unsigned first_column) {
+    return values[first_column / kColumns % kTilesInFlight];
+  }
   __device__ __forceinline__ char* rows(int stage) {
     return kOneChunk ? only_chunk : stages[stage].tiles + kColumns * kChunkBytes;
   }
@@ -100,28 +121,17 @@ __device__ __forceinline__ void copy_chunk(char* tile, const Rows& matrix, int c
   });
 }
 
-__device__ __forceinline__ void copy_column_values(Stage& stage, const Rows& y,
-                                                   const Subset& columns, const Job& job,
-                                                   const Real* weights, int first_column) {
-  if constexpr (kUsesTerms) {
-    in_turns<kColumns>([&](int first) {
-      const unsigned j = first + threadIdx.x, id = column_id(columns, job, first_column + j);
-      start_copy<sizeof(Terms)>(shared_address(stage.terms) + j * sizeof(Terms),
-                                static_cast<const Terms*>(y.terms) + id);
-    });
-  }
-  if constexpr (kWeights > 0) {
-    using Some = Vector<Real, kWeights % 2 ? 1 : 2>;
-    constexpr int kPerColumn = kWeights % 2 ? kWeights : kWeights / 2;
-    const Some* from =
-        reinterpret_cast<const Some*>(weights) + (job.column_begin + first_column) * kPerColumn;
-    const unsigned wanted = min(job.n_columns - first_column, kColumns) * kPerColumn;
-    in_turns<kColumns * kPerColumn>([&](int first) {
-      const unsigned w = first + threadIdx.x;
-      start_copy<sizeof(Some)>(shared_address(stage.weights) + w * sizeof(Some),
-                               from + min(w, wanted - 1), w < wanted);
-    });
-  }
+__device__ __forceinline__ void copy_terms(ColumnValues& to, const Rows& y, const Subset& columns,
+                                           const Job& job, int first_column) {
+  in_turns<kColumns>([&](int first) {
+    const unsigned j = first + threadIdx.x, id = column_id(columns, job, first_column + j);
+    start_copy<sizeof(Terms)>(shared_address(to.terms) + j * sizeof(Terms),
+                              static_cast<const Terms*>(y.terms) + id);
+  });
+}
+
+__device__ __forceinline__ int own_row(int i) {
+  return threadIdx.x / 32 * kWarpRows + lane_row(threadIdx.x % 32, i);
 }
 
 }  // namespace gpusvm

@@ -4,23 +4,20 @@
 //            that neighbouring blocks share their rows in L2; blockIdx.y picks WEIGHTS columns
 //            of V. Warps split the rows, so none needs another's sums.
 // Layout:    STAGES chunks of both sides are in flight in shared memory.
-// Precision: a lane sums at most kTermsPerSum terms in float before they are added up in double.
 // Order:     fixed by the shapes, without atomics.
 //
 // Macros:    KIND and METHOD; DEGREE, or 0 to read it from `formula`;
 //            REAL, the type computed in; WEIGHTS, or 0 to store K as STORED;
 //            STEPS, the 16-feature steps in a row of split halves that is one chunk long, or 0;
-//            WARPS, COLUMNS, STAGES and BLOCKS, as in `Tiling`.
+//            SPLIT_WEIGHTS, for RBF on split halves whose weights are split too;
+//            WARPS, COLUMNS, STAGES, BLOCKS and BATCHES, as in `Tiling`.
 #include "products.h"
+#include "sums.h"
 #include "tile_job.h"
 
 namespace gpusvm {
 
-constexpr int kTermsPerSum = 128;
-constexpr int kTilesPerSum = sizeof(Real) == 4 ? kTermsPerSum / (kColumns / 4) : 1 << 30;
 constexpr bool kIsDistance = kKind == kRbf || kKind == kLaplacian || kKind == kChi2;
-
-using Tile = WarpTile<Real, kFragments>;
 
 struct Formula {
   const double* gammas;  // per problem; `gamma` if null
@@ -42,7 +39,8 @@ struct Finisher {
 
   __device__ __forceinline__ RowFactors factors(Terms row) const {
     const Real scale = kMethod == kSplitHalves ? row.scale : Real(1);
-    return {kKind == kRbf ? -2 * decay_rate * scale : scale, decay_rate * row.norm2};
+    const Real offset = fma(decay_rate, row.norm2, Real(kSplitWeights ? kEntryBits : 0));
+    return {kKind == kRbf ? -2 * decay_rate * scale : scale, offset};
   }
 
   __device__ __forceinline__ Real operator()(Real sum, RowFactors row, Terms column) const {
@@ -53,7 +51,9 @@ struct Finisher {
     } else {
       const Real scale = kMethod == kSplitHalves ? row.scale * column.scale : row.scale;
       if constexpr (kKind == kRbf) {
-        return expanded_rbf<DeviceMath>(sum, scale, fma(decay_rate, column.norm2, row.offset));
+        const Real offset = fma(decay_rate, column.norm2, row.offset);
+        return kSplitWeights ? DeviceMath::exp2(fma(sum, scale, offset))
+                             : expanded_rbf<DeviceMath>(sum, scale, offset);
       }
       const Real dot = kMethod == kSplitHalves ? sum * scale : sum;
       if constexpr (kKind == kPoly) return polynomial(dot, gamma, coef0, DEGREE ? DEGREE : degree);
@@ -63,16 +63,14 @@ struct Finisher {
   }
 };
 
-__device__ __forceinline__ int own_row(int i) {
-  return threadIdx.x / 32 * kWarpRows + lane_row(threadIdx.x % 32, i);
-}
-
 // A template, so that only the method's own branch is compiled.
 template <typename AnyTile>
 __device__ __forceinline__ void add_chunk(AnyTile& tile, const char* rows, const char* columns,
                                           int columns_left, int features_left) {
   const int lane = threadIdx.x % 32;
-  if constexpr (kMethod == kSplitHalves) {
+  if constexpr (kBatches > 0) {
+    RowHalves<2>(rows, lane).multiply_in_group<false, kBatches>(tile, columns);
+  } else if constexpr (kMethod == kSplitHalves) {
     RowHalves<2>(rows, lane).multiply<false>(tile, columns, lane, columns_left);
   } else if constexpr (kMethod == kDoubleMma) {
     add_double_mma(tile, rows, columns, lane);
@@ -91,8 +89,12 @@ __device__ __forceinline__ void for_each_panel(AnyTile& tile, const char* rows, 
     const RowHalves<kOneChunk ? STEPS : 1> halves(rows, threadIdx.x % 32);
 #pragma unroll 1
     for (int column = 0; column < n_columns; column += kPanel) {
-      halves.template multiply<true>(tile, columns + column * kChunkBytes, threadIdx.x % 32,
-                                     kPanel);
+      const char* panel = columns + column * kChunkBytes;
+      if constexpr (kBatches > 0) {
+        halves.template multiply_in_group<true, kBatches>(tile, panel);
+      } else {
+        halves.template multiply<true>(tile, panel, threadIdx.x % 32, kPanel);
+      }
       use(tile, column);
     }
   } else {
@@ -122,11 +124,11 @@ __device__ __forceinline__ void fetch_tile(Tile& tile, const Rows& x, const int*
   }
 }
 
-// Calls `use(entry, i, n, e)` for each of the lane's entries, as WarpTile::at numbers them.
+// Turns the panel's sums into entries of K, and calls `use(n)` once fragment n holds its own.
 template <typename Use>
-__device__ __forceinline__ void for_each_entry(Tile& tile, const RowFactors* row_factors,
-                                               const Vector<Terms, 2>* terms,
-                                               const Finisher& finish, Use use) {
+__device__ __forceinline__ void finish_panel(Tile& tile, const RowFactors* row_factors,
+                                             const Vector<Terms, 2>* terms, const Finisher& finish,
+                                             Use use) {
   RowFactors rows[kLaneRows];
 #pragma unroll
   for (int i = 0; i < kLaneRows; ++i) rows[i] = row_factors[own_row(i)];
@@ -136,8 +138,9 @@ __device__ __forceinline__ void for_each_entry(Tile& tile, const RowFactors* row
 #pragma unroll
     for (int k = 0; k < 2 * kLaneRows; ++k) {
       const int e = k / kLaneRows, i = k % kLaneRows;
-      use(finish(tile.at(i, n, e), rows[i], pair.at[e]), i, n, e);
+      tile.at(i, n, e) = finish(tile.at(i, n, e), rows[i], pair.at[e]);
     }
+    use(n);
   }
 }
 
@@ -164,32 +167,9 @@ __device__ __forceinline__ void store_tile(Tile& tile, const Target& target, con
   }
 }
 
-// Four lanes hold parts of the same four rows; they trade parts until each has one whole row.
-__device__ __forceinline__ void flush_sums(Real (&sums)[kLaneRows][kSums], const Partials& partials,
-                                           const Job& job, bool first_time) {
-  const bool odd = threadIdx.x & 1, upper = threadIdx.x & 2;
-  const auto trade = [](Real first, Real second, bool keep_second, int distance) {
-    return (keep_second ? second : first) +
-           __shfl_xor_sync(kAllLanes, keep_second ? first : second, distance);
-  };
-  const int row = own_row(threadIdx.x % 4);
-  double* out = partials.at(job.problem, job.split, job.first_row + row) + blockIdx.y * kSums;
-#pragma unroll
-  for (int w = 0; w < kSums; ++w) {
-    const Real top = trade(sums[0][w], sums[1][w], odd, 1);
-    const Real bottom = trade(sums[2][w], sums[3][w], odd, 1);
-    const double sum = trade(top, bottom, upper, 2);
-    if (row < job.n_rows) out[w] = first_time ? sum : out[w] + sum;
-#pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) sums[i][w] = 0;
-  }
-}
-
-// `weights` has the shape (gridDim.y, positions in `columns`, WEIGHTS).
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
-    kernel_tiles(Rows x, Subset rows, Rows y, Subset columns, Formula formula,
-                 const Real* __restrict__ weights, Index weights_stride, Partials partials,
-                 Target target) {
+    kernel_tiles(Rows x, Subset rows, Rows y, Subset columns, Formula formula, Weights weights,
+                 Partials partials, Target target) {
   extern __shared__ Shared dynamic_memory[];
   Shared& shared = dynamic_memory[0];
 
@@ -211,15 +191,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
   bool rows_loaded = false;
   const auto start_next_copies = [&] {
     if (next_first < job.n_columns) {
-      Stage& stage = shared.stages[next_stage];
       if constexpr (kPacked) {
         if (!kOneChunk && !rows_loaded) copy_rows(next_stage, next_chunk);
-        copy_chunk<kColumns>(stage.tiles, y, next_chunk,
+        copy_chunk<kColumns>(shared.stages[next_stage].tiles, y, next_chunk,
                              [&](int j) { return column_id(columns, job, next_first + j); });
       }
       if (++next_chunk == chunks) {
-        const Real* own_weights = weights + blockIdx.y * weights_stride;
-        copy_column_values(stage, y, columns, job, own_weights, next_first);
+        ColumnValues& values = shared.values_from(next_first);
+        if constexpr (kUsesTerms) copy_terms(values, y, columns, job, next_first);
+        if constexpr (kWeights > 0) Sums::copy(values, weights, job, next_first);
         next_chunk = 0, next_first += kColumns;
       }
 
@@ -236,9 +216,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
     shared.row_factors[threadIdx.x] = finish.factors(static_cast<const Terms*>(x.terms)[row_id]);
   }
   const int warp_row = threadIdx.x / 32 * kWarpRows;
+  // The warps of a group multiply together or not at all.
+  const int leading_row = kBatches ? warp_row & -(kGroupWarps * kWarpRows) : warp_row;
   // Warps w and w + 4 share a tensor core, so one multiplies while the other starts its copies.
   const bool copies_first = WARPS <= 4 || kStages < 3 || threadIdx.x < 4 * 32;
-  Real sums[kLaneRows][kSums] = {};
+  Sums sums;
   int current = kStages - 1;
 #pragma unroll 1
   for (int first = 0; first < job.n_columns; first += kColumns) {
@@ -246,38 +228,33 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk) {
       wait_for_copies<kStages - 2>();
+      if constexpr (kBatches > 0) publish_copies();
       // Publishes this stage's copies, and frees the stage that the last step read.
       __syncthreads();
       if (copies_first) start_next_copies();
       current = current + 1 == kStages ? 0 : current + 1;
-      if (!kOneChunk && warp_row < job.n_rows) {
+      if (!kOneChunk && leading_row < job.n_rows) {
         add_chunk(tile, shared.rows(current) + warp_row * kChunkBytes, shared.stages[current].tiles,
                   job.n_columns - first, formula.features - chunk * (kChunkBytes / sizeof(Real)));
       }
       if (!copies_first) start_next_copies();
     }
-    if (warp_row >= job.n_rows) continue;
+    if (leading_row >= job.n_rows) continue;
     if constexpr (!kPacked) fetch_tile(tile, x, shared.row_ids, y, columns, job, first);
 
-    const Stage& stage = shared.stages[current];
+    const ColumnValues& values = shared.values_from(first);
     const auto use_panel = [&](Tile& panel, int column) {
-      const int pair = column / 2 + threadIdx.x % 4;
-      for_each_entry(panel, shared.row_factors, stage.terms + pair, finish,
-                     [&](Real entry, int i, int n, int e) {
-                       if constexpr (kWeights == 0) panel.at(i, n, e) = entry;
-#pragma unroll
-                       for (int w = 0; w < kWeights; ++w) {
-                         sums[i][w] =
-                             fma(entry, stage.weights[pair + 4 * n].at[e * kSums + w], sums[i][w]);
-                       }
-                     });
+      const auto* terms = values.terms + column / 2 + threadIdx.x % 4;
+      finish_panel(panel, shared.row_factors, terms, finish, [&](int n) {
+        if constexpr (kWeights > 0) sums.take(panel, n, values, column);
+      });
       if constexpr (kWeights == 0) store_tile(panel, target, job, first + column);
     };
     const int left = job.n_columns - first, done = first / kColumns + 1;
-    for_each_panel(tile, shared.rows(current) + warp_row * kChunkBytes, stage.tiles,
-                   min(left, kColumns), use_panel);
-    if (kWeights > 0 && (left <= kColumns || done % kTilesPerSum == 0)) {
-      flush_sums(sums, partials, job, done <= kTilesPerSum);
+    for_each_panel(tile, shared.rows(current) + warp_row * kChunkBytes,
+                   shared.stages[current].tiles, min(left, kColumns), use_panel);
+    if (kWeights > 0 && (left <= kColumns || done % Sums::kTiles == 0)) {
+      sums.flush(partials, job, done <= Sums::kTiles);
     }
   }
 }

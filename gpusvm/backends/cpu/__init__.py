@@ -9,11 +9,13 @@ import numpy as np
 
 from ..arrays import is_scipy_sparse
 from ..protocol import Array, DualSource, Expansion, Kernel, Matrix
+from ..tally import Tally
 from .kernels import Block, CpuDualSource, CpuExpansion, free_memory
 
 
 class CpuBackend:
     name = "cpu"
+    chunk_entries = 1 << 22
     xp: Any = np
     device = "cpu"
     has_float64 = True
@@ -49,6 +51,9 @@ class CpuBackend:
         from .linalg import CpuLinalg
 
         return CpuLinalg()
+
+    def tally(self, rank: np.ndarray, dtype: Any) -> Tally:
+        return Tally(self, rank, dtype)
 
     def couple(self, pairwise: Array) -> Array:
         from .native import load

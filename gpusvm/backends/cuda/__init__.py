@@ -16,6 +16,7 @@ from . import namespace
 from .expansion import CudaExpansion, kernel_block
 from .modules import Module
 from .source import CudaDualSource
+from .tally import CudaTally
 from .tuning import Tuning
 
 
@@ -25,6 +26,7 @@ class CudaBackend:
     name = "cuda"
     xp: Any = namespace.xp
     has_float64 = True
+    chunk_entries = 1 << 25
 
     def __init__(self, device_id: int) -> None:
         self.device = cupy.cuda.Device(device_id)
@@ -85,6 +87,9 @@ class CudaBackend:
         from .linalg import CudaLinalg
 
         return CudaLinalg(self.device)
+
+    def tally(self, rank: np.ndarray, dtype: Any) -> CudaTally:
+        return CudaTally(self, rank)
 
     def couple(self, pairwise: Array) -> Array:
         return couple(pairwise, self)

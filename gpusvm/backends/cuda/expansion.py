@@ -8,9 +8,9 @@ import cupy
 import numpy as np
 
 from ..protocol import Array, Kernel, Matrix
-from .operands import FLOAT32, Engine, Packed, Plain, Subset, ceil_div
-from .packing import largest_magnitudes
-from .tiles import Target, Tiles, weight_passes
+from .operands import FLOAT32, Engine, Method, Packed, Plain, Subset, by_value, ceil_div
+from .packing import largest_magnitudes, launch_pass
+from .tiles import Target, Tiles, Weights, weight_passes
 from .vectors import Built, Route, Vectors
 
 if TYPE_CHECKING:
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 # Columns of V within these magnitudes cannot take a float32 sum out of range.
 _LEAST_WEIGHT, _GREATEST_WEIGHT = 1e-10, 1e10
+# From this many columns on, splitting an entry costs less than a multiply-add for each.
+_SPLIT_WEIGHTS_FROM = 5
 
 
 def _part_rows(n_rows: int, row_bytes: int, workspace: int) -> int:
@@ -71,7 +73,9 @@ class CudaExpansion:
         self._built = Built()
         self._last_plan: _Plan | None = None
         self._vectors = Vectors(backend, kernel, Plain.of(Y)) if V.size else None
-        largest = largest_magnitudes(backend, V, n_vectors, self._n_weights, self._n_weights)
+        shape = (self._n_segments, self._n_weights)
+        self._largest = largest_magnitudes(backend, V, self._columns, self._n_weights, shape)
+        largest = self._largest.get()
         largest = largest[largest > 0]
         self._single_safe = bool(np.all((largest > _LEAST_WEIGHT) & (largest < _GREATEST_WEIGHT)))
 
@@ -98,9 +102,12 @@ class CudaExpansion:
         route = vectors.route(x.data.dtype == FLOAT32 and self._single_safe, x.data.dtype)
 
         def tiles(engine: Engine, n_rows: int) -> Tiles:
-            y, _ = self._packed(vectors, engine)
-            shape = (self._n_segments, n_rows, self._columns.size)
-            return Tiles(self._backend, vectors.kernel, y, shape, self._n_weights)
+            y, weights = self._packed(vectors, engine)
+            shape, split = (
+                (self._n_segments, n_rows, self._columns.size),
+                weights.largest is not None,
+            )
+            return Tiles(self._backend, vectors.kernel, y, shape, self._n_weights, None, split)
 
         sums = self._n_segments * tiles(route.engine, x.n_rows).sums_per_row
         row_bytes = vectors.row_bytes(x, route) + 8 * sums
@@ -109,12 +116,25 @@ class CudaExpansion:
             key, route, height, {engine: tiles(engine, height) for engine in route.engines}
         )
 
-    def _packed(self, vectors: Vectors, engine: Engine) -> tuple[Packed, Array]:
+    def _packed(self, vectors: Vectors, engine: Engine) -> tuple[Packed, Weights]:
         return self._built.get(engine, lambda: self._pack(vectors, engine))
 
-    def _pack(self, vectors: Vectors, engine: Engine) -> tuple[Packed, Array]:
-        passes, width = weight_passes(self._n_weights)
-        padded = cupy.zeros((len(self._V), passes * width), engine.real)
-        padded[:, : self._n_weights] = self._V
-        by_pass = padded.reshape(-1, passes, width).transpose(1, 0, 2)
-        return vectors.packed(engine), cupy.ascontiguousarray(by_pass)
+    def _pack(self, vectors: Vectors, engine: Engine) -> tuple[Packed, Weights]:
+        # Split entries vanish below 1e-12. That is nothing beside a classifier's margin, but other
+        # callers may take ratios of tiny sums.
+        split = (
+            self._n_segments > 1
+            and self._n_weights >= _SPLIT_WEIGHTS_FROM
+            and (vectors.kernel.name, engine.method) == ("rbf", Method.SPLIT_HALVES)
+        )
+        passes, width = weight_passes(self._n_weights, split)
+        V, largest = Plain.of(self._V), self._largest if split else None
+        packed = cupy.empty((passes, V.n_rows, width), engine.real)
+        launch_pass(
+            self._backend,
+            "pack_weights",
+            self._n_segments * self._columns.size * passes * width,
+            *(V.struct(), by_value(*self._columns), self._n_segments, passes, width, largest),
+            *(packed, int(engine.real != FLOAT32)),
+        )
+        return vectors.packed(engine), Weights(packed, V.n_rows, largest)

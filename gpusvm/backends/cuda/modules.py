@@ -13,6 +13,7 @@ from gpusvm_native import processor
 SOURCES = Path(processor.__file__).parent
 _INCLUDE = re.compile(r'^#include "(?:[^"]*/)?([^"/]+)"$', re.MULTILINE)
 _DEFAULT_SHARED_LIMIT = 48 << 10
+_SPREAD_BLOCK = 128
 
 
 @functools.cache
@@ -35,7 +36,9 @@ def source_text(file: str) -> str:
 
 
 def compiler_options(macros: dict[str, Any]) -> tuple[str, ...]:
-    return ("--std=c++17", *(f"-D{name}={_literal(macros[name])}" for name in sorted(macros)))
+    options = ("--std=c++17", *(f"-D{name}={_literal(macros[name])}" for name in sorted(macros)))
+    # CuPy adds plain sm_90, beside which NVRTC still allows Hopper's own instructions.
+    return (*options, "-arch=sm_90a") if macros.get("BATCHES") else options
 
 
 def _literal(value: Any) -> str:
@@ -74,3 +77,7 @@ class Module:
                 kernel.max_dynamic_shared_size_bytes = shared
             self._kernels[name] = kernel
         kernel(grid, (block,), args, shared_mem=shared)
+
+    def spread(self, name: str, threads: int, *args: Any) -> None:
+        """Queue a kernel with at least so many threads, which need no blocks in particular."""
+        self.launch(name, -(-threads // _SPREAD_BLOCK), _SPREAD_BLOCK, *args)

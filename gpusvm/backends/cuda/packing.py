@@ -38,7 +38,7 @@ _NO_SCREEN = Screen()
 
 
 def launch_pass(backend: CudaBackend, name: str, threads: int, *args: Any) -> None:
-    backend.module("rows.cu").launch(name, ceil_div(threads, _THREADS), _THREADS, *args)
+    backend.module("rows.cu").spread(name, threads, *args)
 
 
 def centre_of(backend: CudaBackend, X: Plain) -> Array:
@@ -69,14 +69,15 @@ def measure_rows(
     return math.inf if math.isnan(radius2) else radius2, int(found[0])
 
 
-def largest_magnitudes(backend: CudaBackend, A: Array, count: int, step: int, n: int) -> np.ndarray:
-    """For each c below n, the largest of ``|A.flat[c + i * step]|``. Waits for the device."""
-    largest = cupy.zeros(n, FLOAT64)
-    grid = (min(ceil_div(count, 8 * _THREADS), 256), min(n, 1024))
-    source = Plain.of(A)
-    arguments = source.struct(), count, step, n, largest
+def largest_magnitudes(
+    backend: CudaBackend, A: Array, rows: Subset, step: int, shape: tuple[int, int] = (1, 1)
+) -> Array:
+    """Entry (p, c) is the largest ``|A.flat[i * step + c]|`` among problem p's `rows` i."""
+    largest, source = cupy.zeros(shape, FLOAT64), Plain.of(A)
+    grid = (min(ceil_div(rows.size, 8 * _THREADS), 256), min(largest.size, 1024))
+    arguments = source.struct(), by_value(*rows), step, *shape, largest
     backend.module("rows.cu").launch("find_largest", grid, _THREADS, *arguments)
-    return np.asarray(largest.get())
+    return largest
 
 
 def pack(

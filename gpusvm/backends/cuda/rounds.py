@@ -11,7 +11,7 @@ import numpy as np
 
 from ..protocol import Array, Duals, Effort, Kernel
 from .operands import FLOAT64, Packed, Subset, by_value, ceil_div
-from .tiles import Target, Tiles
+from .tiles import Target, Tiles, Weights
 
 if TYPE_CHECKING:
     from . import CudaBackend
@@ -147,9 +147,9 @@ class Rounds:
         rows = self._all_rows(table, size, "size")
         capacity = self.capacity
         moved = Subset(capacity, *_field(table, "moved"), stride=capacity, rows=self._moved_rows)
-        gammas = _field(table, "gamma")
+        gammas, changes = _field(table, "gamma"), Weights(self._changes, self._changes.size)
         update = tiles.bind(
-            self._packed, rows, moved, count, gammas=gammas, weights=self._changes, sums=sums
+            self._packed, rows, moved, count, gammas=gammas, weights=changes, sums=sums
         )
         return update, tiles.partials(sums, size)
 

@@ -12,7 +12,7 @@ from ..protocol import Array, Duals, Effort, Kernel, Matrix
 from .operands import CHUNK_BYTES, FLOAT64, Engine, Method, Packed, Plain, Subset
 from .packing import as_dense, largest_magnitudes
 from .rounds import Rounds
-from .tiles import Target, Tiles
+from .tiles import Target, Tiles, Weights
 from .vectors import Vectors
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class CudaDualSource:
         if kernel.name == "precomputed":
             K = as_dense(backend, Plain.of(X)).data
             self._stored = Packed.stored(K)
-            self.radius2 = float(largest_magnitudes(backend, K, len(K), K.shape[1] + 1, 1)[0])
+            self.radius2 = largest_magnitudes(backend, K, Subset(len(K)), len(K) + 1).item()
         else:
             self._vectors = Vectors(backend, kernel, Plain.of(X))
             self.radius2 = self._vectors.radius2
@@ -73,10 +73,10 @@ class CudaDualSource:
             rows, columns = (cupy.ascontiguousarray(side, np.int32) for side in (rows, columns))
             left = Subset(int(n_rows.max()), row_counts, 1, None, rows.shape[1], rows)
             right = Subset(int(n_columns.max()), column_counts, 1, None, columns.shape[1], columns)
-            weights = cupy.ascontiguousarray(weights, packed.engine.real)
+            flat = Weights(cupy.ascontiguousarray(weights, packed.engine.real), weights.size)
             tiles = Tiles(self._backend, self._kernel, packed, (len(out), left.size, right.size), 1)
             target = Target(out, out.shape[1], 1)
-            tiles.multiply(packed, left, right, len(out), weights, target, (gammas, 1))
+            tiles.multiply(packed, left, right, len(out), flat, target, (gammas, 1))
             return out
 
     def advance(self, duals: Duals, effort: Effort) -> np.ndarray:

@@ -16,19 +16,29 @@ from .tuning import Tiling, Tuning
 if TYPE_CHECKING:
     from . import CudaBackend
 
-# Columns of V in one pass over K. These widths are free of bank conflicts.
-WEIGHT_WIDTHS = (1, 2, 6, 10, 14)
-_REGISTERS = 1 << 16
+# Columns of V in one pass over K, plain or split. These widths are free of bank conflicts.
+WEIGHT_WIDTHS = {False: (1, 2, 6, 10, 14), True: (8, 16, 24, 32)}
+_REGISTERS, _JOB_BYTES = 1 << 16, 40
 # What a thread can spend on its tile and further columns of sums, and what it needs besides.
 _TILE_REGISTERS, _OTHER_REGISTERS = 128, 92
 # Chunks for a block to work through. Starting it takes about as long as two.
 _LEAST_STEPS, _GOOD_STEPS = 4, 16
 
 
-def weight_passes(n_weights: int) -> tuple[int, int]:
+class Weights(NamedTuple):
+    """Columns of V, laid out for the kernel as sums.h says."""
+
+    data: Array
+    positions: int  # rows of V
+    # If the weights are split in halves: the largest of each segment and column, before scaling.
+    largest: Array | None = None
+
+
+def weight_passes(n_weights: int, split: bool) -> tuple[int, int]:
     """How many passes take `n_weights` columns of V, and the width of each."""
-    passes = ceil_div(n_weights, WEIGHT_WIDTHS[-1])
-    return passes, next(width for width in WEIGHT_WIDTHS if width * passes >= n_weights)
+    widths = WEIGHT_WIDTHS[split]
+    passes = ceil_div(n_weights, widths[-1])
+    return passes, next(width for width in widths if width * passes >= n_weights)
 
 
 class Variant(NamedTuple):
@@ -38,8 +48,9 @@ class Variant(NamedTuple):
     engine: Engine
     stored: np.dtype
     width: int  # columns of V in a pass, or 0 to store K
+    split_weights: bool
     steps: int  # for split halves in one chunk, their 16-feature steps; otherwise 0
-    tiling: Tiling
+    tiling: Tiling = Tiling(0, 0, 0, 0)
 
     def macros(self) -> dict[str, Any]:
         tiling = {name.upper(): value for name, value in vars(self.tiling).items()}
@@ -51,6 +62,7 @@ class Variant(NamedTuple):
             "REAL": real,
             "STORED": self.stored,
             "WEIGHTS": self.width,
+            "SPLIT_WEIGHTS": self.split_weights,
             "STEPS": self.steps,
         }
 
@@ -60,22 +72,31 @@ class Variant(NamedTuple):
         rows, lines = 32 * tiling.warps, 1
         if self.engine.method <= Method.DIFFERENCES:
             lines = tiling.columns + (0 if self.steps else rows)
-        lines += ceil_div(tiling.columns * (2 + max(self.width, 1)) * size, CHUNK_BYTES)
-        lines = tiling.stages * lines + (rows if self.steps else 1) + 1
-        return lines * CHUNK_BYTES + rows * (2 * size + 4)
+        several_chunks = self.engine.method == Method.SPLIT_HALVES and not self.steps
+        in_flight = ceil_div(tiling.stages, 2) if several_chunks else tiling.stages
+        total = (tiling.stages * lines + (rows if self.steps else 1)) * CHUNK_BYTES
+        total += in_flight * tiling.columns * (2 + max(self.width, 1)) * size
+        total += rows * (2 * size + 4) + _JOB_BYTES
+        alignment = CHUNK_BYTES * (8 if tiling.batches else 1)
+        return ceil_div(total, alignment) * alignment
 
-    def fitted(self, shared_limit: int) -> Variant:
-        """With its tiling cut down to the card's registers and shared memory."""
-        warps, columns, stages, blocks = vars(self.tiling).values()
+    def fitted(self, wanted: Tiling, shared_limit: int) -> Variant:
+        """With the `wanted` tiling, cut down to the card's registers and shared memory."""
+        warps, columns, stages, blocks, batches = vars(wanted).values()
         words = self.engine.real.itemsize // 4
         sums = 4 * (self.width or words) * words  # to store, the rows' addresses
+        if self.split_weights:  # a group's second set of sums takes the place of its products
+            sums = self.width * (1 if batches else 2)
         sums += 8 * (self.formula[0] == Kernel("sigmoid").code)  # for tanh
-        while not self.steps and columns > 8 and (columns - 4) * words + sums > _TILE_REGISTERS:
-            columns -= 8
-        registers = (32 if self.steps else columns) * words + sums + _OTHER_REGISTERS
+        room = _TILE_REGISTERS + 4 * words + 12 * self.split_weights
+        less = 64 if batches else 16 if self.split_weights else 8
+        while not self.steps and columns > less and columns * words + sums > room:
+            columns -= less
+        panel = columns if not self.steps else 56 if batches else 32
+        registers = panel * words + sums + _OTHER_REGISTERS
         blocks = max(min(blocks, _REGISTERS // (32 * warps * registers)), 1)
         for fewer in range(stages, 1, -1):
-            variant = self._replace(tiling=Tiling(warps, columns, fewer, blocks))
+            variant = self._replace(tiling=Tiling(warps, columns, fewer, blocks, batches))
             if variant.shared_bytes() <= shared_limit:
                 break
         return variant
@@ -89,33 +110,27 @@ def formula_of(kernel: Kernel, method: Method) -> tuple[int, int]:
     return kernel.code, kernel.degree if usual else 0
 
 
-def preferred_tiling(tuning: Tuning, method: Method, steps: int, wide: bool) -> Tiling:
-    if steps:
-        return tuning.halves_short
+def preferred_tiling(tuning: Tuning, variant: Variant, wide: bool, groups: bool) -> Tiling:
+    method = variant.engine.method
     if method == Method.SPLIT_HALVES:
-        return tuning.halves_wide if wide else tuning.halves_narrow
+        shape = "short" if variant.steps else "wide" if wide else "narrow"
+        tiling: Tiling = getattr(tuning, f"{'group' if groups else 'halves'}_{shape}")
+        return tiling
     if method == Method.DOUBLE_MMA:
         return tuning.double_wide if wide else tuning.double_narrow
     return {Method.SPARSE: tuning.sparse, Method.LOOKUP: tuning.lookup}.get(method, tuning.plain)
 
 
 @functools.cache
-def choose_variant(
-    formula: tuple[int, int],
-    engine: Engine,
-    stored: np.dtype,
-    width: int,
-    steps: int,
-    wide: bool,
-    tuning: Tuning,
-    shared_limit: int,
+def with_tiling(
+    variant: Variant, wide: bool, groups: bool, tuning: Tuning, shared_limit: int
 ) -> Variant:
     """A wide tiling serves only where the card has room for three stages of it."""
-    wanted = preferred_tiling(tuning, engine.method, steps, wide)
-    variant = Variant(formula, engine, stored, width, steps, wanted).fitted(shared_limit)
-    if wide and variant.tiling.stages < min(wanted.stages, 3):
-        return choose_variant(formula, engine, stored, width, steps, False, tuning, shared_limit)
-    return variant
+    wanted = preferred_tiling(tuning, variant, wide, groups)
+    fitted = variant.fitted(wanted, shared_limit)
+    if wide and fitted.tiling.stages < min(wanted.stages, 3):
+        return with_tiling(variant, False, groups, tuning, shared_limit)
+    return fitted
 
 
 class Target(NamedTuple):
@@ -141,22 +156,23 @@ class Tiles:
         shape: tuple[int, int, int],
         n_weights: int = 0,
         stored: np.dtype | None = None,
+        split_weights: bool = False,
     ) -> None:
         problems, n_rows, n_columns = shape
         tuning, engine = backend.tuning, y.engine
         self._backend, self._kernel, self._y, self._n_weights = backend, kernel, y, n_weights
-        self._passes, self._width = weight_passes(n_weights) if n_weights else (1, 0)
+        self._passes, self._width = weight_passes(n_weights, split_weights) if n_weights else (1, 0)
 
         chunks = y.stride // CHUNK_BYTES if engine.method <= Method.DIFFERENCES else 1
-        large = n_rows >= 256 and problems * n_rows * n_columns >= tuning.wide_entries
-        wide = large and chunks >= tuning.wide_chunks
+        entries = problems * n_rows * n_columns
+        wide = n_rows >= 256 and entries >= tuning.wide_entries and chunks >= tuning.wide_chunks
+        groups = backend.arch == 90 and n_rows >= 128 and entries * chunks >= tuning.group_work
         short = engine.method == Method.SPLIT_HALVES and chunks == 1
         steps = 1 + (y.n_features > 16) if short else 0
         stored = engine.real if stored is None else stored
         formula = formula_of(kernel, engine.method)
-        variant = choose_variant(
-            formula, engine, stored, self._width, steps, wide, tuning, backend.shared_limit
-        )
+        variant = Variant(formula, engine, stored, self._width, split_weights, steps)
+        variant = with_tiling(variant, wide, groups, tuning, backend.shared_limit)
         tiling = variant.tiling
         self._threads, self._shared = 32 * tiling.warps, variant.shared_bytes()
         self._module = backend.module("tiles.cu", **variant.macros())
@@ -186,13 +202,13 @@ class Tiles:
         problems: int,
         *,
         gammas: tuple[Any, int] = (None, 0),
-        weights: Array | None = None,
+        weights: Weights | None = None,
         sums: Array | None = None,
         target: Target | None = None,
     ) -> functools.partial[None]:
         """A launch, ready to repeat, that fills `sums` from `weights` or else stores in `target`.
 
-        `gammas` is a pointer and a stride. `weights` is shaped (passes, columns, width).
+        `gammas` is a pointer and a stride.
         """
         kernel = self._kernel
         blocks = problems * ceil_div(rows.size, self._threads) * self._splits
@@ -205,8 +221,7 @@ class Tiles:
             (blocks, self._passes),
             self._threads,
             *(x.struct, by_value(*rows), self._y.struct, by_value(*columns), formula),
-            weights,
-            0 if weights is None else weights.size // self._passes,
+            by_value(*(weights or (None, 0))[:2]),
             self.partials(sums, rows.size),
             by_value(*(target or Target(None, 0, 0))),
             shared=self._shared,
@@ -218,7 +233,7 @@ class Tiles:
         rows: Subset,
         columns: Subset,
         problems: int,
-        weights: Array,
+        weights: Weights,
         target: Target,
         gammas: tuple[Any, int] = (None, 0),
     ) -> None:
@@ -230,5 +245,6 @@ class Tiles:
             "collect_sums",
             problems * rows.size * self._n_weights,
             *(self.partials(sums, rows.size), by_value(*rows), by_value(*columns)),
-            *(problems, self._n_weights, by_value(*target), int(target.array.dtype == FLOAT64)),
+            *(problems, self._n_weights, weights.largest),
+            *(by_value(*target), int(target.array.dtype == FLOAT64)),
         )

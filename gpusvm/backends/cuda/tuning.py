@@ -13,6 +13,7 @@ class Tiling:
     columns: int  # a multiple of 8, at most 128
     stages: int  # chunks in flight in shared memory, at least 2
     blocks: int  # for each multiprocessor; it sets the compiler's register limit
+    batches: int = 0  # of Hopper's warpgroup products in flight, 1 or 2; 0 for single warps
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Tuning:
     halves_short: Tiling = Tiling(4, 128, 2, 4)  # up to 32 features; columns by 32s
     halves_narrow: Tiling = Tiling(4, 64, 2, 3)
     halves_wide: Tiling = Tiling(8, 128, 4, 1)
+    # The same three on Hopper: warps by 4s and columns by 64s.
+    group_short: Tiling = Tiling(4, 128, 2, 3, 2)
+    group_narrow: Tiling = Tiling(4, 64, 2, 3, 1)
+    group_wide: Tiling = Tiling(8, 128, 4, 1, 1)
     double_narrow: Tiling = Tiling(4, 32, 2, 3)
     double_wide: Tiling = Tiling(8, 64, 4, 1)
     plain: Tiling = Tiling(4, 32, 2, 3)
@@ -31,6 +36,7 @@ class Tuning:
     lookup: Tiling = Tiling(4, 16, 2, 4)
     wide_chunks: int = 3  # wide tilings serve rows of at least this many 128-byte chunks
     wide_entries: int = 1 << 22  # and at least this many kernel entries
+    group_work: int = 1 << 28  # entries times chunks; below it, warpgroups gain less than a launch
     waves: int = 16  # columns are split until each multiprocessor has this many blocks
     wide_splits: int = 8  # and up to this often for wide rows, to keep a wave's rows in L2
     workspace: int = 1 << 28  # bytes of packed rows and partial sums for one part of X

@@ -13,6 +13,7 @@ from ..coupling import couple
 from ..dispatch import cpu_backend
 from ..memory import require_memory
 from ..protocol import Array, DualSource, Expansion, Kernel, Matrix
+from ..tally import Tally
 from .kernels import GenericExpansion, kernel_block
 from .source import GenericSource
 
@@ -21,6 +22,7 @@ class GenericBackend:
     """One device of one array library. It computes in float64 wherever the device can."""
 
     name = "generic"
+    chunk_entries = 1 << 22
 
     def __init__(self, xp: Any, device: Any) -> None:
         self.xp, self.device = xp, device
@@ -80,6 +82,9 @@ class GenericBackend:
 
     def dual_source(self, kernel: Kernel, X: Matrix) -> DualSource:
         return GenericSource(self, kernel, X)
+
+    def tally(self, rank: np.ndarray, dtype: Any) -> Tally:
+        return Tally(self, rank, dtype)
 
     def couple(self, pairwise: Array) -> Array:
         return couple(pairwise, self)

@@ -1,0 +1,48 @@
+"""`backends.tally.Tally` in one launch for each step, by the kernels of kernels/cuda/tally.cu."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import cupy
+import numpy as np
+
+from ..protocol import Array
+from .operands import FLOAT64
+
+if TYPE_CHECKING:
+    from . import CudaBackend
+
+
+class CudaTally:
+    def __init__(self, backend: CudaBackend, rank: np.ndarray) -> None:
+        self._module, self._n_classes = backend.module("tally.cu"), len(rank)
+        self._rank = backend.asarray(rank, np.int32)
+        self._lanes = min(1 << (len(rank) - 1).bit_length(), 32)
+
+    def pair_values(self, sums: Array, intercept: Array) -> Array:
+        sums = cupy.ascontiguousarray(sums)
+        values = cupy.empty((len(sums), len(intercept)), intercept.dtype)
+        self._module.spread(
+            *("join_pairs", sums.size, sums, int(sums.dtype == FLOAT64), len(sums)),
+            *(self._n_classes, cupy.ascontiguousarray(intercept)),
+            *(values, int(values.dtype == FLOAT64)),
+        )
+        return values
+
+    def winners(self, values: Array) -> Array:
+        self._count(values, None, winners := cupy.empty(len(values), np.int32))
+        return winners
+
+    def scores(self, values: Array) -> Array:
+        self._count(
+            values, scores := cupy.empty((len(values), self._n_classes), values.dtype), None
+        )
+        return scores
+
+    def _count(self, values: Array, scores: Array | None, winners: Array | None) -> None:
+        self._module.spread(
+            *("count_votes", len(values) * self._lanes, cupy.ascontiguousarray(values)),
+            *(int(values.dtype == FLOAT64), len(values), self._n_classes, self._rank, self._lanes),
+            *(scores, winners),
+        )
