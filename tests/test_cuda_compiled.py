@@ -88,7 +88,6 @@ def test_tile_kernel_has_its_instructions_and_no_spills(case):
         ("linear.cu", "float"),
         ("rows.cu", ""),
         ("tally.cu", ""),
-        ("screen.cu", "float"),
         ("select.cu", ""),
         ("solve.cu", "float"),
         ("solve.cu", "double"),

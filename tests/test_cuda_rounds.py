@@ -168,7 +168,7 @@ def test_a_round_is_five_launches_and_eight_share_one_wait(cuda, counted):
     rounds = cost.kernels["solve"]
     assert rounds > 8
     assert cost.launches <= 5 * rounds + 3
-    assert cost.syncs == cost.to_host == rounds / 8
+    assert cost.syncs - 1 == cost.to_host == rounds / 8  # the other wait is for the packed rows
     assert cost.to_device == 1 and cost.array_ops <= 2
 
 
@@ -176,4 +176,4 @@ def test_small_problems_are_solved_in_one_or_two_launches(cuda, counted):
     batch = Batch(points()).begin(cuda)
     with counted() as cost:
         batch.advance()
-    assert cost.kernels["solve"] == cost.syncs <= 2
+    assert cost.kernels["solve"] == cost.to_host <= 2

@@ -37,6 +37,10 @@ def is_sparse(values: Any) -> bool:
     return type(values) is not np.ndarray and (is_scipy_sparse(values) or is_cupy_sparse(values))
 
 
+def is_cupy_array(values: Any) -> bool:
+    return type(values) is getattr(sys.modules.get("cupy"), "ndarray", None)
+
+
 def is_cupy(values: Any) -> bool:
     return compat.is_cupy_array(values) or is_cupy_sparse(values)
 

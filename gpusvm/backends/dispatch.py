@@ -74,8 +74,9 @@ def cuda_backend(device_id: int | None = None) -> Backend:
     """The backend of one card, by default the current one."""
     if device_id is None:
         device_id = _cupy().cuda.Device().id
-    if ("cuda", device_id) not in _built:
-        _cupy()
+    if backend := _built.get(("cuda", device_id)):
+        return backend
+    _cupy()
     return _once(("cuda", device_id), _build_cuda, device_id)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import sys
 from contextlib import AbstractContextManager
 
 from .protocol import Backend
@@ -33,7 +33,7 @@ def require_memory(backend: Backend, n_bytes: float, what: str, way_out: str) ->
 
 def using(backend: Backend) -> AbstractContextManager[None]:
     """A context in which the backend's device is current, and running out of it is explained."""
-    return _on_card(backend) if backend.name == "cuda" else _NOTHING_TO_DO
+    return _OnCard(int(backend.device)) if backend.name == "cuda" else _NOTHING_TO_DO
 
 
 def finish_work(backend: Backend) -> None:
@@ -44,16 +44,21 @@ def finish_work(backend: Backend) -> None:
         cupy.cuda.get_current_stream(int(backend.device)).synchronize()
 
 
-@contextlib.contextmanager
-def _on_card(backend: Backend) -> Iterator[None]:
-    import cupy
+class _OnCard:
+    """A class, because a generator's context would take a tenth of a one-row prediction."""
 
-    try:
-        # Entering one Device object from two threads would mix up the devices to go back to.
-        with cupy.cuda.Device(int(backend.device)):
-            yield
-    except cupy.cuda.memory.OutOfMemoryError as error:
-        raise MemoryError(
-            f"CUDA device {int(backend.device)} is full: {error} Use fewer rows, float32 input or "
-            "a smaller cache_size, free other arrays on the device, or use device='cpu'."
-        ) from None
+    def __init__(self, device_id: int) -> None:
+        self._id, self._cuda = device_id, sys.modules["cupy"].cuda
+
+    def __enter__(self) -> None:
+        self._before = self._cuda.runtime.getDevice()
+        self._cuda.runtime.setDevice(self._id)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._before != self._id:
+            self._cuda.runtime.setDevice(self._before)
+        if error is not None and isinstance(error, self._cuda.memory.OutOfMemoryError):
+            raise MemoryError(
+                f"CUDA device {self._id} is full: {error} Use fewer rows, float32 input or a "
+                "smaller cache_size, free other arrays on the device, or use device='cpu'."
+            ) from None

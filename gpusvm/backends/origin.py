@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +21,8 @@ from .protocol import Array, Backend
 
 class Origin:
     """NumPy, which also answers for lists, data frames and SciPy. It holds no data."""
+
+    backend: Backend | None = None  # a device's backend whose arrays are the caller's own type
 
     def borrow(self, values: Any) -> Any:
         """`values` as an array of the backend on whose device it lies; a copy only if exotic."""
@@ -60,6 +63,8 @@ def _host() -> Origin:
 class _Namespace(Origin):
     """CuPy, or any library that the generic backend serves directly."""
 
+    backend: Backend
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
 
@@ -71,6 +76,9 @@ class _Namespace(Origin):
             return to_numpy(values)
         with using(self.backend):
             return move(values, self.backend)
+
+
+native_to: Callable[[Backend], Origin] = functools.cache(_Namespace)  # type: ignore[assignment]
 
 
 class _Bridged(Origin):
@@ -146,7 +154,7 @@ def adopt(values: Any) -> tuple[Any, Origin]:
     kind, where = location(values)
     origin: Origin
     if kind == "generic" or is_cupy(values):
-        origin = _Namespace(select_backend("auto", values))
+        origin = native_to(select_backend("auto", values))
     else:
         origin = (_Torch if compat.is_torch_array(values) else _Jax)(values.device, where)
     return (values if is_exotic(values) else origin.borrow(values)), origin

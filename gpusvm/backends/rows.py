@@ -16,6 +16,7 @@ from .arrays import (
     FLOAT32,
     FLOAT64,
     floating_dtype,
+    is_cupy_array,
     is_dask,
     is_exotic,
     is_foreign,
@@ -23,9 +24,9 @@ from .arrays import (
     numpy_dtype,
     to_numpy,
 )
-from .dispatch import backend_of, cpu_backend, select_backend
+from .dispatch import backend_of, cpu_backend, cuda_backend, select_backend
 from .memory import require_memory, using
-from .origin import HOST, Origin, adopt, move
+from .origin import HOST, Origin, adopt, move, native_to
 from .protocol import Array, Backend, Matrix
 from .values import check_finite, check_not_negative, check_real, host_floats
 
@@ -102,6 +103,9 @@ class Rows:
         if type(X) is np.ndarray and X.dtype in (FLOAT64, FLOAT32):
             self.dtype: np.dtype = X.dtype
             self.home = cpu_backend()
+        elif is_cupy_array(X) and X.dtype in (FLOAT32, FLOAT64):
+            self.dtype, self.home = X.dtype, cuda_backend(X.device.id)
+            self.origin = native_to(self.home)
         else:
             X = self._inspect(X)
         self._source = X
@@ -126,7 +130,7 @@ class Rows:
                 self._source = csr.as_csr(X, name)
 
     def _inspect(self, X: Any) -> Any:
-        """Note the origin, dtype and layout of anything but a plain NumPy float array."""
+        """Note the origin, dtype and layout of anything but a plain NumPy or CuPy float array."""
         if is_dask(X):
             raise TypeError(
                 f"{self.name} is a Dask {type(X).__name__}, but is needed here in one place. Call "
@@ -179,23 +183,24 @@ class Rows:
             return host_floats(home.to_host(part), self.dtype, self.name)
         return home.xp.astype(part, getattr(home.xp, self.dtype.name), copy=False)
 
-    def _check(self, matrix: Matrix, xp: Any) -> None:
-        values = matrix.data if self.sparse else matrix
-        check_finite(values, xp, self.name)
+    def _check(self, matrix: Matrix, backend: Backend) -> None:
+        values, xp = matrix.data if self.sparse else matrix, backend.xp
+        if backend.name != "cuda" or not backend.all_finite(values):  # type: ignore[attr-defined]
+            check_finite(values, xp, self.name)
         if self._kernel == "chi2":
             check_not_negative(values, xp, self.name)
 
     def _deliver(self, matrix: Matrix) -> Matrix:
         backend = self.backend
         if self.home is backend:
-            self._check(matrix, backend.xp)
+            self._check(matrix, backend)
             return matrix
         early = self.home.name == "cpu" and matrix.size <= _CHECKED_BEFORE_UPLOAD
         if early:
-            self._check(matrix, np)
+            self._check(matrix, self.home)
         matrix = move(matrix, backend)
         if not early:
-            self._check(matrix, backend.xp)
+            self._check(matrix, backend)
         return matrix
 
     def slice(self, start: int, stop: int) -> Matrix:
@@ -288,8 +293,11 @@ class Rows:
             return result if table is None else table[result]
         with self.origin.computing(backend):
             if n_rows <= step:
-                result = function(self.slice(0, n_rows), backend)
-                return self.origin.restore(result) if table is None else table[to_numpy(result)]
+                X = self._deliver(self._source) if self._is_ready() else self.slice(0, n_rows)
+                result = function(X, backend)
+                if table is not None:
+                    return table[to_numpy(result)]
+                return result if self.origin.backend is backend else self.origin.restore(result)
             results = (self._streamed if streamed else self._in_turn)(function, step)
             with contextlib.closing(results):
                 parts = progress(results, n_rows) if progress else results

@@ -29,6 +29,27 @@ __device__ __forceinline__ void split_in_halves(double x, unsigned short& high,
   high = rounded, low = to_half(float(x - from_half(rounded)));
 }
 
+// Sets *refused if any value is not finite or lies below `lowest`. With `mend` it replaces those by
+// zeros, so that the kernels queued behind see valid input and the host need not wait.
+// Launch: any grid. Without `mend`, a lone block also clears the flag.
+extern "C" __global__ void screen_values(void* values, Index is_double, Index count, double lowest,
+                                         Index mend, int* __restrict__ refused) {
+  const Index step = Index(gridDim.x) * blockDim.x;
+  const auto is_fault = [&](Index i) {
+    const double value = load(values, is_double, i);
+    return !(fabs(value) < infinity<double>() && value >= lowest);
+  };
+  bool faulty = false;
+#pragma unroll 8
+  for (Index i = thread_number(); i < count; i += step) faulty |= is_fault(i);
+#pragma unroll 1
+  for (Index i = thread_number(); faulty && mend && i < count; i += step) {
+    if (is_fault(i)) store(values, is_double, i, 0);
+  }
+  faulty = __syncthreads_or(faulty);
+  if (threadIdx.x == 0 && (faulty || (gridDim.x == 1 && !mend))) *refused = faulty;
+}
+
 // The mean of every `step`-th row. Launch: kRowLanes threads a feature.
 extern "C" __global__ void find_centre(Source x, Index step, double* __restrict__ centre) {
   const Index feature = thread_number() / kRowLanes, count = (x.rows + step - 1) / step;

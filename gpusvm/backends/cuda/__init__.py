@@ -15,6 +15,7 @@ from ..protocol import Array, DualSource, Expansion, Kernel, Matrix
 from . import namespace
 from .expansion import CudaExpansion, kernel_block
 from .modules import Module
+from .packing import find_faults
 from .source import CudaDualSource
 from .tally import CudaTally
 from .tuning import Tuning
@@ -60,6 +61,10 @@ class CudaBackend:
         with self.device:
             values[indices] = updates
         return values
+
+    def all_finite(self, values: Array) -> bool:
+        """Whether a floating array is free of NaN and infinity. Waits for the device."""
+        return not find_faults(self, cupy.ascontiguousarray(values)).get()
 
     def kernel_block(self, kernel: Kernel, X: Matrix, Y: Matrix, dtype: Any) -> Array:
         with self.device:

@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 
 from ..protocol import Array, Kernel, Matrix
-from .operands import FLOAT32, Engine, Method, Packed, Plain, Subset, by_value, ceil_div
+from .operands import FLOAT32, Engine, Method, Plain, Subset, ceil_div
 from .packing import largest_magnitudes, launch_pass
 from .tiles import Target, Tiles, Weights, weight_passes
 from .vectors import Built, Route, Vectors
@@ -53,11 +53,11 @@ class _Plan(NamedTuple):
     key: tuple[Any, ...]
     route: Route
     height: int  # rows in each part of X
-    tiles: dict[Engine, Tiles]
+    tiles: dict[Engine, tuple[Tiles, Weights]]
 
 
 class CudaExpansion:
-    """``K(., Y) @ V``. A call queues its work and returns without waiting for the device."""
+    """``K(., Y) @ V``. Once it is packed, a call queues its work and does not wait for it."""
 
     def __init__(
         self, backend: CudaBackend, kernel: Kernel, Y: Matrix, V: Array, segments: np.ndarray | None
@@ -91,41 +91,34 @@ class CudaExpansion:
                 plan = self._last_plan = self._plan(vectors, x, key)
             for top in range(0, x.n_rows, plan.height):
                 for packed, rows, scatter in vectors.passes(x.part(top, plan.height), plan.route):
-                    _, weights = self._packed(vectors, packed.engine)
+                    tiles, weights = plan.tiles[packed.engine]
                     target = Target(out[top:] if top else out, self._n_weights, shape[1], scatter)
-                    plan.tiles[packed.engine].multiply(
-                        packed, rows, self._columns, self._n_segments, weights, target
-                    )
+                    tiles.multiply(packed, rows, self._columns, self._n_segments, weights, target)
             return out
 
     def _plan(self, vectors: Vectors, x: Plain, key: tuple[Any, ...]) -> _Plan:
         route = vectors.route(x.data.dtype == FLOAT32 and self._single_safe, x.data.dtype)
 
-        def tiles(engine: Engine, n_rows: int) -> Tiles:
-            y, weights = self._packed(vectors, engine)
-            shape, split = (
-                (self._n_segments, n_rows, self._columns.size),
-                weights.largest is not None,
-            )
-            return Tiles(self._backend, vectors.kernel, y, shape, self._n_weights, None, split)
+        def tiles(engine: Engine, n_rows: int) -> tuple[Tiles, Weights]:
+            weights = self._built.get(engine, lambda: self._pack_weights(vectors.kernel, engine))
+            y, shape = vectors.packed(engine), (self._n_segments, n_rows, self._columns.size)
+            options = self._n_weights, None, weights.largest is not None
+            return Tiles(self._backend, vectors.kernel, y, shape, *options), weights
 
-        sums = self._n_segments * tiles(route.engine, x.n_rows).sums_per_row
+        sums = self._n_segments * tiles(route.engine, x.n_rows)[0].sums_per_row
         row_bytes = vectors.row_bytes(x, route) + 8 * sums
         height = _part_rows(x.n_rows, row_bytes, self._backend.tuning.workspace)
         return _Plan(
             key, route, height, {engine: tiles(engine, height) for engine in route.engines}
         )
 
-    def _packed(self, vectors: Vectors, engine: Engine) -> tuple[Packed, Weights]:
-        return self._built.get(engine, lambda: self._pack(vectors, engine))
-
-    def _pack(self, vectors: Vectors, engine: Engine) -> tuple[Packed, Weights]:
+    def _pack_weights(self, kernel: Kernel, engine: Engine) -> Weights:
         # Split entries vanish below 1e-12. That is nothing beside a classifier's margin, but other
         # callers may take ratios of tiny sums.
         split = (
             self._n_segments > 1
             and self._n_weights >= _SPLIT_WEIGHTS_FROM
-            and (vectors.kernel.name, engine.method) == ("rbf", Method.SPLIT_HALVES)
+            and (kernel.name, engine.method) == ("rbf", Method.SPLIT_HALVES)
         )
         passes, width = weight_passes(self._n_weights, split)
         V, largest = Plain.of(self._V), self._largest if split else None
@@ -134,7 +127,7 @@ class CudaExpansion:
             self._backend,
             "pack_weights",
             self._n_segments * self._columns.size * passes * width,
-            *(V.struct(), by_value(*self._columns), self._n_segments, passes, width, largest),
+            *(V.struct(), self._columns.struct, self._n_segments, passes, width, largest),
             *(packed, int(engine.real != FLOAT32)),
         )
-        return vectors.packed(engine), Weights(packed, V.n_rows, largest)
+        return Weights(packed, V.n_rows, largest)

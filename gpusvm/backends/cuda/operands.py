@@ -58,10 +58,11 @@ class Engine(NamedTuple):
     real: np.dtype
 
     def row_bytes(self, n_features: int) -> int:
-        return max(ceil_div(n_features * self.real.itemsize, CHUNK_BYTES), 1) * CHUNK_BYTES
+        return (-(-n_features * self.real.itemsize // CHUNK_BYTES) or 1) * CHUNK_BYTES
 
 
-class Subset(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Subset:
     """The rows that each problem takes from a matrix. Pointers are arrays or addresses."""
 
     size: int
@@ -71,9 +72,19 @@ class Subset(NamedTuple):
     stride: int = 0
     rows: Any = None
 
+    @functools.cached_property
+    def struct(self) -> Struct:
+        return by_value(
+            self.size, self.counts, self.count_stride, self.begins, self.stride, self.rows
+        )
 
-@dataclass(frozen=True)
-class Plain:
+
+@functools.lru_cache(maxsize=64)
+def first_rows(count: int) -> Subset:
+    return Subset(count)
+
+
+class Plain(NamedTuple):
     """A matrix as the caller has it. Unlike CuPy's CSR, slicing it never waits for the device."""
 
     data: Array
@@ -125,13 +136,13 @@ class Packed:
         n_features: int,
         data: Array,
         stride: int,
-        terms: Array | None = None,
+        terms: int | None = None,  # their address, within `data`
         indptr: Array | None = None,
         indices: Array | None = None,
     ) -> None:
         self.engine, self.n_features, self.data, self.stride = engine, n_features, data, stride
-        self._arrays = (terms, indptr, indices)
-        self.struct = by_value(data, stride, data.dtype == FLOAT64, *self._arrays)
+        self._arrays = (indptr, indices)
+        self.struct = by_value(data, stride, data.dtype == FLOAT64, terms, indptr, indices)
 
     @classmethod
     def stored(cls, K: Array) -> Packed:

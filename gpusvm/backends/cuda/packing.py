@@ -11,7 +11,7 @@ import numpy as np
 
 from ..precision import HUGE32
 from ..protocol import Array
-from .operands import FLOAT64, Engine, Method, Packed, Plain, Subset, by_value, ceil_div
+from .operands import FLOAT64, Engine, Method, Packed, Plain, Subset, by_value, ceil_div, first_rows
 
 if TYPE_CHECKING:
     from . import CudaBackend
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _ROW_LANES, _THREADS = 8, 128
 # Any point is a valid centre, and a sample's mean is nearly the best.
 _CENTRE_ROWS = 2048
+_SCREENED_BY_BLOCK = 1 << 12
 _HUGE64 = 1e300
 
 
@@ -34,11 +35,27 @@ class Screen(NamedTuple):
     unsafe: Array | None = None
 
 
-_NO_SCREEN = Screen()
+_NO_SCREEN = by_value(*Screen())
 
 
 def launch_pass(backend: CudaBackend, name: str, threads: int, *args: Any) -> None:
     backend.module("rows.cu").spread(name, threads, *args)
+
+
+def find_faults(
+    backend: CudaBackend, values: Array, lowest: float = -math.inf, mended: Array | None = None
+) -> Array:
+    """A flag, set if any value is not finite or is below `lowest`.
+
+    With a `mended` flag, which is returned and never cleared, such values are replaced by zeros.
+    """
+    blocks = min(ceil_div(values.size, _SCREENED_BY_BLOCK), 8 * backend.multiprocessors) or 1
+    flag = mended
+    if flag is None:
+        flag = (cupy.empty if blocks == 1 else cupy.zeros)((), np.int32)
+    arguments = values, int(values.dtype == FLOAT64), values.size, lowest, int(flag is mended), flag
+    backend.module("rows.cu").launch("screen_values", blocks, 256, *arguments)
+    return flag
 
 
 def centre_of(backend: CudaBackend, X: Plain) -> Array:
@@ -62,7 +79,7 @@ def measure_rows(
     """The largest squared norm, and how many exceed `limit`. Waits for the device."""
     tally = cupy.zeros(2, np.int64)
     screen = by_value(*Screen(0.0, limit, tally))
-    arguments = X.struct(), by_value(*Subset(X.n_rows)), centre, math.inf, screen
+    arguments = X.struct(), first_rows(X.n_rows).struct, centre, math.inf, screen
     launch_pass(backend, "pack_rows", X.n_rows * _ROW_LANES, *arguments, 0, 0, None, 0, None)
     found = tally.get()
     radius2 = float(found.view(FLOAT64)[1])
@@ -75,7 +92,7 @@ def largest_magnitudes(
     """Entry (p, c) is the largest ``|A.flat[i * step + c]|`` among problem p's `rows` i."""
     largest, source = cupy.zeros(shape, FLOAT64), Plain.of(A)
     grid = (min(ceil_div(rows.size, 8 * _THREADS), 256), min(largest.size, 1024))
-    arguments = source.struct(), by_value(*rows), step, *shape, largest
+    arguments = source.struct(), rows.struct, step, *shape, largest
     backend.module("rows.cu").launch("find_largest", grid, _THREADS, *arguments)
     return largest
 
@@ -85,7 +102,7 @@ def pack(
     X: Plain,
     engine: Engine,
     centre: Array | None,
-    screen: Screen = _NO_SCREEN,
+    screen: Screen | None = None,
     subset: Subset | None = None,
 ) -> Packed:
     """X, or the rows of it in `subset`, as `engine` reads them."""
@@ -100,17 +117,17 @@ def pack(
             f"Dense rows of {X.n_features:,} features are too long for the CUDA backend, whose "
             "limit is 4 GiB a row. Use sparse input, or device='cpu'."
         )
-    packed = cupy.empty((X.n_rows, stride), np.uint8)
-    terms = cupy.empty((X.n_rows, 2), engine.real)
+    packed = cupy.empty(X.n_rows * (stride + 2 * engine.real.itemsize), np.uint8)
+    terms = packed.data.ptr + X.n_rows * stride
     launch_pass(
         backend,
         "pack_rows",
         X.n_rows * _ROW_LANES,
         X.struct(),
-        by_value(*(subset or Subset(X.n_rows))),
+        (subset or first_rows(X.n_rows)).struct,
         None if engine.method == Method.DIFFERENCES else centre,
         _HUGE64 if is_double else HUGE32,
-        by_value(*screen),
+        _NO_SCREEN if screen is None else by_value(*screen),
         int(engine.method),
         int(is_double),
         packed,

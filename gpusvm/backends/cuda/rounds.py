@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import cupy
@@ -123,7 +124,7 @@ class Rounds:
         count, real = len(table), self._grams.dtype
         rows = self._all_rows(table, capacity, "working")
         if not self.whole:
-            rows = rows._replace(begins=None, stride=capacity, rows=self._set_arrays[1][group])
+            rows = replace(rows, begins=None, stride=capacity, rows=self._set_arrays[1][group])
         tiles = Tiles(backend, self._kernel, self._packed, (count, capacity, capacity), 0, real)
         target = Target(self._grams, capacity**2, capacity)
         gammas = _field(table, "gamma")
@@ -148,10 +149,11 @@ class Rounds:
         capacity = self.capacity
         moved = Subset(capacity, *_field(table, "moved"), stride=capacity, rows=self._moved_rows)
         gammas, changes = _field(table, "gamma"), Weights(self._changes, self._changes.size)
+        partials = tiles.partials(sums, size)
         update = tiles.bind(
-            self._packed, rows, moved, count, gammas=gammas, weights=changes, sums=sums
+            self._packed, rows, moved, count, gammas=gammas, weights=changes, partials=partials
         )
-        return update, tiles.partials(sums, size)
+        return update, partials
 
     def _bind_selection(
         self, partials: np.ndarray

@@ -22,13 +22,13 @@ import numpy as np
 
 from ..protocol import Array, Matrix
 from .operands import ceil_div
+from .packing import find_faults
 
 if TYPE_CHECKING:
     from . import CudaBackend
 
 # One chunk computes, one uploads, and two are being read: a thread copies slower than the bus.
 _SLOTS, _READERS = 4, 2
-_THREADS, _BLOCKS_PER_MULTIPROCESSOR = 256, 8
 
 
 class _Slot:
@@ -102,11 +102,7 @@ def stream_rows(
     def compute(own: _Slot) -> Array:
         work.wait_event(own.uploaded)
         X = own.rows[: own.count].astype(dtype, copy=False)
-        blocks = min(
-            ceil_div(X.size, _THREADS), _BLOCKS_PER_MULTIPROCESSOR * backend.multiprocessors
-        )
-        screen = backend.module("screen.cu", REAL=dtype)
-        screen.launch("screen_values", blocks, _THREADS, X, X.size, lowest, own.refused)
+        find_faults(backend, X, lowest, own.refused)
         return function(X)
 
     try:

@@ -9,7 +9,17 @@ import cupy
 import numpy as np
 
 from ..protocol import Array, Kernel
-from .operands import CHUNK_BYTES, FLOAT64, Engine, Method, Packed, Subset, by_value, ceil_div
+from .operands import (
+    CHUNK_BYTES,
+    FLOAT64,
+    Engine,
+    Method,
+    Packed,
+    Struct,
+    Subset,
+    by_value,
+    ceil_div,
+)
 from .packing import launch_pass
 from .tuning import Tiling, Tuning
 
@@ -25,13 +35,14 @@ _TILE_REGISTERS, _OTHER_REGISTERS = 128, 92
 _LEAST_STEPS, _GOOD_STEPS = 4, 16
 
 
-class Weights(NamedTuple):
-    """Columns of V, laid out for the kernel as sums.h says."""
+class Weights:
+    """Columns of V for so many `positions`, laid out for the kernel as sums.h says.
 
-    data: Array
-    positions: int  # rows of V
-    # If the weights are split in halves: the largest of each segment and column, before scaling.
-    largest: Array | None = None
+    If they are split in halves, `largest` has each segment's and column's, before scaling.
+    """
+
+    def __init__(self, data: Array, positions: int, largest: Array | None = None) -> None:
+        self._data, self.largest, self.struct = data, largest, by_value(data, positions)
 
 
 def weight_passes(n_weights: int, split: bool) -> tuple[int, int]:
@@ -142,6 +153,9 @@ class Target(NamedTuple):
     scatter: Array | None = None
 
 
+_NO_TARGET, _NO_WEIGHTS = by_value(*Target(None, 0, 0)), Weights(None, 0)
+
+
 class Tiles:
     """One shape of launch: `problems` blocks of K, each at most `n_rows` by `n_columns`.
 
@@ -160,7 +174,9 @@ class Tiles:
     ) -> None:
         problems, n_rows, n_columns = shape
         tuning, engine = backend.tuning, y.engine
-        self._backend, self._kernel, self._y, self._n_weights = backend, kernel, y, n_weights
+        self._backend, self._y, self._n_weights = backend, y, n_weights
+        self._constants = float(kernel.gamma), float(kernel.coef0), kernel.degree, y.n_features
+        self._formula = by_value(None, 0, *self._constants)
         self._passes, self._width = weight_passes(n_weights, split_weights) if n_weights else (1, 0)
 
         chunks = y.stride // CHUNK_BYTES if engine.method <= Method.DIFFERENCES else 1
@@ -190,7 +206,7 @@ class Tiles:
         self._splits = max(ceil_div(n_columns, self._slab), 1)
         self.sums_per_row = self._splits * self._passes * self._width
 
-    def partials(self, sums: Array | None, n_rows: int) -> np.ndarray:
+    def partials(self, sums: Array | None, n_rows: int) -> Struct:
         """The struct for `sums_per_row` doubles for each row of each problem."""
         return by_value(sums, self._splits, self._slab, n_rows, self._passes * self._width)
 
@@ -201,29 +217,25 @@ class Tiles:
         columns: Subset,
         problems: int,
         *,
-        gammas: tuple[Any, int] = (None, 0),
-        weights: Weights | None = None,
-        sums: Array | None = None,
+        gammas: tuple[Any, int] | None = None,
+        weights: Weights = _NO_WEIGHTS,
+        partials: Struct | None = None,
         target: Target | None = None,
     ) -> functools.partial[None]:
-        """A launch, ready to repeat, that fills `sums` from `weights` or else stores in `target`.
+        """A launch, ready to repeat, that fills `partials` from `weights` or else `target` from K.
 
         `gammas` is a pointer and a stride.
         """
-        kernel = self._kernel
-        blocks = problems * ceil_div(rows.size, self._threads) * self._splits
-        formula = by_value(
-            *gammas, float(kernel.gamma), float(kernel.coef0), kernel.degree, self._y.n_features
-        )
         return functools.partial(
             self._module.launch,
             "kernel_tiles",
-            (blocks, self._passes),
+            (problems * ceil_div(rows.size, self._threads) * self._splits, self._passes),
             self._threads,
-            *(x.struct, by_value(*rows), self._y.struct, by_value(*columns), formula),
-            by_value(*(weights or (None, 0))[:2]),
-            self.partials(sums, rows.size),
-            by_value(*(target or Target(None, 0, 0))),
+            *(x.struct, rows.struct, self._y.struct, columns.struct),
+            self._formula if gammas is None else by_value(*gammas, *self._constants),
+            weights.struct,
+            self.partials(None, rows.size) if partials is None else partials,
+            _NO_TARGET if target is None else by_value(*target),
             shared=self._shared,
         )
 
@@ -235,16 +247,16 @@ class Tiles:
         problems: int,
         weights: Weights,
         target: Target,
-        gammas: tuple[Any, int] = (None, 0),
+        gammas: tuple[Any, int] | None = None,
     ) -> None:
         """Write each problem's ``K @ weights`` to `target`, for the rows that it has."""
         sums = cupy.empty(problems * rows.size * self.sums_per_row, FLOAT64)
-        self.bind(x, rows, columns, problems, gammas=gammas, weights=weights, sums=sums)()
+        partials = self.partials(sums, rows.size)
+        self.bind(x, rows, columns, problems, gammas=gammas, weights=weights, partials=partials)()
         launch_pass(
             self._backend,
             "collect_sums",
             problems * rows.size * self._n_weights,
-            *(self.partials(sums, rows.size), by_value(*rows), by_value(*columns)),
-            *(problems, self._n_weights, weights.largest),
+            *(partials, rows.struct, columns.struct, problems, self._n_weights, weights.largest),
             *(by_value(*target), int(target.array.dtype == FLOAT64)),
         )

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..precision import HUGE32, TINY32, safe_radius2
 from ..protocol import Array, Kernel
-from .operands import FLOAT32, FLOAT64, Engine, Method, Packed, Plain, Subset
+from .operands import FLOAT32, FLOAT64, Engine, Method, Packed, Plain, Subset, first_rows
 from .packing import Screen, as_dense, centre_of, measure_rows, pack
 
 if TYPE_CHECKING:
@@ -47,20 +47,17 @@ class Route(NamedTuple):
 
 
 class Built:
-    """Device data built once, and then read from any thread and stream."""
+    """Device data built once and waited for, and then read from any thread and stream."""
 
     def __init__(self) -> None:
-        self._entries: dict[Hashable, tuple[Any, Any]] = {}
+        self._entries: dict[Hashable, Any] = {}
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
-        stream = cupy.cuda.get_current_stream()
         if key not in self._entries:
-            value, ready = build(), cupy.cuda.Event(disable_timing=True)
-            ready.record(stream)
-            self._entries.setdefault(key, (value, ready))  # of two racing threads, one wins
-        value, ready = self._entries[key]
-        stream.wait_event(ready)
-        return value
+            value = build()
+            cupy.cuda.get_current_stream().synchronize()
+            self._entries.setdefault(key, value)  # of two racing threads, one wins
+        return self._entries[key]
 
 
 class Vectors:
@@ -85,14 +82,14 @@ class Vectors:
         The fallback's rows are counted on the device, so nothing waits for it.
         """
         if route.fallback is None:
-            yield pack(self.backend, X, route.engine, self._centre), Subset(X.n_rows), None
+            yield pack(self.backend, X, route.engine, self._centre), first_rows(X.n_rows), None
             return
         X = as_dense(self.backend, X)
         count, unsafe = cupy.zeros(1, np.int64), cupy.empty(X.n_rows, np.int32)
         screen = Screen(route.low, route.high, count, unsafe)
-        yield pack(self.backend, X, route.engine, self._centre, screen), Subset(X.n_rows), None
+        yield pack(self.backend, X, route.engine, self._centre, screen), first_rows(X.n_rows), None
         redone = Subset(X.n_rows, count, count_stride=0)
-        gathered = redone._replace(rows=unsafe)
+        gathered = replace(redone, rows=unsafe)
         yield pack(self.backend, X, route.fallback, None, subset=gathered), redone, unsafe
 
     def row_bytes(self, X: Plain, route: Route) -> int:
