@@ -39,8 +39,8 @@ def every_card(request):
 @pytest.fixture
 def hopper(cuda):
     """A backend that can run warpgroup instructions."""
-    if cuda.arch != 90:
-        pytest.skip("not a Hopper card")
+    if not cuda.has_warpgroups:
+        pytest.skip("needs a Hopper card and NVRTC 12.9")
     if SIMULATED and "wgmma" not in importlib.import_module("cudasim.ptx.emitter").HANDLERS:
         pytest.skip("the simulator has no wgmma")
     return cuda

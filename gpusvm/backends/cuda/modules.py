@@ -37,7 +37,6 @@ def source_text(file: str) -> str:
 
 def compiler_options(macros: dict[str, Any]) -> tuple[str, ...]:
     options = ("--std=c++17", *(f"-D{name}={_literal(macros[name])}" for name in sorted(macros)))
-    # CuPy adds plain sm_90, beside which NVRTC still allows Hopper's own instructions.
     return (*options, "-arch=sm_90a") if macros.get("BATCHES") else options
 
 

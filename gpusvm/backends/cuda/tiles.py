@@ -182,7 +182,7 @@ class Tiles:
         chunks = y.stride // CHUNK_BYTES if engine.method <= Method.DIFFERENCES else 1
         entries = problems * n_rows * n_columns
         wide = n_rows >= 256 and entries >= tuning.wide_entries and chunks >= tuning.wide_chunks
-        groups = backend.arch == 90 and n_rows >= 128 and entries * chunks >= tuning.group_work
+        groups = backend.has_warpgroups and n_rows >= 128 and entries * chunks >= tuning.group_work
         short = engine.method == Method.SPLIT_HALVES and chunks == 1
         steps = 1 + (y.n_features > 16) if short else 0
         stored = engine.real if stored is None else stored
