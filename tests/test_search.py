@@ -18,7 +18,8 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
 import gpusvm
 from gpusvm import SVC, SVR, NuSVC, NuSVR, SVMSearchCV
-from gpusvm.training import stored_kernel, svm, svm_paths
+from gpusvm.backends.cpu import CpuBackend
+from gpusvm.training import svm, svm_paths
 
 X, LABELS = blobs(120, 3)
 TARGET = np.sin(X[:, 0]) + X[:, 1] / 2
@@ -101,12 +102,13 @@ def test_warm_starts_along_c_save_steps():
 
 
 def test_wide_rows_share_one_kernel_matrix_for_each_gamma(monkeypatch):
-    made, build = [], stored_kernel.StoredKernel
-    monkeypatch.setattr(svm_paths, "StoredKernel", lambda *given: made.append(1) or build(*given))
+    made, build = [], CpuBackend.dual_source
+    monkeypatch.setattr(CpuBackend, "dual_source", lambda *given: made.append(1) or build(*given))
     rows, y = blobs(450, features=210)
     grid = {"C": [0.3, 3], "gamma": [0.002, 0.005]}
-    assert_same_search(SVR(tol=1e-7), grid, rows, 1.0 * y)
+    SVMSearchCV(SVR(), grid, refit=False).fit(rows, 1.0 * y)
     assert len(made) == 2
+    assert_same_search(SVR(tol=1e-7), grid, rows, 1.0 * y)
 
 
 def coefficients(model, X, y):

@@ -252,3 +252,25 @@ def test_a_sample_of_the_gradients_hides_no_outlier(seed):
     problems = [classification(y, C, gamma), regression(rng.normal(size=600), C, gamma)]
     kernel = Kernel(["rbf", "rbf", "poly"][seed % 3], degree=2)
     assert_solved(problems, kernel, X, solve(problems, kernel, X))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_shared_kernel_rows_change_no_bit(seed):
+    """Rows are stored whole, in part, or not at all; alone, they are added as they are needed."""
+    rng = np.random.default_rng(seed)
+    n, d = [(300, 1100), (900, 900), (1500, 200), (2300, 300)][seed % 4]
+    X, y = blobs(n, features=d, separation=0.3, seed=seed)
+    name = ["rbf", "poly", "linear", "laplacian"][seed // 4]
+    given = scipy.sparse.csr_array(X := X * (X > 0.8)) if seed % 3 == 0 else X
+    gamma, kernel, some = 1 / (d * X.var()), Kernel(name, degree=2), rng.permutation(n)[: n // 2]
+    problems = [
+        classification(y, 1.0, gamma),
+        nu_classification(y, 0.4, gamma, some),
+        regression(X[:, 0], 0.1, gamma),
+    ]
+    together = solve(problems, kernel, given)
+    assert_solved(problems, kernel, X, together)
+    for problem, expected in zip(problems, together.coef, strict=True):
+        for cache_bytes in (1, 2 * n * n, 1 << 30):
+            coef = solve([problem], kernel, given, cache_bytes=cache_bytes).coef[0]
+            assert_array_equal(coef, expected[: len(coef)])

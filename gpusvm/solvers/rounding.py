@@ -14,11 +14,13 @@ from .shrinking import overflow_error
 
 # What the sums within a tile add to an entry's own error, in units of eps.
 _SUMMATION_ERROR = 16.0
+# The CPU sums a dot product in runs of this many terms, so it errs as a shorter one would.
+_RUN = 128
 # Up to this many variables float32 saves nothing, unless the data has more values than this too.
 _SMALL, _SMALL_DATA = 256, 1 << 14
-# The multiply-adds of a check in float64 from which it pays to try a sample of it first, where
-# that has been measured, and the sample's size.
-_WORTH_SAMPLING, _SAMPLE = {"cpu": 1e7}, 24
+# The multiply-adds of a check in float64 from which the CPU tries a sample of it first, and the
+# sample's size.
+_WORTH_SAMPLING, _SAMPLE = 1e7, 24
 
 
 class Rounding:
@@ -35,7 +37,13 @@ class Rounding:
     ) -> None:
         self._backend, xp = backend, backend.xp
         depth = max(1, X.nnz // X.shape[0]) if hasattr(X, "nnz") else X.shape[1]
+        cheap = kernel.name == "precomputed" or X.shape[0] * depth <= _SMALL_DATA
+        self._tol = tol
+        self._discount: np.ndarray | float = 1.0
+        self._checked: tuple[Array, Array] | None = None  # variables, and the coefficients then
         self._row_work = batch.sizes * (12.0 + depth * (kernel.name != "precomputed"))
+        if backend.name == "cpu" and depth > _RUN:
+            depth = _RUN + depth // _RUN
         scales = {}
         for gamma in set(batch.gamma.tolist()):
             own = dataclasses.replace(kernel, gamma=gamma)
@@ -60,7 +68,6 @@ class Rounding:
         )
         scale = np.where(self._linear > 0, self._linear, 1.0)
         self.needs_float64 = (in_range == 0) | (width < 1e-12) | (error > 0.02 * scale)
-        cheap = kernel.name == "precomputed" or X.shape[0] * depth <= _SMALL_DATA
         self.needs_float64 |= (batch.sizes <= _SMALL) & (cheap | (tol < 1e-4))
         # A dot-product kernel's largest entry is an outlier's, and overstates the error as it is.
         # Past some hundreds of units the expanded RBF gives way to direct differences.
@@ -71,27 +78,46 @@ class Rounding:
 
     def observe(self, coef: Array) -> None:
         """Note the coefficients' size. Rounding stays in the gradients after they have shrunk."""
-        xp = self._backend.xp
-        total, squares = fetch([xp.sum(xp.abs(coef), axis=1), xp.vecdot(coef, coef)], self._backend)
-        self._root_now = np.sqrt(squares)
+        total, self._root_now = self._norms(coef)
         self._sum, self._root = np.maximum(self._sum, total), np.maximum(self._root, self._root_now)
 
-    def gradient_error(self, sweeps: np.ndarray) -> np.ndarray:
-        """A generous estimate of the worst gradient's error, after `sweeps` steps a variable.
+    def _norms(self, coef: Array) -> tuple[np.ndarray, np.ndarray]:
+        xp = self._backend.xp
+        total, squares = fetch([xp.sum(xp.abs(coef), axis=1), xp.vecdot(coef, coef)], self._backend)
+        return total, np.sqrt(squares)
 
-        Entries' errors mostly cancel, but those of equal rows add up, hence the second term.
-        """
-        independent = (self._units + _SUMMATION_ERROR * np.sqrt(1 + sweeps)) * self._root
-        aligned = 0.1 * self._units * self._sum
+    def gradient_error(self, sweeps: np.ndarray) -> np.ndarray:
+        """A generous estimate of the worst gradient's error, after `sweeps` steps a variable."""
+        return self._discount * self._error(self._sum, self._root, sweeps)
+
+    def _error(self, total: np.ndarray, root: np.ndarray, sweeps: np.ndarray) -> np.ndarray:
+        """Entries' errors mostly cancel, but those of equal rows add up, hence the second term."""
+        independent = (self._units + _SUMMATION_ERROR * np.sqrt(1 + sweeps)) * root
+        aligned = 0.1 * self._units * total
         return self._eps * self._largest * (independent + aligned) + self.floor()
+
+    def still_doubtful(
+        self, chosen: Array, coef: Array, sweeps: np.ndarray, among: np.ndarray
+    ) -> Array:
+        """Of the `chosen` gradients, those that the caller must now recompute.
+
+        One that was recomputed before has only the error of the steps taken since.
+        """
+        if self._backend.name != "cpu":
+            return chosen
+        exact, then = self._checked or (np.zeros_like(chosen), coef)
+        drift = self._error(*self._norms(coef - then), sweeps)
+        anew = (among & ((4 * drift > self._tol) | ~exact.any(axis=1)))[:, None]
+        exact = exact & ~anew
+        self._checked = exact | chosen, np.where(anew, coef, then)
+        return chosen & ~exact
 
     def sample(self, chosen: Array, among: np.ndarray) -> Array | None:
         """A few of the `chosen` variables, evenly spread, in each problem where that pays."""
-        least = _WORTH_SAMPLING.get(self._backend.name)
-        if least is None:
+        if self._backend.name != "cpu":
             return None
         counts = chosen.sum(axis=1)
-        among = among & (counts >= 4 * _SAMPLE) & (counts * self._row_work >= least)
+        among = among & (counts >= 4 * _SAMPLE) & (counts * self._row_work >= _WORTH_SAMPLING)
         if not among.any():
             return None
         stride = np.maximum(-(-counts // _SAMPLE), 1)[:, None]
@@ -104,7 +130,9 @@ class Rounding:
         which a sample shows. A sample misses outliers, for which a share of the estimate remains.
         """
         seen = np.where(sample, np.abs(errors), 0.0).max(axis=1)
-        return np.where(sample.any(axis=1), np.maximum(16 * seen, estimate / 32), estimate)
+        revised = np.where(sample.any(axis=1), np.maximum(16 * seen, estimate / 32), estimate)
+        self._discount = self._discount * revised / np.maximum(estimate, 1e-300)
+        return revised
 
     def doubt(self) -> np.ndarray:
         """How much larger the true gap may be than one from gradients recomputed in float64."""

@@ -116,22 +116,24 @@ class _Solver:
 
     def verify(self, found: Violation, reached: np.ndarray) -> Violation:
         """Recompute in float64 each gradient whose rounding could hide a gap of twice `tol`."""
-        error = self.rounding.gradient_error(self.n_iter / self.batch.sizes)
+        backend, rounding = self.backend, self.rounding
+        error = rounding.gradient_error(self.n_iter / self.batch.sizes)
         doubted = reached & (2 * error > self.tol)
         if not doubted.any():
             return found
-        chosen = found.unsettled(self.backend, 4 * error, doubted)
-        sample = self.rounding.sample(chosen, doubted & (self.checks == 0))
+        chosen = found.unsettled(backend, 4 * error, doubted)
+        sample = rounding.sample(chosen, doubted & (self.checks == 0))
         if sample is not None:
             before = self.duals.gradient.copy()
             self.recompute(sample)
-            error = self.rounding.measured(error, sample, self.duals.gradient - before)
+            error = rounding.measured(error, sample, self.duals.gradient - before)
             doubted &= 2 * error > self.tol
-            chosen = found.unsettled(self.backend, 4 * error, doubted)
-        self.recompute(chosen)
+            chosen = found.unsettled(backend, 4 * error, doubted)
+        sweeps = self.n_iter / self.batch.sizes
+        self.recompute(rounding.still_doubtful(chosen, self.duals.coef, sweeps, doubted))
         self.checks += doubted
         self.precise |= self.checks > 2
-        return Violation.of(self.duals, self.backend)
+        return Violation.of(self.duals, backend)
 
     def recompute(self, chosen: Array) -> None:
         duals, rows = self.duals, Subset(chosen, self.backend)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,12 +14,13 @@ from ..backends.protocol import Kernel
 from ..solvers.duals import SmoSettings
 from .forms import Form, SvmFit, SvmSettings, formulate
 from .points import Points, TrainingSet
-from .stored_kernel import StoredKernel, worth_storing
 from .svm import BYTES_PER_VARIABLE, Trial, train_together
 
 # For the problems and models of one batch, and again for a stored kernel matrix; less if a quarter
 # of the free memory is less.
 BUDGET_BYTES = 2 << 30
+# Past this many dense features, an entry is quicker read than computed.
+_FEATURES_TO_STORE = 128
 
 
 class Subset(NamedTuple):
@@ -51,14 +52,21 @@ def train_paths(
             by_kernel.setdefault(path.steps[0][1].kernel, []).append(path)
         computed = []
         for kernel, own in by_kernel.items():
-            n_fits = sum(len(path.steps) for path in own)
-            if worth_storing(kernel, data.X, data.backend, n_fits, budget):
-                source: Any = StoredKernel(kernel, data.X, data.backend)
-                yield from _advance(own, replace(smo, source=source))
+            if _keeps_rows(data, kernel, budget):
+                source = data.backend.dual_source(kernel, data.X)
+                yield from _advance(own, replace(smo, source=source, cache_bytes=budget))
                 del source
             else:
                 computed += own
         yield from _advance(computed, smo)
+
+
+def _keeps_rows(data: TrainingSet, kernel: Kernel, budget: int) -> bool:
+    """Whether to fit one kernel's paths apart, so that the CPU computes its matrix only once."""
+    X, n_rows = data.X, data.n_rows
+    if data.backend.name != "cpu" or kernel.name == "precomputed" or 4 * n_rows**2 > budget:
+        return False
+    return (2 * X.nnz / n_rows if is_sparse(X) else X.shape[1]) > _FEATURES_TO_STORE
 
 
 def _paths(data: TrainingSet, subset: Subset) -> list[_Path]:

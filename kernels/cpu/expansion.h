@@ -100,12 +100,11 @@ class Expansion {
     for (std::size_t k = 0; k < V.pieces.size() && (k % 64 != 63 || !job.stopped()); ++k) {
       const auto& piece = V.pieces[k];
       const Index* starts = &V.starts[k * n_columns_];
-      for (int p = 0; p < group.size; ++p) {
-        kernel_tile(formula_, group.panels[p], rows, piece.rows, room.tile.values[0]);
+      group.for_tiles(formula_, rows, piece.rows, room, [&](int p, const Tile<T>& tile) {
         double* sums = totals + (p * outputs + piece.segment * n_columns_) * W;
         for (Index c = 0; V.sparse && c < n_columns_; ++c) {
           const std::uint8_t* places = V.places.data() + starts[c];
-          const auto line = [&](Index r) { return room.tile.values[places[r]]; };
+          const auto line = [&](Index r) { return tile.values[places[r]]; };
           const Index count = starts[c + 1] - starts[c];
           if (count) add_weighted(V.values.data() + starts[c], count, line, sums + c * W);
         }
@@ -113,11 +112,11 @@ class Expansion {
           const int count = int(std::min<Index>(kTileRows, n_columns_ - c));
           const T* columns[kTileRows];
           for (int i = 0; i < count; ++i) columns[i] = V.values.data() + starts[c + i];
-          dense_sums<kLinear>(room.tile.values[0], piece.rows.count, columns, count,
+          dense_sums<kLinear>(tile.values[0], 0, piece.rows.count, columns, count,
                               room.sums.values[0]);
           add_lanes(room.sums.values[0], count * W, sums + c * W);
         }
-      }
+      });
     }
     for (int p = 0; p < group.size; ++p) {
       const RowList ids = group.panels[p].ids;
@@ -138,7 +137,7 @@ class Expansion {
       Job whole(Job::kUninterrupted);
       panels.assign(rows, {nullptr, 0, segments_.back()}, whole, 1);
     });
-    Rows<T> query{rows.kind, false, true, rows.direct, d};
+    Rows<T> query{rows.kind, false, true, rows.direct, d, d};
     queries.centred(index, rows.centre, query.storage.reserve(d));
     query.values = query.storage.data();
     *query.norms.reserve(1) = T(norm_of(query.values, d, rows.kind));

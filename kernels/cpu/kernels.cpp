@@ -4,8 +4,8 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
+#include "dual_source.h"
 #include "expansion.h"
-#include "rounds.h"
 
 namespace nb = nanobind;
 using namespace gpusvm;
@@ -63,7 +63,7 @@ void require_same_features(const RowStore& store, const Matrix& other) {
   require(store.matrix.n_features == other.n_features, "the matrices differ in their features");
 }
 
-RowList list_of(const Array<const std::int32_t, 2>& ids, Index problem, Index count) {
+RowList problem_rows(const Array<const std::int32_t, 2>& ids, Index problem, Index count) {
   require(count >= 0 && count <= Index(ids.shape(1)), "a problem is larger than its arrays");
   return {ids.data(), problem * Index(ids.shape(1)), count};
 }
@@ -114,42 +114,37 @@ NB_MODULE(MODULE_NAME, module) {
     });
   });
 
-  module.def("product", [](const Formula& formula, RowStore& store, int accuracy,
-                           Array<const std::int32_t, 2> rows, Array<const Index, 1> n_rows,
-                           Array<const std::int32_t, 2> columns, Array<const Index, 1> n_columns,
-                           Array<const double, 2> weights, Array<const double, 1> gamma,
-                           Array<double, 2> out) {
+  nb::class_<DualSource> source(module, "DualSource");
+  source.def(nb::init<const Formula&, RowStore&, Index>(), nb::keep_alive<1, 3>());
+
+  source.def("product", [](DualSource& self, int accuracy, Array<const std::int32_t, 2> rows,
+                           Array<const Index, 1> n_rows, Array<const std::int32_t, 2> columns,
+                           Array<const Index, 1> n_columns, Array<const double, 2> weights,
+                           Array<const double, 1> gamma, Array<double, 2> out) {
     std::vector<RaggedProduct> products;
     for (std::size_t p = 0; p < rows.shape(0); ++p) {
-      products.push_back({list_of(rows, p, n_rows(p)), list_of(columns, p, n_columns(p)),
+      products.push_back({problem_rows(rows, p, n_rows(p)), problem_rows(columns, p, n_columns(p)),
                           weights.data() + p * weights.shape(1), gamma(p),
                           out.data() + p * out.shape(1)});
     }
-    run_released([&](Job& job) {
-      store.with_rows(Accuracy(accuracy), [&](const auto& stored) {
-        ragged_products(job, formula, stored, store.row_cost, products);
-      });
-    });
+    run_released([&](Job& job) { self.multiply(job, Accuracy(accuracy), products); });
   });
 
-  module.def(
+  source.def(
       "advance",
-      [](const Formula& formula, RowStore& store, int accuracy, Array<const std::int32_t, 2> rows,
+      [](DualSource& self, int accuracy, Array<const std::int32_t, 2> rows,
          Array<const double, 2> lower, Array<const double, 2> upper, Array<double, 2> coef,
          Array<double, 2> gradient, Array<const Index, 1> sizes, Array<const double, 1> gamma,
          Array<const bool, 1> per_sign, Array<const double, 1> tol, Array<const Index, 1> max_steps,
          bool shrinking, Index cache_bytes, Array<Index, 1> steps) {
         std::vector<Problem> problems;
         for (std::size_t p = 0, at = 0; p < rows.shape(0); ++p, at += rows.shape(1)) {
-          problems.push_back({list_of(rows, p, sizes(p)), lower.data() + at, upper.data() + at,
+          problems.push_back({problem_rows(rows, p, sizes(p)), lower.data() + at, upper.data() + at,
                               coef.data() + at, gradient.data() + at, gamma(p), per_sign(p), tol(p),
                               max_steps(p)});
         }
         run_released([&](Job& job) {
-          store.with_rows(Accuracy(accuracy), [&](const auto& stored) {
-            advance_all(job, formula, stored, store.row_cost, problems, shrinking, cache_bytes,
-                        steps.data());
-          });
+          self.advance(job, Accuracy(accuracy), problems, shrinking, cache_bytes, steps.data());
         });
       });
 }

@@ -2,51 +2,9 @@
 #pragma once
 
 #include "collapsed.h"
-#include "tile.h"
+#include "shared_rows.h"
 
 namespace gpusvm {
-
-// Below this many multiply-adds, waking a second thread costs more than it saves.
-constexpr double kParallelWork = 1.5e6;
-constexpr Index kEpilogueCost = 12;  // of one kernel entry, in dense features
-
-inline int threads_for(double entries, Index row_cost) {
-  return entries * double(row_cost + kEpilogueCost) < kParallelWork ? 1 : max_threads();
-}
-
-// Wide panels go in groups, so that a tile's rows are fetched from memory once for several.
-constexpr int kGroup = 4;
-
-template <typename T>
-struct Workspace {
-  PanelPacker<T> packers[kGroup];
-  Tile<T> tile, sums;
-  Buffer<double> totals;
-};
-
-// One thread's room for either precision.
-struct Workspaces : Workspace<float>, Workspace<double> {
-  Workspaces() {}  // not `= default`, under which a vector would clear the tiles
-};
-
-// Up to kGroup panels over consecutive members of a list.
-template <typename T>
-struct PanelGroup {
-  PanelGroup(const Rows<T>& rows, const Matrix& matrix, RowList ids, Workspace<T>& room)
-      : size(int(ceil_div(ids.count, kWidth<T>))) {
-    for (int p = 0; p < size; ++p) {
-      panels[p] = room.packers[p].pack(rows, matrix, ids.part(p * kWidth<T>, kWidth<T>));
-    }
-  }
-  int size;
-  Panel<T> panels[kGroup];
-};
-
-// The rows in one group. Sparse rows are small, and their panels are not.
-template <typename T>
-Index group_rows(const Rows<T>& rows) {
-  return (rows.sparse ? 1 : kGroup) * kWidth<T>;
-}
 
 // The limits on norms within which float32, and float64 without direct differences, are accurate.
 struct SafeNorms {
@@ -97,14 +55,12 @@ void kernel_block(Job& job, const Formula& formula, RowStore& store, const Matri
   for_query_groups(job, store, columns, safe, [&](const auto& rows, const auto& group, auto& room) {
     for (Index first = 0; first < all.count && !job.stopped(); first += kTileRows) {
       const RowList ids = all.part(first, kTileRows);
-      for (int p = 0; p < group.size; ++p) {
+      group.for_tiles(formula, rows, ids, room, [&](int p, const auto& tile) {
         const RowList lanes = group.panels[p].ids;
-        kernel_tile(formula, group.panels[p], rows, ids, room.tile.values[0]);
         for (Index r = 0; r < ids.count; ++r) {
-          std::copy_n(room.tile.values[r], lanes.count,
-                      out + ids[r] * columns.n_rows + lanes.first);
+          std::copy_n(tile.values[r], lanes.count, out + ids[r] * columns.n_rows + lanes.first);
         }
-      }
+      });
     }
   });
 }
@@ -129,50 +85,58 @@ inline void distinct_rows(RowList list, std::vector<std::int32_t>& rows,
 }
 
 template <typename T>
-void ragged_products(Job& job, Formula formula, const Rows<T>& rows, Index row_cost,
+void ragged_products(Job& job, Formula formula, const Rows<T>& rows, SharedRows<T>& shared,
                      const std::vector<RaggedProduct>& products) {
+  Team team(job, max_threads());
   if (formula.kind == kLinear) {
     CollapsedRows<T> sum(rows);
     for (const RaggedProduct& product : products) {
       sum.assign(product.columns, [&](Index j) { return product.weights[j]; });
-      sum.products(job, threads_for(8.0 * product.rows.count, row_cost), product.rows, product.out);
+      sum.products(job, threads_for(8.0 * product.rows.count, rows.cost), product.rows,
+                   product.out);
     }
     return;
   }
+  for (const RaggedProduct& product : products) {
+    if (!shared.serves(product.gamma, rows)) continue;
+    shared.rent(team, double(product.rows.count) * product.columns.count);
+  }
   constexpr int W = kWidth<T>;
-  const Index step = group_rows(rows);
   struct Task {
-    Index product, first;
+    Index product, first, count;
   };
   std::vector<Task> tasks;
   std::vector<std::vector<std::int32_t>> distinct(products.size()), position(products.size());
   double entries = 0;
   for (std::size_t p = 0; p < products.size(); ++p) {
-    if (products[p].columns.count == 0) continue;
-    distinct_rows(products[p].rows, distinct[p], position[p]);
-    for (Index i = 0; i < Index(distinct[p].size()); i += step) tasks.push_back({Index(p), i});
+    const RaggedProduct& product = products[p];
+    if (product.columns.count == 0) continue;
+    if (shared.serves(product.gamma, rows) &&
+        shared.multiply(team, product.rows, product.columns, product.weights, product.out,
+                        products.size() == 1)) {
+      continue;
+    }
+    distinct_rows(product.rows, distinct[p], position[p]);
+    const Index count = Index(distinct[p].size());
+    const Index step = task_rows(rows, count * products.size(), team.size());
+    for (Index i = 0; i < count; i += step) tasks.push_back({Index(p), i, step});
     entries += double(distinct[p].size()) * products[p].columns.count;
   }
-  const int threads = threads_for(entries, row_cost);
-  std::vector<Workspaces> rooms(threads);
-  job.parallel_for(Index(tasks.size()), threads, [&](Index t, int thread) {
-    const auto [p, first] = tasks[t];
+  job.parallel_for(Index(tasks.size()), threads_for(entries, rows.cost), [&](Index t, int thread) {
+    const auto [p, first, count] = tasks[t];
     const RaggedProduct& product = products[p];
-    Workspace<T>& room = rooms[thread];
+    Workspace<T>& room = team.rooms[thread];
     const Formula own{formula.kind, product.gamma, formula.coef0, formula.degree};
-    const RowList lanes =
-        RowList{distinct[p].data(), 0, Index(distinct[p].size())}.part(first, step);
+    const RowList lanes = list_of(distinct[p]).part(first, count);
     const PanelGroup<T> group(rows, *rows.matrix, lanes, room);
     double totals[kGroup * W] = {};
     T weights[kTileRows];
     for (Index j = 0; j < product.columns.count && (j % 4096 || !job.stopped()); j += kTileRows) {
       const RowList ids = product.columns.part(j, kTileRows);
       std::copy_n(product.weights + j, ids.count, weights);
-      for (int g = 0; g < group.size; ++g) {
-        kernel_tile(own, group.panels[g], rows, ids, room.tile.values[0]);
-        add_weighted(
-            weights, ids.count, [&](Index r) { return room.tile.values[r]; }, totals + g * W);
-      }
+      group.for_tiles(own, rows, ids, room, [&](int g, const Tile<T>& tile) {
+        add_weighted(weights, ids.count, [&](Index r) { return tile.values[r]; }, totals + g * W);
+      });
     }
     std::copy_n(totals, lanes.count, product.out + first);
   });

@@ -4,42 +4,47 @@
 #include <numeric>
 
 #include "products.h"
-#include "row_cache.h"
 #include "selection.h"
 #include "subproblem.h"
 
 namespace gpusvm {
 
-// Problems up to this size are one working set.
+// Problems up to this size are one working set, unless their kernel values are dear.
 constexpr Index kWhole = 2048;
 
 // Works on one problem at a time, and keeps its buffers for the next.
 template <typename T>
 class Rounds {
  public:
-  Rounds(Job& job, Formula formula, const Rows<T>& rows, Index row_cost, int threads)
-      : job_(job),
+  // Only a lone worker may add to the shared rows.
+  Rounds(Job& job, int threads, Formula formula, const Rows<T>& rows, SharedRows<T>& shared,
+         bool alone)
+      : team_(job, threads),
         formula_(formula),
         rows_(rows),
-        row_cost_(row_cost),
-        rooms_(threads),
+        shared_(shared),
+        alone_(alone),
+        // A lone kernel row is cheap only while the set's packed rows stay in cache.
+        lone_rows_(rows.narrow && rows.cost <= kNarrowCost),
         collapsed_(rows) {}
 
   // Returns the number of pair steps taken.
   Index advance(const Problem& problem, bool shrinking, Index cache_bytes) {
     Violation found = violation(problem);
     if (!(found.gap() > problem.tol) || problem.max_steps <= 0) return 0;
-    begin(problem, cache_bytes);
-    const Index n = problem.size();
+    begin(problem);
+    const Index n = problem.size(), m = Index(distinct_.size());
     // Dropping variables would lose rows that are dear to compute and, being short, cheap to read.
-    if (row_cost_ > 4 * kNarrowCost && distinct_.size() <= 4096) shrinking = false;
+    if (rows_.cost > 4 * kNarrowCost && m <= 4096) shrinking = false;
     Index steps = 0;
-    for (double work = 0; work < kWorkPerCall && !job_.stopped();) {
+    for (double work = 0; work < kWorkPerCall && !team_.job.stopped();) {
       if (!whole_) {
-        working_.renew(problem, found, set_size_);
+        working_.renew(problem, found, lone_rows_ ? kSet : kWideSet);
         if (shrinking && work > kShrinkCost * n + 1e8 && working_.unsettled < 0.5 * n) break;
+        choose_rows(cache_bytes);
       }
       load_subproblem(problem, found);
+      if (!whole_ || !steps) load_set_rows();
       // Gradients in T drift, so even a whole problem returns now and then for exact ones.
       const double share = whole_ ? (sizeof(T) == 4 ? 1e-4 : 1e-9) : 0.1;
       const double target = std::max(0.95 * problem.tol, share * found.gap());
@@ -48,11 +53,8 @@ class Rounds {
       const Index taken = subproblem_.solve(target, allowed, [&](Index i) { return set_row(i); });
       update_gradients(problem);
       steps += taken;
-      work += (whole_        ? 0.0
-               : collapses() ? 16.0
-                             : moved_.size()) *
-                  distinct_.size() * (row_cost_ + kEpilogueCost) +
-              20.0 * taken * size + 100.0 * n;
+      const double n_rows = whole_ ? 0.0 : collapses() ? 16.0 : moved_.size();
+      work += n_rows * m * (rows_.cost + kEpilogueCost) + 20.0 * taken * size + 100.0 * n;
       found = violation(problem);
       if (moved_.empty() || steps >= problem.max_steps || !(found.gap() > problem.tol)) break;
     }
@@ -64,35 +66,44 @@ class Rounds {
   // Work is counted in multiply-adds, and an entry's cost in features.
   static constexpr double kWorkPerCall = 1e12;
   static constexpr double kShrinkCost = 3e4;  // for the caller to drop variables, each
-  static constexpr Index kNarrowCost = 64;
   // Working sets: dear entries make a large one's own kernel values a large part of a round.
   static constexpr Index kSet = 1024, kWideSet = 384;
 
-  void begin(const Problem& problem, Index cache_bytes) {
-    const Index n = problem.size();
+  // Where the moved variables' kernel rows come from.
+  enum Origin { kUndecided, kShared, kOwn };
+
+  void begin(const Problem& problem) {
     formula_.gamma = problem.gamma;
     distinct_rows(problem.rows, distinct_, position_);
+    working_.reset(problem.size());
+    whole_ = is_one_set(problem), origin_ = kUndecided;
+    sharing_ = shared_.serves(problem.gamma, rows_);
+    // The rows of a small part of the data are not worth their whole length.
+    adding_ = sharing_ && alone_ && !collapses() && rows_.cost > kStoreCost &&
+              (!shared_.is_empty() || 5 * Index(distinct_.size()) >= rows_.matrix->n_rows);
+  }
+
+  bool is_one_set(const Problem& problem) const {
+    const Index n = problem.size();
+    return n <= kWhole && (lone_rows_ || rows_.sparse || distinct_.size() <= 2 * kWideSet);
+  }
+
+  void choose_rows(Index cache_bytes) {
     const Index m = Index(distinct_.size());
-    // A lone kernel row is cheap only while the set's packed rows stay in cache.
-    lone_rows_ = rows_.narrow && row_cost_ <= kNarrowCost;
-    whole_ = n <= (lone_rows_ || rows_.sparse ? kWhole : 2 * kWideSet);
-    const bool by_rows = !whole_ && !collapses();
-    if (by_rows) lanes_.assign(rows_, {distinct_.data(), 0, m}, job_, int(rooms_.size()));
-    set_size_ = lone_rows_ ? kSet : kWideSet;
-    working_.reset(n);
-    if (whole_)
-      working_.members.resize(n), std::iota(working_.members.begin(), working_.members.end(), 0);
-    // Reading a stored row costs as much as computing one of a few dozen features.
-    cache_.reset(m, round_up(m, W), by_rows && row_cost_ > kNarrowCost ? cache_bytes : 0);
-    changes_.resize(round_up(m, W));
-    first_round_ = true;
+    if (origin_ == kOwn) return;
+    if (sharing_ && !collapses() && shared_.beats(m) &&
+        (shared_.is_complete() || (adding_ && shared_.make_sure_of(kSet)))) {
+      origin_ = kShared;
+      return;
+    }
+    origin_ = kOwn;
+    if (!collapses()) lanes_.assign(rows_, list_of(distinct_), team_.job, team_.size());
+    const bool stores = !collapses() && rows_.cost > kNarrowCost;
+    cache_.reset(list_of(distinct_),
+                 stores ? std::max<Index>(cache_bytes - shared_.bytes(), 0) : 0);
   }
 
   bool collapses() const { return formula_.kind == kLinear; }
-
-  int threads_for(double entries) const {
-    return std::min(int(rooms_.size()), gpusvm::threads_for(entries, row_cost_));
-  }
 
   T self_kernel(Index row) const {
     using V = Vec<T>;
@@ -114,8 +125,11 @@ class Rounds {
 
   void load_subproblem(const Problem& problem, const Violation& found) {
     // In order, so that variables of one row are neighbours; -1 pads each group to whole vectors.
-    sorted_ = working_.members;
-    if (!whole_) std::sort(sorted_.begin(), sorted_.end());
+    if (whole_) {
+      sorted_.resize(problem.size()), std::iota(sorted_.begin(), sorted_.end(), 0);
+    } else {
+      sorted_ = working_.members, std::sort(sorted_.begin(), sorted_.end());
+    }
     variables_.clear();
     for (int g = 0; g < 2; ++g) {
       for (const std::int32_t i : sorted_) {
@@ -143,54 +157,67 @@ class Rounds {
       subproblem_.gradient[k] = T(std::clamp(scaled, -1e15, 1e15));
       subproblem_.diagonal[k] = self_kernel(set_ids_[k]);
     }
-    if (first_round_ || !whole_) load_set_rows();
-    first_round_ = false;
   }
 
-  // Readies the kernel values within the working set: on first use, or else all at once.
+  // Readies the kernel values within the working set. Those that are stored, or cheap, wait for
+  // their first use.
   void load_set_rows() {
     const Index size = Index(variables_.size());
-    set_lanes_.assign(rows_, {set_ids_.data(), 0, size}, job_, int(rooms_.size()));
-    const Index length = set_lanes_.size() * W;
-    next_set_row_ = set_values_.reserve(size * length);
-    set_rows_.assign(size, nullptr);
-    if (lone_rows_) return;
+    set_rows_.reset(list_of(set_ids_));
+    if (lone_rows_) return set_lanes_.assign(rows_, list_of(set_ids_), team_.job, team_.size());
 
-    cache_.begin_round();
-    missing_ids_.clear(), missing_rows_.clear();
-    for (Index k = 0; k < size; ++k) {
-      if (variables_[k] < 0) continue;
-      T* row = set_rows_[k] = set_values_.data() + k * length;
-      if (const T* stored = cache_.find(position_[variables_[k]])) {
-        for (Index l = 0; l < size; ++l) row[l] = stored[position_[std::max(variables_[l], 0)]];
-      } else {
-        missing_ids_.push_back(set_ids_[k]), missing_rows_.push_back(row);
-      }
+    // A whole problem needs all its rows. They are better shared if some are, or repeat.
+    const Index m = Index(distinct_.size());
+    if (whole_ && sharing_ && alone_ && 2 * m > rows_.matrix->n_rows &&
+        (!shared_.is_empty() || size >= 2 * m) && shared_.make_sure_of(m)) {
+      shared_.add(team_, list_of(distinct_));
     }
-    const RowList missing{missing_ids_.data(), 0, Index(missing_ids_.size())};
-    if (!missing.count) return;
-    job_.parallel_for(set_lanes_.size(), threads_for(double(missing.count) * size),
-                      [&](Index p, int thread) {
-                        Workspace<T>& room = rooms_[thread];
-                        const Panel<T> panel = set_lanes_.get(p, room.packers[0]);
-                        for (Index first = 0; first < missing.count; first += kTileRows) {
-                          const RowList ids = missing.part(first, kTileRows);
-                          kernel_tile(formula_, panel, rows_, ids, room.tile.values[0]);
-                          for (Index r = 0; r < ids.count; ++r) {
-                            std::copy_n(room.tile.values[r], W, missing_rows_[first + r] + p * W);
-                          }
-                        }
-                      });
+    const auto list_missing = [&] {
+      missing_.clear();
+      for (Index k = 0; k < size; ++k) {
+        if (variables_[k] >= 0 && !stored_row(k).values) missing_.push_back(std::int32_t(k));
+      }
+    };
+    set_positions_.resize(size);
+    for (Index k = 0; k < size; ++k) set_positions_[k] = position_[std::max(variables_[k], 0)];
+    list_missing();
+    if (sharing_ && alone_ && collapses() && !missing_.empty()) {
+      shared_.rent(team_, 0.6 * missing_.size() * size), list_missing();
+    }
+    if (missing_.empty()) return;
+    for (Index k = 0; rows_.cost > 640 && k < size; ++k) {
+      if (variables_[k] >= 0 && stored_row(k).values) set_row(k);
+    }
+    set_rows_.fill(team_, formula_, rows_, list_of(missing_));
   }
 
-  const T* set_row(Index k) {
-    if (set_rows_[k]) return set_rows_[k];
-    T* row = set_rows_[k] = next_set_row_;
-    next_set_row_ += set_lanes_.size() * W;
-    Workspace<T>& room = rooms_[0];
-    for (Index p = 0; p < set_lanes_.size(); ++p) {
-      kernel_tile(formula_, set_lanes_.get(p, room.packers[0]), rows_, {set_ids_.data(), k, 1},
-                  row + p * W);
+  // A member's row in either store, and the other members' places in it.
+  struct StoredRow {
+    const T* values;
+    const std::int32_t* places;
+  };
+  StoredRow stored_row(Index k) const {
+    const T* own = origin_ == kOwn ? cache_.find(set_positions_[k]) : nullptr;
+    if (own) return {own, set_positions_.data()};
+    return {sharing_ ? shared_.find(set_ids_[k]) : nullptr, set_ids_.data()};
+  }
+
+  GPUSVM_INLINE const T* set_row(Index k) {
+    const T* found = set_rows_.find(k);
+    return found ? found : new_set_row(k);
+  }
+
+  const T* new_set_row(Index k) {
+    T* __restrict row = set_rows_.claim(k);
+    if (lone_rows_) {
+      Workspace<T>& room = team_.rooms[0];
+      for (Index p = 0; p < set_lanes_.size(); ++p) {
+        kernel_tile(formula_, set_lanes_.get(p, room.packers[0]), rows_, {set_ids_.data(), k, 1},
+                    row + p * W);
+      }
+    } else {
+      const StoredRow stored = stored_row(k);
+      for (std::size_t l = 0; l < variables_.size(); ++l) row[l] = stored.values[stored.places[l]];
     }
     return row;
   }
@@ -208,77 +235,93 @@ class Rounds {
     if (whole_) return update_from_set_rows(problem);
     if (problem.size() > Index(distinct_.size())) merge_moves();
 
-    collapses() ? sum_collapsed() : sum_kernel_rows();
-    if (problem.size() == Index(distinct_.size())) {
-      for (Index i = 0; i < problem.size(); ++i) problem.gradient[i] += changes_[i];
+    weights_.clear(), missing_.clear();
+    for (const Move& move : moved_) {
+      weights_.push_back(T(move.change)), missing_.push_back(distinct_[move.position]);
+    }
+
+    const Index n = problem.size();
+    changes_.resize(round_up(origin_ == kShared ? rows_.matrix->n_rows : distinct_.size(), W));
+    if (origin_ == kShared) {
+      sum_shared_rows();
+      for (Index i = 0; i < n; ++i) problem.gradient[i] += changes_[problem.rows[i]];
+      return;
+    }
+    collapses() ? sum_collapsed() : sum_own_rows();
+    if (n == Index(distinct_.size())) {
+      for (Index i = 0; i < n; ++i) problem.gradient[i] += changes_[i];
     } else {
-      for (Index i = 0; i < problem.size(); ++i) problem.gradient[i] += changes_[position_[i]];
+      for (Index i = 0; i < n; ++i) problem.gradient[i] += changes_[position_[i]];
     }
   }
 
   void sum_collapsed() {
-    missing_ids_.clear();
-    for (const Move& move : moved_) missing_ids_.push_back(distinct_[move.position]);
-    collapsed_.assign({missing_ids_.data(), 0, Index(moved_.size())},
-                      [&](Index j) { return moved_[j].change; });
-    const RowList all{distinct_.data(), 0, Index(distinct_.size())};
-    collapsed_.products(job_, threads_for(8.0 * all.count), all, changes_.data());
+    collapsed_.assign(list_of(missing_), [&](Index j) { return moved_[j].change; });
+    collapsed_.products(team_.job, team_.threads_for(8.0 * distinct_.size(), rows_.cost),
+                        list_of(distinct_), changes_.data());
   }
 
-  void sum_kernel_rows() {
-    // Rows that ended at a bound seldom move again, so they displace none from the cache.
-    weights_.clear(), missing_ids_.clear();
-    cache_.begin_round();
-    for (Move& move : moved_) move.stored = cache_.find(move.position);
-    for (Move& move : moved_) {
-      weights_.push_back(T(move.change));
-      if (move.stored) continue;
-      missing_ids_.push_back(distinct_[move.position]);
-      move.to_store = move.is_free || cache_.holds_all() ? cache_.claim(move.position) : nullptr;
-    }
+  void sum_shared_rows() {
+    if (!shared_.is_complete()) shared_.add(team_, list_of(missing_));
+    lines_.clear();
+    for (const std::int32_t row : missing_) lines_.push_back(shared_.find(row));
+    sum_stored_rows(team_, lines_, weights_, Index(changes_.size()), changes_.data());
+  }
 
-    const Index step =
-        std::clamp<Index>(lanes_.size() / (4 * Index(rooms_.size())), 1, group_rows(rows_) / W);
-    const double entries = (missing_ids_.size() + 0.1 * moved_.size()) * changes_.size();
-    job_.parallel_for(
-        ceil_div(lanes_.size(), step), threads_for(entries), [&](Index task, int thread) {
-          update_panels(task * step, std::min(lanes_.size(), (task + 1) * step), rooms_[thread]);
-        });
+  void sum_own_rows() {
+    cache_.begin_round();
+    lines_.clear(), missing_.clear();
+    for (const Move& move : moved_) lines_.push_back(cache_.use(move.position));
+    for (std::size_t j = 0; j < moved_.size(); ++j) {
+      if (lines_[j]) continue;
+      // Rows that ended at a bound seldom move again, so they displace none from the cache.
+      Move& move = moved_[j];
+      missing_.push_back(distinct_[move.position]);
+      move.to_store = move.is_free || (cache_.holds_all() && rows_.cost > kStoreCost)
+                          ? cache_.claim(move.position)
+                          : nullptr;
+    }
+    const Index length = Index(changes_.size());
+    if (missing_.empty()) return sum_stored_rows(team_, lines_, weights_, length, changes_.data());
+
+    const Index step = task_rows(rows_, length, team_.size()) / W;
+    const int threads =
+        team_.threads_for((missing_.size() + 0.1 * moved_.size()) * length, rows_.cost);
+    team_.job.parallel_for(ceil_div(lanes_.size(), step), threads, [&](Index task, int thread) {
+      update_panels(task * step, std::min(step, lanes_.size() - task * step), team_.rooms[thread]);
+    });
   }
 
   // The sum runs in the order of `moved_`, whichever rows are cached, so the cache changes no bit.
-  void update_panels(Index begin, Index end, Workspace<T>& room) {
-    Panel<T> panels[kGroup];
-    for (Index p = begin; p < end && !missing_ids_.empty(); ++p) {
-      panels[p - begin] = lanes_.get(p, room.packers[p - begin]);
+  void update_panels(Index begin, Index n_panels, Workspace<T>& room) {
+    PanelGroup<T> group;
+    for (; group.size < n_panels; ++group.size) {
+      group.panels[group.size] = lanes_.get(begin + group.size, room.packers[group.size]);
     }
-    std::fill(&changes_[begin * W], &changes_[begin * W] + (end - begin) * W, 0.0);
-    RowList missing{missing_ids_.data(), 0, 0};
+    std::fill_n(&changes_[begin * W], n_panels * W, 0.0);
+    RowList missing{missing_.data(), 0, 0};
     for (Index first = 0; first < Index(moved_.size()); first += kTileRows) {
       const Move* moves = &moved_[first];
+      const T* const* stored = &lines_[first];
       const Index count = std::min<Index>(kTileRows, Index(moved_.size()) - first);
       missing.first += missing.count, missing.count = 0;
       bool plain = true;
       for (Index r = 0; r < count; ++r) {
-        missing.count += !moves[r].stored, plain &= !moves[r].stored && !moves[r].to_store;
+        missing.count += !stored[r], plain &= !stored[r] && !moves[r].to_store;
       }
-      for (Index p = begin; p < end; ++p) {
-        if (missing.count)
-          kernel_tile(formula_, panels[p - begin], rows_, missing, room.tile.values[0]);
+      group.for_tiles(formula_, rows_, missing, room, [&](int p, const Tile<T>& tile) {
+        const Index at = (begin + p) * W;
+        const auto add = [&](auto&& line) {
+          add_weighted(&weights_[first], count, line, &changes_[at]);
+        };
+        if (plain) return add([&](Index r) { return tile.values[r]; });
         const T* lines[kTileRows];
-        for (Index r = 0, computed = 0; !plain && r < count; ++r) {
-          lines[r] = moves[r].stored ? moves[r].stored + p * W : room.tile.values[computed++];
-          if (moves[r].to_store) std::copy_n(lines[r], W, moves[r].to_store + p * W);
+        for (Index r = 0, computed = 0; r < count; ++r) {
+          lines[r] = stored[r] ? stored[r] + at : tile.values[computed++];
+          if (moves[r].to_store) std::copy_n(lines[r], W, moves[r].to_store + at);
         }
-        if (plain) {
-          add_weighted(
-              &weights_[first], count, [&](Index r) { return room.tile.values[r]; },
-              &changes_[p * W]);
-        } else {
-          add_weighted(
-              &weights_[first], count, [&](Index r) { return lines[r]; }, &changes_[p * W]);
-        }
-      }
+        add([&](Index r) { return prefetching(lines[r]); });
+      });
     }
   }
 
@@ -301,7 +344,7 @@ class Rounds {
     const Index size = Index(variables_.size());
     changes_.assign(size, 0);
     for (const Move& move : moved_) {
-      const T* __restrict row = set_rows_[move.member];
+      const T* __restrict row = set_rows_.find(move.member);
       double* __restrict sums = changes_.data();
       for (Index k = 0; k < size; ++k) sums[k] += move.change * row[k];
     }
@@ -314,74 +357,33 @@ class Rounds {
     Index position, member;  // among the distinct rows, and in the working set
     double change;
     bool is_free;
-    const T* stored = nullptr;
     T* to_store = nullptr;
   };
 
-  Job& job_;
+  Team team_;
   Formula formula_;
   const Rows<T>& rows_;
-  const Index row_cost_;
-  std::vector<Workspaces> rooms_;
+  SharedRows<T>& shared_;
+  const bool alone_, lone_rows_;
   CollapsedRows<T> collapsed_;
 
   // The problem.
   std::vector<std::int32_t> distinct_, position_;
   PanelSet<T> lanes_;
   RowCache<T> cache_;
-  bool whole_, lone_rows_, first_round_;
-  Index set_size_;
+  Origin origin_;
+  bool whole_, sharing_, adding_;
 
   // The round.
   WorkingSet working_;
   Subproblem<T> subproblem_;
-  std::vector<std::int32_t> sorted_, variables_, set_ids_, missing_ids_;
+  std::vector<std::int32_t> sorted_, variables_, set_ids_, set_positions_, missing_;
   PanelSet<T> set_lanes_;
-  Buffer<T> set_values_;
-  T* next_set_row_;
-  std::vector<T*> set_rows_, missing_rows_;
+  RowCache<T> set_rows_;
   std::vector<Move> moved_;
   std::vector<T> weights_;
+  std::vector<const T*> lines_;
   std::vector<double> changes_;
 };
-
-// Problems go to separate threads while there are enough of like size; the others, largest first,
-// get all threads each. The bits are the same either way.
-template <typename T>
-void advance_all(Job& job, const Formula& formula, const Rows<T>& rows, Index row_cost,
-                 const std::vector<Problem>& problems, bool shrinking, Index cache_bytes,
-                 Index* steps) {
-  std::vector<Index> order(problems.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(),
-                   [&](Index a, Index b) { return problems[a].size() > problems[b].size(); });
-  const auto cost = [&](Index p) {
-    return problems[p].max_steps > 0 ? std::pow(problems[p].size(), 2.0) : 0.0;
-  };
-  double remaining = 0;
-  for (const Index p : order) remaining += cost(p);
-  const int threads = threads_for(remaining, row_cost);
-
-  std::size_t next = 0;
-  if (threads > 1) {
-    Rounds<T> rounds(job, formula, rows, row_cost, threads);
-    for (; next < order.size() && problems[order[next]].size() > kWhole; ++next) {
-      const Index p = order[next];
-      if (cost(p) * threads < 0.8 * remaining) break;
-      steps[p] = rounds.advance(problems[p], shrinking, cache_bytes);
-      remaining -= cost(p);
-    }
-  }
-  const Index count = Index(order.size() - next);
-  std::vector<std::unique_ptr<Rounds<T>>> workers(threads);
-  job.parallel_for(count, threads, [&](Index task, int thread) {
-    if (!workers[thread])
-      workers[thread] =
-          std::make_unique<Rounds<T>>(job, formula, rows, row_cost, count == 1 ? threads : 1);
-    const Index p = order[next + task];
-    steps[p] = workers[thread]->advance(problems[p], shrinking,
-                                        cache_bytes / std::min<Index>(threads, count));
-  });
-}
 
 }  // namespace gpusvm

@@ -75,6 +75,18 @@ struct RowList {
   }
 };
 
+inline RowList list_of(const std::vector<std::int32_t>& rows) {
+  return {rows.data(), 0, Index(rows.size())};
+}
+
+// Below this many multiply-adds, waking a second thread costs more than it saves.
+constexpr double kParallelWork = 1.5e6;
+constexpr Index kEpilogueCost = 12;  // of one kernel entry, in dense features
+
+inline int threads_for(double entries, Index cost) {
+  return entries * double(cost + kEpilogueCost) < kParallelWork ? 1 : max_threads();
+}
+
 // The formula for a kernel's values, with one problem's gamma.
 struct Formula {
   int kind;
@@ -107,12 +119,16 @@ struct Rows {
   bool narrow;  // few enough features for a panel to give each a line
   bool direct;  // distances are sums over differences, not corrections to the norms
   Index n_features;
+  Index cost;            // of one kernel entry, in dense features
   const double* centre;  // already subtracted from dense values
   const T* values;
   const std::int32_t* indices;
   const Index* starts;
   Buffer<T> norms, storage;
   const Matrix* matrix;
+
+  // Whether entries come from dense dot products.
+  bool is_product() const { return !sparse && !direct && kind != kPrecomputed; }
 };
 
 // How kernel values are computed, from the cheapest way to the most accurate.
@@ -132,6 +148,7 @@ class RowStore {
     }
     choose_layout();
     if (sparse) {
+      starts_.reserve(n + 1), indices_.reserve(matrix.starts ? matrix.starts[n] : 0);
       for (Index i = 0; i < n; ++i) {
         double norm = 0;
         matrix.nonzeros(i, [&](Index f, double value) {
@@ -146,18 +163,17 @@ class RowStore {
     }
     row_cost = d;
     origin_.assign(d, 0), centre_.assign(d, 0);
-    std::vector<double> row(d);
-    if (kind == kRbf) {
-      const Index stride = 1 + n / kSampleRows, count = ceil_div(n, stride);
-      for (Index i = 0; i < n; i += stride) {
-        matrix.centred(i, origin_.data(), row.data());
-        for (Index f = 0; f < d; ++f) centre_[f] += row[f] / count;
+    if (kind == kRbf) choose_centre();
+    std::mutex mutex;
+    in_parts([&](Index begin, Index end) {
+      std::vector<double> row(d);
+      double largest = 0;
+      for (Index i = begin; i < end; ++i) {
+        largest = std::max(largest, norm_of_row(matrix, i, row.data()));
       }
-    }
-    for (Index i = 0; i < n; ++i) {
-      matrix.centred(i, centre_.data(), row.data());
-      radius = std::max(radius, norm_of(row.data(), d, kind));
-    }
+      const std::lock_guard lock(mutex);
+      radius = std::max(radius, largest);
+    });
   }
 
   // Calls body(rows) with the rows that give this accuracy.
@@ -172,12 +188,17 @@ class RowStore {
 
   // The norm of another matrix's row, measured as `radius` is. `scratch` holds a dense row.
   double norm_of_row(const Matrix& other, Index row, double* scratch) const {
-    if (!sparse) {
-      other.centred(row, centre_.data(), scratch);
-      return norm_of(scratch, other.n_features, kind);
-    }
+    const Index d = other.n_features;
     double norm = 0;
-    other.nonzeros(row, [&](Index, double value) { norm += norm_of(&value, 1, kind); });
+    if (!sparse && (centred_ || other.starts)) {
+      other.centred(row, centre_.data(), scratch);
+      norm = norm_of(scratch, d, kind);
+    } else if (other.starts) {
+      const Index first = other.starts[row], count = other.starts[row + 1] - first;
+      other.typed([&](auto* from) { norm = norm_of(from + first, count, kind); });
+    } else {
+      other.typed([&](auto* from) { norm = norm_of(from + row * d, d, kind); });
+    }
     return norm;
   }
 
@@ -190,12 +211,42 @@ class RowStore {
  private:
   static constexpr Index kSampleRows = 512;
 
+  // Calls body(begin, end) over ranges of the rows, in parallel.
+  template <typename Body>
+  void in_parts(Body&& body) const {
+    const Index n = matrix.n_rows, step = 1 + (1 << 16) / (row_cost + 8);
+    Job(Job::kUninterrupted).parallel_for(ceil_div(n, step), max_threads(), [&](Index task, int) {
+      body(task * step, std::min(n, (task + 1) * step));
+    });
+  }
+
+  // The mean of a sample. Wide rows that lie about the origin anyway are spared the copy.
+  void choose_centre() {
+    const Index n = matrix.n_rows, d = matrix.n_features;
+    const Index stride = 1 + n / (d < 64 ? kSampleRows : 64), count = ceil_div(n, stride);
+    std::vector<double> row(d);
+    double mean_norm = 0;
+    for (Index i = 0; i < n; i += stride) {
+      matrix.centred(i, origin_.data(), row.data());
+      for (Index f = 0; f < d; ++f) centre_[f] += row[f] * (1.0 / count);
+      mean_norm += norm_of(row.data(), d, kind) / count;
+    }
+    centred_ = d < 64 || !(norm_of(centre_.data(), d, kind) < 0.2 * mean_norm);
+    if (!centred_) centre_ = origin_;
+  }
+
   void choose_layout() {
     const Index n = matrix.n_rows, d = matrix.n_features;
     if (d < 24) return;
     const Index stride = matrix.starts ? 1 : 1 + n / kSampleRows;
     Index stored = 0;
-    for (Index i = 0; i < n; i += stride) matrix.nonzeros(i, [&](Index, double) { ++stored; });
+    matrix.typed([&](auto* from) {
+      for (Index i = 0; i < n; i += stride) {
+        const Index first = matrix.starts ? matrix.starts[i] : i * d;
+        const Index end = matrix.starts ? matrix.starts[i + 1] : first + d;
+        stored += std::count_if(from + first, from + end, [](auto value) { return value != 0; });
+      }
+    });
     sparse = double(stored) <= 0.3 * double(ceil_div(n, stride)) * double(d);
   }
 
@@ -208,27 +259,32 @@ class RowStore {
   void convert(Rows<T>& rows, bool direct) const {
     const Index n = matrix.n_rows, d = matrix.n_features;
     rows.kind = kind, rows.sparse = sparse, rows.n_features = d, rows.matrix = &matrix;
-    rows.narrow = !sparse || d <= 16 * row_cost;
+    rows.cost = row_cost, rows.narrow = !sparse || d <= 16 * row_cost;
     rows.direct = direct || (!sparse && absolute_norm(kind));
     rows.centre = rows.direct ? origin_.data() : centre_.data();
     rows.indices = indices_.data(), rows.starts = starts_.data();
     if (kind == kPrecomputed) return;
     const bool as_given = !sparse && !matrix.starts && matrix.is_double == (sizeof(T) == 8) &&
-                          (rows.direct || kind != kRbf);
+                          (rows.direct || !centred_);
     T* converted = as_given ? nullptr : rows.storage.reserve(sparse ? starts_.back() : n * d);
     rows.values = as_given ? static_cast<const T*>(matrix.values) : converted;
     rows.norms.reserve(n);
-    for (Index i = 0; i < n; ++i) {
-      const Index first = sparse ? starts_[i] : i * d, count = sparse ? starts_[i + 1] - first : d;
-      if (sparse) {
-        matrix.nonzeros(i, [&](Index, double value) { *converted++ = T(value); });
-      } else if (!as_given) {
-        matrix.centred(i, rows.centre, converted + first);
+    in_parts([&](Index begin, Index end) {
+      for (Index i = begin; i < end; ++i) {
+        const Index first = sparse ? starts_[i] : i * d,
+                    count = sparse ? starts_[i + 1] - first : d;
+        if (sparse) {
+          T* next = converted + first;
+          matrix.nonzeros(i, [&](Index, double value) { *next++ = T(value); });
+        } else if (!as_given) {
+          matrix.centred(i, rows.centre, converted + first);
+        }
+        rows.norms[i] = T(norm_of(rows.values + first, count, kind));
       }
-      rows.norms[i] = T(norm_of(rows.values + first, count, kind));
-    }
+    });
   }
 
+  bool centred_ = false;
   std::vector<double> centre_, origin_;
   std::vector<std::int32_t> indices_;
   std::vector<Index> starts_{0};

@@ -5,8 +5,6 @@
 // An entry's bits do not depend on its place in the tile.
 #pragma once
 
-#include <array>
-
 #include "panel.h"
 
 namespace gpusvm {
@@ -42,7 +40,8 @@ GPUSVM_INLINE void store_run(Vec<T> sum, bool first, T* out) {
 }
 
 // One run of out[r] = sum over k of term(lines[k], rows[r][k]), for R rows at once, in registers.
-template <int kind, int R, typename T>
+// Only the first N vectors of a line count; the others give zeros.
+template <int kind, int R, int N, typename T>
 GPUSVM_INLINE void dense_block(const T* lines, Index begin, Index end, const T* const* rows,
                                T* out) {
   Vec<T> sums[R][kVectors];
@@ -55,14 +54,14 @@ GPUSVM_INLINE void dense_block(const T* lines, Index begin, Index end, const T* 
   }
   lines += begin * kWidth<T>;
   for (Index k = begin; k < end; ++k, lines += kWidth<T>) {
-    Vec<T> lanes[kVectors];
+    Vec<T> lanes[N];
 #pragma GCC unroll 3
-    for (int v = 0; v < kVectors; ++v) lanes[v] = load(lines + v * kLanes<T>);
+    for (int v = 0; v < N; ++v) lanes[v] = load(lines + v * kLanes<T>);
 #pragma GCC unroll 8
     for (int r = 0; r < R; ++r) {
       const Vec<T> value(from[r][k]);
 #pragma GCC unroll 3
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = add_term<kind>(sums[r][v], lanes[v], value);
+      for (int v = 0; v < N; ++v) sums[r][v] = add_term<kind>(sums[r][v], lanes[v], value);
     }
   }
 #pragma GCC unroll 8
@@ -73,10 +72,11 @@ GPUSVM_INLINE void dense_block(const T* lines, Index begin, Index end, const T* 
   }
 }
 
-template <int kind, typename T>
-void dense_sums(const T* lines, Index depth, const T* const* rows, int count, T* out) {
+// Adds the features from `begin`, a multiple of kRun, up to `depth`.
+template <int kind, typename T, int N = kVectors>
+void dense_sums(const T* lines, Index begin, Index depth, const T* const* rows, int count, T* out) {
   constexpr int R = kind == kLinear ? kRegisterRows : kRegisterRows / 2, W = kWidth<T>;
-  for (Index k = 0; k == 0 || k < depth; k += kRun) {
+  for (Index k = begin; k == 0 || k < depth; k += kRun) {
     const Index end = std::min(k + kRun, depth);
     int r = 0;
     for (; r + R <= count; r += R) {
@@ -84,11 +84,28 @@ void dense_sums(const T* lines, Index depth, const T* const* rows, int count, T*
       for (Index next = end; next < std::min(end + kRun, depth); next += 64 / sizeof(T)) {
         for (int i = 0; i < R; ++i) __builtin_prefetch(rows[r + i] + next, 0, 2);
       }
-      dense_block<kind, R>(lines, k, end, rows + r, out + r * W);
+      dense_block<kind, R, N>(lines, k, end, rows + r, out + r * W);
     }
-    for (; r + 3 <= count; r += 3) dense_block<kind, 3>(lines, k, end, rows + r, out + r * W);
-    for (; r < count; ++r) dense_block<kind, 1>(lines, k, end, rows + r, out + r * W);
+    for (; r + 3 <= count; r += 3) dense_block<kind, 3, N>(lines, k, end, rows + r, out + r * W);
+    for (; r < count; ++r) dense_block<kind, 1, N>(lines, k, end, rows + r, out + r * W);
   }
+}
+
+template <typename T>
+GPUSVM_INLINE void locate_rows(const Rows<T>& rows, RowList ids, const T** dense) {
+  for (Index r = 0; r < ids.count; ++r) dense[r] = rows.values + ids[r] * rows.n_features;
+}
+
+// A stretch of the features' share of a tile's dot products. A panel's empty vectors cost nothing.
+template <typename T>
+void dense_products(const Panel<T>& panel, const Rows<T>& rows, RowList ids, Index begin, Index end,
+                    T* out) {
+  const T* dense[kTileRows];
+  locate_rows(rows, ids, dense);
+  (panel.ids.count > 2 * kLanes<T> ? dense_sums<kLinear, T>
+   : panel.ids.count > kLanes<T>
+       ? dense_sums<kLinear, T, 2>
+       : dense_sums<kLinear, T, 1>)(panel.values, begin, end, dense, int(ids.count), out);
 }
 
 // out = sum over k of values[k] * line(k), or for a distance kernel the lanes' distance from that
@@ -139,9 +156,12 @@ void sparse_sums(const Panel<T>& panel, const Rows<T>& rows, RowList ids, T* out
 
 // Distances by direct differences. A sparse row is first spread over the panel's lines.
 template <int kind, typename T>
-void direct_distances(const Panel<T>& panel, const Rows<T>& rows, RowList ids,
-                      const T* const* dense, T* out) {
-  if (!rows.sparse) return dense_sums<kind>(panel.values, panel.n_lines, dense, ids.count, out);
+void direct_distances(const Panel<T>& panel, const Rows<T>& rows, RowList ids, T* out) {
+  if (!rows.sparse) {
+    const T* dense[kTileRows];
+    locate_rows(rows, ids, dense);
+    return dense_sums<kind>(panel.values, 0, panel.n_lines, dense, ids.count, out);
+  }
   std::vector<T> spread;
   for (Index r = 0; r < ids.count; ++r, out += kWidth<T>) {
     spread.assign(panel.n_lines, 0);
@@ -152,7 +172,7 @@ void direct_distances(const Panel<T>& panel, const Rows<T>& rows, RowList ids,
                           : outside += norm_of(rows.values + k, 1, kind);
     }
     const T* row = spread.data();
-    dense_sums<kind>(panel.values, panel.n_lines, &row, 1, out);
+    dense_sums<kind>(panel.values, 0, panel.n_lines, &row, 1, out);
     for (int lane = 0; lane < kWidth<T>; ++lane) out[lane] += T(outside);
   }
 }
@@ -167,44 +187,12 @@ GPUSVM_INLINE void map_tile(T* values, Index count, Map&& map) {
   }
 }
 
-// out[r][lane] = K(stored row ids[r], the panel's row `lane`), for at most kTileRows rows.
+// Turns a tile of dot products or distances into kernel values.
 template <typename T>
-void kernel_tile(const Formula& formula, const Panel<T>& panel, const Rows<T>& rows, RowList ids,
+void finish_tile(const Formula& formula, const Panel<T>& panel, const Rows<T>& rows, RowList ids,
                  T* out) {
   using V = Vec<T>;
   const int kind = formula.kind;
-  if (kind == kPrecomputed) {
-    return rows.matrix->typed([&](auto* entries) {
-      for (Index r = 0; r < ids.count; ++r, out += kWidth<T>) {
-        const auto* row = entries + ids[r] * rows.n_features;
-        // The processor cannot follow so many rows at once, so ask for the next panel's stretch.
-        const Index last = panel.ids[panel.ids.count - 1];
-        const Index stretch = std::min(last - panel.ids[0] + 1, 3 * Index(kWidth<T>));
-        for (Index ahead = 0; ahead <= stretch; ahead += 64 / sizeof(*row)) {
-          __builtin_prefetch(row + last + ahead, 0, 2);
-        }
-        for (int lane = 0; lane < panel.ids.count; ++lane) out[lane] = T(row[panel.ids[lane]]);
-        std::fill(out + panel.ids.count, out + kWidth<T>, T(0));
-      }
-    });
-  }
-
-  const T* dense[kTileRows];
-  if (!rows.sparse) {
-    for (Index r = 0; r < ids.count; ++r) dense[r] = rows.values + ids[r] * rows.n_features;
-  }
-  if (rows.direct) {
-    (kind == kRbf    ? direct_distances<kRbf, T>
-     : kind == kChi2 ? direct_distances<kChi2, T>
-                     : direct_distances<kLaplacian, T>)(panel, rows, ids, dense, out);
-  } else if (rows.sparse) {
-    (kind == kLaplacian ? sparse_sums<kLaplacian, T>
-     : kind == kChi2    ? sparse_sums<kChi2, T>
-                        : sparse_sums<kLinear, T>)(panel, rows, ids, out);
-  } else {
-    dense_sums<kLinear>(panel.values, panel.n_lines, dense, ids.count, out);
-  }
-
   const V gamma(T(formula.gamma)), coef0(T(formula.coef0)), scale(T(-formula.gamma * kLog2e));
   if (rows.direct || absolute_norm(kind)) {
     // A distance may have overflowed, and zero times infinity would lose the value 1.
@@ -230,6 +218,41 @@ void kernel_tile(const Formula& formula, const Panel<T>& panel, const Rows<T>& r
     map_tile(out, ids.count,
              [&](V dot, Index, int) { return sigmoid<VectorMath>(dot, gamma, coef0); });
   }
+}
+
+// out[r][lane] = K(stored row ids[r], the panel's row `lane`), for at most kTileRows rows.
+template <typename T>
+void kernel_tile(const Formula& formula, const Panel<T>& panel, const Rows<T>& rows, RowList ids,
+                 T* out) {
+  const int kind = formula.kind;
+  if (kind == kPrecomputed) {
+    return rows.matrix->typed([&](auto* entries) {
+      for (Index r = 0; r < ids.count; ++r, out += kWidth<T>) {
+        const auto* row = entries + ids[r] * rows.n_features;
+        // The processor cannot follow so many rows at once, so ask for the next panel's stretch.
+        const Index last = panel.ids[panel.ids.count - 1];
+        const Index stretch = std::min(last - panel.ids[0] + 1, 3 * Index(kWidth<T>));
+        for (Index ahead = 0; ahead <= stretch; ahead += 64 / sizeof(*row)) {
+          __builtin_prefetch(row + last + ahead, 0, 2);
+        }
+        for (int lane = 0; lane < panel.ids.count; ++lane) out[lane] = T(row[panel.ids[lane]]);
+        std::fill(out + panel.ids.count, out + kWidth<T>, T(0));
+      }
+    });
+  }
+
+  if (rows.direct) {
+    (kind == kRbf    ? direct_distances<kRbf, T>
+     : kind == kChi2 ? direct_distances<kChi2, T>
+                     : direct_distances<kLaplacian, T>)(panel, rows, ids, out);
+  } else if (rows.sparse) {
+    (kind == kLaplacian ? sparse_sums<kLaplacian, T>
+     : kind == kChi2    ? sparse_sums<kChi2, T>
+                        : sparse_sums<kLinear, T>)(panel, rows, ids, out);
+  } else {
+    dense_products(panel, rows, ids, 0, panel.n_lines, out);
+  }
+  finish_tile(formula, panel, rows, ids, out);
 }
 
 // Sums within a tile are taken in T; tiles add up in double.

@@ -112,10 +112,17 @@ class CpuExpansion(_Packed):
 class CpuDualSource(_Packed):
     patience = 200_000
 
-    def __init__(self, kernel: Kernel, X: Matrix) -> None:
+    def __init__(self, kernel: Kernel, X: Matrix, cache_bytes: int = 32 << 20) -> None:
         super().__init__(kernel, X)
         self._absolute = kernel.name in ("laplacian", "chi2")
         self.radius2: float = self._store.radius ** (2 if self._absolute else 1)
+        self._most_bytes = 16 * (X.shape[0] + 48) ** 2
+        self._source = self._module.DualSource(self._formula, self._store, self._limit(cache_bytes))
+
+    def _limit(self, cache_bytes: int) -> int:
+        """The cache changes no bit of the result, so free memory may have a say."""
+        cache_bytes = min(cache_bytes, self._most_bytes)
+        return min(cache_bytes, free_memory() // 2) if cache_bytes > _ALWAYS_CACHED else cache_bytes
 
     def _accuracy(self, gamma: np.ndarray, precise: bool) -> int:
         if not precise and not self._absolute:
@@ -139,19 +146,14 @@ class CpuDualSource(_Packed):
     ) -> np.ndarray:
         out = np.zeros(rows.shape)
         accuracy = self._accuracy(gamma, precise)
-        self._module.product(
-            self._formula, self._store, accuracy,
-            rows, n_rows, columns, n_columns, weights, gamma, out,
-        )  # fmt: skip
+        self._source.product(accuracy, rows, n_rows, columns, n_columns, weights, gamma, out)
         return out
 
     def advance(self, duals: Duals, effort: Effort) -> np.ndarray:
         steps = np.zeros(len(duals.sizes), np.int64)
-        cache_bytes = min(effort.cache_bytes, 8 * duals.rows.size * duals.rows.shape[1])
-        if cache_bytes > _ALWAYS_CACHED:  # the cache changes no bit of the result
-            cache_bytes = min(cache_bytes, free_memory() // 2)
-        self._module.advance(
-            self._formula, self._store, self._accuracy(duals.gamma, effort.precise),
+        cache_bytes = self._limit(effort.cache_bytes)
+        self._source.advance(
+            self._accuracy(duals.gamma, effort.precise),
             duals.rows, duals.lower, duals.upper, duals.coef, duals.gradient,
             duals.sizes, duals.gamma, duals.per_sign,
             effort.tol, effort.max_steps, effort.shrinking, cache_bytes, steps,
