@@ -3,10 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from .protocol import Array, Backend, Matrix
+from .protocol import Array, Backend, Kernel, Matrix
+
+MARGIN, REGRESSION, LOGISTIC, CRAMMER_SINGER = range(4)
+
+
+class Form(NamedTuple):
+    """A loss as compiled loops take it. `solvers/linear/losses.py` defines the terms."""
+
+    kind: int
+    sigma: float
+    epsilon: float
+    bound: float
+    target: Array
+    centre: Array
+    cost: Array
+
+
+class RowSystems(NamedTuple):
+    """Systems with the matrices ``(K[rows][:, rows] + S) * (E E') + diag(ridge)``, end to end.
+
+    S has a row's `softness` wherever that row meets itself. ``E E'`` is all ones unless there is
+    one system with `pairs`: then each line of E is +1 and -1 at its pair. All are on the host.
+    """
+
+    starts: np.ndarray
+    rows: np.ndarray
+    pairs: np.ndarray  # (unknowns, 2), or empty
+    softness: np.ndarray
+    ridge: np.ndarray
 
 
 class Design:
@@ -16,7 +45,6 @@ class Design:
     shape (problems, width), and values per row the shape (problems, n_rows).
     """
 
-    has_sweeps = False  # whether compiled coordinate descent can read the rows
     batch_entries = 1 << 24  # the size of a batch's largest array, if one problem fits in it
     chunk_entries = 1 << 22  # of X, widened or scaled at one time
     # Rough costs, in units of one entry of X read by a product.
@@ -35,6 +63,11 @@ class Design:
     @property
     def gram_cost(self) -> float:
         return self.flop_cost * self.n_rows * self.width**2
+
+    @property
+    def row_product_cost(self) -> float:
+        """That of one entry of ``X X'``."""
+        return self.flop_cost * self.width + 10
 
     def take(self, rows: Array) -> Design:
         """A copy of some rows."""
@@ -95,6 +128,30 @@ class Design:
         """Solve ``(H + diag(ridge)) x = b`` for each problem, where H is positive semidefinite."""
         eye = self.xp.eye(H.shape[1], dtype=H.dtype, device=self.backend.device)
         return self.xp.linalg.solve(H + eye * ridge[:, None, :], B[..., None])[..., 0]
+
+    def row_products(self, rows: np.ndarray, columns: np.ndarray) -> Array:
+        """``X X'`` at these host indices."""
+        A, B = (self.take(self.backend.asarray(each)).X for each in (rows, columns))
+        K = self.backend.kernel_block(Kernel("linear"), A, B, self.xp.float64)
+        K += self.bias**2
+        return K
+
+    def solve_rows(self, K: Array, systems: RowSystems, b: np.ndarray) -> np.ndarray:
+        """The solutions, on the host as the right-hand sides are."""
+        xp, put, solution = self.xp, self.backend.asarray, b.copy()
+        for part in map(slice, systems.starts[:-1], systems.starts[1:]):
+            if not solution[part].size:
+                continue
+            rows, softness, ridge = (put(each[part]) for each in (systems.rows, *systems[3:]))
+            H = xp.take(xp.take(K, rows, axis=0), rows, axis=1)
+            H += xp.astype(rows[:, None] == rows, xp.float64) * softness
+            if systems.pairs.size:
+                units = np.eye(systems.pairs.max() + 1)
+                E = put(units[systems.pairs[:, 0]] - units[systems.pairs[:, 1]])
+                H *= E @ E.T
+            x = self.solve(H[None, ...], ridge[None, :], put(b[None, part]))
+            solution[part] = self.backend.to_host(x)[0]
+        return solution
 
     def _with_constant(self, sums: Array, U: Array, constant: float) -> Array:
         if not self.bias:

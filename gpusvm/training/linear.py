@@ -239,16 +239,15 @@ def _targets_and_costs(
 
 
 def _loss(design: Design, settings: LinearSettings, target: Array, cost: Array) -> Loss:
-    name, xp = settings.loss, design.xp
+    name = settings.loss
     if name == "logistic":
         return Logistic(design, target, cost)
     if name == "crammer_singer":
         return CrammerSinger(design, target, cost)
     sigma, bound = (2.0, 1e300) if name.startswith("squared") else (math.inf, 1.0)
     if name in REGRESSION_LOSSES:
-        return Piecewise(design, target, cost, -bound, bound, sigma, settings.epsilon, True)
-    ends = bound * target
-    return Piecewise(design, target, cost, xp.minimum(ends, 0.0), xp.maximum(ends, 0.0), sigma)
+        return Piecewise(design, target, cost, bound, sigma, settings.epsilon, True)
+    return Piecewise(design, target, cost, bound, sigma)
 
 
 def _one_class_problem(design: Design, weights: np.ndarray, nu: float) -> Problem:
@@ -256,7 +255,7 @@ def _one_class_problem(design: Design, weights: np.ndarray, nu: float) -> Proble
     tilt = np.zeros((1, design.width))
     tilt[0, -1] = -nu * weights.sum()
     cost = design.backend.asarray(weights[None], np.float64)
-    loss = Piecewise(design, design.zeros(1, design.n_rows), cost, 0.0, 1.0)
+    loss = Piecewise(design, design.zeros(1, design.n_rows), cost)
     return Problem(loss, free_bias=True, tilt=design.backend.asarray(tilt))
 
 

@@ -7,6 +7,7 @@
 #include <optional>
 #include <variant>
 
+#include "cpu/linear_losses.h"
 #include "cpu/linear_primal.h"
 #include "cpu/linear_solve.h"
 
@@ -20,6 +21,8 @@ using Input = nb::ndarray<const T, nb::c_contig, nb::device::cpu>;
 using In = Input<double>;
 using Out = nb::ndarray<double, nb::c_contig, nb::device::cpu>;
 using Untyped = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
+
+enum Kind { kMargin, kRegression, kLogistic, kCrammerSinger };  // as in backends/linear.py
 
 // Views arrays that the Python owner keeps alive.
 struct Matrix {
@@ -65,9 +68,8 @@ void each_problem(Job& job, Out& outcomes, Solve&& solve) {
   });
 }
 
-void dual_sweeps(const Matrix& matrix, bool logistic, bool squared, bool regression, double epsilon,
-                 In target, In cost, Out beta, Out W, In tol, In max_passes, std::uint64_t seed,
-                 Out outcomes) {
+void dual_sweeps(const Matrix& matrix, int kind, bool squared, double epsilon, In target, In cost,
+                 Out beta, Out W, In tol, In max_passes, std::uint64_t seed, Out outcomes) {
   matrix.run([&](Job& job, const auto& x) {
     using X = std::decay_t<decltype(x)>;
     each_problem(job, outcomes, [&](Index k) {
@@ -78,8 +80,9 @@ void dual_sweeps(const Matrix& matrix, bool logistic, bool squared, bool regress
       };
       double* w = W.data() + k * x.width();
       if (max_passes.data()[k] < 1) return Outcome{0, false};
-      return logistic ? solve(LogisticRule<X>{x, w})
-                      : solve(PiecewiseRule<X>{x, w, squared, regression, epsilon});
+      return kind == kLogistic
+                 ? solve(LogisticRule<X>{x, w})
+                 : solve(PiecewiseRule<X>{x, w, squared, kind == kRegression, epsilon});
     });
   });
 }
@@ -135,6 +138,56 @@ void factored_lasso(const Matrix& transposed, double bias, In curvature, In grad
   });
 }
 
+void solve(In H, In ridge, Out B) {
+  const Index problems = B.shape(0), order = B.shape(1);
+  run_released([&](Job& job) {
+    job.parallel_for(problems, order > 32 ? max_threads() : 1, [&](Index k, int) {
+      const double* own = H.data() + k * order * order;
+      const auto entry = [=](Index i, Index j) { return own[i * order + j]; };
+      Cholesky(job, order, entry, ridge.data() + k * order).solve(B.data() + k * order);
+    });
+  });
+}
+
+void solve_rows(In K, Input<Index> starts, Input<Index> rows, Input<Index> pairs, In softness,
+                In ridge, Out b) {
+  const Index stride = K.shape(1);
+  run_released([&](Job& job) {
+    job.parallel_for(starts.size() - 1, b.size() > 64 ? max_threads() : 1, [&](Index k, int) {
+      const Index first = starts.data()[k], *row = rows.data() + first;
+      const double *soft = softness.data() + first, *products = K.data();
+      const auto plain = [=](Index i, Index j) {
+        return products[row[i] * stride + row[j]] + (row[i] == row[j] ? soft[i] : 0);
+      };
+      const auto paired = [plain, pair = pairs.data()](Index i, Index j) {
+        const Index *u = pair + 2 * i, *v = pair + 2 * j;
+        return plain(i, j) * ((u[0] == v[0]) + (u[1] == v[1]) - (u[0] == v[1]) - (u[1] == v[0]));
+      };
+      const auto solve_with = [&](auto entry) {
+        Cholesky(job, starts.data()[k + 1] - first, entry, ridge.data() + first)
+            .solve(b.data() + first);
+      };
+      pairs.size() ? solve_with(paired) : solve_with(plain);
+    });
+  });
+}
+
+void try_loss(int kind, double sigma, double epsilon, double bound, In target, In centre, In cost,
+              In Z, In shift, In lengths, Out moved, Out pull, Out curvature, Out sums) {
+  const Trial trial{target.data(), centre.data(), cost.data(), Z.data(),
+                    shift.data(),  moved.data(),  pull.data(), curvature.data()};
+  const Index batch = Z.shape(0), n_rows = Z.shape(1);
+  run_released([&](Job& job) {
+    const auto run = [&](auto loss, Index effort) {
+      try_lengths(job, loss, trial, lengths.size(), n_rows, effort * Z.size(), lengths.data(),
+                  sums.data());
+    };
+    if (kind == kLogistic) return run(LogisticLoss{}, 8);
+    if (kind == kCrammerSinger) return run(CrammerSingerLoss{sigma, batch, n_rows}, 8);
+    run(PiecewiseLoss{sigma, epsilon, bound, kind == kRegression}, 2);
+  });
+}
+
 }  // namespace
 }  // namespace gpusvm::linear
 
@@ -170,15 +223,9 @@ NB_MODULE(MODULE_NAME, module) {
   module.def("gram", [](const Matrix& matrix, In D, Out out) {
     matrix.run([&](Job& job, const auto& x) { gram(job, x, D.shape(0), D.data(), out.data()); });
   });
-  module.def("solve", [](In H, In ridge, Out B) {
-    const Index problems = B.shape(0), order = B.shape(1);
-    run_released([&](Job& job) {
-      job.parallel_for(problems, order > 32 ? max_threads() : 1, [&](Index k, int) {
-        const Index at = k * order;
-        solve_ridged(H.data() + at * order, ridge.data() + at, order, B.data() + at);
-      });
-    });
-  });
+  module.def("solve", &solve);
+  module.def("solve_rows", &solve_rows);
+  module.def("try_lengths", &try_loss);
   module.def("dual_sweeps", &dual_sweeps);
   module.def("crammer_singer_sweeps", &crammer_singer_sweeps);
   module.def("stored_lasso", &stored_lasso);

@@ -1,65 +1,120 @@
-// Small Newton systems. LAPACK's idle threads would spin against the products' between steps,
-// which costs far more than these factorisations do.
+// Newton systems. LAPACK's idle threads would spin against the products' between steps, which
+// costs far more than these factorisations do.
 #pragma once
 
 #include <cmath>
 
 #include "cpu/linear_products.h"
+#include "cpu/simd.h"
 
 namespace gpusvm::linear {
 
-// Overwrites b with the solution of (H + diag(ridge)) x = b, by Cholesky's method.
-inline void solve_ridged(const double* H, const double* ridge, Index order, double* b) {
-  // Rows of the factor, in groups of four, each zero from its diagonal on.
-  const Index stride = (order + 7) / 8 * 8;
-  std::vector<double, xsimd::aligned_allocator<double, 64>> factor((order + 3) * stride);
-  std::vector<double> inverse(order);  // of the diagonal
-  const auto dot = [](const double* u, const double* v, Index size) {
-    return DenseRows<double>{u, 1, size}.sum(0, [v](Index j, double x) { return x * v[j]; });
-  };
-  using Batch = xsimd::batch<double>;
-  for (Index first = 0; first < order; first += 4) {
-    double* group = &factor[first * stride];
-    const Index size = std::min<Index>(4, order - first);
-    for (Index j = 0; j < first; j += 4) {
-      const double* earlier = &factor[j * stride];
-      Batch sums[4][4];
-      for (auto& line : sums) std::fill_n(line, 4, Batch(0.0));
-      for (Index t = 0; t < j; t += Batch::size) {
-        for (Index r = 0; r < 4; ++r) {
-          const Batch own = Batch::load_aligned(group + r * stride + t);
-          for (Index c = 0; c < 4; ++c) {
-            sums[r][c] = xsimd::fma(own, Batch::load_aligned(earlier + c * stride + t), sums[r][c]);
-          }
+// The Cholesky factor of H + diag(ridge), where entry(i, j) gives the semidefinite H.
+//
+// Layout: panels of kHeight rows, each column by column up to the end of its diagonal block.
+// Order:  an entry's sums depend on its place alone, never on the threads.
+class Cholesky {
+ public:
+  template <typename Entry>
+  Cholesky(Job& job, Index order, Entry&& entry, const double* ridge)
+      : order_(order), panels_(ceil_div(order, kHeight)), inverse_(panels_ * kHeight) {
+    factor_.reserve(kHeight * kHeight * panels_ * (panels_ + 1) / 2);
+    for (Index first = 0; first < panels_ && !job.stopped(); first += kBand) {
+      const Index last = std::min(first + kBand, panels_);
+      const auto fill = [&](Index own) {
+        for (Index other = first; other < std::min(last, own + 1); ++other) {
+          fill_block(entry, own, other, ridge);
         }
-      }
-      double totals[4][4];
-      for (Index r = 0; r < 4; ++r) {
-        for (Index c = 0; c < 4; ++c) totals[r][c] = xsimd::reduce_add(sums[r][c]);
-      }
-      for (Index c = 0; c < 4; ++c) {
-        for (Index r = 0; r < size; ++r) {
-          double* own = group + r * stride + j;
-          double rest = H[(first + r) * order + j + c] - totals[r][c];
-          for (Index t = 0; t < c; ++t) rest -= own[t] * earlier[c * stride + j + t];
-          own[c] = rest * inverse[j + c];
-        }
-      }
-    }
-    for (Index i = first; i < first + size; ++i) {
-      double* own = &factor[i * stride];
-      for (Index j = first; j < i; ++j) {
-        own[j] = (H[i * order + j] - dot(own, &factor[j * stride], j)) * inverse[j];
-      }
-      // H is semidefinite, so only rounding can take a pivot below the ridge.
-      inverse[i] = 1 / std::sqrt(std::max(H[i * order + i] - dot(own, own, i), 0.0) + ridge[i]);
-      b[i] = (b[i] - dot(own, b, i)) * inverse[i];
+      };
+      for (Index own = first; own < last; ++own) fill(own);
+      const bool threaded = (panels_ - last) * (last + 2) * kHeight * kHeight > 16384;
+      job.parallel_for(panels_ - last, threaded ? max_threads() : 1,
+                       [&](Index task, int) { fill(last + task); });
     }
   }
-  for (Index i = order - 1; i >= 0; --i) {
-    const double x = b[i] *= inverse[i];
-    for (Index j = 0; j < i; ++j) b[j] -= x * factor[i * stride + j];
+
+  // Overwrites b with the solution.
+  void solve(double* b) {
+    std::vector<double> x(b, b + order_);
+    x.resize(inverse_.size());
+    for (Index top = 0; top < order_; top += kHeight) {
+      const double* L = panel(top / kHeight);
+      double own[kHeight];
+      std::copy_n(&x[top], kHeight, own);
+      for (Index j = 0; j < std::min(top + kHeight, order_); ++j) {
+        if (j >= top) x[j] = own[j - top] * inverse_[j];
+#pragma omp simd
+        for (Index r = 0; r < kHeight; ++r) own[r] -= L[j * kHeight + r] * x[j];
+      }
+    }
+    for (Index top = (panels_ - 1) * kHeight; top >= 0; top -= kHeight) {
+      const double* L = panel(top / kHeight);
+      double own[kHeight] = {};
+      for (Index j = std::min(top + kHeight, order_) - 1; j >= 0; --j) {
+        Vec<double> sum(0.0);
+        for (Index r = 0; r < kHeight; r += kWidth)
+          sum += load(L + j * kHeight + r) * load(own + r);
+        x[j] -= xsimd::reduce_add(sum);
+        if (j >= top) b[j] = own[j - top] = x[j] * inverse_[j];
+      }
+    }
   }
-}
+
+ private:
+  static constexpr Index kWidth = kLanes<double>, kVectors = 3, kHeight = kVectors * kWidth;
+  static constexpr Index kBand = 48 / kHeight;  // panels whose columns are filled together
+
+  double* panel(Index k) { return factor_.data() + kHeight * kHeight * k * (k + 1) / 2; }
+
+  // The rows of one panel, in the columns that match the rows of another.
+  template <typename Entry>
+  void fill_block(Entry& entry, Index own, Index other, const double* ridge) {
+    double* const L = panel(own);
+    const Index top = own * kHeight, left = other * kHeight, end = std::min(left + kHeight, order_);
+    const Index height = std::min(kHeight, order_ - top);
+    std::fill_n(L + left * kHeight, kHeight * kHeight, 0.0);
+    for (Index j = left; j < end; ++j) {
+#pragma omp simd
+      for (Index r = 0; r < height; ++r) L[j * kHeight + r] = entry(j, top + r);
+    }
+    for (Index j = left; j < end; j += kWidth) {
+      const double* across = panel(other) + (j - left);
+      Vec<double> sums[kWidth][kVectors];
+      const auto subtract = [&](Index t, Index first) {
+        Vec<double> column[kVectors];
+        for (Index v = 0; v < kVectors; ++v) column[v] = load(L + t * kHeight + v * kWidth);
+#pragma GCC unroll 8
+        for (Index c = first; c < kWidth; ++c) {
+          const Vec<double> scale(across[t * kHeight + c]);
+          for (Index v = 0; v < kVectors; ++v)
+            sums[c][v] = xsimd::fnma(column[v], scale, sums[c][v]);
+        }
+      };
+#pragma GCC unroll 8
+      for (Index c = 0; c < kWidth; ++c) {
+        for (Index v = 0; v < kVectors; ++v) sums[c][v] = load(L + (j + c) * kHeight + v * kWidth);
+      }
+      for (Index t = 0; t < j; ++t) subtract(t, 0);
+#pragma GCC unroll 8
+      for (Index c = 0; c < kWidth; ++c) {
+        double* const column = L + (j + c) * kHeight;
+        if (own == other && j + c < end) {
+          for (Index v = 0; v < kVectors; ++v) sums[c][v].store_aligned(column + v * kWidth);
+          // Only rounding can take a pivot below the ridge.
+          inverse_[j + c] = 1 / std::sqrt(std::max(column[j + c - top], 0.0) + ridge[j + c]);
+        }
+        for (Index v = 0; v < kVectors; ++v) {
+          (sums[c][v] * inverse_[j + c]).store_aligned(column + v * kWidth);
+        }
+        if (own == other) std::fill_n(column, j + c - top + 1, 0.0);
+        subtract(j + c, c + 1);
+      }
+    }
+  }
+
+  Index order_, panels_;
+  Buffer<double> factor_;        // zero on and above the diagonal
+  std::vector<double> inverse_;  // of the diagonal
+};
 
 }  // namespace gpusvm::linear

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..linear import Design
+from ..linear import CRAMMER_SINGER, Design, Form, RowSystems
 from ..protocol import Backend, Matrix
 from .native import load
 
@@ -60,10 +60,20 @@ def solve_ridged(H: np.ndarray, ridge: np.ndarray, B: np.ndarray) -> np.ndarray:
     return solution
 
 
+def try_lengths(
+    form: Form, Z: np.ndarray, shift: np.ndarray, lengths: np.ndarray, *out: np.ndarray
+) -> None:
+    """A smooth loss at ``Z + length * shift``, for each problem whose length is not NaN.
+
+    `out` takes those values, the pulls, the curvatures, and three sums for each problem: the loss,
+    minus its slope along the shift, and its second derivative. The first two may be one array.
+    """
+    load("linear").try_lengths(*form, Z, shift, lengths, *out)
+
+
 class CpuDesign(Design):
     """Reads dense or CSR rows in place. Problems, or chunks of rows, go to separate threads."""
 
-    has_sweeps = True
     batch_entries = 1 << 20
     call_cost = 1e5
     flop_cost = 0.08
@@ -87,6 +97,10 @@ class CpuDesign(Design):
             return super().gram_cost / 2 + self.product_cost
         sizes = np.diff(self.X.indptr) + 4.0
         return float(np.sum(sizes * sizes)) / 2
+
+    @cached_property
+    def row_product_cost(self) -> float:
+        return 0.3 * self.X.nnz / self.n_rows + 10 if self.sparse else super().row_product_cost
 
     def take(self, rows: np.ndarray) -> CpuDesign:
         return CpuDesign(self.backend, self.X[rows], self.bias)
@@ -128,13 +142,15 @@ class CpuDesign(Design):
         return self._product("gram", (self.width, self.width), D)
 
     def solve(self, H: np.ndarray, ridge: np.ndarray, B: np.ndarray) -> np.ndarray:
-        return solve_ridged(H, ridge, B) if B.shape[1] <= 2048 else super().solve(H, ridge, B)
+        return solve_ridged(H, ridge, B)
+
+    def solve_rows(self, K: np.ndarray, systems: RowSystems, b: np.ndarray) -> np.ndarray:
+        load("linear").solve_rows(K, *systems, solution := b.copy())
+        return solution
 
     def dual_sweeps(
         self,
-        form: tuple[bool, bool, bool, float],
-        target: np.ndarray,
-        cost: np.ndarray,
+        form: Form,
         duals: np.ndarray,
         W: np.ndarray,
         tol: np.ndarray,
@@ -143,13 +159,15 @@ class CpuDesign(Design):
     ) -> Swept:
         """Dual coordinate descent, which updates `duals` and ``W = duals X`` in place.
 
-        `form` is (logistic, squared, regression, epsilon). `tol` bounds the sum of the KKT
-        violations in regression, and their range otherwise.
+        `tol` bounds the sum of the KKT violations in regression, and their range otherwise.
         """
-        arguments = (*form, target, cost, duals, W, tol, max_passes, seed)
+        if form.kind == CRAMMER_SINGER:
+            return self._joint_sweeps(form.target, form.cost, duals, W, tol, max_passes, seed)
+        loss = form.kind, form.sigma < np.inf, form.epsilon, form.target, form.cost
+        arguments = (*loss, duals, W, tol, max_passes, seed)
         return _sweep("dual_sweeps", len(W), self._view, *arguments)
 
-    def crammer_singer_sweeps(
+    def _joint_sweeps(
         self,
         onehot: np.ndarray,
         cost: np.ndarray,

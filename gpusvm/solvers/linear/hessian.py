@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...backends.protocol import Array
+from .few_rows import MOST_ROWS, FewRows
 from .problem import Problem
 
 STORED_ENTRIES = 1 << 24  # over all problems of a batch
@@ -30,33 +31,43 @@ class Hessian:
         self.expected_steps = 8.0  # of an iterative solve, from the last one
         # Per slice of the batch: the curvature that was used, its matrix, the largest diagonal.
         self._kept: dict[int, tuple[Array, Array, Array]] = {}
-        n_rows = self.design.n_rows
-        few_rows = n_rows < self.design.width and self.batch * n_rows**2 <= STORED_ENTRIES
-        self._by_rows = few_rows and not (self.coupled or problem.free_bias or problem.l1)
-        self._steps_taken = 0
-        self._row_products: Array | None = None
+        unit_ridge = not (problem.free_bias or problem.l1)
+        self._rows = FewRows(self.design, self.coupled) if unit_ridge else None
 
     def _count(self, mask: Array) -> int:
         return int(self.xp.count_nonzero(mask))
 
-    def steps_worth_storing(self, curvature: Array, running: np.ndarray) -> float:
-        """The number of iterative steps that cost as much as building and factorising."""
-        design = self.design
-        if self.problem.count * self.order**2 > STORED_ENTRIES:
-            return np.inf
-        if design.gram_cost < 6 * design.product_cost and self.order <= 200:
-            return 0.0
-        active = self._count(curvature != 0) / design.n_rows
-        factorise = design.flop_cost * running.sum() * (self.order + 200) * self.order**2 / 2
+    def steps_worth(self, curvature: Array, running: np.ndarray) -> tuple[float, float]:
+        """How many iterative steps cost as much as a solve by `stored` matrices, and by rows."""
+        design, order = self.design, self.order
+        storable = self.problem.count * order**2 <= STORED_ENTRIES
+        if storable and design.gram_cost < 6 * design.product_cost and order <= 60:
+            return 0.0, np.inf
+        counts = design.backend.to_host(self.xp.count_nonzero(curvature, axis=1))
+        counts = counts.sum(keepdims=True) if self.coupled else counts[running]
+        active = counts.sum() / design.n_rows
         step = 2 * active * design.product_cost + self.batch * (design.n_rows + 20 * design.width)
-        return (active * design.gram_cost + factorise) / (step + design.call_cost)
+        step += design.call_cost
+
+        def factorising(orders: Any) -> Any:
+            return design.flop_cost * (orders + 200.0) * orders**2 / 3
+
+        stored = active * design.gram_cost + len(counts) * factorising(order)
+        orders = counts * (0.6 if self.coupled else 1.0)
+        if self._rows is None or orders.max() > MOST_ROWS:
+            return stored / step if storable else np.inf, np.inf
+        # The rows' products serve several steps.
+        rows = min(orders.sum(), design.n_rows)
+        products = design.row_product_cost * rows * max(rows - len(self._rows), 0.05 * rows) / 4
+        by_rows = factorising(orders).sum() + products + (3 + len(counts) / 4) * design.call_cost
+        return stored / step if storable else np.inf, 2 + by_rows / step
 
     def stored(self, curvature: Array, running: np.ndarray) -> Iterator[tuple[slice, Array, Array]]:
         """Slices of the batch, their matrices, and a ridge that outweighs their rounding errors.
 
         A slice whose problems have all stopped gets None for both.
         """
-        step = self.batch if self.coupled else max(1, SLICE_ENTRIES // self.order**2)
+        step = self.batch if self.coupled else max(2, SLICE_ENTRIES // self.order**2)
         for start in range(0, self.batch, step):
             part = slice(start, min(start + step, self.batch))
             if not running[part].any():
@@ -83,26 +94,34 @@ class Hessian:
         return gram, peak
 
     def _coupled_gram(self, curvature: Array) -> Array:
-        xp, shares = self.xp, self.loss.shares(curvature)
-        lines = []
+        xp, design = self.xp, self.design
+        rows = xp.nonzero(xp.max(curvature, axis=0))[0]
+        if 0 < rows.shape[0] < design.n_rows / 3:
+            design, curvature = design.take(rows), xp.take(curvature, rows, axis=1)
+        shares, lines = self.loss.shares(curvature), []
         for m in range(self.batch):
             own = self.design.column(np.arange(self.batch) == m)
-            blocks = self.design.gram(curvature[m, :] * (own - shares))
+            blocks = design.gram(curvature[m, :] * (own - shares))
             lines.append(xp.reshape(blocks, (self.order, self.design.width)))
         return xp.concat(lines, axis=1)[None, ...]
 
-    def operator(self, curvature: Array) -> tuple[Callable[[Array], Array], Array]:
-        """The product with a batch of vectors, and the diagonal."""
+    def operator(self, curvature: Array) -> Callable[[Array], Array]:
+        """The product with a batch of vectors."""
         design = self.design
         if not self.coupled:
-            return lambda V: design.normal(curvature, V), design.squares(curvature)
+            return lambda V: design.normal(curvature, V)
         shares = self.loss.shares(curvature)
 
         def times(V: Array) -> Array:
             Z = design.forward_where(curvature, V)
             return design.backward(curvature * (Z - self.xp.sum(shares * Z, axis=0)))
 
-        return times, design.squares(curvature * (1 - shares))
+        return times
+
+    def diagonal(self, curvature: Array) -> Array:
+        if self.coupled:
+            curvature = curvature * (1 - self.loss.shares(curvature))
+        return self.design.squares(curvature)
 
     def solve(
         self, curvature: Array, ridge: Array, B: Array, accuracy: np.ndarray, running: np.ndarray
@@ -111,22 +130,15 @@ class Hessian:
 
         B and the result are zero for the problems that are not `running`.
         """
-        if self._rows_pay(running):
-            solution = self._through_rows(curvature, B)
-            residual = B - self.design.normal(curvature, solution) - solution
-            dots = self.problem.dots
-            # Rounding swamps it where the curvature is extreme.
-            if (dots(residual, residual) <= 0.01 * dots(B, B)).all():
+        stored, by_rows = self.steps_worth(curvature, running)
+        active = curvature if running.all() else curvature * self.design.column(running)
+        if by_rows < stored:
+            solution = self._iterated(active, ridge, B, accuracy, by_rows)
+            solution = self._through_rows(active, B) if solution is None else solution
+            if solution is not None:
                 return solution
-        affordable = self.steps_worth_storing(curvature, running)
-        if affordable > self.expected_steps:
-            active = curvature if running.all() else curvature * self.design.column(running)
-            limit = int(min(MAX_CG_STEPS, affordable + 1))
-            solution, steps = self.conjugate_gradients(active, ridge, B, accuracy, limit)
-            self.expected_steps = max(1.5 * steps, self.expected_steps)
-            self._steps_taken += steps
-            if steps <= affordable:
-                return solution
+        if (solution := self._iterated(active, ridge, B, accuracy, stored)) is not None:
+            return solution
         xp = self.xp
         ridge = xp.broadcast_to(ridge, B.shape)
         parts = []
@@ -139,36 +151,33 @@ class Hessian:
             parts.append(b)
         return xp.concat(parts)
 
-    def _rows_pay(self, running: np.ndarray) -> bool:
-        """Whether iterating has cost as much as ``X X'`` would, and costs more than its factor."""
-        design = self.design
-        if not self._by_rows or self._steps_taken * self.batch < design.n_rows:
-            return False
-        step = 2 * running.sum() * design.product_cost + design.call_cost
-        factorise = self.batch * design.n_rows**2 * (design.flop_cost * design.n_rows / 2 + 10)
-        return factorise < self.expected_steps * step
+    def _iterated(
+        self, curvature: Array, ridge: Array, B: Array, accuracy: np.ndarray, affordable: float
+    ) -> Array | None:
+        """None if conjugate gradients need more steps than are `affordable`."""
+        if affordable <= self.expected_steps:
+            return None
+        limit = int(min(MAX_CG_STEPS, affordable + 1))
+        solution, steps = self.conjugate_gradients(curvature, ridge, B, accuracy, limit)
+        self.expected_steps = max(1.5 * steps, self.expected_steps)
+        return solution if steps <= affordable else None
 
-    def _through_rows(self, curvature: Array, B: Array) -> Array:
-        """For a unit ridge, ``b - X' S inv(I + S X X' S) S X b`` with ``S^2 = diag(curvature)``."""
-        design, xp, n_rows = self.design, self.xp, self.design.n_rows
-        if self._row_products is None:
-            step, rows = max(1, SLICE_ENTRIES // design.width), np.arange(n_rows)
-            units = (
-                design.backend.asarray(1.0 * (rows[i : i + step, None] == rows))
-                for i in rows[::step]
-            )
-            self._row_products = xp.concat([design.forward(design.backward(U)) for U in units])
-        roots = xp.sqrt(curvature)
-        gram = roots[:, :, None] * self._row_products * roots[:, None, :]
-        ridge = 1.0 + 1e-15 * xp.linalg.diagonal(gram)
-        return B - design.backward(roots * design.solve(gram, ridge, roots * design.forward(B)))
+    def _through_rows(self, curvature: Array, B: Array) -> Array | None:
+        """None, now and later, if the rows are too many or the curvature so large that it fails."""
+        assert self._rows is not None
+        if (solution := self._rows.solve(curvature, B)) is not None:
+            residual = B - self.operator(curvature)(solution) - solution
+            if (self.problem.dots(residual, residual) <= 0.01 * self.problem.dots(B, B)).all():
+                return solution
+        self._rows = None
+        return None
 
     def conjugate_gradients(
         self, curvature: Array, ridge: Array, B: Array, accuracy: np.ndarray, limit: int
     ) -> tuple[Array, int]:
         """As `solve`, in at most `limit` steps, whose number is returned too."""
         dots, column = self.problem.dots, self.design.column
-        times, diagonal = self.operator(curvature)
+        times, diagonal = self.operator(curvature), self.diagonal(curvature)
         # A blend with the identity does better on sparse text (Hsia, Chiang and Lin, 2018).
         inverse = 1.0 / (ridge + 0.01 * diagonal)
         solution, residual = self.xp.zeros_like(B), B

@@ -38,7 +38,7 @@ def solve_model(
     design, running = hessian.design, np.isfinite(tol)
     penalty, backend = hessian.problem.penalised(), design.backend
     narrow = design.width <= min(MAX_STORED_WIDTH, design.n_rows)
-    if narrow and hessian.steps_worth_storing(curvature, running) <= 4 * hessian.expected_steps:
+    if narrow and hessian.steps_worth(curvature, running)[0] <= 4 * hessian.expected_steps:
         # Sweeps over a small matrix are serial work, which the host does best.
         V, slope, mask = _host_copies(design, W, gradient, penalty)
         for part, gram, rounding in hessian.stored(curvature, running):
@@ -48,8 +48,7 @@ def solve_model(
                 _solve_stored(H, slope[part], mask[0], V[part], 0.01 * tol[part], seed)
         return backend.asarray(V)
 
-    times, diagonal = hessian.operator(curvature)
-    diagonal = _positive(design.xp, diagonal)
+    times, diagonal = hessian.operator(curvature), _positive(design.xp, hessian.diagonal(curvature))
     V, slope, steps = W, gradient, 0.0
     for rounds in range(1, MAX_ROUNDS + 1):
         start = V

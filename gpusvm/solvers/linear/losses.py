@@ -15,7 +15,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
-from ...backends.linear import Design
+import numpy as np
+
+from ...backends.cpu.linear import CpuDesign, try_lengths
+from ...backends.linear import CRAMMER_SINGER, LOGISTIC, MARGIN, REGRESSION, Design, Form
 from ...backends.protocol import Array
 
 
@@ -48,7 +51,22 @@ class Loss:
         """Zero for the rows that cost nothing."""
         return 1.0 / self.xp.where(self.cost > 0, self.cost, math.inf)
 
+    @property
+    def form(self) -> Form:
+        raise NotImplementedError
+
+    @property
+    def count(self) -> int:
+        return 1 if self.coupled else self.target.shape[0]
+
     def at(self, Z: Array) -> Point:
+        if not isinstance(self.design, CpuDesign):
+            return self._at(Z)
+        pull, curvature, sums = np.empty(Z.shape), np.empty(Z.shape), np.empty((3, self.count))
+        try_lengths(self.form, Z, Z, np.zeros(self.count), pull, pull, curvature, sums)
+        return Point(sums[0], pull, curvature)
+
+    def _at(self, Z: Array) -> Point:
         raise NotImplementedError
 
     def value(self, Z: Array) -> Array:
@@ -70,7 +88,11 @@ class Loss:
 
 
 class Logistic(Loss):
-    def at(self, Z: Array) -> Point:
+    @cached_property
+    def form(self) -> Form:
+        return Form(LOGISTIC, 1.0, 0.0, 0.0, self.target, self.target, self.cost)
+
+    def _at(self, Z: Array) -> Point:
         xp = self.xp
         wrong = self._against * Z
         odds = xp.exp(xp.minimum(wrong, 40.0))  # beyond it, 1 + odds rounds to odds
@@ -94,29 +116,46 @@ class Logistic(Loss):
 
 @dataclass(frozen=True, eq=False)
 class Piecewise(Loss):
-    """``cost * max over u in [lower, upper] of u (target - z) - epsilon |u| - u^2 / (2 sigma)``.
+    """``cost * max over u of u (target - z) - epsilon |u| - u^2 / (2 sigma)``.
 
-    The squared losses have ``sigma = 2`` and no finite bound but zero. The hinge, the
-    epsilon-insensitive and the one-class loss have no last term. The pull is ``cost * u``.
+    ``|u| <= bound``, and except in regression u has the target's sign, or is positive. The squared
+    losses have ``sigma = 2`` and no finite bound. The hinge, the epsilon-insensitive and the
+    one-class loss have no last term. The pull is ``cost * u``.
     """
 
-    lower: Array | float
-    upper: Array | float
+    bound: float = 1.0
     sigma: float = math.inf
     epsilon: float = 0.0
     regression: bool = False
-    anchor: Array | None = None  # for u
+    centre: Array | None = None  # stands for the target in the residual, once smoothed
 
     @property
     def smooth(self) -> bool:
         return self.sigma < math.inf
 
+    @cached_property
+    def form(self) -> Form:
+        kind, numbers = REGRESSION if self.regression else MARGIN, (self.epsilon, self.bound)
+        return Form(kind, self.sigma, *numbers, self.target, self._centre, self.cost)
+
     def smoothed(self, anchor: Array, sigma: float) -> Piecewise:
-        return dataclasses.replace(self, anchor=anchor * self.inverse_cost, sigma=sigma)
+        centre = anchor * self.inverse_cost
+        centre /= sigma
+        centre += self.target
+        return dataclasses.replace(self, centre=centre, sigma=1 / (1 / sigma + 1 / self.sigma))
+
+    @property
+    def _centre(self) -> Array:
+        return self.target if self.centre is None else self.centre
 
     @cached_property
-    def _centre(self) -> Array:
-        return self.target if self.anchor is None else self.target + self.anchor / self.sigma
+    def _limits(self) -> tuple[Any, Any]:
+        """The least and the greatest u."""
+        if self.regression:
+            return -self.bound, self.bound
+        lower = self.xp.minimum(self.target, 0.0)
+        lower *= self.bound
+        return lower, lower + self.bound
 
     @cached_property
     def _stiffness(self) -> Array:
@@ -130,9 +169,10 @@ class Piecewise(Loss):
     def _unclipped_and_clipped(self, Z: Array) -> tuple[Array, Array]:
         free = self._beyond_tube(self._centre - Z)
         free *= self.sigma
-        return free, self.xp.minimum(self.xp.maximum(free, self.lower), self.upper)
+        lower, upper = self._limits
+        return free, self.xp.minimum(self.xp.maximum(free, lower), upper)
 
-    def at(self, Z: Array) -> Point:
+    def _at(self, Z: Array) -> Point:
         xp, dots = self.xp, self.design.dots
         free, u = self._unclipped_and_clipped(Z)
         pull = self.cost * u
@@ -145,9 +185,10 @@ class Piecewise(Loss):
         if self.smooth:
             return self.at(Z).value
         excess = self._beyond_tube(self.target - Z)
-        return self.design.dots(
-            self.cost, self.xp.maximum(self.lower * excess, self.upper * excess)
-        )
+        if self.regression:
+            return self.design.dots(self.cost, self.xp.abs(excess))
+        xp = self.xp
+        return self.design.dots(self.cost, xp.maximum(excess, 0.0) + xp.minimum(self.target, 0.0) * excess)
 
     def dual_value(self, pull: Array) -> Array:
         value = self.design.dots(pull, self.target)
@@ -185,6 +226,10 @@ class CrammerSinger(Loss):
     def smooth(self) -> bool:
         return self.sigma < math.inf
 
+    @cached_property
+    def form(self) -> Form:
+        return Form(CRAMMER_SINGER, self.sigma, 0.0, 0.0, self.target, self.anchor, self.cost)
+
     def smoothed(self, anchor: Array, sigma: float) -> CrammerSinger:
         shares = self.target - anchor * self.inverse_cost
         return dataclasses.replace(self, anchor=shares, sigma=sigma)
@@ -202,7 +247,7 @@ class CrammerSinger(Loss):
                 return point - level
             level, before = (xp.sum(used * point, axis=0) - 1.0) / counts, count
 
-    def at(self, Z: Array) -> Point:
+    def _at(self, Z: Array) -> Point:
         xp, dots = self.xp, self.design.dots
         u = xp.maximum(self._above_level(Z), 0.0)
         used = xp.astype(u > 0, xp.float64)

@@ -9,10 +9,9 @@ import numpy as np
 
 from ...backends.protocol import Array
 from .hessian import Hessian
+from .line import Line
 from .losses import Point
 from .problem import OBJECTIVE_SHARE, Control, Problem, Solution, require_finite
-
-MAX_TRIALS = 50
 
 
 @dataclass
@@ -46,7 +45,8 @@ def minimise(
     """
     design, penalised = problem.design, problem.penalised()
     point = problem.loss.at(Z)
-    objective = problem.penalty(W) + problem.host(point.value)
+    loss = problem.host(point.value)
+    objective = problem.penalty(W) + loss
     promised, idle = np.full(problem.count, np.inf), np.zeros(problem.count, int)
     n_iter, converged = np.zeros(problem.count, int), np.zeros(problem.count, bool)
     first_norm, doubts = None, np.zeros(problem.count, int)
@@ -71,20 +71,22 @@ def minimise(
         first_norm = norm if first_norm is None else first_norm
         # Steps that promise far less than the gradient allows may have stopped too early.
         doubts += promised < 1e-3 * np.minimum(excess, size)
-        accuracy = np.clip(np.sqrt(norm / np.maximum(first_norm, 1e-300)), 0.03, 0.1)
-        accuracy *= 0.5 ** np.clip(doubts - 2, 0, 12)
-        downhill = downhill * design.column(running)
+        accuracy = np.fmin(np.maximum(np.sqrt(norm / first_norm), 0.03), 0.1)
+        accuracy *= 0.5 ** np.minimum(np.maximum(doubts - 2, 0), 12)
+        downhill = downhill if running.all() else downhill * design.column(running)
         ridge = penalised
         if problem.free_bias:
             ridge = ridge + (1.0 - penalised) * _bias_ridge(problem, point.curvature)
         step = hessian.solve(point.curvature, ridge, downhill, accuracy, running)
         decrement = problem.dots(downhill, step)
         require_finite(decrement)
-        line = Line(problem, Z, design.forward(step), step, outer, penalised)
-        before = problem.host(point.value)
-        length, Z, point = line.search(before, decrement, 1e-13 * size)
-        W = W + design.column(length) * step
-        before, objective = objective, problem.penalty(W) + problem.host(point.value)
+        line = Line(problem, Z, design.forward(step))
+        del iterate, point
+        along = problem.dots(outer, step), problem.dots(step, penalised * step)
+        length, loss = line.search(loss, *along, decrement, 1e-13 * size)
+        W, Z, point = W + design.column(length) * step, line.Z, line.point
+        del line
+        before, objective = objective, problem.penalty(W) + loss
         idle = np.where(before - objective > 1e-15 * size, 0, idle + 1) * running + idle * ~running
         promised = np.where(running, np.abs(decrement) * np.maximum(length, 1), promised)
         n_iter += running
@@ -96,54 +98,6 @@ def _bias_ridge(problem: Problem, curvature: Array) -> Array:
     total = xp.sum(curvature, axis=1, keepdims=True)
     one_row = getattr(loss, "sigma", 1.0) * xp.max(loss.cost)
     return xp.where(total > 0, 1e-11 * total, one_row) * problem.design.bias**2
-
-
-class Line:
-    """The objective along a step. A trial costs no product with X."""
-
-    def __init__(
-        self, problem: Problem, Z: Array, shift: Array, step: Array, outer: Array, penalised: Array
-    ) -> None:
-        self.problem, self.Z, self.shift = problem, Z, shift
-        self.linear = problem.dots(outer, step)
-        self.quadratic = problem.dots(step, penalised * step)
-
-    def search(
-        self, loss: np.ndarray, decrement: np.ndarray, noise: np.ndarray
-    ) -> tuple[np.ndarray, Array, Point]:
-        """A length at which the slope has all but vanished, and Z and the loss there.
-
-        The slope rises with the length, so Newton steps on it are kept within a bracket.
-        """
-        problem, column = self.problem, self.problem.design.column
-        length = (decrement > 0).astype(float)
-        low, high = np.zeros_like(length), np.full_like(length, np.inf)
-        low_slope, high_slope = -decrement, np.ones_like(length)
-        low_rise, high_rise = np.zeros_like(length), np.zeros_like(length)
-        settled = decrement <= noise
-        for trial in range(MAX_TRIALS + 1):
-            Z = self.Z + (self.shift if (length == 1).all() else column(length) * self.shift)
-            point = problem.loss.at(Z)
-            slope = self.linear + length * self.quadratic - problem.dots(point.pull, self.shift)
-            rise = problem.host(point.value) - loss
-            rise += length * (self.linear + length * self.quadratic / 2)
-            settled |= (np.abs(slope) <= 0.1 * decrement) & ((slope <= 0) | (rise <= noise))
-            if settled.all() or trial == MAX_TRIALS:
-                break
-            short = slope < 0
-            low, low_slope = np.where(short, length, low), np.where(short, slope, low_slope)
-            high, high_slope = np.where(short, high, length), np.where(short, high_slope, slope)
-            low_rise, high_rise = np.where(short, rise, low_rise), np.where(short, high_rise, rise)
-            bend = self.quadratic + problem.bend(point.curvature, self.shift)
-            guess = length - slope / bend
-            # Where the tangents at both ends cross, which finds a sharp bend at once.
-            share = (high_slope - (high_rise - low_rise) / (high - low)) / (high_slope - low_slope)
-            share = np.clip(np.nan_to_num(share), 1e-3, 0.999) if trial % 4 != 3 else 0.5
-            fallback = np.where(np.isinf(high), 4 * length, low + share * (high - low))
-            trusted = (low < guess) & (guess < np.minimum(high, 10 * length)) & (trial % 4 != 3)
-            guess = low if trial == MAX_TRIALS - 1 else np.where(trusted, guess, fallback)
-            length = np.where(settled, length, guess)
-        return length, Z, point
 
 
 def solve_smooth(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -32,7 +33,7 @@ class Problem:
 
     @property
     def count(self) -> int:
-        return 1 if self.loss.coupled else self.loss.target.shape[0]
+        return self.loss.count
 
     @property
     def regression(self) -> bool:
@@ -130,7 +131,7 @@ class Solution:
 
 
 def require_finite(*values: np.ndarray) -> None:
-    if not all(np.isfinite(each).all() for each in values):
+    if not all(math.isfinite(value) for each in values for value in each.tolist()):
         raise ValueError(
             "The objective or its gradient overflows float64: X, y, C or the weights are too "
             "large. Scale the data, or use a smaller C."

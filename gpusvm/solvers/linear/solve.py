@@ -7,7 +7,6 @@ import numpy as np
 from ...backends.cpu.linear import CpuDesign
 from ...backends.protocol import Array
 from .lagrangian import solve_nonsmooth
-from .losses import Piecewise
 from .newton import solve_smooth
 from .problem import OBJECTIVE_SHARE, Control, Problem, Solution, require_finite
 from .proximal import solve_l1
@@ -102,14 +101,7 @@ def _sweep(
     converged, running = np.zeros(problem.count, bool), np.ones(problem.count, bool)
     seed = control.seed
     while running.any():
-        arguments = (loss.target, loss.cost, duals, W, tol, (limit - passes) * running, seed)
-        if loss.coupled:
-            swept = design.crammer_singer_sweeps(*arguments)
-        elif isinstance(loss, Piecewise):
-            form = (False, loss.smooth, loss.regression, loss.epsilon)
-            swept = design.dual_sweeps(form, *arguments)
-        else:
-            swept = design.dual_sweeps((True, False, False, 0.0), *arguments)
+        swept = design.dual_sweeps(loss.form, duals, W, tol, (limit - passes) * running, seed)
         passes += swept.passes
         objective = problem.objective(W, design.forward(W))
         require_finite(objective)

@@ -98,7 +98,7 @@ class _Weights(Design):
 class _SummedLoss(Loss):
     design: _Weights
 
-    def at(self, Z: Array) -> Point:
+    def _at(self, Z: Array) -> Point:
         value, pull = self.design.total("at", Z)
         return Point(value, pull, Z)
 
@@ -120,11 +120,8 @@ class _SummedProblem(Problem):
 
 
 class _SummedHessian(Hessian):
-    def _rows_pay(self, running: np.ndarray) -> bool:
-        return False
-
-    def steps_worth_storing(self, curvature: Array, running: np.ndarray) -> float:
-        return 0.0 if self.batch * self.order**2 <= STORED_ENTRIES else np.inf
+    def steps_worth(self, curvature: Array, running: np.ndarray) -> tuple[float, float]:
+        return 0.0 if self.batch * self.order**2 <= STORED_ENTRIES else np.inf, np.inf
 
     def stored(self, curvature: Array, running: np.ndarray) -> Iterator[tuple[slice, Array, Array]]:
         gram = self.design.gram(curvature)
