@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.sparse
 from helpers import blobs, to_host
 from linear_oracle import CLASSIFIERS, ONE_CLASS, REGRESSORS, liblinear, make_data, objective
@@ -11,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from threadpoolctl import threadpool_limits
 
 from gpusvm.backends import backend_of
-from gpusvm.solvers.linear import hessian, lagrangian, lasso
+from gpusvm.solvers.linear import few_rows, hessian, interior, lagrangian, lasso, proximal
 from gpusvm.training.linear import LIBLINEAR_SOLVERS, train_linear
 
 SOLVERS = (*CLASSIFIERS, *REGRESSORS, ONE_CLASS)
@@ -57,6 +58,7 @@ def test_sparse_float32_rows_without_a_bias(put, solver):
 @pytest.mark.parametrize("solver", DISTINCT)
 def test_matrix_free_methods_reach_the_same_optimum(put, solver, monkeypatch):
     monkeypatch.setattr(hessian, "STORED_ENTRIES", 0)
+    monkeypatch.setattr(hessian, "MOST_ROWS", 0)
     X, y = make_data(solver, "three")
     assert_no_worse(solver, X, y, train(solver, put(X), y), liblinear(solver, X, y, "-e 1e-6"))
 
@@ -67,6 +69,7 @@ def test_matrix_free_l1_copes_with_columns_far_from_the_origin(put, solver, monk
     stored = train(solver, X + 10, y, tol=1e-8)
     monkeypatch.setattr(hessian, "STORED_ENTRIES", 0)
     monkeypatch.setattr(lasso, "MAX_WORKING_COLUMNS", 0)
+    monkeypatch.setattr(proximal, "_patience", lambda problem: np.inf)
     assert_allclose(train(solver, put(X + 10), y).objective, stored.objective, rtol=1e-4)
 
 
@@ -163,6 +166,17 @@ def test_random_problems_converge_and_match_liblinear(seed):
     assert ours <= theirs + 1e-4 * abs(theirs) + 1e-6
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_the_objective_reported_for_separable_classes_is_that_of_the_weights(seed):
+    rng = np.random.default_rng(seed)
+    solver, y = (1, 3, 4)[seed % 3], np.arange(120) % 4
+    X = rng.normal(size=(120, 40)) + 3 * rng.normal(size=(4, 40))[y]
+    fit = train(solver, X, y, C=5e3)
+    assert_allclose(
+        objective(solver, X, y, *weights_of(fit), C=5e3), fit.objective.sum(), rtol=1e-6
+    )
+
+
 @pytest.mark.parametrize("solver", [0, 3, 5])
 def test_the_thread_count_does_not_change_a_bit(solver):
     X, y = blobs(6000, classes=3, features=40)
@@ -195,7 +209,7 @@ def test_products_match_numpy(put, backend, n, d, bias, dtype, sparse):
         assert_allclose(to_host(found), expected, atol=1e-10)
 
 
-@pytest.mark.parametrize("order", [1, 4, 7, 33, 130])
+@pytest.mark.parametrize("order", [1, 4, 7, 33, 130, 421])
 def test_ridged_solves_match_numpy(put, backend, order):
     rng = np.random.default_rng(0)
     A, B = rng.normal(size=(3, order, order // 2)), rng.normal(size=(3, order))
@@ -214,3 +228,70 @@ def test_a_few_wide_rows_of_raw_measurements_converge_in_few_steps(put, solver):
     duals = np.linalg.solve(X @ X.T + np.eye(30) / 2, 2.0 * y - 1)
     assert (duals * (2 * y - 1) > 0).all()
     assert_no_worse(solver, X, y, fit, (duals[None] @ X, np.zeros(1)))
+
+
+@pytest.mark.parametrize("most_rows", [4096, 30])
+@pytest.mark.parametrize("solver", [0, 2, 3, 4, 13])
+def test_steps_through_the_rows_reach_the_same_optimum(put, solver, most_rows, monkeypatch):
+    monkeypatch.setattr(hessian.Hessian, "steps_worth", lambda *_: (1.0, 0.0))
+    monkeypatch.setattr(few_rows, "MOST_ROWS", most_rows)
+    X, y = make_data(solver, "three")
+    assert_no_worse(solver, X, y, train(solver, put(X), y), liblinear(solver, X, y, "-e 1e-6"))
+
+
+@pytest.mark.parametrize("coupled", [False, True])
+def test_a_solve_through_the_rows_matches_numpy_as_they_change(put, backend, coupled):
+    rng = np.random.default_rng(0)
+    X, B = rng.normal(size=(40, 6)), rng.normal(size=(3, 7))
+    A, rows = np.c_[X, np.full(40, 2.0)], few_rows.FewRows(backend.linear(put(X), 2.0), coupled)
+    for _ in range(3):
+        used = rng.random((3, 40)) < 0.3
+        used &= used.sum(axis=0) > coupled
+        D = used * rng.uniform(1, 100, 40)
+        H = np.eye(21)
+        for row, d, tied in zip(A, D.T, used.T, strict=True):
+            H += np.kron(
+                np.diag(d) - coupled * np.outer(d, tied) / max(tied.sum(), 1), np.outer(row, row)
+            )
+        assert_allclose(
+            to_host(rows.solve(put(D), put(B))).ravel(), np.linalg.solve(H, B.ravel()), atol=1e-9
+        )
+
+
+@pytest.mark.parametrize("first_columns", [256, 8])
+@pytest.mark.parametrize("classes", [2, 3])
+def test_l1_on_separable_rows_at_a_large_c_takes_few_steps(
+    put, classes, first_columns, monkeypatch
+):
+    monkeypatch.setattr(interior, "FIRST_COLUMNS", first_columns)
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(60, 50)) + rng.normal(size=(60, 1)), np.arange(60) % classes
+    fit = train(5, put(X), y, C=1e4, max_iter=50)
+    # The hard margin, a linear programme, bounds the optimum from above and lies within 1e-3.
+    rows, limit = np.c_[X, np.ones(60)], 0.0
+    for k in range(classes == 2, classes):
+        signed = np.where(y == k, 1, -1)[:, None] * np.c_[rows, -rows]
+        limit += scipy.optimize.linprog(np.ones(102), -signed, -np.ones(60)).fun
+    assert 0.999 * limit < objective(5, X, y, *weights_of(fit), C=1e4) <= limit
+    assert (to_host(fit.coef) == 0).any()
+
+
+@pytest.mark.parametrize("solver", [3, 4])
+def test_sweeps_alone_find_a_hard_margin_at_a_huge_c(solver, monkeypatch):
+    X, y = make_data(solver, "wide")
+    reference = liblinear(solver, X, y, "-c 1000 -e 1e-9")
+    monkeypatch.delattr(hessian.Hessian, "solve")
+    fit = train(solver, scipy.sparse.csr_matrix(X), y, C=1e7)
+    assert_allclose(fit.objective.sum(), objective(solver, X, y, *reference), rtol=1e-4)
+    assert_allclose(
+        objective(solver, X, y, *weights_of(fit), C=1e7), fit.objective.sum(), rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize("scales", [[1], [1, 10, 100, 1000]])
+@pytest.mark.parametrize("centred", [False, True])
+def test_rows_around_the_origin_give_a_one_class_model_of_zero(put, scales, centred):
+    X = np.random.default_rng(0).normal(size=(300, len(scales))) * scales
+    X -= centred * X.mean(axis=0)
+    fit = train(ONE_CLASS, put(X), np.zeros(300), nu=0.3)
+    assert -1e-6 < objective(ONE_CLASS, X, None, *weights_of(fit), nu=0.3) <= 0

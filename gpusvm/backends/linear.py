@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -69,6 +69,10 @@ class Design:
         """That of one entry of ``X X'``."""
         return self.flop_cost * self.width + 10
 
+    def factor_cost(self, order: Any) -> Any:
+        """That of `solve`, for one problem."""
+        return self.flop_cost * (order + 200.0) * order**2 / 6
+
     def take(self, rows: Array) -> Design:
         """A copy of some rows."""
         return type(self)(self.backend, self.xp.take(self.X, rows, axis=0), self.bias)
@@ -128,6 +132,10 @@ class Design:
         """Solve ``(H + diag(ridge)) x = b`` for each problem, where H is positive semidefinite."""
         eye = self.xp.eye(H.shape[1], dtype=H.dtype, device=self.backend.device)
         return self.xp.linalg.solve(H + eye * ridge[:, None, :], B[..., None])[..., 0]
+
+    def factor(self, H: Array, ridge: Array) -> Callable[[Array], Array]:
+        """`solve` as a function of B, for several calls."""
+        return lambda B: self.solve(H, ridge, B)
 
     def row_products(self, rows: np.ndarray, columns: np.ndarray) -> Array:
         """``X X'`` at these host indices."""

@@ -14,7 +14,7 @@ from ..backends.csr import is_mostly_empty, without_empty_columns
 from ..backends.linear import Design
 from ..backends.protocol import Array, Backend, Matrix
 from ..backends.rows import Rows
-from ..solvers.linear import Control, Problem, Solution, solve_linear
+from ..solvers.linear import Control, Problem, Solution, solve_linear, solve_one_class
 from ..solvers.linear.losses import CrammerSinger, Logistic, Loss, Piecewise
 from ..solvers.linear.spread import Part, solve_spread
 
@@ -111,19 +111,20 @@ def train_linear(
     what = f"A model of {n_columns * n_features:,} weights"
     require_memory(backend, n_bytes, what, "Number the features without gaps, or hash to fewer.")
     control = _control(settings)
-    problems = _problems(X, y, backend, settings, n_classes, weight, class_weight)
-    for index, problem in enumerate(problems):
-        W = duals = None
-        if start is not None:
-            W, duals = start.batches[index].W, start.batches[index].duals
-            duals = None if duals is None else duals * min(1.0, settings.C / start.C)
-        elif settings.loss == "one_class":
-            W, duals = _one_class_start(problem, settings.nu)
-        solutions.append(solve_linear(problem, control, W, duals))
-    fit = _joined(solutions, X.shape[1], problem.design.bias, settings, xp)
+    if settings.loss == "one_class":
+        design = backend.linear(X, 1.0)
+        solutions.append(solve_one_class(design, _row_weights(X, weight), settings.nu, control))
+    else:
+        for problem in _problems(X, y, backend, settings, n_classes, weight, class_weight):
+            design, W, duals = problem.design, None, None
+            if start is not None:
+                W, duals = start.batches[len(solutions)].W, start.batches[len(solutions)].duals
+                duals = None if duals is None else duals * min(1.0, settings.C / start.C)
+            solutions.append(solve_linear(problem, control, W, duals))
+    fit = _joined(solutions, X.shape[1], design.bias, settings, xp)
     if used is None:
         return fit
-    coef = problem.design.zeros(n_columns, n_features)
+    coef = design.zeros(n_columns, n_features)
     coef[:, used] = fit.coef[:, : used.size]
     return replace(fit, coef=coef)
 
@@ -185,6 +186,10 @@ def smallest_c(
     return settings.C / steepest if steepest else math.inf
 
 
+def _row_weights(X: Matrix, weight: Array | None) -> np.ndarray:
+    return np.ones(X.shape[0]) if weight is None else to_numpy(weight).astype(float, copy=False)
+
+
 def _problems(
     X: Matrix,
     y: Array | None,
@@ -201,14 +206,9 @@ def _problems(
             f"There is no solver for penalty={settings.penalty!r} with loss={name!r}. "
             f"The L2 penalty takes {LOSSES}, and the L1 penalty {L1_LOSSES}."
         )
-    weights = np.ones(X.shape[0]) if weight is None else to_numpy(weight)
-    if name == "one_class":
-        yield _one_class_problem(backend.linear(X, 1.0), weights, settings.nu)
-        return
-
     design = backend.linear(X, settings.bias)
     free_bias = bool(settings.bias) and not settings.penalize_bias
-    costs, labels = settings.C * weights, to_numpy(y)
+    costs, labels = settings.C * _row_weights(X, weight), to_numpy(y)
     for target, cost in _targets_and_costs(design, name, labels, n_classes, costs, class_weight):
         target, cost = (backend.asarray(each, np.float64) for each in (target, cost))
         yield Problem(_loss(design, settings, target, cost), l1, free_bias)
@@ -248,21 +248,3 @@ def _loss(design: Design, settings: LinearSettings, target: Array, cost: Array) 
     if name in REGRESSION_LOSSES:
         return Piecewise(design, target, cost, bound, sigma, settings.epsilon, True)
     return Piecewise(design, target, cost, bound, sigma)
-
-
-def _one_class_problem(design: Design, weights: np.ndarray, nu: float) -> Problem:
-    """``|w|^2 / 2 - nu n rho + sum max(0, rho - w.x)``, with ``-rho`` as an unpenalised bias."""
-    tilt = np.zeros((1, design.width))
-    tilt[0, -1] = -nu * weights.sum()
-    cost = design.backend.asarray(weights[None], np.float64)
-    loss = Piecewise(design, design.zeros(1, design.n_rows), cost)
-    return Problem(loss, free_bias=True, tilt=design.backend.asarray(tilt))
-
-
-def _one_class_start(problem: Problem, nu: float) -> tuple[Array, Array]:
-    """Equal dual variables, and the boundary through the mean row."""
-    design, penalised = problem.design, problem.penalised()
-    duals = nu * problem.loss.cost
-    W = design.backward(duals) * penalised
-    offset = design.dots(W, W)[:, None] / design.xp.sum(duals)
-    return W - offset * (1.0 - penalised), duals

@@ -8,6 +8,7 @@
 #include <variant>
 
 #include "cpu/linear_losses.h"
+#include "cpu/linear_pairs.h"
 #include "cpu/linear_primal.h"
 #include "cpu/linear_solve.h"
 
@@ -101,6 +102,15 @@ void crammer_singer_sweeps(const Matrix& matrix, Input<std::int64_t> labels, In 
   });
 }
 
+void pair_sweeps(const Matrix& matrix, In cost, Out beta, Out W, double tol, double max_passes,
+                 Out outcomes) {
+  matrix.run([&](Job& job, const auto& x) {
+    each_problem(job, outcomes, [&](Index) {
+      return sweep_pairs(job, x, cost.data(), beta.data(), W.data(), tol, max_passes);
+    });
+  });
+}
+
 // The arguments that both forms of the L1 sweep share; hessian_of(problem) tells them apart.
 template <typename HessianOf>
 void lasso(Job& job, HessianOf&& hessian_of, In& gradient, In& diagonal, In& penalty, Out& V,
@@ -138,16 +148,32 @@ void factored_lasso(const Matrix& transposed, double bias, In curvature, In grad
   });
 }
 
-void solve(In H, In ridge, Out B) {
-  const Index problems = B.shape(0), order = B.shape(1);
-  run_released([&](Job& job) {
-    job.parallel_for(problems, order > 32 ? max_threads() : 1, [&](Index k, int) {
-      const double* own = H.data() + k * order * order;
-      const auto entry = [=](Index i, Index j) { return own[i * order + j]; };
-      Cholesky(job, order, entry, ridge.data() + k * order).solve(B.data() + k * order);
+// A factor for each problem of a batch.
+class Factors {
+ public:
+  Factors(In H, In ridge) : order_(ridge.shape(1)), factors_(ridge.shape(0)) {
+    run_released([&](Job& job) {
+      job.parallel_for(factors_.size(), order_ > 32 ? max_threads() : 1, [&](Index k, int) {
+        const auto entry = [own = H.data() + k * order_ * order_, order = order_](
+                               Index i, Index j) { return own[i * order + j]; };
+        factors_[k].emplace(job, order_, entry, ridge.data() + k * order_);
+      });
     });
-  });
-}
+  }
+
+  Factors(const Factors&) = delete;
+
+  void solve(Out B) {
+    run_released([&](Job& job) {
+      job.parallel_for(factors_.size(), order_ > 256 ? max_threads() : 1,
+                       [&](Index k, int) { factors_[k]->solve(B.data() + k * order_); });
+    });
+  }
+
+ private:
+  Index order_;
+  std::vector<std::optional<Cholesky>> factors_;
+};
 
 void solve_rows(In K, Input<Index> starts, Input<Index> rows, Input<Index> pairs, In softness,
                 In ridge, Out b) {
@@ -223,11 +249,12 @@ NB_MODULE(MODULE_NAME, module) {
   module.def("gram", [](const Matrix& matrix, In D, Out out) {
     matrix.run([&](Job& job, const auto& x) { gram(job, x, D.shape(0), D.data(), out.data()); });
   });
-  module.def("solve", &solve);
+  nb::class_<Factors>(module, "Factors").def(nb::init<In, In>()).def("solve", &Factors::solve);
   module.def("solve_rows", &solve_rows);
   module.def("try_lengths", &try_loss);
   module.def("dual_sweeps", &dual_sweeps);
   module.def("crammer_singer_sweeps", &crammer_singer_sweeps);
+  module.def("pair_sweeps", &pair_sweeps);
   module.def("stored_lasso", &stored_lasso);
   module.def("factored_lasso", &factored_lasso);
 }

@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "cpu/linear_rows.h"
+#include "cpu/simd.h"
 
 namespace gpusvm::linear {
 
@@ -185,6 +186,58 @@ Outcome sweep_rows(Job& job, Rule rule, const double* target, const double* cost
   return outcome;
 }
 
+// The weights of several classes, given as (classes, width). Sparse rows get a copy with the
+// classes side by side, so that one vector operation serves an entry for all of them.
+template <typename X>
+class ClassWeights {
+ public:
+  ClassWeights(const X& x, Index classes, double* W)
+      : x_(x), classes_(classes), W_(W), mixed_(X::kDense ? 0 : x.width() * classes + kSide) {
+    exchange([](double& given, double& mixed) { mixed = given; });
+  }
+  ~ClassWeights() {
+    exchange([](double& given, double& mixed) { given = mixed; });
+  }
+
+  // `scores` has room for a vector beyond the classes.
+  void dots(Index row, double* scores) const {
+    if constexpr (X::kDense) {
+      for (Index m = 0; m < classes_; ++m) scores[m] = x_.dot(row, W_ + m * x_.width());
+    } else {
+      for (Index m = 0; m < classes_; m += kSide) {
+        const auto at = [w = &mixed_[m], this](Index j) { return load(w + j * classes_); };
+        Vec<double> sum = x_.sum(row, [&](Index j, double value) { return value * at(j); });
+        if (x_.bias != 0) sum += x_.bias * at(x_.n_columns);
+        sum.store_unaligned(scores + m);
+      }
+    }
+  }
+
+  void add(Index row, double scale, Index m) {
+    if constexpr (X::kDense) return x_.add(row, scale, W_ + m * x_.width());
+    const auto add = [w = mixed_.data() + m, step = classes_, scale](Index j, double value) {
+      w[j * step] += scale * value;
+    };
+    x_.each(row, add);
+    if (x_.bias != 0) add(x_.n_columns, x_.bias);
+  }
+
+ private:
+  static constexpr Index kSide = kLanes<double>;
+
+  template <typename Copy>
+  void exchange(Copy copy) {
+    for (Index j = 0; !X::kDense && j < x_.width(); ++j) {
+      for (Index m = 0; m < classes_; ++m) copy(W_[m * x_.width() + j], mixed_[j * classes_ + m]);
+    }
+  }
+
+  const X& x_;
+  Index classes_;
+  double* W_;
+  std::vector<double> mixed_;
+};
+
 // A row's variables are beta = cost * onehot(label) - share, where the shares are not negative
 // and add up to the cost. They are solved for together, by projection onto that simplex.
 template <typename X>
@@ -197,7 +250,12 @@ class CrammerSingerRule {
 
   // `shares` is (rows, classes), and W is (classes, width).
   CrammerSingerRule(const X& x, Index classes, double* shares, double* W)
-      : x_(x), classes_(classes), shares_(shares), W_(W), score_(classes), point_(classes) {}
+      : x_(x),
+        classes_(classes),
+        shares_(shares),
+        W_(x, classes, W),
+        score_(classes + kLanes<double>),
+        point_(classes) {}
 
   void prefetch(const Item& near, const Item& far) const {
     x_.prefetch(near.row), x_.prefetch_offset(far.row);
@@ -210,8 +268,9 @@ class CrammerSingerRule {
     double* share = shares_ + it.row * classes_;
     double top = -kInfinity, top_unused = -kInfinity, lowest_used = kInfinity;
     Index used = 0;
+    W_.dots(it.row, score_.data());
     for (Index m = 0; m < classes_; ++m) {
-      score_[m] = x_.dot(it.row, W_ + m * x_.width()) + (m != it.label);
+      score_[m] += m != it.label;
       top = std::max(top, score_[m]);
       if (share[m] > 0) {
         lowest_used = std::min(lowest_used, score_[m]), ++used;
@@ -227,7 +286,7 @@ class CrammerSingerRule {
     const double level = simplex_level(it.cost);
     for (Index m = 0; m < classes_; ++m) {
       const double moved = std::max(point_[m] - level, 0.0);
-      if (moved != share[m]) x_.add(it.row, share[m] - moved, W_ + m * x_.width());
+      if (moved != share[m]) W_.add(it.row, share[m] - moved, m);
       share[m] = moved;
     }
     return true;
@@ -250,7 +309,8 @@ class CrammerSingerRule {
 
   const X& x_;
   Index classes_;
-  double *shares_, *W_;
+  double* shares_;
+  ClassWeights<X> W_;
   std::vector<double> score_, point_;
 };
 

@@ -256,11 +256,15 @@ void gram(Job& job, const X& x, Index problems, const double* D, double* out) {
              const Index count = list_rows(D + k * x.n_rows, begin, end, rows);
              if (count > 0) add_outer(job, x, rows, count, D + k * x.n_rows, sum);
            });
-  for (double* g = out; g < out + problems * p * p; g += p * p) {
-    for (Index a = 0; a < p; ++a) {
-      for (Index b = 0; b < a; ++b) g[b * p + a] = g[a * p + b];
+  constexpr Index kSide = 16;  // a block and its mirror image stay in cache
+  const Index bands = (p + kSide - 1) / kSide;
+  job.parallel_for(problems * bands, p > 128 ? max_threads() : 1, [&](Index task, int) {
+    double* g = out + task / bands * p * p;
+    const Index top = task % bands * kSide;
+    for (Index a = top + 1; a < p; ++a) {
+      for (Index b = top; b < std::min(a, top + kSide); ++b) g[b * p + a] = g[a * p + b];
     }
-  }
+  });
 }
 
 }  // namespace gpusvm::linear

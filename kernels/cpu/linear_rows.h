@@ -80,13 +80,13 @@ struct SparseRows {
   }
 
   template <typename Term>
-  double sum(Index i, Term&& term) const {
+  auto sum(Index i, Term&& term) const {
     const auto at = [&](Index e) { return term(Index(columns[e]), double(values[e])); };
-    double even = 0, odd = 0;
+    decltype(at(0)) even(0.0), odd(0.0);
     Index e = offsets[i];
     const Index end = offsets[i + 1];
     for (; e + 1 < end; e += 2) even += at(e), odd += at(e + 1);
-    return even + odd + (e < end ? at(e) : 0.0);
+    return e < end ? even + odd + at(e) : even + odd;
   }
 };
 

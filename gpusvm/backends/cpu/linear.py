@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -53,11 +54,15 @@ def stored_lasso(
     return _sweep("stored_lasso", len(V), H, gradient, diagonal, penalty, V, tol, max_passes, seed)
 
 
-def solve_ridged(H: np.ndarray, ridge: np.ndarray, B: np.ndarray) -> np.ndarray:
-    """As `Design.solve`."""
-    solution = B.copy()
-    load("linear").solve(H, ridge, solution)
-    return solution
+def factor_ridged(H: np.ndarray, ridge: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """As `Design.factor`."""
+    factors = load("linear").Factors(H, ridge)
+
+    def solve(B: np.ndarray) -> np.ndarray:
+        factors.solve(solution := B.copy())
+        return solution
+
+    return solve
 
 
 def try_lengths(
@@ -74,7 +79,6 @@ def try_lengths(
 class CpuDesign(Design):
     """Reads dense or CSR rows in place. Problems, or chunks of rows, go to separate threads."""
 
-    batch_entries = 1 << 20
     call_cost = 1e5
     flop_cost = 0.08
 
@@ -85,6 +89,8 @@ class CpuDesign(Design):
         self.xp = np
         self.sparse = not isinstance(X, np.ndarray)
         self._view, self._arrays = _native_view(X, self.bias)
+        # Problems share a pass over dense rows. Where that saves little, they stay in cache.
+        self.batch_entries = min(max(0 if self.sparse else X.size // 16, 1 << 17), 1 << 20)
 
     @cached_property
     def product_cost(self) -> float:
@@ -106,7 +112,8 @@ class CpuDesign(Design):
         return CpuDesign(self.backend, self.X[rows], self.bias)
 
     def take_features(self, features: np.ndarray) -> CpuDesign:
-        return CpuDesign(self.backend, self.X[:, features], self.bias)
+        X = self.transposed.X[features].T.tocsr() if self.sparse else self.X[:, features]
+        return CpuDesign(self.backend, X, self.bias)
 
     def zeros(self, *shape: int) -> np.ndarray:
         return np.zeros(shape)
@@ -141,8 +148,11 @@ class CpuDesign(Design):
     def gram(self, D: np.ndarray) -> np.ndarray:
         return self._product("gram", (self.width, self.width), D)
 
+    def factor(self, H: np.ndarray, ridge: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        return factor_ridged(H, ridge)
+
     def solve(self, H: np.ndarray, ridge: np.ndarray, B: np.ndarray) -> np.ndarray:
-        return solve_ridged(H, ridge, B)
+        return factor_ridged(H, ridge)(B)
 
     def solve_rows(self, K: np.ndarray, systems: RowSystems, b: np.ndarray) -> np.ndarray:
         load("linear").solve_rows(K, *systems, solution := b.copy())
@@ -184,9 +194,16 @@ class CpuDesign(Design):
         duals[:] = cost * onehot - shares.T
         return swept
 
+    def pair_sweeps(
+        self, cost: np.ndarray, duals: np.ndarray, W: np.ndarray, tol: float, max_passes: float
+    ) -> Swept:
+        """As `dual_sweeps`, for the one-class problem, whose duals keep their sum."""
+        return _sweep("pair_sweeps", 1, self._view, cost, duals, W, tol, max_passes)
+
     @cached_property
-    def _columns(self) -> tuple[Any, tuple[Any, ...]]:
-        return _native_view(self.X.T.tocsr() if self.sparse else self.X.T, 0.0)
+    def transposed(self) -> CpuDesign:
+        """A copy of X by columns, without the bias."""
+        return CpuDesign(self.backend, self.X.T.tocsr() if self.sparse else self.X.T, 0.0)
 
     def factored_lasso(
         self,
@@ -201,4 +218,4 @@ class CpuDesign(Design):
     ) -> Swept:
         """As `stored_lasso`, with ``H = X' diag(D) X``. The first call copies X by columns."""
         arguments = (self.bias, D, gradient, diagonal, penalty, V, tol, max_passes, seed)
-        return _sweep("factored_lasso", len(V), self._columns[0], *arguments)
+        return _sweep("factored_lasso", len(V), self.transposed._view, *arguments)

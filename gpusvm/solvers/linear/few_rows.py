@@ -1,7 +1,7 @@
 """Newton systems through the rows with curvature, which are often fewer than the weights.
 
-With a unit ridge and ``H = A' inv(S) A``, the solution is ``b - A' inv(S + A A') A b``. A has a line
-for each such row. In Crammer and Singer's problem it has one for each class that ties with the
+With a unit ridge and ``H = A' inv(S) A``, the solution is ``b - A' inv(S + A A') A b``. A has a
+line for each such row. In Crammer and Singer's problem it has one for each class that ties with the
 row's first, which takes the difference between those two classes' values.
 """
 

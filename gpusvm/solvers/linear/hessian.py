@@ -49,17 +49,16 @@ class Hessian:
         step = 2 * active * design.product_cost + self.batch * (design.n_rows + 20 * design.width)
         step += design.call_cost
 
-        def factorising(orders: Any) -> Any:
-            return design.flop_cost * (orders + 200.0) * orders**2 / 3
-
-        stored = active * design.gram_cost + len(counts) * factorising(order)
+        stored = active * design.gram_cost + len(counts) * design.factor_cost(order)
         orders = counts * (0.6 if self.coupled else 1.0)
         if self._rows is None or orders.max() > MOST_ROWS:
             return stored / step if storable else np.inf, np.inf
         # The rows' products serve several steps.
         rows = min(orders.sum(), design.n_rows)
         products = design.row_product_cost * rows * max(rows - len(self._rows), 0.05 * rows) / 4
-        by_rows = factorising(orders).sum() + products + (3 + len(counts) / 4) * design.call_cost
+        by_rows = (
+            design.factor_cost(orders).sum() + products + (3 + len(counts) / 4) * design.call_cost
+        )
         return stored / step if storable else np.inf, 2 + by_rows / step
 
     def stored(self, curvature: Array, running: np.ndarray) -> Iterator[tuple[slice, Array, Array]]:
@@ -164,8 +163,8 @@ class Hessian:
 
     def _through_rows(self, curvature: Array, B: Array) -> Array | None:
         """None, now and later, if the rows are too many or the curvature so large that it fails."""
-        assert self._rows is not None
-        if (solution := self._rows.solve(curvature, B)) is not None:
+        solution = None if self._rows is None else self._rows.solve(curvature, B)
+        if solution is not None:
             residual = B - self.operator(curvature)(solution) - solution
             if (self.problem.dots(residual, residual) <= 0.01 * self.problem.dots(B, B)).all():
                 return solution

@@ -17,7 +17,7 @@ from .hessian import Hessian
 from .newton import Iterate, minimise
 from .problem import OBJECTIVE_SHARE, Control, Problem, Solution
 
-GROWTH = 4.0  # of sigma per round
+GROWTH, QUICK_GROWTH = 4.0, 10.0  # of sigma per round, and after one of two steps at most
 PATIENCE = 25  # Newton steps in a round, before sigma is taken to be too large
 RETREAT = 100.0
 MAX_GROWTH = 1e9  # beyond it, the rounding of Z would swamp the pulls
@@ -25,16 +25,27 @@ MIN_ROWS_TO_SCREEN = 1000
 
 
 def solve_nonsmooth(
-    problem: Problem, control: Control, W: Array, duals: Array, budget: np.ndarray
+    problem: Problem,
+    control: Control,
+    W: Array,
+    duals: Array,
+    budget: np.ndarray,
+    least: float = 0.0,
 ) -> Solution:
-    """Continue from W and feasible `duals` until LIBLINEAR's KKT criterion and the gap are met."""
+    """Continue from W and feasible `duals` until LIBLINEAR's KKT criterion and the gap are met.
+
+    A gap of `least` is always small enough.
+    """
     design, xp = problem.design, problem.design.xp
     loss: Any = problem.loss
     Z = design.forward(W)
     objective = problem.objective(W, Z)
-    floor = 1e-12 * np.abs(objective)  # the optimum may be zero
+    floor = np.maximum(1e-14 * np.abs(objective), least)  # the optimum may be zero
     enough = problem.dual_tol(control.tol)
-    sigma = first_sigma = _first_sigma(problem, Z, duals)
+    typical = _typical_sigma(problem, Z)
+    # Pulls that are still far from C call for more smoothing at first.
+    share = 10 * float(xp.sum(xp.abs(duals))) / float(xp.sum(loss.cost))
+    sigma, largest = typical * (share if 0 < share < 1 else 1.0), typical * MAX_GROWTH
     hessian, reach, patience = Hessian(problem), None, PATIENCE
     n_iter, converged = np.zeros(problem.count, int), np.zeros(problem.count, bool)
     best, stale = np.full(problem.count, np.inf), np.zeros(problem.count, int)
@@ -68,16 +79,17 @@ def solve_nonsmooth(
         objective = problem.penalty(W) + value
         gap = value - problem.host(loss.dual_value(duals)) + problem.dots(duals, Z) + end.excess
         size = np.abs(objective) + floor
-        stale = np.where(violation < best / 2, 0, stale + (sigma >= first_sigma * MAX_GROWTH))
+        stale = np.where(violation < best / 2, 0, stale + (sigma >= largest))
         best = np.minimum(best, violation)
         reached = (violation <= enough) | (stale >= 3) & (gap <= 1e-9 * size)
         converged |= running & end.converged & reached & (gap <= OBJECTIVE_SHARE * size + floor)
         control.report(objective)
-        sigma = min(sigma * GROWTH, first_sigma * MAX_GROWTH)
+        growth = QUICK_GROWTH if end.n_iter.max() <= 2 else GROWTH
+        sigma = min(sigma * growth, largest)
     return Solution(W, duals, objective, n_iter, converged)
 
 
-def _first_sigma(problem: Problem, Z: Array, duals: Array) -> float:
+def _typical_sigma(problem: Problem, Z: Array) -> float:
     """Smooth over about the width of a typical residual."""
     loss, xp = problem.loss, problem.design.xp
     if loss.coupled:

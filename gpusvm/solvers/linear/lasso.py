@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ...backends.cpu.linear import CpuDesign, solve_ridged, stored_lasso
+from ...backends.cpu.linear import CpuDesign, factor_ridged, stored_lasso
 from ...backends.linear import Design
 from ...backends.protocol import Array
 from .hessian import Hessian
 
-STORED_PASSES, FACTORED_PASSES, GRADIENT_STEPS, FACE_STEPS = 200, 20, 80, 40  # in one round
+PASSES, GRADIENT_STEPS, FACE_STEPS = 200, 80, 40  # in one round
+STORED_SHARE = 0.004  # of the tolerance: sweeps over a stored matrix are cheap
 MAX_ROUNDS = 3
 MAX_STORED_WIDTH = 2048
 MAX_WORKING_COLUMNS = 1024
@@ -29,11 +30,18 @@ def violation(xp: Any, W: Array, gradient: Array, penalty: Array) -> Array:
 
 
 def solve_model(
-    hessian: Hessian, curvature: Array, gradient: Array, W: Array, tol: np.ndarray, seed: int
-) -> Array:
+    hessian: Hessian,
+    curvature: Array,
+    gradient: Array,
+    W: Array,
+    tol: np.ndarray,
+    seed: int,
+    persist: bool,
+) -> Array | None:
     """Minimise ``gradient'(V - W) + (V - W)'H(V - W) / 2 + |V|_1`` to a violation of `tol`.
 
-    Problems whose `tol` is infinite keep their W.
+    Problems whose `tol` is infinite keep their W. Unless told to `persist`, it returns None where
+    it would have to factorise.
     """
     design, running = hessian.design, np.isfinite(tol)
     penalty, backend = hessian.problem.penalised(), design.backend
@@ -45,7 +53,9 @@ def solve_model(
             if gram is not None:
                 H, ridge = _host_copies(design, gram, rounding)
                 np.einsum("kii->ki", H)[:] += ridge
-                _solve_stored(H, slope[part], mask[0], V[part], 0.01 * tol[part], seed)
+                arguments = slope[part], mask[0], V[part], STORED_SHARE * tol[part], seed
+                if not _solve_stored(H, *arguments, persist):
+                    return None
         return backend.asarray(V)
 
     times, diagonal = hessian.operator(curvature), _positive(design.xp, hessian.diagonal(curvature))
@@ -55,7 +65,7 @@ def solve_model(
         if isinstance(design, CpuDesign):
             V = V.copy()
             swept = design.factored_lasso(
-                curvature, slope, diagonal, penalty, V, tol, FACTORED_PASSES, seed + rounds
+                curvature, slope, diagonal, penalty, V, tol, PASSES, seed + rounds
             )
             used, finished = swept.passes.max(), swept.converged
         else:
@@ -68,7 +78,7 @@ def solve_model(
         slope = slope + times(V - start)
         if rounds < MAX_ROUNDS:
             V, slope = _face_step(hessian, curvature, times, diagonal, slope, V, ~finished)
-    return _finish_stored(hessian, curvature, slope, V, tol, seed)
+    return _finish_stored(hessian, curvature, slope, V, tol, seed) if persist else None
 
 
 def _face_step(
@@ -114,7 +124,9 @@ def _finish_stored(
             columns = design.take_features(backend.asarray(chosen[chosen < design.n_features]))
             (H,) = _host_copies(design, columns.gram(curvature[k : k + 1, :]))
             v = V[k, chosen][None]
-            _solve_stored(H, slope[k, chosen][None], mask[0, chosen], v, 0.01 * tol[k, None], seed)
+            _solve_stored(
+                H, slope[k, chosen][None], mask[0, chosen], v, STORED_SHARE * tol[k, None], seed
+            )
             V[k, chosen] = v[0]
     return backend.asarray(V)
 
@@ -135,7 +147,8 @@ def _solve_stored(
     V: np.ndarray,
     tol: np.ndarray,
     seed: int,
-) -> None:
+    persist: bool = True,
+) -> bool:
     """Coordinate descent finds the signs; where it crawls, an exact solve finds the values."""
     each = np.arange(len(penalty))
     H[:, each, each] = _positive(np, H[:, each, each])
@@ -145,12 +158,15 @@ def _solve_stored(
         return gradient + np.einsum("kij,kj->ki", H, V - start)
 
     for _ in range(10):
-        tol[stored_lasso(H, slope(), penalty, V, tol, STORED_PASSES, seed).converged] = np.inf
+        tol[stored_lasso(H, slope(), penalty, V, tol, PASSES, seed).converged] = np.inf
         if np.isinf(tol).all():
-            return
+            break
+        if not persist:
+            return False
         slopes = slope()
         for k in np.flatnonzero(np.isfinite(tol)):
             _solve_face(H[k], slopes[k], penalty, V[k])
+    return True
 
 
 def _solve_face(H: np.ndarray, slope: np.ndarray, penalty: np.ndarray, v: np.ndarray) -> None:
@@ -159,7 +175,7 @@ def _solve_face(H: np.ndarray, slope: np.ndarray, penalty: np.ndarray, v: np.nda
         face = np.flatnonzero(v)
         block = H[np.ix_(face, face)]
         downhill = -(slope + penalty * np.sign(v))[face]
-        step = solve_ridged(block[None], 1e-12 * np.diag(block)[None], downhill[None])[0]
+        step = factor_ridged(block[None], 1e-12 * np.diag(block)[None])(downhill[None])[0]
         room = np.where((step * v[face] < 0) & (penalty[face] > 0), -v[face] / step, np.inf)
         length = room.min(initial=1.0)
         v[face] = np.where(room == length, 0, v[face] + length * step)

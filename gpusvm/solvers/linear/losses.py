@@ -142,7 +142,7 @@ class Piecewise(Loss):
         centre = anchor * self.inverse_cost
         centre /= sigma
         centre += self.target
-        return dataclasses.replace(self, centre=centre, sigma=1 / (1 / sigma + 1 / self.sigma))
+        return dataclasses.replace(self, centre=centre, sigma=sigma)
 
     @property
     def _centre(self) -> Array:
@@ -188,7 +188,9 @@ class Piecewise(Loss):
         if self.regression:
             return self.design.dots(self.cost, self.xp.abs(excess))
         xp = self.xp
-        return self.design.dots(self.cost, xp.maximum(excess, 0.0) + xp.minimum(self.target, 0.0) * excess)
+        return self.design.dots(
+            self.cost, xp.maximum(excess, 0.0) + xp.minimum(self.target, 0.0) * excess
+        )
 
     def dual_value(self, pull: Array) -> Array:
         value = self.design.dots(pull, self.target)

@@ -94,6 +94,12 @@ class Problem:
         loss = self.loss.mapped(self.design, lambda values: values[k : k + 1, :])
         return dataclasses.replace(self, loss=loss, tilt=tilt)
 
+    def some(self, indices: np.ndarray) -> Problem:
+        """The problems at these host indices, which have no tilt."""
+        index, xp = self.design.backend.asarray(indices), self.design.xp
+        loss = self.loss.mapped(self.design, lambda values: xp.take(values, index, axis=0))
+        return dataclasses.replace(self, loss=loss)
+
     def restricted(self, keep: Array, pull: Array) -> tuple[Problem, Array]:
         """The problem in which the rows outside a mask keep their pull, and the other rows."""
         xp = self.design.xp

@@ -6,10 +6,29 @@ import numpy as np
 
 from ...backends.protocol import Array
 from .hessian import Hessian
+from .interior import MAX_COLUMNS, interior_start, is_narrow
 from .lasso import solve_model, violation
+from .losses import Piecewise
 from .problem import OBJECTIVE_SHARE, Control, Problem, Solution, require_finite
 
 MAX_HALVINGS = 50
+NARROW_STEPS, WIDE_STEPS = 20, 40
+
+
+def _patience(problem: Problem) -> float:
+    """The steps to take before an interior-point start; infinite if that cannot help."""
+    if not isinstance(problem.loss, Piecewise):
+        return np.inf
+    if is_narrow(problem.design):
+        return NARROW_STEPS
+    return WIDE_STEPS if problem.design.n_rows < 5 * MAX_COLUMNS else np.inf
+
+
+def _separates(problem: Problem, curvature: Array, running: np.ndarray) -> bool:
+    """Whether the rows that still have a loss are about as few as the weights."""
+    design = problem.design
+    counts = problem.host(design.xp.count_nonzero(curvature, axis=1))[running]
+    return bool(counts.mean() < 3 * design.width > design.n_rows / 20)
 
 
 def solve_l1(problem: Problem, control: Control, start: Array | None) -> Solution:
@@ -30,6 +49,7 @@ def solve_l1(problem: Problem, control: Control, start: Array | None) -> Solutio
     objective = problem.penalty(W) + problem.host(point.value)
     promised = np.full(problem.count, np.inf)
     n_iter, idle = np.zeros(problem.count, int), np.zeros(problem.count, int)
+    patience = _patience(problem)
     while True:
         error = problem.host(violation(xp, W, gradient, penalty))
         require_finite(objective, error**2)
@@ -45,8 +65,16 @@ def solve_l1(problem: Problem, control: Control, start: Array | None) -> Solutio
         if not running.any():
             return Solution(W, None, objective, n_iter, converged)
 
-        tol = np.where(running, 0.1 * error, np.inf)
-        V = solve_model(hessian, point.curvature, gradient, W, tol, control.seed + n_iter.max())
+        # Rough steps are the quickest way down, but understate what is left.
+        rough = promised > 30 * OBJECTIVE_SHARE * objective
+        tol = np.where(running, np.where(rough, 0.3, 0.1) * error, np.inf)
+        seed = control.seed + n_iter.max()
+        V = None
+        if n_iter.max() < patience:
+            persist = patience == np.inf or not _separates(problem, point.curvature, running)
+            V = solve_model(hessian, point.curvature, gradient, W, tol, seed, persist)
+        if V is None:
+            V, patience = interior_start(problem, W, point.pull, running), np.inf
         step = V - W
         shift = design.forward(step)
         change = gradient * step + penalty * (xp.abs(V) - xp.abs(W))
@@ -64,5 +92,5 @@ def solve_l1(problem: Problem, control: Control, start: Array | None) -> Solutio
         W, Z = moved, shifted
         gradient = -design.backward(point.pull)
         idle = np.where(before - objective > 1e-15 * before, 0, idle + 1)
-        promised = np.where(running, np.abs(decrement), promised)
+        promised = np.where(running, np.abs(decrement) * (1 + 4 * rough), promised)
         n_iter += running

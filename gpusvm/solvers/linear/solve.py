@@ -7,6 +7,7 @@ import numpy as np
 from ...backends.cpu.linear import CpuDesign
 from ...backends.protocol import Array
 from .lagrangian import solve_nonsmooth
+from .losses import Logistic
 from .newton import solve_smooth
 from .problem import OBJECTIVE_SHARE, Control, Problem, Solution, require_finite
 from .proximal import solve_l1
@@ -52,21 +53,27 @@ def solve_linear(
         return solution
 
 
+def affordable_passes(problem: Problem) -> int:
+    """For a non-smooth loss: sweeps that cost about as much as eight Newton steps."""
+    design, classes = problem.design, problem.loss.target.shape[0] // problem.count
+    order = min(classes * design.width, min(classes, 3) * design.n_rows)
+    product = classes * design.product_cost  # a sweep takes about eight times as long
+    step = design.factor_cost(order) + 4 * (product + design.call_cost)
+    return int(min(max(step / product, NARROW_PASSES), WIDE_PASSES))
+
+
 def _passes(problem: Problem, control: Control, warm: bool) -> int:
     """How many sweeps of dual coordinate descent to try first."""
-    design, smooth = problem.design, problem.loss.smooth
-    if problem.free_bias or (smooth and warm):
+    design = problem.design
+    if problem.free_bias or (problem.loss.smooth and warm):
         return 0
-    classes = problem.loss.target.shape[0] // problem.count
-    narrow = design.flop_cost * (classes * design.width) ** 3 < 30 * classes * design.product_cost
-    # Newton's products use every thread, which outweighs the sweeps' head start on large data.
-    large = design.n_rows >= design.width and design.product_cost > 5e6
-    if narrow or (smooth and large):
-        # On small data, many sweeps cost less than the interpreter's share of a few Newton steps.
-        cheap = 0 if smooth else int(10 * design.call_cost / design.product_cost)
-        passes = 0 if smooth and not control.dual else max(NARROW_PASSES, cheap)
+    if problem.loss.smooth:
+        # Newton's products use every thread, which outweighs the sweeps' head start on large data.
+        large = design.n_rows >= design.width and design.product_cost > 5e6
+        narrow = design.flop_cost * design.width**3 < 30 * design.product_cost
+        passes = NARROW_PASSES * bool(control.dual) if narrow or large else WIDE_SMOOTH_PASSES
     else:
-        passes = WIDE_SMOOTH_PASSES if smooth else WIDE_PASSES
+        passes = affordable_passes(problem)
     return min(passes, control.max_iter // 2)
 
 
@@ -79,6 +86,23 @@ def _finish(
     W = design.zeros(batch, design.width) if W is None else W
     duals = design.zeros(batch, design.n_rows) if duals is None else duals
     return solve_nonsmooth(problem, control, W, duals, budget)
+
+
+def _stretched(
+    problem: Problem, W: Array, Z: Array, violation: np.ndarray, objective: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A factor on the weights, and the objective with it.
+
+    At a large C, the last violations of the margin cost far more than slightly longer weights do.
+    """
+    stretch = np.ones(problem.count)
+    if not (problem.regression or isinstance(problem.loss, Logistic)):
+        for factor in 1 + violation / 2, 1 + violation / 4:
+            column = problem.design.column(factor)
+            value = problem.objective(column * W, column * Z)
+            stretch = np.where(value < objective, factor, stretch)
+            objective = np.fmin(value, objective)
+    return stretch, objective
 
 
 def _sweep(
@@ -99,18 +123,26 @@ def _sweep(
     tol = problem.dual_tol(max(control.tol, 0.03) if rough else control.tol)
     passes = np.zeros(problem.count)
     converged, running = np.zeros(problem.count, bool), np.ones(problem.count, bool)
-    seed = control.seed
+    stretch, objective, seed = np.ones(problem.count), np.zeros(problem.count), control.seed
     while running.any():
         swept = design.dual_sweeps(loss.form, duals, W, tol, (limit - passes) * running, seed)
         passes += swept.passes
-        objective = problem.objective(W, design.forward(W))
+        Z = design.forward(W)
+        objective = np.where(running, problem.objective(W, Z), objective)
         require_finite(objective)
         control.report(objective)
-        gap = objective + problem.penalty(W) - problem.host(loss.dual_value(duals))
+        lowest = problem.host(loss.dual_value(duals)) - problem.penalty(W)
+        stretch[running] = 1.0
+        if (short := swept.converged & (objective - lowest > OBJECTIVE_SHARE * objective)).any():
+            factors, values = _stretched(problem, W, Z, tol, objective)
+            stretch[short], objective[short] = factors[short], values[short]
+        gap = objective - lowest
         converged |= swept.converged & (gap <= OBJECTIVE_SHARE * objective)
         running &= swept.converged & ~converged & (swept.passes > 0)
         # The gap falls about as fast as the violations, or as their square if the loss is smooth.
         wanted = np.nan_to_num(OBJECTIVE_SHARE * objective / np.abs(gap))
         tol = tol * np.clip(0.7 * wanted ** (0.5 if loss.smooth else 1.0), 0.01, 0.5)
         seed += 1
-    return Solution(W, duals, objective, np.ceil(passes).astype(int), converged)
+    return Solution(
+        W * design.column(stretch), duals, objective, np.ceil(passes).astype(int), converged
+    )
