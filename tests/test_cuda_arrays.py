@@ -6,7 +6,7 @@ import scipy.sparse as sp
 from helpers import blobs
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gpusvm import SVC
+from gpusvm import SVC, LinearSVC, LSSVMClassifier
 from gpusvm.models.duplicates import first_copies
 
 pytest_plugins = ["cuda_fixtures"]
@@ -87,6 +87,18 @@ def test_sparse_copies_are_found_without_cusparse_products(cuda, monkeypatch):
     X = cuda.asarray(sp.vstack([distinct] * 3, format="csr"))
     monkeypatch.setattr(type(X), "__matmul__", None)
     assert_array_equal(first_copies(X, cuda), np.arange(1500) % 500)
+
+
+@pytest.mark.parametrize("shape", [(90, 20), (40, 300)])
+@pytest.mark.parametrize(
+    "model", [LinearSVC(), SVC(kernel="linear"), LSSVMClassifier(kernel="linear")], ids=repr
+)
+def test_sparse_linear_models_use_no_cusparse_products(cuda, monkeypatch, model, shape):
+    X, y = sp.random(*shape, density=0.3, random_state=0, format="csr"), np.arange(shape[0]) % 3
+    expected, on_card = model.fit(X, y).decision_function(X), cuda.asarray(X)
+    for kind in (type(on_card), type(on_card.T)):
+        monkeypatch.setattr(kind, "__matmul__", None)
+    assert_allclose(model.fit(on_card, y).decision_function(on_card).get(), expected, atol=2e-2)
 
 
 def test_a_fit_leaves_nothing_queued(cuda, monkeypatch):

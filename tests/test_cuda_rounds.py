@@ -48,16 +48,16 @@ class Batch:
             gradient[p, :size] += kernel_oracle(own, own, self.name, self.gamma[p]) @ coef[p, :size]
         return gradient
 
-    def begin(self, backend, **tuning):
+    def begin(self, backend, cache_bytes=0, **tuning):
         backend.tuning = dataclasses.replace(backend.tuning, **tuning)
         arrays = self.rows, self.lower, self.upper, self.start, self.gradient(self.start)
         self.duals = Duals(*map(cupy.asarray, arrays), self.sizes, self.gamma, self.per_sign)
-        self.source = backend.dual_source(Kernel(self.name), backend.asarray(self.X))
+        self.source = backend.dual_source(Kernel(self.name), backend.asarray(self.X), cache_bytes)
         return self
 
-    def advance(self, precise=False, max_steps=10**6, cache_bytes=0, tol=TOL):
+    def advance(self, precise=False, max_steps=10**6, tol=TOL):
         tol, max_steps = (np.broadcast_to(value, len(self.sizes)) for value in (tol, max_steps))
-        return self.source.advance(self.duals, Effort(tol, max_steps, precise, True, cache_bytes))
+        return self.source.advance(self.duals, Effort(tol, max_steps, precise, True))
 
     def assert_solved(self, precise=False, tol=TOL):
         coef = self.duals.coef.get()
@@ -153,9 +153,9 @@ def test_the_worst_violators_are_found_among_more_variables_than_buckets(every_c
 @pytest.mark.parametrize("cache_bytes", [0, 1 << 20])
 def test_sparse_rows_with_and_without_the_stored_matrix(cuda, cache_bytes):
     X = sp.random(90, 900, density=0.02, random_state=0, format="csr")
-    batch = Batch(X, sizes=(90, 71), gamma=(0.1, 0.1)).begin(cuda, **TWO_LEVEL)
+    batch = Batch(X, sizes=(90, 71), gamma=(0.1, 0.1)).begin(cuda, cache_bytes, **TWO_LEVEL)
     before = cupy.get_default_memory_pool().used_bytes()
-    batch.advance(cache_bytes=cache_bytes)
+    batch.advance()
     batch.assert_solved()
     kept = cupy.get_default_memory_pool().used_bytes() - before
     assert (kept >= 90 * 90 * 8) == (cache_bytes > 0)

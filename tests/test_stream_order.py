@@ -85,8 +85,8 @@ def test_no_order_of_the_two_streams_changes_a_result(monkeypatch, n_rows):
     require_cuda()
     from gpusvm.backends.cuda import streaming
 
-    module = SimpleNamespace(launch=lambda *_: None)
-    backend = SimpleNamespace(multiprocessors=1, module=lambda *_, **__: module)
+    monkeypatch.setattr(streaming, "find_faults", lambda *_: None)
+    monkeypatch.setattr(streaming, "_LEAST_READ_BYTES", 1)  # so that threads share a chunk
     X = np.random.default_rng(0).random((n_rows, 3))
 
     def row_sums(rows):
@@ -96,5 +96,5 @@ def test_no_order_of_the_two_streams_changes_a_result(monkeypatch, n_rows):
 
     for seed in range(40):
         monkeypatch.setattr(streaming, "cupy", lazy_cupy(seed))
-        parts = streaming.stream_rows(backend, lambda a, b: X[a:b], n_rows, 5, row_sums, X.dtype, 0)
+        parts = streaming.stream_rows(None, lambda a, b: X[a:b], n_rows, 5, row_sums, X.dtype, 0)
         assert_array_equal(np.concatenate([part.copy() for part in parts]), X.sum(axis=1))

@@ -11,8 +11,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .arrays import is_scipy_sparse
-from .protocol import Array, Backend, Matrix
+from .arrays import is_cupy_sparse, is_scipy_sparse
+from .dispatch import backend_of
+from .protocol import Array, Matrix
 
 _INT32_MAX = 2**31 - 1
 _FEW_COLUMNS = 1 << 16
@@ -110,11 +111,17 @@ def canonical_rows(matrix: Matrix, start: int, stop: int, dtype: np.dtype, name:
     return _assemble(matrix, data, indices, indptr)
 
 
-def times_vector(X: Matrix, vector: Array, backend: Backend) -> Array:
-    """``X @ vector``, where equal rows give equal bits, which cuSPARSE does not promise."""
-    if is_scipy_sparse(X):
-        return X @ vector
-    return backend.linear(X, 0.0).forward(vector[None])[0]
+def times(A: Matrix, B: Array) -> Array:
+    """``A @ B`` for a dense B. A may be CSR or its transpose, and equal input gives equal bits.
+
+    cuSPARSE does not promise that.
+    """
+    if type(A) is np.ndarray or not is_cupy_sparse(A):
+        return A @ B
+    dtype = np.result_type(A.dtype, B.dtype)
+    if 0 in A.shape:
+        return sys.modules["cupy"].zeros((A.shape[0], B.shape[1]), dtype)
+    return backend_of(B).linear(A.tocsr(), 0.0).forward(B.T).T.astype(dtype, order="C", copy=False)
 
 
 def is_mostly_empty(X: Matrix) -> bool:

@@ -67,7 +67,6 @@ class Effort:
     max_steps: np.ndarray  # int64, per problem: never take more pair steps
     precise: bool  # kernel entries in float64, not float32
     shrinking: bool  # the caller would drop settled variables if given the chance
-    cache_bytes: int  # for stored kernel rows, over the whole batch
 
 
 class DualSource(Protocol):
@@ -160,8 +159,8 @@ class Backend(Protocol):
         be empty, and the default is one segment. Not for "precomputed".
         """
 
-    def dual_source(self, kernel: Kernel, X: Matrix) -> DualSource:
-        """Pack training rows for the SMO solver."""
+    def dual_source(self, kernel: Kernel, X: Matrix, cache_bytes: int = 0) -> DualSource:
+        """Pack training rows for the SMO solver, which may keep `cache_bytes` of kernel values."""
 
     @property
     def linalg(self) -> Any:

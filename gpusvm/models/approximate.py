@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..backends.csr import times
 from ..backends.protocol import Array, Backend, Matrix
 from .arrays import Packable, cast, in_chunks, is_sparse, widest_float
 
@@ -27,7 +28,7 @@ class FourierModel(Packable):
 
     def features(self, X: Matrix, backend: Backend) -> Array:
         frequencies, phases, _, _ = self._kept(backend, self._pack, backend)
-        angles = cast(X, phases.dtype, backend) @ frequencies
+        angles = times(cast(X, phases.dtype, backend), frequencies)
         angles += phases
         return backend.cosine(angles)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..backends import backend_of, is_sparse, to_numpy
 from ..backends.arrays import is_foreign
-from ..backends.csr import times_vector
+from ..backends.csr import times
 from ..backends.memory import finish_work
 from ..backends.protocol import Array, Backend, Matrix
 
@@ -57,7 +57,7 @@ def sparse_row_dots(X: Matrix, factors: Array, backend: Backend) -> Array:
         return backend.xp.zeros(X.shape[0], dtype=factors.dtype)
     columns = backend.xp.arange(X.nnz, dtype=X.indptr.dtype)
     apart = type(X)((X.data, columns, X.indptr), shape=(X.shape[0], X.nnz))
-    return times_vector(apart, factors, backend)
+    return times(apart, factors[:, None])[:, 0]
 
 
 def in_chunks(

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..backends import backend_of
-from ..backends.csr import without_empty_columns
+from ..backends.csr import times, without_empty_columns
 from ..backends.precision import EPS32, largest_entry
 from ..backends.protocol import Array, Backend, Kernel, Matrix
 from ..backends.tally import class_pairs
@@ -207,9 +207,11 @@ class KernelModel(Packable):
         """``A -> A @ coef``, with the sums over each class side by side."""
         coef = on_backend(self.coef, backend, widest_float(backend))
         if self._class_offsets is None:
-            return lambda A: A @ coef
+            return lambda A: times(A, coef)
         spans = [slice(*ends) for ends in pairwise(self._class_offsets.tolist())]
-        return lambda A: backend.xp.concat([A[:, span] @ coef[span, :] for span in spans], axis=1)
+        return lambda A: backend.xp.concat(
+            [times(A[:, span], coef[span, :]) for span in spans], axis=1
+        )
 
     def _joiner(self, backend: Backend, dtype: Any) -> Callable[[Array, Array], Array]:
         """From sums over each class, and the intercepts, to values for each pair of classes."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..backends.csr import times
 from ..backends.precision import EPS32, HUGE32
 from ..backends.protocol import Array, Backend, Matrix
 from .arrays import Packable, cast, in_chunks, is_sparse, on_backend, on_host, widest_float
@@ -42,7 +43,8 @@ class LinearModel(Packable):
         weights, intercept = self._kept(key, self._pack, *key)
 
         def evaluate(rows: Matrix) -> Array:
-            values = cast(cast(rows, weights.dtype, backend) @ weights + intercept, dtype, backend)
+            values = times(cast(rows, weights.dtype, backend), weights) + intercept
+            values = cast(values, dtype, backend)
             return values if then is None else then(values)
 
         width = 0 if then is None else self.n_outputs

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from ..backends.protocol import Array, Backend
-from ..backends.tally import class_pairs as class_pairs
 from .arrays import Packable
 
 

@@ -67,9 +67,7 @@ class Descent:
         """
         settings, spent = self.settings, np.zeros(len(tol), np.int64)
         while True:
-            effort = Effort(
-                tol, budget - spent, self.precise, settings.shrinking, settings.cache_bytes
-            )
+            effort = Effort(tol, budget - spent, self.precise, settings.shrinking)
             steps = self.source.advance(duals, effort)
             spent += steps
             found = Violation.of(duals, self.backend)

@@ -49,7 +49,7 @@ class _Solver:
         self, batch: DualBatch, kernel: Kernel, X: Matrix, backend: Backend, settings: SmoSettings
     ) -> None:
         self.batch, self.backend, self.settings = batch, backend, settings
-        self.source = settings.source or backend.dual_source(kernel, X)
+        self.source = settings.source or backend.dual_source(kernel, X, settings.cache_bytes)
         xp, count = backend.xp, len(batch.sizes)
         self.tol = self.target = np.full(count, settings.tol, np.float64)
         self.rounding = Rounding(batch, kernel, X, self.source.radius2, self.tol, backend)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backends.protocol import Kernel
+from ..backends.tally import class_pairs
 from ..models import KernelModel, Platt
 from ..models.arrays import take_rows
-from ..models.voting import class_pairs
 from ..solvers.duals import DualSolutions
 from .points import Points, weight_before
 from .problems import Problems, ragged_range

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from ..backends import backend_of, require_memory
-from ..backends.csr import is_mostly_empty, with_empty_columns, without_empty_columns
+from ..backends.csr import is_mostly_empty, times, with_empty_columns, without_empty_columns
 from ..backends.protocol import Array, Kernel, Matrix
 from ..backends.rows import Rows
 from ..models.arrays import take_rows
@@ -307,7 +307,9 @@ class Problem:
             X = rows.whole() if self._all_used else rows.take(self._used)
             K = KernelMatrix(self.kernel, X, backend)
             dual = solve_if_easy(self._system(C, K, start), settings)
-            weights = replace(dual, coef=as_dtype(X, backend.xp.float64, backend).T @ dual.coef)
+            weights = replace(
+                dual, coef=times(as_dtype(X, backend.xp.float64, backend).T, dual.coef)
+            )
             spent = dual.n_iter
             if dual.error <= settings.tol or 0 <= settings.max_iter <= spent:
                 return weights, dual.coef

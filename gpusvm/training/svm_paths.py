@@ -53,8 +53,8 @@ def train_paths(
         computed = []
         for kernel, own in by_kernel.items():
             if _keeps_rows(data, kernel, budget):
-                source = data.backend.dual_source(kernel, data.X)
-                yield from _advance(own, replace(smo, source=source, cache_bytes=budget))
+                source = data.backend.dual_source(kernel, data.X, budget)
+                yield from _advance(own, replace(smo, source=source))
                 del source
             else:
                 computed += own

@@ -43,8 +43,8 @@ class CpuBackend:
     ) -> Expansion:
         return CpuExpansion(kernel, Y, V, segments)
 
-    def dual_source(self, kernel: Kernel, X: Matrix) -> DualSource:
-        return CpuDualSource(kernel, X)
+    def dual_source(self, kernel: Kernel, X: Matrix, cache_bytes: int = 0) -> DualSource:
+        return CpuDualSource(kernel, X, cache_bytes)
 
     @functools.cached_property
     def linalg(self) -> Any:

@@ -112,17 +112,15 @@ class CpuExpansion(_Packed):
 class CpuDualSource(_Packed):
     patience = 200_000
 
-    def __init__(self, kernel: Kernel, X: Matrix, cache_bytes: int = 32 << 20) -> None:
+    def __init__(self, kernel: Kernel, X: Matrix, cache_bytes: int) -> None:
         super().__init__(kernel, X)
         self._absolute = kernel.name in ("laplacian", "chi2")
         self.radius2: float = self._store.radius ** (2 if self._absolute else 1)
-        self._most_bytes = 16 * (X.shape[0] + 48) ** 2
-        self._source = self._module.DualSource(self._formula, self._store, self._limit(cache_bytes))
-
-    def _limit(self, cache_bytes: int) -> int:
-        """The cache changes no bit of the result, so free memory may have a say."""
-        cache_bytes = min(cache_bytes, self._most_bytes)
-        return min(cache_bytes, free_memory() // 2) if cache_bytes > _ALWAYS_CACHED else cache_bytes
+        self._cache_bytes = min(cache_bytes, 16 * (X.shape[0] + 48) ** 2)
+        if self._cache_bytes > _ALWAYS_CACHED:
+            # The cache changes no bit of the result, so free memory may have a say.
+            self._cache_bytes = min(self._cache_bytes, free_memory() // 2)
+        self._source = self._module.DualSource(self._formula, self._store, self._cache_bytes)
 
     def _accuracy(self, gamma: np.ndarray, precise: bool) -> int:
         if not precise and not self._absolute:
@@ -151,11 +149,10 @@ class CpuDualSource(_Packed):
 
     def advance(self, duals: Duals, effort: Effort) -> np.ndarray:
         steps = np.zeros(len(duals.sizes), np.int64)
-        cache_bytes = self._limit(effort.cache_bytes)
         self._source.advance(
             self._accuracy(duals.gamma, effort.precise),
             duals.rows, duals.lower, duals.upper, duals.coef, duals.gradient,
             duals.sizes, duals.gamma, duals.per_sign,
-            effort.tol, effort.max_steps, effort.shrinking, cache_bytes, steps,
+            effort.tol, effort.max_steps, effort.shrinking, self._cache_bytes, steps,
         )  # fmt: skip
         return steps

@@ -78,9 +78,9 @@ class CudaBackend:
         with self.device:
             return CudaExpansion(self, kernel, Y, V, segments)
 
-    def dual_source(self, kernel: Kernel, X: Matrix) -> DualSource:
+    def dual_source(self, kernel: Kernel, X: Matrix, cache_bytes: int = 0) -> DualSource:
         with self.device:
-            return CudaDualSource(self, kernel, X)
+            return CudaDualSource(self, kernel, X, cache_bytes)
 
     def free_memory(self) -> int:
         with self.device:

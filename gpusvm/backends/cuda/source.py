@@ -39,8 +39,9 @@ _LEAST_ROUNDS, _CHECKS_PER_CALL = 16, 32
 class CudaDualSource:
     patience = 10_000
 
-    def __init__(self, backend: CudaBackend, kernel: Kernel, X: Matrix) -> None:
+    def __init__(self, backend: CudaBackend, kernel: Kernel, X: Matrix, cache_bytes: int) -> None:
         self._backend, self._kernel, self._n_rows = backend, kernel, X.shape[0]
+        self._cache_bytes = cache_bytes
         self._vectors: Vectors | None = None
         # The whole kernel matrix, and the engine and gamma that it stands in for.
         self._stored: Packed | None = None
@@ -133,7 +134,7 @@ class CudaDualSource:
         n, packed = self._n_rows, self._packed(gamma, effort.precise)
         if (
             self._entry_work(packed) < 3 * _LOOKUP_WORK
-            or n * n * packed.engine.real.itemsize > effort.cache_bytes
+            or n * n * packed.engine.real.itemsize > self._cache_bytes
             or 2 * np.square(sizes, dtype=float).sum() < n * n
             or (gamma != gamma[0]).any()
         ):

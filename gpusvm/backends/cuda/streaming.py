@@ -12,6 +12,7 @@ the caller's stream, so whatever the copy stream touches must stay referenced un
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
@@ -27,8 +28,10 @@ from .packing import find_faults
 if TYPE_CHECKING:
     from . import CudaBackend
 
-# One chunk computes, one uploads, and two are being read: a thread copies slower than the bus.
-_SLOTS, _READERS = 4, 2
+# One chunk computes, one uploads, and two are being read.
+_SLOTS = 4
+# A thread copies several times slower than the bus, so threads share a chunk.
+_READERS, _LEAST_READ_BYTES = min(os.cpu_count() or 1, 8), 1 << 21
 
 
 class _Slot:
@@ -42,10 +45,11 @@ class _Slot:
         self.uploaded, self.computed = (cupy.cuda.Event(disable_timing=True) for _ in range(2))
         self.downloaded = cupy.cuda.Event(block=True, disable_timing=True)
         self.count = 0
-        self.reading: Future[None]
+        self.reading: list[Future[None]] = []
 
     def upload(self, copies: cupy.cuda.Stream) -> None:
-        self.reading.result()
+        for piece in self.reading:
+            piece.result()
         self.rows[: self.count].set(self.host_rows[: self.count], stream=copies)
         self.uploaded.record(copies)
 
@@ -95,9 +99,13 @@ def stream_rows(
     def begin_reading(index: int) -> None:
         own, start = slot(index), index * step
         own.count = count = min(step, n_rows - start)
-        own.reading = readers.submit(
-            lambda: np.copyto(own.host_rows[:count], read(start, start + count))
-        )
+        piece = max(ceil_div(count, _READERS), ceil_div(_LEAST_READ_BYTES, first.nbytes))
+
+        def copy(top: int) -> None:
+            bottom = min(top + piece, count)
+            np.copyto(own.host_rows[top:bottom], read(start + top, start + bottom))
+
+        own.reading = [readers.submit(copy, top) for top in range(0, count, piece)]
 
     def compute(own: _Slot) -> Array:
         work.wait_event(own.uploaded)

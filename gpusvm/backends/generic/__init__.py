@@ -80,7 +80,7 @@ class GenericBackend:
     ) -> Expansion:
         return GenericExpansion(self, kernel, Y, V, segments)
 
-    def dual_source(self, kernel: Kernel, X: Matrix) -> DualSource:
+    def dual_source(self, kernel: Kernel, X: Matrix, cache_bytes: int = 0) -> DualSource:
         return GenericSource(self, kernel, X)
 
     def tally(self, rank: np.ndarray, dtype: Any) -> Tally:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ...backends import is_sparse
+from ...backends.csr import times
 from ...backends.precision import EPS64
 from ...backends.protocol import Array, Backend, Matrix
 from .krylov import column_dots, column_norms
@@ -67,11 +68,11 @@ class Columns:
     def evaluator(self, coef: Array) -> Callable[[Matrix], Array]:
         multiply = self.backend.linalg.multiply
         offset = multiply(self.mean[None, :], coef)
-        return lambda X: X @ coef - offset if is_sparse(X) else multiply(X, coef)
+        return lambda X: times(X, coef) - offset if is_sparse(X) else multiply(X, coef)
 
     def transposed(self, X: Matrix, R: Array) -> Array:
         if is_sparse(X):
-            return X.T @ R - self.mean[:, None] * self.backend.xp.sum(R, axis=0)
+            return times(X.T, R) - self.mean[:, None] * self.backend.xp.sum(R, axis=0)
         return self.backend.linalg.multiply(X.T, R)
 
     def whitened(self, X: Matrix) -> Array:

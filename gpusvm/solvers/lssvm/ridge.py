@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from ...backends import is_sparse, require_memory
+from ...backends.csr import times
 from ...backends.precision import EPS32
 from ...backends.protocol import Array, Matrix
 from ...backends.rows import Rows
@@ -159,7 +160,9 @@ class Ridge:
             self._diagonal = self.xp.mean(self._diagonal)
 
     def squares(self) -> Array:
-        return sum(X.multiply(X).T @ self.cost[span, :] for span, X in self.chunks(self.xp.float64))
+        return sum(
+            times(X.multiply(X).T, self.cost[span, :]) for span, X in self.chunks(self.xp.float64)
+        )
 
     def precondition(self, G: Array, signed: bool = False) -> Array:
         """Positive definite unless `signed`."""
@@ -355,7 +358,9 @@ def _column_sums(rows: Rows, weights: np.ndarray) -> tuple[Array, int]:
     for start, X in rows.chunks():
         X, stored = as_dtype(X, backend.xp.float64, backend), stored + (X.nnz if rows.sparse else 0)
         part = shares[start : start + X.shape[0]][:, None]
-        sums = sums + (X.T @ part if rows.sparse else backend.linalg.multiply(X.T, part))[:, 0]
+        sums = (
+            sums + (times(X.T, part) if rows.sparse else backend.linalg.multiply(X.T, part))[:, 0]
+        )
     return sums, stored
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...backends import is_sparse
-from ...backends.csr import is_mostly_empty, without_empty_columns
+from ...backends.csr import is_mostly_empty, times, without_empty_columns
 from ...backends.precision import EPS32, largest_entry
 from ...backends.protocol import Array, Backend, Kernel, Matrix
 from .krylov import Estimate, Operator, column_dots, ratio
@@ -76,7 +76,9 @@ class KernelMatrix:
     def squared_norms(self) -> Array:
         xp, X = self.backend.xp, self._double
         squares = type(X)((X.data**2, X.indices, X.indptr), X.shape) if is_sparse(X) else X * X
-        return squares @ xp.ones(X.shape[1], dtype=xp.float64, device=self.backend.device)
+        return times(
+            squares, xp.ones((X.shape[1], 1), dtype=xp.float64, device=self.backend.device)
+        )[:, 0]
 
     @cached_property
     def _double(self) -> Matrix:
@@ -126,7 +128,7 @@ class KernelMatrix:
             rows = (xp.astype(self.X[span, :], dtype, copy=False) for span in chunks)
             values = xp.concat([backend.linalg.multiply(chunk, V) for chunk in rows])
         elif self.kernel.name == "linear":
-            values = self._double @ (self._double.T @ V)
+            values = times(self._double, times(self._double.T, V))
         else:
             X = self._single if dtype == xp.float32 else self._double
             values = backend.expansion(self.kernel, X, V)(X)
