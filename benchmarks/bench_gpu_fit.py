@@ -30,16 +30,18 @@ def search_job(contender, settings):
 
 
 def first_call_job(contender, settings, cold):
-    warm_cache = tempfile.mkdtemp(dir=settings.scratch)
+    warm_cache, parts = tempfile.mkdtemp(dir=settings.scratch), {}
 
     def run():
         cache = tempfile.mkdtemp(dir=settings.scratch) if cold else warm_cache
         environment = os.environ | {"CUPY_CACHE_DIR": cache, "CUDA_CACHE_PATH": cache}
         script = Path(__file__).with_name("first_call.py")
         command = [sys.executable, script, str(settings.size(5000))]
-        return float(subprocess.check_output(command, env=environment))
+        printed = subprocess.check_output(command, env=environment)
+        parts["import s"], parts["call s"] = map(float, printed.split())
+        return sum(parts.values())
 
-    return Job(run, warm_up=(lambda: None) if cold else run, self_timed=True)
+    return Job(run, lambda _: parts, warm_up=(lambda: None) if cold else run, self_timed=True)
 
 
 def case(group, name, setup, *args, seconds=None, peers=()):

@@ -1,7 +1,7 @@
 """Other tile shapes and work sizes beside the CUDA backend's defaults. A ratio under 1 beats them.
 
 A candidate is ``field=value`` for a field of `Tuning`; a tile's value is written
-``warps,columns,stages,blocks``.
+``warps,columns,stages,blocks,batches``.
 """
 
 import ast
@@ -14,16 +14,19 @@ from .harness.estimators import Fit, fit_job
 from .harness.optimality import product_error
 
 TILES = {
-    "halves_short": ["4,64,2,4", "4,128,3,3", "8,128,2,2", "2,128,2,8"],
+    "halves_short": ["4,64,2,4", "4,128,3,3", "8,128,2,2"],
     "halves_narrow": ["4,32,2,4", "4,128,2,2", "8,64,2,2"],
-    "halves_wide": ["8,128,3,1", "8,64,3,2", "4,128,3,2", "4,64,3,3"],
+    "halves_wide": ["8,128,3,1", "8,64,3,2", "4,128,3,2"],
+    "group_short": ["4,128,2,4,1", "4,64,3,3,2", "4,256,2,2,2"],
+    "group_narrow": ["4,64,4,2,2", "4,128,2,2,2", "8,128,4,1,2"],
+    "group_wide": ["8,128,4,1,1", "4,128,3,2,2", "4,64,4,2,2"],
     "double_narrow": ["4,64,2,2", "8,32,2,2", "4,16,2,4"],
     "double_wide": ["8,64,3,1", "8,32,3,2", "4,64,3,2"],
 }
-# The tile that serves each dtype and number of features.
-WIDTHS = {
-    "float32": {32: "halves_short", 64: "halves_narrow", 128: "halves_wide", 784: "halves_wide"},
-    "float64": {32: "double_narrow", 128: "double_wide", 784: "double_wide"},
+# The shape of tile that serves each dtype and number of features.
+SHAPES = {
+    "float32": {32: "short", 64: "narrow", 128: "wide", 784: "wide"},
+    "float64": {32: "narrow", 128: "wide", 784: "wide"},
 }
 SPLITS = ["waves=4", "waves=64"]
 ROUNDS = [
@@ -47,6 +50,8 @@ def tuned(job, candidate, settings):
         value = ast.literal_eval(text)
         value = Tiling(*value) if isinstance(value, tuple) else value
         tuning = dataclasses.replace(tuning, **{field: value})
+        if field.startswith("halves"):  # or Hopper's warpgroups would take their place
+            tuning = dataclasses.replace(tuning, group_work=1 << 62)
 
     def run():
         backend.tuning = tuning
@@ -82,9 +87,11 @@ def case(name, setup, argument, candidates, settings, dtype=None):
 
 
 def cases(settings):
-    for dtype, fields in WIDTHS.items():
-        for n_features, field in fields.items():
-            candidates = [f"{field}={shape}" for shape in TILES[field]] + SPLITS
+    for dtype, shapes in SHAPES.items():
+        for n_features, shape in shapes.items():
+            families = ["double"] if dtype == "float64" else ["halves", "group"]
+            fields = [f"{family}_{shape}" for family in families]
+            candidates = [f"{field}={tile}" for field in fields for tile in TILES[field]] + SPLITS
             yield case(
                 f"{dtype} {n_features}", product_job, n_features, candidates, settings, dtype
             )

@@ -1,4 +1,7 @@
-"""Prints the seconds from importing gpusvm to a first prediction, once CuPy itself has started."""
+"""Prints the seconds that importing an estimator takes, then those of a first fit and prediction.
+
+CuPy itself has started by then.
+"""
 
 import importlib
 import sys
@@ -12,5 +15,7 @@ X, y = cupy.asarray(rows), cupy.asarray(rows[:, 0] * rows[:, 1] > 0)
 (X + X).get()
 
 start = time.perf_counter()
-importlib.import_module("gpusvm").SVC().fit(X, y).predict(X).get()
-print(time.perf_counter() - start)
+model = importlib.import_module("gpusvm").SVC()
+imported = time.perf_counter()
+model.fit(X, y).predict(X).get()
+print(imported - start, time.perf_counter() - imported)

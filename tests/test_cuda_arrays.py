@@ -130,3 +130,28 @@ def test_a_fit_costs_the_host_no_more_for_more_pairs(cuda, counted, n_classes):
         SVC().fit(X, y)
     assert cost.launches <= 15 and cost.array_ops <= 90
     assert cost.syncs <= 22 and cost.to_device <= 14
+
+
+def test_shrinking_adds_little_to_the_rounds(cuda, counted, monkeypatch):
+    monkeypatch.setattr("gpusvm.solvers.shrinking._SAMPLED_FROM", 2000)
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2500, 4)).astype("float32")
+    y = X[:, 0] + 0.2 * rng.normal(size=2500) > 0
+    X = cupy.asarray(X)
+    with counted() as cost:
+        SVC().fit(X, y)
+    assert cost.kernels["collect_sums"] >= 2  # dropped variables caught up
+    assert cost.launches <= 5 * cost.kernels["solve"] + 25
+    assert cost.array_ops <= 220 and cost.syncs <= 60 and cost.to_device <= 30
+
+
+@pytest.mark.parametrize("n_classes", [2, 10])
+def test_a_prediction_waits_only_for_the_check_of_its_input(cuda, counted, n_classes):
+    X, y = blobs(20, classes=n_classes)
+    X = cupy.asarray(X, "float32")
+    model = SVC().fit(X, y)
+    model.predict(X[:1])
+    with counted() as cost:
+        model.predict(X[:1])
+    assert cost.launches + cost.array_ops <= 7
+    assert (cost.syncs, cost.to_device, cost.to_host_bytes) == (1, 0, 4)
