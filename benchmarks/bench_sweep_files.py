@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import shutil
 
 import numpy as np
 from sklearn.datasets import dump_svmlight_file, load_svmlight_file
@@ -83,8 +84,10 @@ def scale_job(contender, settings, shape):
 
 def tune_job(contender, settings, shape):
     grid = "-log2c", "-1,7,4", "-log2g", "-1,-9,-4", "-out", "null"
-    no_plot = () if contender == OURS else ("-gnuplot", "null")
-    run = command(contender, "tune", *grid, *no_plot, data_file(shape, settings))
+    helpers = ("-gnuplot", "null", "-svmtrain", shutil.which("svm-train") or "") * (
+        contender != OURS
+    )
+    run = command(contender, "tune", *grid, *helpers, data_file(shape, settings))
     return Job(run, lambda printed: {"best accuracy": printed.split()[-1]})
 
 

@@ -209,6 +209,17 @@ def test_products_match_numpy(put, backend, n, d, bias, dtype, sparse):
         assert_allclose(to_host(found), expected, atol=1e-10)
 
 
+@pytest.mark.parametrize("misleading", [False, True])
+def test_dense_rows_of_mostly_zeros_give_the_same_products(misleading):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(6100, 50)) * (rng.random((6100, 50)) < (0.9 if misleading else 0.05))
+    X[::100] = 0
+    design, W = backend_of(X).linear(X, 0.0), rng.normal(size=(2, 50))
+    assert design.sparse != misleading
+    assert_allclose(design.forward(W), W @ X.T, atol=1e-12)
+    assert_allclose(design.transposed.backward(W), W @ X.T, atol=1e-12)
+
+
 @pytest.mark.parametrize("order", [1, 4, 7, 33, 130, 421])
 def test_ridged_solves_match_numpy(put, backend, order):
     rng = np.random.default_rng(0)

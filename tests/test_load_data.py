@@ -239,3 +239,15 @@ def test_parser_stays_in_bounds_under_the_sanitisers(tmp_path):
     run = subprocess.run([program], input=stream, capture_output=True)
     assert run.returncode == 0, run.stderr.decode()
     assert int(run.stdout) == sum(attempt(reference_rows, data) is not None for data in inputs)
+
+
+@pytest.mark.parametrize("digits", [1, 6, 8, 17])
+def test_numbers_are_written_as_printf_writes_them(digits):
+    rng = np.random.default_rng(digits)
+    drawn = rng.normal(size=20_000) * 10 ** rng.uniform(-6, 10, 20_000)
+    powers = 10.0 ** np.arange(-6, 19)[:, None] * [1, 1 - 2e-16, 1 - 4e-7, 1 - 5e-7, 1 - 6e-7, -9.5]
+    ties = np.arange(1, 3000) / 128 + 1000
+    values = np.concatenate([drawn, drawn.round(), drawn.round(3), powers.ravel(), ties])
+    rows = Rows.of_matrix(values[:, None])
+    assert rows.text(digits).split() == [b"%.*g" % (digits, value) for value in values]
+    assert list(map(float, rows.text().split())) == values.tolist()

@@ -11,7 +11,7 @@ from ..backends.protocol import Matrix
 from ..formats.files import FormatError
 from ..formats.header import INT32
 from ..formats.libsvm import serial_numbers
-from ..formats.rows import read_data
+from ..formats.rows import SMALL, SMALL_IN_A_COMMAND, read_data
 from ..models.predictor import Predictor
 from .options import Options, source, warn
 
@@ -46,7 +46,15 @@ class Dataset:
         return None if self.class_weight is None else self.class_weight[self.y]
 
 
-def read_training_set(options: Options, classifies: bool, precomputed: bool = False) -> Dataset:
+def small_matrix(options: Options) -> int:
+    """The `small` of `Rows.to_matrix`."""
+    return SMALL_IN_A_COMMAND if options.device == "cpu" else SMALL
+
+
+def read_training_set(
+    options: Options, classifies: bool, precomputed: bool = False, keeps_layout: bool = False
+) -> Dataset:
+    """With `keeps_layout`, it matters to the solver or to the model's file whether X is sparse."""
     rows, name = read_data(source(options.training_set_file))
     labels, first, largest = rows.leading[:, 0], rows.first_index, rows.largest_index
     if precomputed:
@@ -57,7 +65,9 @@ def read_training_set(options: Options, classifies: bool, precomputed: bool = Fa
         K = np.ascontiguousarray(K if isinstance(K, np.ndarray) else K.toarray())
         data = Dataset(K, labels, 1, largest, serials=serials)
     else:
-        data = Dataset(rows.to_matrix(first, max(largest + 1 - first, 1)), labels, first, largest)
+        small = SMALL if keeps_layout else small_matrix(options)
+        X = rows.to_matrix(first, max(largest + 1 - first, 1), small)
+        data = Dataset(X, labels, first, largest)
     if not classifies:
         return data
 

@@ -72,7 +72,9 @@ class KernelJob:
         self.regression = RULES[self.estimator] == "regression"
         self.backend = select_backend(options.device, None)
         name, classifies = KERNELS[options.kernel_type], RULES[self.estimator].startswith("one-vs")
-        self.data = data = read_training_set(options, classifies, name == "precomputed")
+        keeps_layout = self.is_lssvm or vars(options).get("format", "libsvm") != "libsvm"
+        data = read_training_set(options, classifies, name == "precomputed", keeps_layout)
+        self.data = data
         gamma = options.gamma or 1 / max(data.largest_index, 1)
         self.kernel = Kernel(name, gamma, options.degree, options.coef0)
         self.tol = options.tolerance or (1e-6 if self.is_lssvm else 1e-3)

@@ -17,7 +17,7 @@ from ..models.kernel import KernelModel, reordered_pairs
 from ..models.linear import LinearModel
 from ..models.predictor import Predictor
 from ..models.widths import DISTANCE_POWERS, resized
-from .data import Tally
+from .data import Tally, small_matrix
 from .options import (
     SWITCH,
     Options,
@@ -51,14 +51,14 @@ def add_options(parser: Parser) -> None:
 class Aligner:
     """Lays a file's entries over the model's features."""
 
-    def __init__(self, predictor: Predictor, name: str, zero_based: bool, from_liblinear: bool):
+    def __init__(self, predictor: Predictor, name: str, options: Options, from_liblinear: bool):
         self.predictor, self.name, self.width = predictor, name, predictor.width
         model = predictor.model
         self.kernel = model.kernel.name if isinstance(model, KernelModel) else None
-        self.first = 0 if zero_based else predictor.first_index
+        self.first = 0 if options.zero_based else predictor.first_index
         # svm-predict takes index 0 for one more feature. To other models it means "from zero".
         self._as_libsvm = bool(self.kernel) and predictor.n_features is None and not from_liblinear
-        self._blocks = 0
+        self._blocks, self._small = 0, small_matrix(options)
         self._warned = False
         self._wider: Any = None
 
@@ -81,7 +81,7 @@ class Aligner:
             message = f"index {rows.indices[entry]} is beyond the model's {self.width} features"
             raise FormatError(message, self.name, rows.line_of_entry(entry))
         if not (unknown.any() and self.kernel in DISTANCE_POWERS):
-            return model, rows.where(known).to_matrix(self.first, self.width)
+            return model, self._matrix(rows.where(known), self.first, self.width)
 
         # Features that no vector has still add to distances: one more column stands for them all.
         power, rest = DISTANCE_POWERS[self.kernel], rows.where(unknown)
@@ -99,7 +99,12 @@ class Aligner:
             np.insert(rows.values, ends, lengths ** (1 / power)),
         )
         self._wider = self._wider or resized(model, self.width + 1)
-        return self._wider, folded.to_matrix(0, self.width + 1)
+        return self._wider, self._matrix(folded, 0, self.width + 1)
+
+    def _matrix(self, rows: Rows, first: int, width: int) -> Matrix:
+        """All blocks share the allowance of dense entries."""
+        small, self._small = self._small, self._small - len(rows) * width
+        return rows.to_matrix(first, width, small)
 
     def _meet_index_zero(self, rows: Rows) -> None:
         advice = "if the file counts features from 0, add --zero-based"
@@ -184,7 +189,7 @@ class Columns:
 def run(options: Options) -> None:
     refuse_overwrite(options.output_file, options.test_file, options.model_file)
     select_backend(options.device, None)
-    predictor, format_name = read_model(options.model_file)
+    predictor, format_name = read_model(options.model_file, small_matrix(options))
     say, from_liblinear = printer(options, options.output_file), format_name == "liblinear"
     calibrated = predictor.has_probabilities or predictor.noise_scale is not None
     if options.probability and not calibrated:
@@ -199,7 +204,7 @@ def run(options: Options) -> None:
     wide = options.probability or options.decision_values or predictor.labels is None
     step = max(1, PIECE_NUMBERS // (predictor.model.n_outputs + 3 if wide else 1))
     with reading(source(options.test_file)) as reader, writing(sink(options.output_file)) as stream:
-        align = Aligner(predictor, reader.name, options.zero_based, from_liblinear)
+        align = Aligner(predictor, reader.name, options, from_liblinear)
         stream.write(columns.heading())
         for rows in read_blocks(reader):
             model, X = align(rows)

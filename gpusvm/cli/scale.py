@@ -12,8 +12,10 @@ import numpy as np
 
 from ..formats.files import FormatError, name_of, reading
 from ..formats.ranges import Ranges, find_ranges, read_ranges, scale, write_ranges
-from ..formats.rows import BLOCK_BYTES, Rows, read_blocks
+from ..formats.rows import Rows, read_blocks
 from .options import FINITE, Options, Parser, UsageError, refuse_overwrite, source, warn
+
+BLOCK_BYTES = 1 << 20  # so that the arrays of a block stay in cache
 
 
 def add_options(parser: Parser) -> None:
@@ -69,7 +71,7 @@ def _blocks(data: Any, name: str) -> Iterator[Rows]:
     rows = None
     with reading(data) as reader:
         reader.name = name
-        for rows in read_blocks(reader):
+        for rows in read_blocks(reader, block_bytes=BLOCK_BYTES):
             yield rows
     if rows is None:
         raise FormatError("the file has no rows", name)
@@ -82,7 +84,7 @@ def _write_scaled(blocks: Iterator[Rows], ranges: Ranges, options: Options) -> N
         n_before += len(rows.values)
         if options.restore_filename:
             new = (rows.places_in(ranges.indices) < 0) & (rows.values != 0)
-            unseen = np.union1d(unseen, rows.indices[new])
+            unseen = np.union1d(unseen, rows.indices[new]) if new.any() else unseen
         for piece in scale(rows, ranges):
             n_after += len(piece.values)
             sys.stdout.buffer.write(piece.text(17, 6))

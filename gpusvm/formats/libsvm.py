@@ -14,7 +14,7 @@ from ..models.predictor import N_DENSITY_MARKS, Predictor, with_default_ties
 from ..models.widths import AnyWidthKernelModel
 from .files import FormatError, Reader
 from .header import MAX_CLASSES, Header, cannot_hold, header_text, whole_labels
-from .rows import MAX_INDEX, Rows
+from .rows import MAX_INDEX, SMALL, Rows
 
 # Both in the order of svm-train's -s and -t.
 ESTIMATORS = {
@@ -45,7 +45,7 @@ KEYS = (
 WRITTEN_ENTRIES = 1 << 21
 
 
-def read(reader: Reader) -> Predictor:
+def read(reader: Reader, small: int = SMALL) -> Predictor:
     header = Header(reader, KEYS, "SV")
     estimator = ESTIMATORS[header.choice("svm_type", ESTIMATORS)]
     name = KERNELS[header.choice("kernel_type", KERNELS)]
@@ -84,7 +84,7 @@ def read(reader: Reader) -> Predictor:
         indices = serial_numbers(rows, MAX_INDEX, reader.name)
     else:
         first = found["first_index"] = rows.first_index
-        vectors = rows.to_matrix(first, max(rows.largest_index + 1 - first, 1))
+        vectors = rows.to_matrix(first, max(rows.largest_index + 1 - first, 1), small)
     model = AnyWidthKernelModel(
         Kernel(name, **settings), vectors, rows.leading, intercept, segments, indices
     )

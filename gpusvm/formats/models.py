@@ -9,14 +9,14 @@ from typing import Any
 from ..models.predictor import Predictor
 from . import container, liblinear, libsvm, native
 from .files import File, FormatError, reading, writing
-from .rows import foreign_content
+from .rows import SMALL, foreign_content
 
 FORMATS = ("native", "libsvm", "liblinear", "onnx", "c")
 OPTIONS = {"onnx": ("dtype",), "c": ("dtype", "name")}
 
 
-def read_model(file: File) -> tuple[Predictor, str]:
-    """The model, and the name of its format."""
+def read_model(file: File, small: int = SMALL) -> tuple[Predictor, str]:
+    """The model, and the name of its format. `small` is that of `Rows.to_matrix`."""
     with reading(file) as reader:
         start = reader.peek(1 << 12)
         if start.startswith(container.MAGIC):
@@ -25,7 +25,7 @@ def read_model(file: File) -> tuple[Predictor, str]:
         if "solver_type" in text.split():
             return liblinear.read(reader), "liblinear"
         if {"svm_type", "kernel_type"} & {*text.split()}:
-            return libsvm.read(reader), "libsvm"
+            return libsvm.read(reader, small), "libsvm"
     cause = foreign_content(start) or "it has neither svm_type nor solver_type"
     if not start:
         cause = "it is empty"

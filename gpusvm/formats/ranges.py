@@ -10,7 +10,7 @@ import numpy as np
 from .files import File, FormatError, reading, writing
 from .rows import MAX_INDEX, Rows, read_blocks
 
-PIECE_ENTRIES = 1 << 19
+PIECE_ENTRIES = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Ranges:
 
 def _stretch(x: np.ndarray, lower: float, upper: float, low: object, high: object) -> np.ndarray:
     with np.errstate(all="ignore"):
-        between = lower + (upper - lower) * (x - low) / np.subtract(high, low)  # type: ignore[call-overload]
-    scaled = np.where(x == low, lower, np.where(x == high, upper, between))
+        scaled = lower + (upper - lower) * (x - low) / np.subtract(high, low)  # type: ignore[call-overload]
+    scaled[x == high], scaled[x == low] = upper, lower
     if not np.isfinite(scaled).all():
         raise ValueError(f"Scaling the value {x[~np.isfinite(scaled)][0]:g} overflows.")
     return scaled
@@ -42,7 +42,8 @@ def find_ranges(
     low, high = np.empty(0), np.empty(0)
     n_rows, label_low, label_high = 0, np.inf, -np.inf
     for rows in blocks:
-        merged = np.union1d(indices, rows.used_indices())
+        merged = np.sort(np.concatenate([indices, rows.used_indices()]))
+        merged = merged[np.diff(merged, prepend=-1) > 0]  # `np.unique` would import `numpy.ma`
         old, places = np.searchsorted(merged, indices), rows.places_in(merged)
         before = counts, low, high
         counts = np.bincount(places, minlength=len(merged))
@@ -70,22 +71,25 @@ def scale(rows: Rows, ranges: Ranges) -> Iterator[Rows]:
     limits = ranges.lower, ranges.upper
     values = _stretch(rows.values, *limits, ranges.low[places], ranges.high[places])
     absent = _stretch(np.zeros(width), *limits, ranges.low, ranges.high)
-    filled = np.flatnonzero(absent)
-    keys = rows.row_numbers() * width + places
-    step = max(1, PIECE_ENTRIES // max(len(filled), 1))
+    fills = absent != 0
+    count, before = int(fills.sum()), np.cumsum(fills) - fills
+    if not count or len(values) == len(rows) * width:
+        yield Rows(labels, rows.indptr, rows.indices, values).where(values != 0)
+        return
+    spots, step = rows.row_numbers() * count + before[places], max(1, PIECE_ENTRIES // count)
     for start in range(0, len(rows), step):
         stop = min(start + step, len(rows))
         own = slice(rows.indptr[start], rows.indptr[stop])
-        starts = np.arange(start, stop + 1) * width
-        # Two sorted runs, which a stable sort merges with a row's own entry before its filler.
-        merged = np.concatenate([keys[own], (starts[:-1, None] + filled).ravel()])
-        entries = np.concatenate([values[own], np.tile(absent[filled], stop - start)])
-        order = np.argsort(merged, kind="stable")
-        merged, entries = merged[order], entries[order]
-        keep = (np.diff(merged, prepend=-1) != 0) & (entries != 0)
-        merged = merged[keep]
-        indices = ranges.indices[merged % max(width, 1)]
-        yield Rows(labels[start:stop], np.searchsorted(merged, starts), indices, entries[keep])
+        # A table of the features that every row will have, and then the other entries between.
+        spot, other = spots[own] - start * count, ~fills[places[own]]
+        entries = np.tile(absent[fills], stop - start)
+        entries[spot[~other]] = values[own][~other]
+        entries = np.insert(entries, spot[other], values[own][other])
+        indices = np.tile(ranges.indices[fills], stop - start)
+        indices = np.insert(indices, spot[other], rows.indices[own][other])
+        others = np.append(0, np.cumsum(other))[rows.indptr[start : stop + 1] - own.start]
+        indptr = np.arange(stop + 1 - start) * count + others
+        yield Rows(labels[start:stop], indptr, indices, entries).where(entries != 0)
 
 
 def write_ranges(ranges: Ranges, file: File) -> None:

@@ -16,6 +16,9 @@ from .files import File, FormatError, Reader, reading
 MAX_INDEX: int = native.MAX_INDEX
 MAX_LINE_BYTES = 1 << 28
 BLOCK_BYTES = 1 << 22
+# Entries of a matrix that is dense however few are stored. A command allows more, since it fills
+# and reads that many in a fraction of the time that importing SciPy takes.
+SMALL, SMALL_IN_A_COMMAND = 1 << 16, 1 << 23
 
 CAUSES = {
     "leading": "{token} is not a number, but a row starts with {start}",
@@ -101,13 +104,16 @@ class Rows:
         return csr_matrix(arrays, shape=(len(self), n_features))
 
     def to_dense(self, first_index: int, n_features: int) -> np.ndarray:
+        if len(self.values) == len(self) * n_features:
+            return self.values.reshape(len(self), n_features)
         X = np.zeros((len(self), n_features))
-        X[self.row_numbers(), self.indices - first_index] = self.values
+        starts = np.arange(len(self)) * n_features - first_index
+        X.ravel()[np.repeat(starts, np.diff(self.indptr)) + self.indices] = self.values
         return X
 
-    def to_matrix(self, first_index: int, n_features: int) -> Any:
-        """Dense where that takes little more memory, which also spares importing SciPy."""
-        dense = len(self) * n_features <= max(4 * len(self.values), 1 << 16)
+    def to_matrix(self, first_index: int, n_features: int, small: int = SMALL) -> Any:
+        """Dense where that takes little more memory, or at most `small` entries."""
+        dense = len(self) * n_features <= max(4 * len(self.values), small)
         return (self.to_dense if dense else self.to_csr)(first_index, n_features)
 
     @classmethod

@@ -16,6 +16,7 @@ namespace {
 
 constexpr std::size_t kPieceBytes = 1 << 17;
 constexpr Index kPieceNumbers = 1 << 14;
+constexpr Index kLongestNumber = 26, kLongestIndex = 11;
 
 template <typename T, int ndim = 1>
 using Input = nb::ndarray<const T, nb::ndim<ndim>, nb::c_contig, nb::device::cpu>;
@@ -63,13 +64,36 @@ nb::tuple parse(nb::bytes data, Index n_leading) {
                      joined(pieces, &Rows::lines, [](const Rows& r) { return r.n_lines; })));
 }
 
+// %.{digits}g for the numbers that need no exponent and are not near a tie. Null for the others.
+char* write_plain(char* out, double value, int digits) {
+  static constexpr double kPowers[] = {1,   1e1, 1e2, 1e3,  1e4,  1e5, 1e6,
+                                       1e7, 1e8, 1e9, 1e10, 1e11, 1e12};
+  const double size = std::abs(value);
+  if (size >= 1 && size < kPowers[std::min(digits ? digits : 5, 12)] && size == Index(size)) {
+    return std::to_chars(out, out + 20, Index(value)).ptr;
+  }
+  if (digits == 0 || digits > 8 || !(size >= 1e-3 && size < kPowers[digits - 1])) return nullptr;
+  int decimals = 0;
+  while (size * kPowers[decimals] < kPowers[digits - 1]) ++decimals;
+  const double scaled = size * kPowers[decimals];
+  Index whole = Index(scaled + 0.5);
+  if (std::abs(scaled - whole) > 0.4999) return nullptr;
+  while (decimals > 0 && whole % 10 == 0) whole /= 10, --decimals;
+  char reversed[24], *at = reversed;
+  for (int place = 0; whole > 0 || place <= decimals; whole /= 10) {
+    *at++ = char('0' + whole % 10);
+    if (++place == decimals) *at++ = '.';
+  }
+  if (value < 0) *at++ = '-';
+  return std::reverse_copy(reversed, at, out);
+}
+
 // As printf's %.{digits}g, or with zero digits the shortest text that reads back exactly.
-void append(std::string& out, double value, int digits) {
-  char buffer[40];
-  char* const end = buffer + sizeof buffer;
-  out.append(buffer, digits
-                         ? std::to_chars(buffer, end, value, std::chars_format::general, digits).ptr
-                         : std::to_chars(buffer, end, value).ptr);
+char* write(char* out, double value, int digits) {
+  if (char* const end = write_plain(out, value, digits)) return end;
+  char* const limit = out + kLongestNumber;
+  return digits ? std::to_chars(out, limit, value, std::chars_format::general, digits).ptr
+                : std::to_chars(out, limit, value).ptr;
 }
 
 nb::bytes format(Input<double, 2> leading, Input<Index> indptr, Input<std::int32_t> indices,
@@ -87,28 +111,34 @@ nb::bytes format(Input<double, 2> leading, Input<Index> indptr, Input<std::int32
   std::vector<std::string> pieces((n_rows + step - 1) / step);
   run_released([&](Job& job) {
     job.parallel_for(pieces.size(), max_threads(), [&](Index piece, int) {
-      std::string out;
-      for (Index row = piece * step; row < std::min(n_rows, (piece + 1) * step); ++row) {
+      const Index first = piece * step, end = std::min(n_rows, first + step);
+      const std::unique_ptr<char[]> text(
+          new char[(end - first) * (width * (kLongestNumber + 1) + 1) +
+                   (starts[end] - starts[first]) * (kLongestIndex + kLongestNumber + 2)]);
+      char* out = text.get();
+      for (Index row = first; row < end; ++row) {
         for (Index j = 0; j < width; ++j) {
-          append(out, leading(row, j), j ? digits : first_digits);
-          out += ' ';
+          out = write(out, leading(row, j), j ? digits : first_digits);
+          *out++ = ' ';
         }
         for (Index j = starts[row]; j < starts[row + 1]; ++j) {
-          char index[12];
-          out.append(index, std::to_chars(index, index + sizeof index, indices(j)).ptr);
-          out += ':';
-          append(out, values(j), digits);
-          out += ' ';
+          out = std::to_chars(out, out + kLongestIndex, indices(j)).ptr;
+          *out++ = ':';
+          out = write(out, values(j), digits);
+          *out++ = ' ';
         }
-        if (!trailing_space && !out.empty() && out.back() == ' ') out.pop_back();
-        out += '\n';
+        if (!trailing_space && out > text.get() && out[-1] == ' ') --out;
+        *out++ = '\n';
       }
-      pieces[piece] = std::move(out);
+      pieces[piece].assign(text.get(), out);
     });
   });
-  std::string whole;
-  for (const std::string& piece : pieces) whole += piece;
-  return nb::bytes(whole.data(), whole.size());
+  std::size_t size = 0;
+  for (const std::string& piece : pieces) size += piece.size();
+  nb::bytes whole(static_cast<const char*>(nullptr), size);
+  char* out = const_cast<char*>(whole.c_str());
+  for (const std::string& piece : pieces) out = std::copy(piece.begin(), piece.end(), out);
+  return whole;
 }
 
 }  // namespace

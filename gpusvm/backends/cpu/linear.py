@@ -12,6 +12,8 @@ from ..linear import CRAMMER_SINGER, Design, Form, RowSystems
 from ..protocol import Backend, Matrix
 from .native import load
 
+SPARSE_SHARE = 0.125  # dense rows with no more non-zeros than this are copied without their zeros
+
 
 class Swept(NamedTuple):
     """How coordinate descent ended, per problem."""
@@ -20,15 +22,28 @@ class Swept(NamedTuple):
     converged: np.ndarray
 
 
-def _native_view(X: Matrix, bias: float) -> tuple[Any, tuple[Any, ...]]:
-    """X for compiled code, and the arrays that must outlive the view."""
-    if isinstance(X, np.ndarray):
-        arrays: tuple[Any, ...] = (np.ascontiguousarray(X), None, None)
-    else:
+def _entries(X: Matrix) -> tuple[Any, Any, Any]:
+    """Contiguous values, columns and offsets. The last two are None for rows that stay dense."""
+    if not isinstance(X, np.ndarray):
         index = np.promote_types(X.indices.dtype, X.indptr.dtype)
-        indices = (np.ascontiguousarray(part, index) for part in (X.indices, X.indptr))
-        arrays = (np.ascontiguousarray(X.data), *indices)
-    return load("linear").matrix(*arrays, *X.shape, bias), arrays
+        columns, offsets = (np.ascontiguousarray(part, index) for part in (X.indices, X.indptr))
+        return np.ascontiguousarray(X.data), columns, offsets
+    X, (n_rows, width) = np.ascontiguousarray(X), X.shape
+    sample = X[:: max(n_rows // 61, 1)]
+    if X.size < 1 << 14 or np.count_nonzero(sample) > SPARSE_SHARE * sample.size:
+        return X, None, None
+    index, step = np.dtype("int32" if X.size < 2**31 else "int64"), max(1, (1 << 18) // width)
+    parts, total = [], 0
+    for start in range(0, n_rows, step):
+        block = X[start : start + step].ravel()
+        places = np.flatnonzero(block != 0)
+        ends = np.searchsorted(places, np.arange(width, block.size + 1, width))
+        parts.append((block[places], places.astype(index) % width, total + ends))
+        total += len(places)
+        if total > 2 * SPARSE_SHARE * X.size:  # the sample misled
+            return X, None, None
+    values, columns, ends = map(np.concatenate, zip(*parts, strict=True))
+    return values, columns, np.append(0, ends).astype(index)
 
 
 def _sweep(name: str, problems: int, *arguments: Any) -> Swept:
@@ -77,7 +92,7 @@ def try_lengths(
 
 
 class CpuDesign(Design):
-    """Reads dense or CSR rows in place. Problems, or chunks of rows, go to separate threads."""
+    """Reads dense or CSR rows. Problems, or chunks of rows, go to separate threads."""
 
     call_cost = 1e5
     flop_cost = 0.08
@@ -87,32 +102,36 @@ class CpuDesign(Design):
             X = X.data[: X.nnz].reshape(X.shape)
         super().__init__(backend, X, bias)
         self.xp = np
-        self.sparse = not isinstance(X, np.ndarray)
-        self._view, self._arrays = _native_view(X, self.bias)
+        self._arrays = _entries(X)  # the view does not keep them alive
+        self._view = load("linear").matrix(*self._arrays, *X.shape, self.bias)
+        self.sparse = self._arrays[1] is not None
         # Problems share a pass over dense rows. Where that saves little, they stay in cache.
         self.batch_entries = min(max(0 if self.sparse else X.size // 16, 1 << 17), 1 << 20)
 
     @cached_property
     def product_cost(self) -> float:
-        entries = self.X.nnz if self.sparse else 0.3 * self.X.size
+        entries = self._arrays[0].size if self.sparse else 0.3 * self.X.size
         return entries + 5.0 * self.n_rows
 
     @cached_property
     def gram_cost(self) -> float:
         if not self.sparse:
             return super().gram_cost / 2 + self.product_cost
-        sizes = np.diff(self.X.indptr) + 4.0
+        sizes = np.diff(self._arrays[2]) + 4.0
         return float(np.sum(sizes * sizes)) / 2
 
     @cached_property
     def row_product_cost(self) -> float:
-        return 0.3 * self.X.nnz / self.n_rows + 10 if self.sparse else super().row_product_cost
+        return (
+            0.3 * self.product_cost / self.n_rows + 10 if self.sparse else super().row_product_cost
+        )
 
     def take(self, rows: np.ndarray) -> CpuDesign:
         return CpuDesign(self.backend, self.X[rows], self.bias)
 
     def take_features(self, features: np.ndarray) -> CpuDesign:
-        X = self.transposed.X[features].T.tocsr() if self.sparse else self.X[:, features]
+        dense = isinstance(self.X, np.ndarray)
+        X = self.X.take(features, axis=1) if dense else self.transposed.X[features].T.tocsr()
         return CpuDesign(self.backend, X, self.bias)
 
     def zeros(self, *shape: int) -> np.ndarray:
@@ -203,7 +222,8 @@ class CpuDesign(Design):
     @cached_property
     def transposed(self) -> CpuDesign:
         """A copy of X by columns, without the bias."""
-        return CpuDesign(self.backend, self.X.T.tocsr() if self.sparse else self.X.T, 0.0)
+        X = self.X.T
+        return CpuDesign(self.backend, X if isinstance(X, np.ndarray) else X.tocsr(), 0.0)
 
     def factored_lasso(
         self,
