@@ -26,7 +26,14 @@ class Rounds {
         alone_(alone),
         // A lone kernel row is cheap only while the set's packed rows stay in cache.
         lone_rows_(rows.narrow && rows.cost <= kNarrowCost),
-        collapsed_(rows) {}
+        collapsed_(rows) {
+    // Under a dot-product kernel, the number of monomials; each constraint adds one.
+    const int degree = collapses() ? 1 : formula.kind == kPoly ? formula.degree : 100;
+    const double terms = rows.n_features + (formula.coef0 != 0 && !collapses());
+    double rank = degree < 100 ? 1 : kWhole;
+    for (int i = 0; i < degree && rank < kWhole; ++i) rank *= (terms + i) / (i + 1);
+    subproblem_.rank = rank + 2;
+  }
 
   // Returns the number of pair steps taken.
   Index advance(const Problem& problem, bool shrinking, Index cache_bytes) {
@@ -49,8 +56,9 @@ class Rounds {
       const double share = whole_ ? (sizeof(T) == 4 ? 1e-4 : 1e-9) : 0.1;
       const double target = std::max(0.95 * problem.tol, share * found.gap());
       const Index size = subproblem_.ends[1];
-      const Index allowed = std::min(problem.max_steps - steps, (whole_ ? 100 : 8) * size);
-      const Index taken = subproblem_.solve(target, allowed, [&](Index i) { return set_row(i); });
+      const Index allowed = std::min(problem.max_steps - steps, 1000 * size);
+      const Index taken = subproblem_.solve(team_.job, target, (whole_ ? 100 : 8) * size, allowed,
+                                            [&](Index i) { return set_row(i); });
       update_gradients(problem);
       steps += taken;
       const double n_rows = whole_ ? 0.0 : collapses() ? 16.0 : moved_.size();
@@ -76,7 +84,7 @@ class Rounds {
     formula_.gamma = problem.gamma;
     distinct_rows(problem.rows, distinct_, position_);
     working_.reset(problem.size());
-    whole_ = is_one_set(problem), origin_ = kUndecided;
+    whole_ = is_one_set(problem), origin_ = kUndecided, n_moves_ = 0;
     sharing_ = shared_.serves(problem.gamma, rows_);
     // The rows of a small part of the data are not worth their whole length.
     adding_ = sharing_ && alone_ && !collapses() && rows_.cost > kStoreCost &&
@@ -91,7 +99,11 @@ class Rounds {
   void choose_rows(Index cache_bytes) {
     const Index m = Index(distinct_.size());
     if (origin_ == kOwn) return;
-    if (sharing_ && !collapses() && shared_.beats(m) &&
+    // A small problem that keeps returning to its rows is better off with short copies.
+    const Index spare = std::max<Index>(cache_bytes - shared_.bytes(), 0);
+    const bool copies =
+        2 * m < rows_.matrix->n_rows && n_moves_ > m && m * m * Index(sizeof(T)) < 2 * spare;
+    if (sharing_ && !collapses() && !copies && shared_.beats(m) &&
         (shared_.is_complete() || (adding_ && shared_.make_sure_of(kSet)))) {
       origin_ = kShared;
       return;
@@ -99,8 +111,7 @@ class Rounds {
     origin_ = kOwn;
     if (!collapses()) lanes_.assign(rows_, list_of(distinct_), team_.job, team_.size());
     const bool stores = !collapses() && rows_.cost > kNarrowCost;
-    cache_.reset(list_of(distinct_),
-                 stores ? std::max<Index>(cache_bytes - shared_.bytes(), 0) : 0);
+    cache_.reset(list_of(distinct_), stores ? spare : 0);
   }
 
   bool collapses() const { return formula_.kind == kLinear; }
@@ -194,12 +205,12 @@ class Rounds {
   // A member's row in either store, and the other members' places in it.
   struct StoredRow {
     const T* values;
-    const std::int32_t* places;
+    const std::vector<std::int32_t>& places;
   };
   StoredRow stored_row(Index k) const {
     const T* own = origin_ == kOwn ? cache_.find(set_positions_[k]) : nullptr;
-    if (own) return {own, set_positions_.data()};
-    return {sharing_ ? shared_.find(set_ids_[k]) : nullptr, set_ids_.data()};
+    if (own) return {own, set_positions_};
+    return {sharing_ ? shared_.find(set_ids_[k]) : nullptr, set_ids_};
   }
 
   GPUSVM_INLINE const T* set_row(Index k) {
@@ -217,7 +228,7 @@ class Rounds {
       }
     } else {
       const StoredRow stored = stored_row(k);
-      for (std::size_t l = 0; l < variables_.size(); ++l) row[l] = stored.values[stored.places[l]];
+      gather(stored.values, stored.places, row);
     }
     return row;
   }
@@ -262,6 +273,7 @@ class Rounds {
   }
 
   void sum_shared_rows() {
+    n_moves_ += Index(missing_.size());
     if (!shared_.is_complete()) shared_.add(team_, list_of(missing_));
     lines_.clear();
     for (const std::int32_t row : missing_) lines_.push_back(shared_.find(row));
@@ -271,17 +283,30 @@ class Rounds {
   void sum_own_rows() {
     cache_.begin_round();
     lines_.clear(), missing_.clear();
+    std::vector<Index> copied;
     for (const Move& move : moved_) lines_.push_back(cache_.use(move.position));
     for (std::size_t j = 0; j < moved_.size(); ++j) {
       if (lines_[j]) continue;
       // Rows that ended at a bound seldom move again, so they displace none from the cache.
       Move& move = moved_[j];
-      missing_.push_back(distinct_[move.position]);
       move.to_store = move.is_free || (cache_.holds_all() && rows_.cost > kStoreCost)
                           ? cache_.claim(move.position)
                           : nullptr;
+      if (move.to_store && sharing_ && shared_.find(distinct_[move.position])) {
+        copied.push_back(j), lines_[j] = move.to_store;
+      } else {
+        missing_.push_back(distinct_[move.position]);
+      }
     }
     const Index length = Index(changes_.size());
+    team_.job.parallel_for(Index(copied.size()),
+                           team_.threads_for(double(copied.size()) * length, kStoreCost),
+                           [&](Index task, int) {
+                             Move& move = moved_[copied[task]];
+                             T* row = std::exchange(move.to_store, nullptr);
+                             gather(shared_.find(distinct_[move.position]), distinct_, row);
+                             std::fill(row + distinct_.size(), row + length, T(0));
+                           });
     if (missing_.empty()) return sum_stored_rows(team_, lines_, weights_, length, changes_.data());
 
     const Index step = task_rows(rows_, length, team_.size()) / W;
@@ -343,11 +368,12 @@ class Rounds {
   void update_from_set_rows(const Problem& problem) {
     const Index size = Index(variables_.size());
     changes_.assign(size, 0);
+    std::vector<double> weights;
+    lines_.clear();
     for (const Move& move : moved_) {
-      const T* __restrict row = set_rows_.find(move.member);
-      double* __restrict sums = changes_.data();
-      for (Index k = 0; k < size; ++k) sums[k] += move.change * row[k];
+      lines_.push_back(set_rows_.find(move.member)), weights.push_back(move.change);
     }
+    add_rows(lines_, weights, size, changes_.data());
     for (Index k = 0; k < size; ++k) {
       if (variables_[k] >= 0) problem.gradient[variables_[k]] += changes_[k];
     }
@@ -372,6 +398,7 @@ class Rounds {
   PanelSet<T> lanes_;
   RowCache<T> cache_;
   Origin origin_;
+  Index n_moves_;
   bool whole_, sharing_, adding_;
 
   // The round.

@@ -185,6 +185,11 @@ class RowCache {
   std::vector<std::int32_t> order_, fresh_, fresh_ids_;
 };
 
+template <typename T>
+void gather(const T* __restrict row, const std::vector<std::int32_t>& places, T* __restrict out) {
+  for (const std::int32_t place : places) *out++ = row[place];
+}
+
 // The processor cannot follow a tile's worth of rows at once, so ask for a later panel's stretch.
 template <typename T>
 GPUSVM_INLINE const T* prefetching(const T* line) {

@@ -1,21 +1,19 @@
 // Second-order SMO on one working set (Fan, Chen and Lin, 2005).
 #pragma once
 
+#include "active_set.h"
 #include "common/pair_step.h"
-#include "simd.h"
 
 namespace gpusvm {
 
-// The variables of each equality constraint lie in a range of their own, padded to whole vectors
-// with variables that cannot move. Bounds enter the searches as added infinities, so that those
-// have no branches. Gradients are kept in T, relative to the range's middle and the starting gap.
+// Bounds enter the searches as added infinities, so that those have no branches. Gradients are kept
+// in T, relative to their constraint's middle and the starting gap.
 template <typename T>
-class Subproblem {
+class Subproblem : public Variables {
  public:
-  std::vector<double> coef, lower, upper;
   std::vector<T> gradient, diagonal;
-  Index ends[2];
   double unit;  // of `gradient`
+  double rank;  // a bound on the kernel matrix's
 
   void resize(Index size) {
     coef.assign(size, 0), lower.assign(size, 0), upper.assign(size, 0);
@@ -24,8 +22,62 @@ class Subproblem {
   }
 
   // Steps until the gap is at most `tol`. row(i) gives variable i's kernel values over the set.
+  // SMO takes up to `usual_steps`. Where it crawls, the active-set method takes over, whose work
+  // counts as the steps that would have taken as long, up to `max_steps` in all.
   template <typename Row>
-  Index solve(double tol, Index max_steps, Row&& row) {
+  Index solve(Job& job, double tol, Index usual_steps, Index max_steps, Row&& row) {
+    using Newton = ActiveSet<T>;
+    const Index size = ends[1];
+    const double step_work = 150 + 0.17 * sizeof(T) * size;
+    usual_steps = std::min(usual_steps, max_steps);
+    Index steps = 0;
+    // SMO is judged over stretches that take as long as the other's start would.
+    for (Index shortest = 200; steps < usual_steps;) {
+      const auto start_work = [&](double n_free) {
+        const double n = std::min(n_free, rank);
+        return (n_free - 2 * n / 3) * Newton::append_work(n);
+      };
+      const double first = start_work(note_states().first);
+      const Index stretch = std::min<Index>(shortest + first / step_work, usual_steps - steps);
+      const Index taken = take_pair_steps(tol, stretch, row);
+      steps += taken;
+      if (taken < stretch || steps == max_steps) break;
+      const auto [n_free, n_changed] = note_states();
+      const double n = std::min<double>(n_free, rank);
+      const double change_work =
+          Newton::pivot_work(n) + Newton::gradient_work(std::min(n, 24.0), size);
+      const double needed = start_work(n_free) + 0.7 * n_changed * change_work;
+      if (needed > 2 * taken * step_work) continue;
+
+      double scale = 0;
+      for (Index i = 0; i < size; ++i) scale += std::abs(diagonal[i]) / size;
+      newton_.gradient.resize(size);
+      for (Index i = 0; i < size; ++i) newton_.gradient[i] = gradient[i] * unit;
+      const double allowed = (max_steps - steps) * step_work;
+      const double work = newton_.solve(job, *this, scale, tol, allowed, std::ref(row));
+      for (Index i = 0; i < size; ++i) gradient[i] = T(newton_.gradient[i] / unit);
+      steps = std::min<Index>(steps + work / step_work, max_steps);
+      shortest = 2 * steps;  // for the case that it failed
+    }
+    return steps;
+  }
+
+ private:
+  using V = Vec<T>;
+
+  // The numbers of free variables, and of those that have met or left a bound since the last call.
+  std::pair<Index, Index> note_states() {
+    states_.resize(ends[1]);
+    Index n_free = 0, n_changed = 0;
+    for (Index i = 0, size = ends[1]; i < size; ++i) {
+      const Index state = (coef[i] > lower[i]) + 2 * (coef[i] < upper[i]);
+      n_free += state == 3, n_changed += state != states_[i], states_[i] = state;
+    }
+    return {n_free, n_changed};
+  }
+
+  template <typename Row>
+  Index take_pair_steps(double tol, Index max_steps, Row&& row) {
     for (Index i = 0; i < ends[1]; ++i) set_masks(i);
     const int n_ranges = ends[0] < ends[1] ? 2 : 1;
     const Index begins[2] = {0, ends[0]};
@@ -52,9 +104,6 @@ class Subproblem {
     }
     return steps;
   }
-
- private:
-  using V = Vec<T>;
 
   struct Extremes {
     T least, most;  // gradients: of variables that can rise, and of those that can fall
@@ -111,6 +160,8 @@ class Subproblem {
   }
 
   std::vector<T> raise_mask_, lower_mask_;
+  std::vector<Index> states_;
+  ActiveSet<T> newton_;
 };
 
 }  // namespace gpusvm
