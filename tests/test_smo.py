@@ -274,3 +274,19 @@ def test_shared_kernel_rows_change_no_bit(seed):
         for cache_bytes in (1, 2 * n * n, 1 << 30):
             coef = solve([problem], kernel, given, cache_bytes=cache_bytes).coef[0]
             assert_array_equal(coef, expected[: len(coef)])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_crawling_working_set_is_finished_in_few_steps(seed):
+    """SMO alone takes from 100,000 steps to many millions on most of these."""
+    rng = np.random.default_rng(seed)
+    X, y = blobs(300, features=int(rng.choice([2, 6])), separation=0.7, seed=seed)
+    X[-20:] = X[:20]
+    kernel = Kernel(["rbf", "linear", "poly"][seed % 3], degree=2, coef0=1.0)
+    C = 10 ** rng.uniform(3, 5)
+    problems = [
+        classification(y, C, 0.1),
+        nu_classification(y, 0.3, 0.1, np.arange(300)),
+        regression(X[:, 0] ** 3 / 10 + rng.normal(size=300), C, 0.1),
+    ]
+    assert_solved(problems, kernel, X, solve(problems, kernel, X, max_iter=199_000))

@@ -21,6 +21,11 @@ def dot_error(n_features: int) -> float:
     return 2.0 + 0.5 * math.sqrt(n_features)
 
 
+def depth_in_runs(n_features: int) -> int:
+    """The length of a plain sum that errs as much as the CPU's, which is taken in runs of 128."""
+    return min(n_features, 128) + n_features // 129
+
+
 def largest_entry(kernel: Kernel, radius2: float) -> float:
     """A bound on ``|K|`` for rows whose squared norms are at most `radius2`."""
     if kernel.name in ("linear", "precomputed"):

@@ -14,8 +14,6 @@ from .shrinking import overflow_error
 
 # What the sums within a tile add to an entry's own error, in units of eps.
 _SUMMATION_ERROR = 16.0
-# The CPU sums a dot product in runs of this many terms, so it errs as a shorter one would.
-_RUN = 128
 # Up to this many variables float32 saves nothing, unless the data has more values than this too.
 _SMALL, _SMALL_DATA = 256, 1 << 14
 # The multiply-adds of a check in float64 from which the CPU tries a sample of it first, and the
@@ -42,8 +40,8 @@ class Rounding:
         self._discount: np.ndarray | float = 1.0
         self._checked: tuple[Array, Array] | None = None  # variables, and the coefficients then
         self._row_work = batch.sizes * (12.0 + depth * (kernel.name != "precomputed"))
-        if backend.name == "cpu" and depth > _RUN:
-            depth = _RUN + depth // _RUN
+        if backend.name == "cpu":
+            depth = precision.depth_in_runs(depth)
         scales = {}
         for gamma in set(batch.gamma.tolist()):
             own = dataclasses.replace(kernel, gamma=gamma)

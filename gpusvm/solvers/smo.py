@@ -31,7 +31,7 @@ def solve_duals(
 def _finite_rank(kernel: Kernel, n_features: int) -> float:
     """A bound on the rank of any kernel matrix: the number of monomials in its feature map."""
     if kernel.name == "poly" and kernel.degree < 100:
-        return math.comb(n_features + kernel.degree, kernel.degree)
+        return math.comb(n_features + kernel.degree - (kernel.coef0 == 0), kernel.degree)
     return n_features if kernel.name == "linear" else math.inf
 
 
@@ -77,7 +77,7 @@ class _Solver:
         sizes, max_iter = self.batch.sizes, self.settings.max_iter
         patience = self.source.patience
         limit = np.maximum(200 * sizes, 50 * patience) if max_iter < 0 else min(max_iter, 2**61)
-        allowance = np.maximum(30 * sizes, patience)
+        allowance = self.first_allowance()
         running, converged = np.ones(len(sizes), bool), np.zeros(len(sizes), bool)
         while True:
             for precise, among in self.by_precision(running):
@@ -105,6 +105,16 @@ class _Solver:
                 allowance = np.where(slow, np.minimum(2 * allowance, limit), allowance)
             if not running.any():
                 return self.solutions(found, converged)
+
+    def first_allowance(self) -> np.ndarray:
+        """The steps that SMO gets before Newton's method is tried."""
+        sizes = self.batch.sizes
+        usual = np.maximum(30 * sizes, self.source.patience)
+        if self.backend.name != "cpu" or self.rank > 200:
+            return usual
+        # A factor of low rank solves a large problem in the time of a few steps a variable.
+        brief = np.minimum(usual, int(self.rank + 20) * sizes // 16 + self.source.patience // 16)
+        return np.where(sizes > 2048, brief, usual)
 
     def by_precision(self, among: np.ndarray) -> Iterator[tuple[bool, np.ndarray]]:
         for precise in (False, True):

@@ -8,7 +8,6 @@ namespace gpusvm {
 // One call at a time.
 class DualSource {
  public:
-  // `cache_bytes` holds until `advance` names another limit.
   DualSource(const Formula& formula, RowStore& store, Index cache_bytes)
       : formula_(formula), store_(store), cache_bytes_(cache_bytes) {}
 
@@ -22,7 +21,7 @@ class DualSource {
   }
 
   void advance(Job& job, Accuracy accuracy, const std::vector<Problem>& problems, bool shrinking,
-               Index cache_bytes, Index* steps) {
+               Index* steps) {
     std::vector<Index> order;
     for (Index p = 0; p < Index(problems.size()); ++p) {
       if (problems[p].max_steps > 0) order.push_back(p);
@@ -30,7 +29,6 @@ class DualSource {
     if (order.empty()) return;
     std::stable_sort(order.begin(), order.end(),
                      [&](Index a, Index b) { return problems[a].size() > problems[b].size(); });
-    cache_bytes_ = cache_bytes;
     store_.with_rows(accuracy, [&](const auto& rows) {
       open(rows, problems[order[0]].gamma);
       advance_all(job, rows, problems, order, shrinking, steps);
@@ -47,7 +45,8 @@ class DualSource {
   // Rows are shared in one precision and for one gamma at a time.
   template <typename T>
   void open(const Rows<T>& rows, double gamma) {
-    if (!shared(rows).serves(gamma, rows)) forget();
+    if (shared(rows).serves(gamma, rows)) return;
+    forget();
     shared(rows).open({formula_.kind, gamma, formula_.coef0, formula_.degree}, rows, cache_bytes_);
     opened_ = true;
   }
@@ -99,7 +98,7 @@ class DualSource {
 
   const Formula formula_;
   RowStore& store_;
-  Index cache_bytes_;
+  const Index cache_bytes_;
   bool opened_ = false;
   struct : SharedRows<float>, SharedRows<double> {
   } shared_;

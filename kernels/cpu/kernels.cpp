@@ -130,21 +130,20 @@ NB_MODULE(MODULE_NAME, module) {
     run_released([&](Job& job) { self.multiply(job, Accuracy(accuracy), products); });
   });
 
-  source.def(
-      "advance",
-      [](DualSource& self, int accuracy, Array<const std::int32_t, 2> rows,
-         Array<const double, 2> lower, Array<const double, 2> upper, Array<double, 2> coef,
-         Array<double, 2> gradient, Array<const Index, 1> sizes, Array<const double, 1> gamma,
-         Array<const bool, 1> per_sign, Array<const double, 1> tol, Array<const Index, 1> max_steps,
-         bool shrinking, Index cache_bytes, Array<Index, 1> steps) {
-        std::vector<Problem> problems;
-        for (std::size_t p = 0, at = 0; p < rows.shape(0); ++p, at += rows.shape(1)) {
-          problems.push_back({problem_rows(rows, p, sizes(p)), lower.data() + at, upper.data() + at,
-                              coef.data() + at, gradient.data() + at, gamma(p), per_sign(p), tol(p),
-                              max_steps(p)});
-        }
-        run_released([&](Job& job) {
-          self.advance(job, Accuracy(accuracy), problems, shrinking, cache_bytes, steps.data());
-        });
-      });
+  source.def("advance", [](DualSource& self, int accuracy, Array<const std::int32_t, 2> rows,
+                           Array<const double, 2> lower, Array<const double, 2> upper,
+                           Array<double, 2> coef, Array<double, 2> gradient,
+                           Array<const Index, 1> sizes, Array<const double, 1> gamma,
+                           Array<const bool, 1> per_sign, Array<const double, 1> tol,
+                           Array<const Index, 1> max_steps, bool shrinking, Array<Index, 1> steps) {
+    std::vector<Problem> problems;
+    for (std::size_t p = 0, at = 0; p < rows.shape(0); ++p, at += rows.shape(1)) {
+      problems.push_back({problem_rows(rows, p, sizes(p)), lower.data() + at, upper.data() + at,
+                          coef.data() + at, gradient.data() + at, gamma(p), per_sign(p), tol(p),
+                          max_steps(p)});
+    }
+    run_released([&](Job& job) {
+      self.advance(job, Accuracy(accuracy), problems, shrinking, steps.data());
+    });
+  });
 }

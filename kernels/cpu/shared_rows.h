@@ -13,13 +13,9 @@ constexpr Index kNarrowCost = 64, kStoreCost = 128, kReadCost = 16;
 template <typename T>
 class SharedRows {
  public:
-  // Starts anew unless the rows are already for these arguments.
   void open(const Formula& formula, const Rows<T>& rows, Index bytes) {
-    const Index all = rows.matrix->n_rows * round_up(rows.matrix->n_rows, kWidth<T>) * sizeof(T);
-    bytes = std::min(bytes, all);
-    if (serves(formula.gamma, rows) && bytes == bytes_) return;
-    formula_ = formula, rows_ = &rows, bytes_ = bytes, rent_ = 0;
-    open_ = rows.cost > kNarrowCost && bytes >= all / 8;
+    formula_ = formula, rows_ = &rows;
+    open_ = rows.cost > kNarrowCost && bytes >= n() * n() * Index(sizeof(T)) / 8;
     cache_.reset({nullptr, 0, n()}, open_ ? bytes : 0);
   }
 
@@ -88,7 +84,6 @@ class SharedRows {
 
   Formula formula_{};
   const Rows<T>* rows_ = nullptr;
-  Index bytes_ = 0;
   bool open_ = false;
   double rent_ = 0;
   RowCache<T> cache_;

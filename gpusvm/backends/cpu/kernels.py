@@ -116,17 +116,16 @@ class CpuDualSource(_Packed):
         super().__init__(kernel, X)
         self._absolute = kernel.name in ("laplacian", "chi2")
         self.radius2: float = self._store.radius ** (2 if self._absolute else 1)
-        self._cache_bytes = min(cache_bytes, 16 * (X.shape[0] + 48) ** 2)
-        if self._cache_bytes > _ALWAYS_CACHED:
+        if min(cache_bytes, 16 * X.shape[0] ** 2) > _ALWAYS_CACHED:
             # The cache changes no bit of the result, so free memory may have a say.
-            self._cache_bytes = min(self._cache_bytes, free_memory() // 2)
-        self._source = self._module.DualSource(self._formula, self._store, self._cache_bytes)
+            cache_bytes = min(cache_bytes, free_memory() // 2)
+        self._source = self._module.DualSource(self._formula, self._store, cache_bytes)
 
     def _accuracy(self, gamma: np.ndarray, precise: bool) -> int:
         if not precise and not self._absolute:
             return SINGLE
         widest = dataclasses.replace(self._kernel, gamma=float(gamma.max()))
-        single, double = _safe_norms(widest, self._store.row_cost)
+        single, double = _safe_norms(widest, precision.depth_in_runs(self._store.row_cost))
         if not precise and self._store.radius <= single:
             return SINGLE
         # Coefficients magnify an entry's error, so training leaves the expanded form early.
@@ -153,6 +152,6 @@ class CpuDualSource(_Packed):
             self._accuracy(duals.gamma, effort.precise),
             duals.rows, duals.lower, duals.upper, duals.coef, duals.gradient,
             duals.sizes, duals.gamma, duals.per_sign,
-            effort.tol, effort.max_steps, effort.shrinking, self._cache_bytes, steps,
+            effort.tol, effort.max_steps, effort.shrinking, steps,
         )  # fmt: skip
         return steps
