@@ -12,8 +12,8 @@ from cuda_compiler import compile_cuda
 pytest.importorskip("cupy")
 from gpusvm.backends.cuda.modules import SOURCES, compiler_options, source_text
 from gpusvm.backends.cuda.operands import Engine, Method
-from gpusvm.backends.cuda.tiles import WEIGHT_WIDTHS, Variant, formula_of, with_tiling
 from gpusvm.backends.cuda.tuning import Tuning
+from gpusvm.backends.cuda.variants import WEIGHT_WIDTHS, Variant, formula_of, with_tiling
 from gpusvm.backends.protocol import Kernel
 
 SHARED_LIMITS = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 90: 227 << 10}

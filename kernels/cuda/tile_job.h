@@ -59,7 +59,7 @@ struct Job {
   Index row_begin, column_begin;  // positions in the subsets
 };
 
-// `Variant.shared_bytes` in backends/cuda/tiles.py finds its size.
+// `Variant.shared_bytes` in backends/cuda/variants.py finds its size.
 struct Shared {
   Stage stages[kStages];
   char only_chunk[kOneChunk ? kRows * kChunkBytes : 128];

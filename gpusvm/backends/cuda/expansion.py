@@ -10,7 +10,8 @@ import numpy as np
 from ..protocol import Array, Kernel, Matrix
 from .operands import FLOAT32, Engine, Method, Plain, Subset, ceil_div
 from .packing import largest_magnitudes, launch_pass
-from .tiles import Target, Tiles, Weights, weight_passes
+from .tiles import Target, Tiles, Weights
+from .variants import weight_passes
 from .vectors import Built, Route, Vectors
 
 if TYPE_CHECKING:
