@@ -11,6 +11,7 @@ from .harness.shapes import SEED, Shape, between, draw_cost, draw_shape, generat
 N_FITS, N_PREDICTIONS, N_LSSVM = 48, 14, 16
 OBJECTIVES = list(bench_linear.OBJECTIVES)
 METHODS = ["LinearSVC.predict", "LogisticRegression.predict_proba", "LinearSVR.predict"]
+OBJECTIVE_OF = {"LinearSVC": "hinge", "LogisticRegression": "logistic", "LinearSVR": "absolute"}
 # With no limit, scikit-learn goes on to its `tol` too.
 NO_LIMIT = 10**9
 
@@ -48,9 +49,17 @@ def predict_job(contender, settings, shape, method, batch):
 
     data, (estimator, name) = generate(shape, settings), method.split(".")
     model = getattr(gpusvm, estimator)(C=0.01).fit(data.X, data.y)
-    model = model if contender == OURS else gpusvm.to_sklearn(model)
+    if contender != OURS:
+        # With several classes its probabilities are a softmax, which is as much work as ours.
+        ours, model = model, bench_linear.estimator_maker(contender, OBJECTIVE_OF[estimator], [])()
+        model.coef_, model.intercept_, model.n_features_in_ = (
+            ours.coef_,
+            ours.intercept_,
+            shape.features,
+        )
+        model.classes_ = np.unique(data.y)
     Z, call = batch_of(data, settings, batch), getattr(model, name)
-    return Job(lambda: call(Z), lambda values: {"mean": float(values.T[0].mean())})
+    return Job(lambda: call(Z))
 
 
 def predict_case(index):
@@ -110,6 +119,8 @@ def lssvm_job(contender, settings, shape, params, batch):
         contender, shape, params | {"gamma": params["gamma"] * default_gamma(data.X)}
     )
     name = "Classifier" if shape.classes else "Regressor"
+    if contender != OURS and not batch:  # it would solve in float32, and miss our residual
+        data = data._replace(X=data.X.astype(np.float64))
     if not batch:
         return Job(lambda: make().fit(data.X, data.y), lambda fit: score(fit, data, settings, name))
     model, Z = make().fit(data.X, data.y), batch_of(data, settings, batch)

@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Ridge
 
 from gpusvm import LSSVMClassifier, LSSVMRegressor
+from gpusvm.backends.csr import times
 from gpusvm.solvers.lssvm.triangle import Factor, Triangle
 
 EXACT = ["cholesky", "cg", "stored_cg"]
@@ -356,3 +357,27 @@ def test_targets_of_any_size_scale_the_solution(put, params):
     coef = to_host(model.dual_coef_)
     assert_allclose(coef[1:3] / sizes[1:3, None], coef[[0, 0]], atol=1e-4)
     assert not coef[3].any()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("order", [1, 23, 49, 300])
+def test_the_inverse_of_a_cholesky_factor_matches_numpy(put, backend, order, dtype):
+    A = np.random.default_rng(0).normal(size=(order, 2 * order))
+    H, inverse = (A @ A.T).astype(dtype), backend.linalg.inverse_cholesky
+    expected = np.linalg.inv(np.linalg.cholesky(H.astype(float)))
+    assert_allclose(to_host(inverse(put(H))), expected, atol=1e3 * np.finfo(dtype).eps)
+    H[order // 2, order // 2] = -1
+    assert inverse(put(H)) is None
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("count", [1, 2, 7, 31])
+@pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_array])
+def test_threaded_products_match_numpy(layout, count, dtype):
+    rng = np.random.default_rng(0)
+    A = (rng.normal(size=(3001, 131)) * (rng.random((3001, 131)) < 0.4)).astype(dtype)
+    for given, dense in (layout(A), A), (layout(A).T, A.T):
+        B = rng.normal(size=(dense.shape[1], count)).astype(dtype)
+        found = times(given, B)
+        assert found.dtype == dtype
+        assert_allclose(found, dense.astype(float) @ B, atol=5e3 * np.finfo(dtype).eps)

@@ -10,6 +10,7 @@ from sklearn.utils.class_weight import compute_class_weight
 
 import gpusvm
 from gpusvm.backends import require_memory, using
+from gpusvm.backends.values import check_finite
 from gpusvm.estimators.validation import encode_labels
 from gpusvm.training.progress import progress_bar
 from gpusvm.training.weights import resolve_class_weight
@@ -258,3 +259,14 @@ def test_the_progress_bar_shows_its_figures(capsys):
 def test_an_integer_beyond_float64_is_a_bad_parameter():
     with pytest.raises(ValueError, match="'C' parameter"):
         make(C=10**400).fit(X, y)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("place", [0, 70_000, -1])
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_one_bad_value_in_a_large_array_is_found(value, place, dtype):
+    X = np.full((100_001, 3), np.finfo(dtype).max, dtype)
+    check_finite(X, np, "X")
+    X.flat[place] = value
+    with pytest.raises(ValueError, match="must be finite"):
+        check_finite(X, np, "X")

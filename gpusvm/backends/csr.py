@@ -16,7 +16,7 @@ from .dispatch import backend_of
 from .protocol import Array, Matrix
 
 _INT32_MAX = 2**31 - 1
-_FEW_COLUMNS = 1 << 16
+_FEW_COLUMNS = _SMALL_PRODUCT = 1 << 16
 
 
 def _array_module(matrix: Matrix) -> Any:
@@ -117,7 +117,11 @@ def times(A: Matrix, B: Array) -> Array:
     cuSPARSE does not promise that.
     """
     if type(A) is np.ndarray or not is_cupy_sparse(A):
-        return A @ B
+        if type(B) is not np.ndarray or A.size * B.shape[1] < _SMALL_PRODUCT:
+            return A @ B
+        from .cpu import products
+
+        return products.times(A, B)
     dtype = np.result_type(A.dtype, B.dtype)
     if 0 in A.shape:
         return sys.modules["cupy"].zeros((A.shape[0], B.shape[1]), dtype)

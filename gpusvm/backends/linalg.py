@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from .protocol import Array
+
+
+def column_dots(A: Array, B: Array, xp: Any) -> Array:
+    # NumPy's `sum` is several times slower down a few columns.
+    return np.einsum("ij,ij->j", A, B) if type(A) is np.ndarray else xp.sum(A * B, axis=0)
 
 
 class Linalg:
@@ -56,6 +63,11 @@ class Linalg:
         if not values[0] > A.shape[0] * xp.finfo(A.dtype).eps * values[-1]:
             return None
         return xp.tril(xp.linalg.inv(xp.linalg.cholesky(A)))
+
+    def row_squares(self, A: Array) -> Array:
+        """Each row's sum of squares, in float64."""
+        A = self.xp.astype(A, self.xp.float64, copy=False)
+        return self.xp.sum(A * A, axis=1)
 
     def eigh(self, A: Array) -> tuple[Array, Array]:
         values, vectors = self.xp.linalg.eigh(A)

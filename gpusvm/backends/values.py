@@ -28,6 +28,11 @@ def check_finite(values: Array, xp: Any, name: str) -> None:
         if values.size <= _SHORT and math.isfinite(np.vdot(values, values)):
             return
         xp = np
+        if values.size > _BLOCK:
+            from .cpu.products import all_finite
+
+            if all_finite(values):
+                return
     else:
         with np.errstate(all="ignore"):
             if math.isfinite(float(xp.sum(values))):

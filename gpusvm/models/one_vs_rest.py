@@ -24,10 +24,12 @@ def best_class(values: Array, backend: Backend, order: np.ndarray | None = None)
 
 
 def logistic_probabilities(values: Array, backend: Backend) -> Array:
-    """Each class's sigmoid, divided by their sum. In logarithms, so that the sum cannot vanish."""
+    """Each class's sigmoid, divided by their sum."""
     xp = backend.xp
-    if values.shape[1] == 1:
-        values = xp.concat([-values, values], axis=1)
-    logs = -xp.logaddexp(xp.zeros_like(values), -values)
-    shares = xp.exp(logs - xp.max(logs, axis=1, keepdims=True))
+    with np.errstate(over="ignore"):
+        if values.shape[1] == 1:
+            return 1 / (1 + xp.exp(xp.concat([values, -values], axis=1)))
+        # A common factor keeps the largest from vanishing.
+        shift = xp.minimum(xp.max(values, axis=1, keepdims=True), 0.0)
+        shares = 1 / (xp.exp(shift) + xp.exp(shift - values))
     return shares / xp.sum(shares, axis=1, keepdims=True)

@@ -243,6 +243,20 @@ NB_MODULE(MODULE_NAME, module) {
       backward(job, x, D.shape(0), D.data(), V.data(), out.data());
     });
   });
+  module.def("sparse_times", [](const Matrix& matrix, bool transposed, In B, Out out) {
+    matrix.run([&](Job& job, const auto& x) {
+      if constexpr (!std::decay_t<decltype(x)>::kDense) {
+        sparse_times(job, x, transposed, B.shape(1), B.data(), out.data());
+      }
+    });
+  });
+  module.def("inverse_cholesky", [](In H, Out inverse) {
+    const Index order = H.shape(0);
+    const std::vector<double> ridge(order);
+    const auto entry = [h = H.data(), order](Index i, Index j) { return h[i * order + j]; };
+    run_released(
+        [&](Job& job) { Cholesky(job, order, entry, ridge.data()).invert(job, inverse.data()); });
+  });
   module.def("squares", [](const Matrix& matrix, In D, Out out) {
     matrix.run([&](Job& job, const auto& x) { squares(job, x, D.shape(0), D.data(), out.data()); });
   });

@@ -152,6 +152,56 @@ void backward(Job& job, const X& x, Index problems, const double* U, const doubl
            });
 }
 
+// Calls body(first, size) for pieces of [0, count) whose size is known at compile time.
+template <Index kSize = 16, typename Body>
+void in_pieces(Index first, Index count, Body&& body) {
+  for (; first + kSize <= count; first += kSize)
+    body(first, std::integral_constant<Index, kSize>{});
+  if constexpr (kSize > 1) in_pieces<kSize / 2>(first, count, body);
+}
+
+// out = X B, or X' B, for sparse rows. Here B and out have their `count` vectors side by side.
+template <typename X>
+void sparse_times(Job& job, const X& x, bool transposed, Index count, const double* B,
+                  double* out) {
+  const Index work = (x.entries() + x.n_rows) * (2 + count / 4);
+  if (transposed) {
+    return sum_rows(job, x.n_rows, 1, x.n_columns * count, work, 0, out,
+                    [&](Index, Index begin, Index end, double* sum) {
+                      in_pieces(0, count, [&](Index first, auto size) {
+                        for (Index i = begin; i < end; ++i) {
+                          double own[size];
+                          std::copy_n(B + i * count + first, size(), own);
+                          x.each(i, [&](Index j, double value) {
+#pragma omp simd
+                            for (Index c = 0; c < size(); ++c)
+                              sum[j * count + first + c] += value * own[c];
+                          });
+                        }
+                      });
+                    });
+  }
+  each_block(job, x.n_rows, 1, chunk_count(work, 64), 0, work > 2 * kTaskWork,
+             [&](Index, Index begin, Index end, Index) {
+               in_pieces(0, count, [&](Index first, auto size) {
+                 for (Index i = begin; i < end; ++i) {
+                   double own[size] = {};
+                   if constexpr (size() == 1) {
+                     own[0] = x.sum(
+                         i, [&](Index j, double value) { return value * B[j * count + first]; });
+                   } else {
+                     x.each(i, [&](Index j, double value) {
+#pragma omp simd
+                       for (Index c = 0; c < size(); ++c)
+                         own[c] += value * B[j * count + first + c];
+                     });
+                   }
+                   std::copy_n(own, size(), out + i * count + first);
+                 }
+               });
+             });
+}
+
 // out = D (X * X), the diagonal of X' diag(D) X.
 template <typename X>
 void squares(Job& job, const X& x, Index problems, const double* D, double* out) {

@@ -60,6 +60,20 @@ class Cholesky {
     }
   }
 
+  // The inverse of the factor, row-major. Its transpose is what the factor of [[H, I], [I, .]] has
+  // below this one.
+  void invert(Job& job, double* out) {
+    job.parallel_for(panels_, order_ > 128 ? max_threads() : 1, [&](Index own, int) {
+      const Index top = own * kHeight, height = std::min(kHeight, order_ - top);
+      const Buffer<double> L(panels_ * kHeight * kHeight);
+      std::fill_n(L.data(), panels_ * kHeight * kHeight, 0.0);
+      for (Index r = 0; r < height; ++r) L[(top + r) * kHeight + r] = 1;
+      for (Index other = own; other < panels_; ++other) eliminate(L.data(), top, other, nullptr);
+      for (Index j = 0; j < order_; ++j)
+        std::copy_n(&L[j * kHeight], height, out + j * order_ + top);
+    });
+  }
+
  private:
   static constexpr Index kWidth = kLanes<double>, kVectors = 3, kHeight = kVectors * kWidth;
   static constexpr Index kBand = 48 / kHeight;  // panels whose columns are filled together
@@ -77,8 +91,15 @@ class Cholesky {
 #pragma omp simd
       for (Index r = 0; r < height; ++r) L[j * kHeight + r] = entry(j, top + r);
     }
-    for (Index j = left; j < end; j += kWidth) {
-      const double* across = panel(other) + (j - left);
+    eliminate(L, 0, other, own == other ? ridge : nullptr);
+  }
+
+  // Finishes the columns of L that match panel `other`; those before `start` are zero. A `ridge`
+  // marks the block on the diagonal, where the pivots are found.
+  void eliminate(double* L, Index start, Index other, const double* ridge) {
+    const Index top = other * kHeight, end = std::min(top + kHeight, order_);
+    for (Index j = top; j < end; j += kWidth) {
+      const double* across = panel(other) + (j - top);
       Vec<double> sums[kWidth][kVectors];
       const auto subtract = [&](Index t, Index first) {
         Vec<double> column[kVectors];
@@ -94,11 +115,11 @@ class Cholesky {
       for (Index c = 0; c < kWidth; ++c) {
         for (Index v = 0; v < kVectors; ++v) sums[c][v] = load(L + (j + c) * kHeight + v * kWidth);
       }
-      for (Index t = 0; t < j; ++t) subtract(t, 0);
+      for (Index t = start; t < j; ++t) subtract(t, 0);
 #pragma GCC unroll 8
       for (Index c = 0; c < kWidth; ++c) {
         double* const column = L + (j + c) * kHeight;
-        if (own == other && j + c < end) {
+        if (ridge && j + c < end) {
           for (Index v = 0; v < kVectors; ++v) sums[c][v].store_aligned(column + v * kWidth);
           // Only rounding can take a pivot below the ridge.
           inverse_[j + c] = 1 / std::sqrt(std::max(column[j + c - top], 0.0) + ridge[j + c]);
@@ -106,7 +127,7 @@ class Cholesky {
         for (Index v = 0; v < kVectors; ++v) {
           (sums[c][v] * inverse_[j + c]).store_aligned(column + v * kWidth);
         }
-        if (own == other) std::fill_n(column, j + c - top + 1, 0.0);
+        if (ridge) std::fill_n(column, j + c - top + 1, 0.0);
         subtract(j + c, c + 1);
       }
     }

@@ -1,4 +1,4 @@
-// Products of stored matrices with a few vectors, for the LS-SVM solvers' iterations.
+// Products of stored matrices with a few vectors, for predictions and for LS-SVM.
 //
 // Memory bounds them, so each entry is read once. They run on the kernels' threads: a loop that
 // alternated with BLAS's would lose most of its time to the other pool's idle spinning.
@@ -153,8 +153,30 @@ void symmetric_product(const std::vector<Input<T>>& panels, Input<T> vectors, Su
 }
 
 template <typename T>
+bool all_finite(nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu> values) {
+  constexpr Index kPiece = 1 << 16;
+  const Index size = values.size();
+  std::atomic<bool> finite{true};
+  run_released([&](Job& job) {
+    job.parallel_for(ceil_div(size, kPiece), max_threads(), [&](Index piece, int) {
+      const T *at = values.data() + piece * kPiece,
+              *end = at + std::min(kPiece, size - piece * kPiece);
+      Vec<T> zeros[4] = {T(0), T(0), T(0), T(0)};  // unless a term is not finite
+      for (; end - at >= 4 * kLanes<T>; at += 4 * kLanes<T>) {
+        for (int v = 0; v < 4; ++v) zeros[v] += load(at + v * kLanes<T>) * T(0);
+      }
+      T zero = xsimd::reduce_add(zeros[0] + zeros[1] + zeros[2] + zeros[3]);
+      for (; at < end; ++at) zero += *at * T(0);
+      if (zero != 0) finite = false;
+    });
+  });
+  return finite;
+}
+
+template <typename T>
 void bind(nb::module_& module) {
   using namespace nb::literals;
+  module.def("all_finite", &all_finite<T>, "values"_a.noconvert());
   module.def("product", &product<T>, "matrix"_a.noconvert(), "transposed"_a, "parts"_a,
              "vectors"_a.noconvert(), "sums"_a.noconvert());
   module.def("symmetric_product", &symmetric_product<T>, "panels"_a.noconvert(),

@@ -1,4 +1,4 @@
-"""BLAS and LAPACK on strided views, in place and without the GIL.
+"""BLAS on strided views, in place and without the GIL.
 
 Threaded BLAS calls go to SciPy's library. NumPy ships a second one, and the idle threads of
 either would take the cores from the other.
@@ -14,15 +14,14 @@ from typing import Any
 
 import numpy as np
 import scipy.linalg
-from scipy.linalg import cython_blas, cython_lapack
+from scipy.linalg import cython_blas
 
 from ..linalg import Linalg
 from . import native
+from .products import SMALL, is_thin, parts_for, thin_product
 
-# Below this many multiplications a product runs on one thread, and NumPy is cheaper to call.
-_SMALL = 1 << 16
-# Up to this many vectors, against rows at least this long, memory bounds a product.
-_FEW_VECTORS, _LONG_ROW = 32, 128
+# Up to this many vectors, memory bounds a product with a symmetric matrix.
+_FEW_VECTORS = 32
 # Up to this size an eigendecomposition takes a fraction of a second.
 _BRIEF_EIGH = 1200
 _PREFIX = {4: "s", 8: "d"}
@@ -38,7 +37,7 @@ _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 @functools.cache
 def _routine(name: str) -> Callable[..., None]:
-    capsule = cython_blas.__pyx_capi__.get(name) or cython_lapack.__pyx_capi__[name]
+    capsule = cython_blas.__pyx_capi__[name]
     return ctypes.CFUNCTYPE(None)(_capsule_address(capsule, _capsule_name(capsule)))
 
 
@@ -74,19 +73,6 @@ def _operand(A: np.ndarray) -> tuple[bytes, np.ndarray, int]:
     return b"N", np.ascontiguousarray(A), A.shape[1]
 
 
-def _parts(entries: int) -> int:
-    return min(16, 1 + entries // (1 << 17))
-
-
-def _thin_product(matrix: np.ndarray, transposed: bool, B: np.ndarray) -> np.ndarray:
-    height, width = matrix.shape
-    # The longer side is shared out. Only if that is summed over does each part need its own sums.
-    parts, summed = _parts(matrix.size), (height >= width) == transposed
-    sums = np.zeros((parts if summed else 1, B.shape[1], width if transposed else height), B.dtype)
-    native.load("matvec").product(matrix, transposed, parts, np.ascontiguousarray(B.T), sums)
-    return sums.sum(axis=0).T
-
-
 def _product(out: np.ndarray, A: np.ndarray, B: np.ndarray, scale: float) -> None:
     """``out += scale * A @ B``."""
     (rows, columns), depth, stride = out.shape, A.shape[1], _row_stride(out)
@@ -95,14 +81,9 @@ def _product(out: np.ndarray, A: np.ndarray, B: np.ndarray, scale: float) -> Non
     if not out.dtype == A.dtype == B.dtype:
         raise TypeError(f"cannot put {A.dtype} @ {B.dtype} into {out.dtype}")
     flag, a, lda = _operand(A)
-    if columns <= _FEW_VECTORS and a.shape[1] >= _LONG_ROW:
-        total = _thin_product(a, flag == b"T", B)
+    if is_thin(a, columns):
+        total = thin_product(a, flag == b"T", B)
         out += total if scale == 1 else scale * total
-        return
-    if columns == 1:
-        flag = b"T" if flag == b"N" else b"N"
-        vector = np.ascontiguousarray(B)
-        _call("gemv", a.itemsize, flag, *a.shape[::-1], scale, a, lda, vector, 1, 1.0, out, stride)
         return
     flag_b, b, ldb = _operand(B)
     sizes = (columns, rows, depth)
@@ -117,14 +98,14 @@ class CpuLinalg(Linalg):
         return A.astype(dtype, order="C")
 
     def multiply(self, A: np.ndarray, B: np.ndarray) -> np.ndarray:
-        if A.size * B.shape[1] < _SMALL:
+        if A.size * B.shape[1] < SMALL:
             return A @ B
         out = np.zeros((A.shape[0], B.shape[1]), A.dtype)
         _product(out, A, B, 1.0)
         return out
 
     def accumulate(self, out: np.ndarray, A: np.ndarray, B: np.ndarray, scale: float = 1.0) -> None:
-        if A.size * B.shape[1] < _SMALL:
+        if A.size * B.shape[1] < SMALL:
             out += scale * (A @ B)
         else:
             _product(out, A, B, float(scale))
@@ -133,20 +114,19 @@ class CpuLinalg(Linalg):
         n, count = V.shape
         if count > _FEW_VECTORS:
             return super().symmetric_product(panels, V)
-        sums = np.zeros((_parts(n * n // 2), count, n), V.dtype)
+        sums = np.zeros((parts_for(n * n // 2), count, n), V.dtype)
         native.load("matvec").symmetric_product(panels, np.ascontiguousarray(V.T), sums)
         return self.copy(sums.sum(axis=0).T, V.dtype)
 
     def inverse_cholesky(self, A: np.ndarray) -> np.ndarray | None:
-        size, status = A.shape[0], np.zeros(1, np.intc)
-        factor = np.array(A.T, order="C")
-        # The unblocked routine wins on small matrices, by waking no threads.
-        _call("potrf" if size > 200 else "potf2", A.itemsize, b"L", size, factor, size, status)
-        if status[0]:
-            return None
-        inverse, flags = np.eye(size, dtype=A.dtype), (b"L", b"L", b"N", b"N")
-        _call("trsm", A.itemsize, *flags, size, size, 1.0, factor, size, inverse, size)
-        return inverse.T
+        inverse = np.empty(A.shape)
+        native.load("linear").inverse_cholesky(np.ascontiguousarray(A, np.float64), inverse)
+        with np.errstate(over="ignore"):
+            inverse = inverse.astype(A.dtype, copy=False)
+        return inverse if np.isfinite(inverse).all() else None
+
+    def row_squares(self, A: np.ndarray) -> np.ndarray:
+        return np.einsum("ij,ij->i", A, A, dtype=np.float64)
 
     def eigh(self, A: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if len(A) <= _BRIEF_EIGH:

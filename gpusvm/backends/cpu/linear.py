@@ -22,12 +22,21 @@ class Swept(NamedTuple):
     converged: np.ndarray
 
 
+def native_view(
+    values: np.ndarray, columns: Any, offsets: Any, shape: tuple[int, int], bias: float
+) -> tuple[Any, list[Any]]:
+    """Dense or CSR rows for compiled code, and the arrays that must outlive the view."""
+    arrays = [np.ascontiguousarray(values), None, None]
+    if columns is not None:
+        index = np.promote_types(columns.dtype, offsets.dtype)
+        arrays[1:] = (np.ascontiguousarray(part, index) for part in (columns, offsets))
+    return load("linear").matrix(*arrays, *shape, bias), arrays
+
+
 def _entries(X: Matrix) -> tuple[Any, Any, Any]:
-    """Contiguous values, columns and offsets. The last two are None for rows that stay dense."""
+    """Values, columns and offsets. The last two are None for rows that stay dense."""
     if not isinstance(X, np.ndarray):
-        index = np.promote_types(X.indices.dtype, X.indptr.dtype)
-        columns, offsets = (np.ascontiguousarray(part, index) for part in (X.indices, X.indptr))
-        return np.ascontiguousarray(X.data), columns, offsets
+        return X.data, X.indices, X.indptr
     X, (n_rows, width) = np.ascontiguousarray(X), X.shape
     sample = X[:: max(n_rows // 61, 1)]
     if X.size < 1 << 14 or np.count_nonzero(sample) > SPARSE_SHARE * sample.size:
@@ -102,8 +111,7 @@ class CpuDesign(Design):
             X = X.data[: X.nnz].reshape(X.shape)
         super().__init__(backend, X, bias)
         self.xp = np
-        self._arrays = _entries(X)  # the view does not keep them alive
-        self._view = load("linear").matrix(*self._arrays, *X.shape, self.bias)
+        self._view, self._arrays = native_view(*_entries(X), X.shape, self.bias)
         self.sparse = self._arrays[1] is not None
         # Problems share a pass over dense rows. Where that saves little, they stay in cache.
         self.batch_entries = min(max(0 if self.sparse else X.size // 16, 1 << 17), 1 << 20)

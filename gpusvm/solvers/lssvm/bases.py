@@ -10,14 +10,17 @@ import numpy as np
 
 from ...backends import is_sparse
 from ...backends.csr import times
+from ...backends.linalg import column_dots
 from ...backends.precision import EPS64
 from ...backends.protocol import Array, Backend, Matrix
-from .krylov import column_dots, column_norms
+from .krylov import column_norms
 from .system import KernelMatrix, as_dtype, fits_float32, is_definite
 from .triangle import Factor, Triangle, add_to_diagonal
 
 # A centre adds nothing if the others explain all but this share of its squared norm.
 DEPENDENT = 1e-10
+# The most dense and sparse columns whose products are summed by the linear models' loops.
+WIDEST, WIDEST_SPARSE = 200, 3000
 
 
 class Basis(Protocol):
@@ -79,6 +82,20 @@ class Columns:
         if is_sparse(X):
             return (X.toarray() - self.mean).T
         return self.backend.xp.asarray(X, copy=True).T
+
+    def moments(self, X: Matrix, weight: np.ndarray) -> tuple[Array, Array] | None:
+        """The weighted sums of the features and of their products, if one compiled pass pays."""
+        if self.backend.name != "cpu" or self.size > (WIDEST_SPARSE if is_sparse(X) else WIDEST):
+            return None
+        both = self.backend.linear(X, 1.0).gram(weight[None])[0]
+        products, sums, total = both[:-1, :-1], both[:-1, -1], both[-1, -1]
+        if not is_sparse(X):
+            return sums, products
+        squares, centred = products.diagonal().copy(), sums - total * self.mean
+        products -= np.outer(sums, self.mean)
+        products -= np.outer(self.mean, centred)
+        # Centring afterwards must not cancel many digits.
+        return (centred, products) if (squares <= 1e3 * products.diagonal()).all() else None
 
     def penalty(self, coef: Array) -> Array:
         return coef

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...backends import require_memory
+from ...backends import is_sparse, require_memory
 from ...backends.protocol import Array
 from .krylov import (
     REACH32,
@@ -85,7 +85,10 @@ class Bordered:
 def solve_exactly(system: System, settings: Settings) -> Solution:
     """Solve the bordered system by `settings.solver`; "auto" goes by size, kernel and memory."""
     xp, n = system.backend.xp, system.K.n
-    small = n <= SMALL_TILES * system.backend.linalg.tile
+    linalg, K = system.backend.linalg, system.K
+    # With very wide rows, the factor takes no longer than the matrix itself.
+    wide = K.entry_cost > n and not is_sparse(K.X) and 16 * n * n < linalg.workspace
+    small = n <= SMALL_TILES * linalg.tile or wide
     solver = "cholesky" if small and settings.solver == "auto" else settings.solver
     if settings.leave_one_out == "exact":
         return _factor_and_refine(system, settings, [xp.float64])
@@ -171,6 +174,12 @@ def _factor_and_refine(
 
 
 def _factor(system: System, settings: Settings, H: Triangle) -> Solution:
+    backend, K, product = system.backend, system.K, None
+    costly = K.product_cost(1) > COSTLY_ENTRY * K.n**2 and 16 * K.n**2 < backend.linalg.workspace
+    if costly and H.panels[0].dtype == backend.xp.float64:
+        # A copy for the final check saves computing the matrix again.
+        copies = [backend.linalg.copy(panel, panel.dtype) for panel in H.panels]
+        product = Triangle(copies, backend).__matmul__
     if system.K.kernel.name in LOCAL_KERNELS and len(H.panels) > 1:
         # As sum(a) = 0, a constant changes no solution. It keeps out slow denormal numbers.
         for panel in H.panels:
@@ -185,7 +194,9 @@ def _factor(system: System, settings: Settings, H: Triangle) -> Solution:
         budget.spent += 1
         return solve(estimate.residual / estimate.error) * estimate.error
 
-    best = refine(system.start(), correct, system.assess, settings.tol, budget)
+    best = refine(
+        system.start(), correct, lambda coef: system.assess(coef, product), settings.tol, budget
+    )
     loo_residuals = None
     if settings.leave_one_out:
         loo_residuals = best.coef / solve.diagonal(factor.inverse_diagonal())

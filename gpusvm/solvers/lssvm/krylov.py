@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ...backends.linalg import column_dots
 from ...backends.protocol import Array
 
 Operator = Callable[[Array], Array]
@@ -21,10 +22,6 @@ Progress = Callable[[str, float], None]
 # A float32 product cannot reduce a residual much further in one run.
 REACH32 = 1e-6
 REACH64 = 1e-13
-
-
-def column_dots(A: Array, B: Array, xp: Any) -> Array:
-    return xp.sum(A * B, axis=0)
 
 
 def column_norms(A: Array, xp: Any) -> Array:

@@ -16,6 +16,7 @@ import numpy as np
 
 from ...backends import is_sparse, require_memory
 from ...backends.csr import times
+from ...backends.linalg import column_dots
 from ...backends.precision import EPS32
 from ...backends.protocol import Array, Matrix
 from ...backends.rows import Rows
@@ -26,7 +27,6 @@ from .krylov import (
     REACH64,
     Estimate,
     Operator,
-    column_dots,
     column_norms,
     conjugate_gradients,
     minimal_residuals,
@@ -118,6 +118,11 @@ class Ridge:
         gram, sums, total, done = Triangle(panels, backend), zeros(size, 1), 0.0, 0
         for X, weight in self._sample(share, dtype):
             total += float(weight.sum())
+            if isinstance(self.basis, Columns) and (found := self.basis.moments(X, weight)):
+                sums += found[0][:, None]
+                for span, panel in gram.located():
+                    panel += found[1][span.start :, span]
+                continue
             roots = backend.asarray(np.sqrt(weight), dtype)
             for part, F in self._blocks(X):
                 F = xp.astype(F, dtype, copy=False)

@@ -11,9 +11,10 @@ import numpy as np
 
 from ...backends import is_sparse
 from ...backends.csr import is_mostly_empty, times, without_empty_columns
+from ...backends.linalg import column_dots
 from ...backends.precision import EPS32, largest_entry
 from ...backends.protocol import Array, Backend, Kernel, Matrix
-from .krylov import Estimate, Operator, column_dots, ratio
+from .krylov import Estimate, Operator, ratio
 from .triangle import Triangle, add_to_diagonal, spans
 
 # Kernels with ones on the diagonal, whose other entries fall towards zero with distance.
@@ -74,11 +75,11 @@ class KernelMatrix:
 
     @cached_property
     def squared_norms(self) -> Array:
+        if not is_sparse(self.X):
+            return self.backend.linalg.row_squares(self.X)
         xp, X = self.backend.xp, self._double
-        squares = type(X)((X.data**2, X.indices, X.indptr), X.shape) if is_sparse(X) else X * X
-        return times(
-            squares, xp.ones((X.shape[1], 1), dtype=xp.float64, device=self.backend.device)
-        )[:, 0]
+        ones = xp.ones((X.shape[1], 1), dtype=xp.float64, device=self.backend.device)
+        return times(type(X)((X.data**2, X.indices, X.indptr), X.shape), ones)[:, 0]
 
     @cached_property
     def _double(self) -> Matrix:
