@@ -1,6 +1,7 @@
 // K(., Y) V for fixed Y and V, summed by segments of Y: the work of every prediction.
 #pragma once
 
+#include "lone_row.h"
 #include "products.h"
 
 namespace gpusvm {
@@ -143,14 +144,11 @@ class Expansion {
     *query.norms.reserve(1) = T(norm_of(query.values, d, rows.kind));
 
     const Buffer<T> entries(panels.size() * kWidth<T>);
-    PanelPacker<T> unused;
-    constexpr Index kStep = 32;
+    const Index kStep = d > 256 ? 3 : 33;
     const int threads = threads_for(4.0 * segments_.back(), d);
     job.parallel_for(ceil_div(panels.size(), kStep), threads, [&](Index task, int) {
-      for (Index p = task * kStep; p < std::min(panels.size(), (task + 1) * kStep); ++p) {
-        kernel_tile(formula_, panels.get(p, unused), query, {nullptr, 0, 1},
-                    &entries[p * kWidth<T>]);
-      }
+      const Index first = task * kStep, count = std::min(kStep, panels.size() - first);
+      kernel_row(formula_, panels, first, count, query, 0, &entries[first * kWidth<T>]);
     });
 
     const Weights<T>& V = weights<T>();

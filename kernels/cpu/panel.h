@@ -145,7 +145,11 @@ class PanelSet {
   Index size() const { return ceil_div(ids_.count, kWidth<T>); }
 
   Panel<T> get(Index p, PanelPacker<T>& packer) const {
-    if (!kept()) return packer.pack(*rows_, *rows_->matrix, part(p));
+    return kept() ? packed(p) : packer.pack(*rows_, *rows_->matrix, part(p));
+  }
+
+  // For narrow rows only.
+  Panel<T> packed(Index p) const {
     const Index d = rows_->n_features;
     return {at(p), at(p) + d * kWidth<T>, nullptr, d, part(p)};
   }

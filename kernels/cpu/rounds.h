@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "lone_row.h"
 #include "products.h"
 #include "selection.h"
 #include "subproblem.h"
@@ -220,12 +221,11 @@ class Rounds {
 
   const T* new_set_row(Index k) {
     T* __restrict row = set_rows_.claim(k);
-    if (lone_rows_) {
-      Workspace<T>& room = team_.rooms[0];
-      for (Index p = 0; p < set_lanes_.size(); ++p) {
-        kernel_tile(formula_, set_lanes_.get(p, room.packers[0]), rows_, {set_ids_.data(), k, 1},
-                    row + p * W);
-      }
+    if (formula_.kind == kPrecomputed) {
+      const Index first = set_ids_[k] * rows_.n_features;
+      rows_.matrix->typed([&](auto* entries) { gather(entries + first, set_ids_, row); });
+    } else if (lone_rows_) {
+      kernel_row(formula_, set_lanes_, 0, set_lanes_.size(), rows_, set_ids_[k], row);
     } else {
       const StoredRow stored = stored_row(k);
       gather(stored.values, stored.places, row);

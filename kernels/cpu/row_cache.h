@@ -68,7 +68,7 @@ class RowCache {
     std::sort(fresh_.begin(), fresh_.end());
     for (Index i = 0; i < n_fresh; ++i) fresh_ids_[i] = std::int32_t(members_[fresh_[i]]);
     const int threads = team.threads_for(double(n_fresh) * n, rows.cost);
-    if (rows.sparse || rows.kind == kPrecomputed) return compute_rows(team, threads, formula, rows);
+    if (rows.sparse) return compute_rows(team, threads, formula, rows);
 
     // The bits of a dense entry do not depend on which of its two rows is which, so it can be
     // copied from the other. That pays unless the copies are few and scattered.
@@ -185,9 +185,10 @@ class RowCache {
   std::vector<std::int32_t> order_, fresh_, fresh_ids_;
 };
 
-template <typename T>
-void gather(const T* __restrict row, const std::vector<std::int32_t>& places, T* __restrict out) {
-  for (const std::int32_t place : places) *out++ = row[place];
+template <typename Stored, typename T>
+void gather(const Stored* __restrict row, const std::vector<std::int32_t>& places,
+            T* __restrict out) {
+  for (const std::int32_t place : places) *out++ = T(row[place]);
 }
 
 // The processor cannot follow a tile's worth of rows at once, so ask for a later panel's stretch.

@@ -3,6 +3,7 @@
 
 #include <sys/mman.h>
 
+#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <limits>
@@ -47,6 +48,19 @@ GPUSVM_INLINE void transpose(Vec<T> (&square)[kLanes<T>]) {
 }
 
 struct VectorMath {
+  // Adding 1.5 * 2^mantissa leaves the nearest integer in the low bits.
+  template <typename T>
+  static constexpr T kRounder = T(3ll << (std::numeric_limits<T>::digits - 2));
+
+  // x * 2^n, given n + kRounder.
+  template <typename T>
+  static GPUSVM_INLINE Vec<T> scaled(Vec<T> x, Vec<T> shifted) {
+    using Bits = xsimd::as_integer_t<T>;
+    const auto exponent = xsimd::bitwise_cast<Bits>(shifted)
+                          << (std::numeric_limits<T>::digits - 1);
+    return xsimd::bitwise_cast<T>(xsimd::bitwise_cast<Bits>(x) + exponent);
+  }
+
   // 2^f on [-1/2, 1/2], exactly 1 at 0. Minimax fits, with relative errors of 1e-7 and 3e-16.
   static GPUSVM_INLINE Vec<float> near_zero(Vec<float> f) {
     Vec<float> sum(0.00132646474f);
@@ -102,20 +116,31 @@ struct VectorMath {
       return _mm512_maskz_scalef_pd(visible, coarse * fine, rounded);
     }
 #else
-    // Adding 1.5 * 2^mantissa leaves the nearest integer in the low bits.
-    using Bits = xsimd::as_integer_t<T>;
-    constexpr int kMantissa = std::numeric_limits<T>::digits - 1;
-    const Vec<T> magic(T(3) * T(Bits(1) << (kMantissa - 1))), shifted = x + magic;
-    const auto bits = xsimd::bitwise_cast<Bits>(near_zero(x - (shifted - magic))) +
-                      (xsimd::bitwise_cast<Bits>(shifted) << kMantissa);
-    return xsimd::select(visible, xsimd::bitwise_cast<T>(bits), Vec<T>(0));
+    const Vec<T> shifted = x + kRounder<T>;
+    return xsimd::select(visible, scaled(near_zero(x - (shifted - kRounder<T>)), shifted),
+                         Vec<T>(0));
 #endif
   }
 
-  template <typename V>
-  static GPUSVM_INLINE V tanh(V x) {
-    return xsimd::tanh(x);
+  // -e / (2 + e) for e = exp(-2 |x|) - 1, which a Taylor series keeps accurate near zero too.
+  template <typename T>
+  static GPUSVM_INLINE Vec<T> tanh(Vec<T> x) {
+    using V = Vec<T>;
+    const V exponent = xsimd::min(xsimd::abs(x), V(20)) * T(-2 * kLog2e);
+    const V shifted = exponent + kRounder<T>, f = exponent - (shifted - kRounder<T>);
+    constexpr auto kTerms = [] {
+      std::array<T, sizeof(T) == 4 ? 7 : 13> terms{};
+      double term = 1;
+      for (int k = 0; k < int(terms.size()); ++k) terms[k] = T(term /= kLog2e * (k + 1));
+      return terms;
+    }();
+    V sum(kTerms.back());
+#pragma GCC unroll 12
+    for (int k = int(kTerms.size()) - 2; k >= 0; --k) sum = xsimd::fma(sum, f, V(kTerms[k]));
+    const V power = scaled(V(1), shifted), e = xsimd::fma(sum * f, power, power - T(1));
+    return xsimd::copysign(e / (e + T(2)), x);
   }
+
   template <typename V>
   static GPUSVM_INLINE V abs(V x) {
     return xsimd::abs(x);

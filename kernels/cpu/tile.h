@@ -187,36 +187,61 @@ GPUSVM_INLINE void map_tile(T* values, Index count, Map&& map) {
   }
 }
 
-// Turns a tile of dot products or distances into kernel values.
-template <typename T>
-void finish_tile(const Formula& formula, const Panel<T>& panel, const Rows<T>& rows, RowList ids,
-                 T* out) {
+// Turns `count` lines of dot products or distances into kernel values. For the expanded RBF,
+// norms(factor)(r, v) gives the sums of the two rows' norms, times that factor.
+template <typename T, typename Norms>
+GPUSVM_INLINE void finish_lines(const Formula& formula, const Rows<T>& rows, Index count,
+                                Norms&& norms, T* out) {
   using V = Vec<T>;
   const int kind = formula.kind;
   const V gamma(T(formula.gamma)), coef0(T(formula.coef0)), scale(T(-formula.gamma * kLog2e));
   if (rows.direct || absolute_norm(kind)) {
     // A distance may have overflowed, and zero times infinity would lose the value 1.
     const V largest(std::numeric_limits<T>::max());
-    map_tile(out, ids.count, [&](V distance, Index, int) {
+    map_tile(out, count, [&](V distance, Index, int) {
       return decay<VectorMath>(xsimd::min(distance, largest), scale);
     });
   } else if (kind == kRbf) {
-    V offsets[kVectors];
-    for (int v = 0; v < kVectors; ++v) offsets[v] = load(panel.norms + v * kLanes<T>) * scale;
-    T row_offsets[kTileRows];
-    const T factor = scale.get(0);
-    for (Index r = 0; r < ids.count; ++r) row_offsets[r] = rows.norms[ids[r]] * factor;
     const V twice_scale = T(-2) * scale;
-    map_tile(out, ids.count, [&](V dot, Index r, int v) __attribute__((always_inline)) {
-      return expanded_rbf<VectorMath>(dot, twice_scale, offsets[v] + row_offsets[r]);
+    const auto offset = norms(scale.get(0));
+    map_tile(out, count, [&](V dot, Index r, int v) __attribute__((always_inline)) {
+      return expanded_rbf<VectorMath>(dot, twice_scale, offset(r, v));
     });
   } else if (kind == kPoly) {
     const int degree = formula.degree;
-    map_tile(out, ids.count,
-             [&](V dot, Index, int) { return polynomial(dot, gamma, coef0, degree); });
+    map_tile(out, count, [&](V dot, Index, int) { return polynomial(dot, gamma, coef0, degree); });
   } else if (kind == kSigmoid) {
-    map_tile(out, ids.count,
-             [&](V dot, Index, int) { return sigmoid<VectorMath>(dot, gamma, coef0); });
+    map_tile(out, count, [&](V dot, Index, int) { return sigmoid<VectorMath>(dot, gamma, coef0); });
+  }
+}
+
+template <typename T>
+void finish_tile(const Formula& formula, const Panel<T>& panel, const Rows<T>& rows, RowList ids,
+                 T* out) {
+  Vec<T> lanes[kVectors];
+  T own[kTileRows];
+  const auto norms = [&](T factor) __attribute__((always_inline)) {
+    for (int v = 0; v < kVectors; ++v) lanes[v] = load(panel.norms + v * kLanes<T>) * factor;
+    for (Index r = 0; r < ids.count; ++r) own[r] = rows.norms[ids[r]] * factor;
+    return [&](Index r, int v) __attribute__((always_inline)) { return lanes[v] + own[r]; };
+  };
+  finish_lines(formula, rows, ids.count, norms, out);
+}
+
+// The dot products or distances between stored rows and a panel.
+template <typename T>
+GPUSVM_INLINE void start_tile(const Panel<T>& panel, const Rows<T>& rows, RowList ids, T* out) {
+  const int kind = rows.kind;
+  if (rows.direct) {
+    (kind == kRbf    ? direct_distances<kRbf, T>
+     : kind == kChi2 ? direct_distances<kChi2, T>
+                     : direct_distances<kLaplacian, T>)(panel, rows, ids, out);
+  } else if (rows.sparse) {
+    (kind == kLaplacian ? sparse_sums<kLaplacian, T>
+     : kind == kChi2    ? sparse_sums<kChi2, T>
+                        : sparse_sums<kLinear, T>)(panel, rows, ids, out);
+  } else {
+    dense_products(panel, rows, ids, 0, panel.n_lines, out);
   }
 }
 
@@ -224,8 +249,7 @@ void finish_tile(const Formula& formula, const Panel<T>& panel, const Rows<T>& r
 template <typename T>
 void kernel_tile(const Formula& formula, const Panel<T>& panel, const Rows<T>& rows, RowList ids,
                  T* out) {
-  const int kind = formula.kind;
-  if (kind == kPrecomputed) {
+  if (formula.kind == kPrecomputed) {
     return rows.matrix->typed([&](auto* entries) {
       for (Index r = 0; r < ids.count; ++r, out += kWidth<T>) {
         const auto* row = entries + ids[r] * rows.n_features;
@@ -241,17 +265,7 @@ void kernel_tile(const Formula& formula, const Panel<T>& panel, const Rows<T>& r
     });
   }
 
-  if (rows.direct) {
-    (kind == kRbf    ? direct_distances<kRbf, T>
-     : kind == kChi2 ? direct_distances<kChi2, T>
-                     : direct_distances<kLaplacian, T>)(panel, rows, ids, out);
-  } else if (rows.sparse) {
-    (kind == kLaplacian ? sparse_sums<kLaplacian, T>
-     : kind == kChi2    ? sparse_sums<kChi2, T>
-                        : sparse_sums<kLinear, T>)(panel, rows, ids, out);
-  } else {
-    dense_products(panel, rows, ids, 0, panel.n_lines, out);
-  }
+  start_tile(panel, rows, ids, out);
   finish_tile(formula, panel, rows, ids, out);
 }
 
