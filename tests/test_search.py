@@ -150,11 +150,15 @@ def test_several_grids_over_any_parameters():
 
 def test_weights_and_groups_reach_the_fits_the_scorer_and_the_splitter():
     params = {"sample_weight": np.arange(120) % 4, "groups": np.arange(120) // 10}
-    assert_same_search(SVC(tol=1e-7), GRID, X, LABELS, params, cv=GroupKFold(3))
+    unrouted = SVMSearchCV(SVC(tol=1e-7), GRID, cv=GroupKFold(3)).fit(X, LABELS, **params)
+    # In scikit-learn 1.6, GridSearchCV gives weights to a scorer only through routing.
     with sklearn.config_context(enable_metadata_routing=True):
         model = SVC(tol=1e-7).set_fit_request(sample_weight=True)
-        scorer = get_scorer("accuracy").set_score_request(sample_weight=False)
-        assert_same_search(model, GRID, X, LABELS, params, cv=GroupKFold(3), scoring=scorer)
+        for weighted in False, True:
+            scorer = get_scorer("accuracy").set_score_request(sample_weight=weighted)
+            options = {"cv": GroupKFold(3), "scoring": scorer}
+            routed = assert_same_search(model, GRID, X, LABELS, params, **options)
+    assert_allclose(*(each.cv_results_["mean_test_score"] for each in (unrouted, routed)))
 
 
 def test_a_pipeline_fits_its_transformers_once_for_each_fold(batches):

@@ -22,6 +22,8 @@ from .problem import Control, Problem, Solution
 
 # A round trip costs more than most products, so the Hessian is stored whenever it is cheap to send.
 STORED_ENTRIES = 1 << 21
+# Up to this width it comes with each value of the loss, although the last one is never used.
+EAGER_WIDTH = 128
 
 
 class Part:
@@ -33,11 +35,13 @@ class Part:
         self._spans = [
             slice(end - each.count, end) for each, end in zip(problems, ends, strict=True)
         ]
+        counts = zip(*(problem.balance() for problem in problems), strict=True)
+        self._balance = [np.concatenate(each) for each in counts]
         self._last: tuple[Array, Array] | None = None  # weights, and the curvature there
 
-    def balance(self) -> list[np.ndarray]:
-        counts = (problem.balance() for problem in self._problems)
-        return [np.concatenate(each) for each in zip(*counts, strict=True)]
+    def everything(self, W: Array, with_gram: bool) -> list[Any]:
+        """`at`, the two counts of `Problem.balance`, and perhaps `gram`."""
+        return [*self.at(W), *self._balance, self.gram(W) if with_gram else 0.0]
 
     def at(self, W: Array) -> tuple[Array, Array]:
         """The loss, and minus its gradient."""
@@ -77,6 +81,16 @@ class _Weights(Design):
     def __init__(self, backend: Backend, n_features: int, bias: float, parts: Any) -> None:
         super().__init__(backend, np.empty((0, n_features)), bias)
         self.n_rows, self.total = self.width, parts.total
+        self._last: tuple[Array, list[Any]] | None = None
+
+    def everything(self, W: Array) -> list[Any]:
+        """`Part.everything`, in one round trip for each W."""
+        if self._last is None or not np.array_equal(self._last[0], W):
+            self._last = W, self.total("everything", W, self._eager(W))
+        return self._last[1]
+
+    def _eager(self, W: Array) -> bool:
+        return self.width <= EAGER_WIDTH and W.size * self.width <= STORED_ENTRIES
 
     def forward(self, W: Array) -> Array:
         return W
@@ -91,7 +105,7 @@ class _Weights(Design):
         return self.total("squares", D)
 
     def gram(self, D: Array) -> Array:
-        return self.total("gram", D)
+        return self.everything(D)[4] if self._eager(D) else self.total("gram", D)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +113,7 @@ class _SummedLoss(Loss):
     design: _Weights
 
     def _at(self, Z: Array) -> Point:
-        value, pull = self.design.total("at", Z)
+        value, pull = self.design.everything(Z)[:2]
         return Point(value, pull, Z)
 
 
@@ -113,7 +127,9 @@ class _SummedProblem(Problem):
         return self.of_targets
 
     def balance(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.loss.design.total("balance")
+        design = self.loss.design
+        rows, surplus = design.everything(design.zeros(self.count, design.width))[2:4]
+        return rows, surplus
 
     def bend(self, curvature: Array, shift: Array) -> np.ndarray:
         return self.loss.design.total("bend", curvature, shift)
@@ -139,9 +155,7 @@ def solve_spread(
     """`parts.total` sums a method of `Part` over the blocks; `shape` is (problems, features)."""
     no_rows = np.empty((shape[0], 0))
     loss = _SummedLoss(_Weights(backend, shape[1], bias, parts), no_rows, no_rows)
-    problem, budget = (
-        _SummedProblem(loss, of_targets=regression),
-        np.full(shape[0], control.max_iter),
-    )
+    problem = _SummedProblem(loss, of_targets=regression)
+    budget = np.full(shape[0], control.max_iter)
     with np.errstate(all="ignore"):  # the solver looks for overflow itself
         return solve_smooth(problem, control, None, budget, _SummedHessian)
