@@ -118,6 +118,7 @@ def setup(contender, settings, data, name):
 
 
 def fit_job(contender, name, X, y, C=1.0, **params):
+    """`params` go to the estimators."""
     if contender == "liblinear":
         rows = scipy.sparse.csr_matrix(X)  # its own format is built from this one
         fit, arguments = fit_liblinear, (name, rows, y, C)
@@ -125,7 +126,7 @@ def fit_job(contender, name, X, y, C=1.0, **params):
         fit, arguments = fit_estimator, (estimator_maker(contender, name, y, C=C, **params), X, y)
 
     def check(W):
-        return {"objective": f"{objective(name, X, y, W, C):.7g}"}
+        return {"objective": f"{objective(name, X, y, W, C):.8g}"}
 
     return Job(lambda: fit(*arguments), check)
 

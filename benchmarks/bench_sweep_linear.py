@@ -3,7 +3,7 @@
 import numpy as np
 
 from . import bench_linear
-from .harness import OURS, Case, Job, compare
+from .harness import OURS, Case, Job, Unavailable, compare
 from .harness.estimators import score
 from .harness.optimality import default_gamma
 from .harness.shapes import SEED, Shape, between, draw_cost, draw_shape, generate
@@ -14,6 +14,7 @@ METHODS = ["LinearSVC.predict", "LogisticRegression.predict_proba", "LinearSVR.p
 OBJECTIVE_OF = {"LinearSVC": "hinge", "LogisticRegression": "logistic", "LinearSVR": "absolute"}
 # With no limit, scikit-learn goes on to its `tol` too.
 NO_LIMIT = 10**9
+EQUAL = 1e-4  # the share by which a peer's objective may exceed ours
 
 
 def linear_rows(features, classes):
@@ -21,9 +22,30 @@ def linear_rows(features, classes):
 
 
 def linear_job(contender, settings, shape, name, C):
+    """A peer counts only if it reaches our objective. scikit-learn gets tighter `tol`s to try."""
+    library, _, tol = contender.partition("@")
+    ours, short = (settings.scratch / f"{name} {shape} {shape.seed} {end}" for end in "ab")
+    if tol and not short.exists():
+        raise Unavailable("not needed")
+    if tol:
+        short.unlink()
     data = generate(shape, settings)
-    limit = {"max_iter": NO_LIMIT} if contender == "sklearn" else {}
-    return bench_linear.fit_job(contender, name, data.X, data.y, C, **limit)
+    params = {"max_iter": NO_LIMIT, "tol": float(tol or bench_linear.TOL)}
+    job = bench_linear.fit_job(
+        library, name, data.X, data.y, C, **params if library == "sklearn" else {}
+    )
+
+    def check(W):
+        figures = job.check(W)
+        if contender == OURS:
+            ours.write_text(figures["objective"])
+        elif (excess := float(figures["objective"]) / float(ours.read_text()) - 1) > EQUAL:
+            if library == "sklearn":
+                short.touch()
+            raise Unavailable(f"objective {excess:.1e} higher")
+        return figures
+
+    return Job(job.run, check)
 
 
 def linear_case(index):
@@ -31,7 +53,7 @@ def linear_case(index):
     shape = draw_shape(rng, name not in ("absolute", "squared"), linear_rows)
     if name == "crammer_singer":
         shape = shape._replace(classes=max(shape.classes, 3))
-    C, peers = draw_cost(rng), ("sklearn", "liblinear")
+    C, peers = draw_cost(rng), ("sklearn", "sklearn@1e-6", "sklearn@1e-8", "liblinear")
     title = f"{name} {shape} C{C:g}"
     return Case("linear sweep fit", title, linear_job, (shape, name, C), peers, (), {"peer": 1.2})
 

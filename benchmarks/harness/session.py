@@ -77,7 +77,9 @@ class Session:
             outcome.note = "out of time"
             raise Unavailable(outcome.note) from None
         except Unavailable as error:
-            outcome.note = str(error)
+            # A check raises it too, for a result that is too inaccurate to compare.
+            took = f" after {outcome.seconds:.3g} s" if outcome.seconds else ""
+            outcome.note, outcome.seconds = f"{error}{took}", None
             raise
         except JobFailed as error:
             outcome.note = "FAILED: " + str(error).strip().splitlines()[-1][:200]

@@ -28,6 +28,8 @@ class Linalg:
     workspace = 1 << 30
     # What kernel entries cost beside matrix products, relative to the same ratio on a CPU.
     kernel_cost = 1.0
+    # Up to this many dense, and sparse, columns, `Design.gram` beats products of blocks.
+    summed_columns = (0, 0)
 
     def __init__(self, xp: Any) -> None:
         self.xp = xp

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from .protocol import Array, Backend, Kernel, Matrix
+
+if TYPE_CHECKING:
+    from .cpu.sweeps import Loops
 
 MARGIN, REGRESSION, LOGISTIC, CRAMMER_SINGER = range(4)
 
@@ -55,6 +58,11 @@ class Design:
         self.backend, self.xp, self.X, self.bias = backend, backend.xp, X, float(bias)
         self.n_rows, self.n_features = X.shape
         self.width = self.n_features + (bias != 0)
+
+    @property
+    def loops(self) -> Loops | None:
+        """Compiled losses and coordinate descent, where the backend has them."""
+        return None
 
     @property
     def product_cost(self) -> float:

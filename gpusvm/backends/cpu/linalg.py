@@ -91,6 +91,8 @@ def _product(out: np.ndarray, A: np.ndarray, B: np.ndarray, scale: float) -> Non
 
 
 class CpuLinalg(Linalg):
+    summed_columns = (200, 3000)
+
     def __init__(self) -> None:
         super().__init__(np)
 

@@ -1,25 +1,19 @@
-"""Compiled products and coordinate sweeps for the linear models."""
+"""Compiled products for the linear models."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ..linear import CRAMMER_SINGER, Design, Form, RowSystems
+from ..linear import Design, RowSystems
 from ..protocol import Backend, Matrix
 from .native import load
+from .sweeps import Loops
 
 SPARSE_SHARE = 0.125  # dense rows with no more non-zeros than this are copied without their zeros
-
-
-class Swept(NamedTuple):
-    """How coordinate descent ended, per problem."""
-
-    passes: np.ndarray  # coordinate visits, in units of a whole sweep
-    converged: np.ndarray
 
 
 def native_view(
@@ -55,29 +49,6 @@ def _entries(X: Matrix) -> tuple[Any, Any, Any]:
     return values, columns, np.append(0, ends).astype(index)
 
 
-def _sweep(name: str, problems: int, *arguments: Any) -> Swept:
-    outcomes = np.empty((problems, 2))
-    getattr(load("linear"), name)(*arguments, outcomes)
-    return Swept(outcomes[:, 0], outcomes[:, 1] > 0)
-
-
-def stored_lasso(
-    H: np.ndarray,
-    gradient: np.ndarray,
-    penalty: np.ndarray,
-    V: np.ndarray,
-    tol: np.ndarray,
-    max_passes: float,
-    seed: int,
-) -> Swept:
-    """Lower ``gradient'd + d'Hd / 2 + penalty'|V + d|`` for each problem, adding d to V.
-
-    A problem stops when its violations add up to `tol`, and is skipped if that is infinite.
-    """
-    diagonal = np.diagonal(H, axis1=1, axis2=2).copy()
-    return _sweep("stored_lasso", len(V), H, gradient, diagonal, penalty, V, tol, max_passes, seed)
-
-
 def factor_ridged(H: np.ndarray, ridge: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """As `Design.factor`."""
     factors = load("linear").Factors(H, ridge)
@@ -87,17 +58,6 @@ def factor_ridged(H: np.ndarray, ridge: np.ndarray) -> Callable[[np.ndarray], np
         return solution
 
     return solve
-
-
-def try_lengths(
-    form: Form, Z: np.ndarray, shift: np.ndarray, lengths: np.ndarray, *out: np.ndarray
-) -> None:
-    """A smooth loss at ``Z + length * shift``, for each problem whose length is not NaN.
-
-    `out` takes those values, the pulls, the curvatures, and three sums for each problem: the loss,
-    minus its slope along the shift, and its second derivative. The first two may be one array.
-    """
-    load("linear").try_lengths(*form, Z, shift, lengths, *out)
 
 
 class CpuDesign(Design):
@@ -111,10 +71,14 @@ class CpuDesign(Design):
             X = X.data[: X.nnz].reshape(X.shape)
         super().__init__(backend, X, bias)
         self.xp = np
-        self._view, self._arrays = native_view(*_entries(X), X.shape, self.bias)
+        self.view, self._arrays = native_view(*_entries(X), X.shape, self.bias)
         self.sparse = self._arrays[1] is not None
         # Problems share a pass over dense rows. Where that saves little, they stay in cache.
         self.batch_entries = min(max(0 if self.sparse else X.size // 16, 1 << 17), 1 << 20)
+
+    @property
+    def loops(self) -> Loops:
+        return Loops(self)
 
     @cached_property
     def product_cost(self) -> float:
@@ -154,7 +118,7 @@ class CpuDesign(Design):
 
     def _product(self, name: str, shape: tuple[int, ...], *batches: np.ndarray) -> np.ndarray:
         out = np.empty((len(batches[0]), *shape))
-        getattr(load("linear"), name)(self._view, *batches, out)
+        getattr(load("linear"), name)(self.view, *batches, out)
         return out
 
     def forward(self, W: np.ndarray) -> np.ndarray:
@@ -185,65 +149,8 @@ class CpuDesign(Design):
         load("linear").solve_rows(K, *systems, solution := b.copy())
         return solution
 
-    def dual_sweeps(
-        self,
-        form: Form,
-        duals: np.ndarray,
-        W: np.ndarray,
-        tol: np.ndarray,
-        max_passes: np.ndarray,
-        seed: int,
-    ) -> Swept:
-        """Dual coordinate descent, which updates `duals` and ``W = duals X`` in place.
-
-        `tol` bounds the sum of the KKT violations in regression, and their range otherwise.
-        """
-        if form.kind == CRAMMER_SINGER:
-            return self._joint_sweeps(form.target, form.cost, duals, W, tol, max_passes, seed)
-        loss = form.kind, form.sigma < np.inf, form.epsilon, form.target, form.cost
-        arguments = (*loss, duals, W, tol, max_passes, seed)
-        return _sweep("dual_sweeps", len(W), self._view, *arguments)
-
-    def _joint_sweeps(
-        self,
-        onehot: np.ndarray,
-        cost: np.ndarray,
-        duals: np.ndarray,
-        W: np.ndarray,
-        tol: np.ndarray,
-        max_passes: np.ndarray,
-        seed: int,
-    ) -> Swept:
-        """As `dual_sweeps`, for one problem whose classes are the rows of the batch."""
-        shares = np.ascontiguousarray((cost * onehot - duals).T)
-        arguments = (onehot.argmax(axis=0), cost, shares, W, tol[0], max_passes[0], seed)
-        swept = _sweep("crammer_singer_sweeps", 1, self._view, *arguments)
-        duals[:] = cost * onehot - shares.T
-        return swept
-
-    def pair_sweeps(
-        self, cost: np.ndarray, duals: np.ndarray, W: np.ndarray, tol: float, max_passes: float
-    ) -> Swept:
-        """As `dual_sweeps`, for the one-class problem, whose duals keep their sum."""
-        return _sweep("pair_sweeps", 1, self._view, cost, duals, W, tol, max_passes)
-
     @cached_property
     def transposed(self) -> CpuDesign:
         """A copy of X by columns, without the bias."""
         X = self.X.T
         return CpuDesign(self.backend, X if isinstance(X, np.ndarray) else X.tocsr(), 0.0)
-
-    def factored_lasso(
-        self,
-        D: np.ndarray,
-        gradient: np.ndarray,
-        diagonal: np.ndarray,
-        penalty: np.ndarray,
-        V: np.ndarray,
-        tol: np.ndarray,
-        max_passes: float,
-        seed: int,
-    ) -> Swept:
-        """As `stored_lasso`, with ``H = X' diag(D) X``. The first call copies X by columns."""
-        arguments = (self.bias, D, gradient, diagonal, penalty, V, tol, max_passes, seed)
-        return _sweep("factored_lasso", len(V), self.transposed._view, *arguments)

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ...backends.cpu.linear import CpuDesign, factor_ridged, stored_lasso
+from ...backends.cpu.linear import factor_ridged
+from ...backends.cpu.sweeps import stored_lasso
 from ...backends.linear import Design
 from ...backends.protocol import Array
 from .hessian import Hessian
@@ -62,9 +63,9 @@ def solve_model(
     V, slope, steps = W, gradient, 0.0
     for rounds in range(1, MAX_ROUNDS + 1):
         start = V
-        if isinstance(design, CpuDesign):
+        if loops := design.loops:
             V = V.copy()
-            swept = design.factored_lasso(
+            swept = loops.factored_lasso(
                 curvature, slope, diagonal, penalty, V, tol, PASSES, seed + rounds
             )
             used, finished = swept.passes.max(), swept.converged

@@ -7,7 +7,6 @@ from collections.abc import Generator, Sequence
 
 import numpy as np
 
-from ...backends.cpu.linear import CpuDesign, try_lengths
 from ...backends.protocol import Array
 from .losses import Point
 from .problem import Problem
@@ -52,20 +51,20 @@ class Line:
 
     def __init__(self, problem: Problem, Z: Array, shift: Array) -> None:
         self.problem, self.start, self.shift = problem, Z, shift
-        self._compiled = isinstance(problem.design, CpuDesign)
-        if self._compiled:
+        self._loops = problem.design.loops
+        if self._loops:
             self._sums, self.Z = np.empty((3, problem.count)), np.empty(Z.shape)
             self.point = Point(self._sums[0], np.empty(Z.shape), np.empty(Z.shape))
 
     def _move(self, lengths: np.ndarray, changed: Sequence[int]) -> list[list[float]]:
         """The loss at these lengths, and minus its slope."""
         problem, shift = self.problem, self.shift
-        if self._compiled:
+        if self._loops:
             if len(changed) < len(lengths):
                 lengths, new = np.full(len(lengths), np.nan), lengths[changed]
                 lengths[changed] = new
             out = self.Z, self.point.pull, self.point.curvature, self._sums
-            try_lengths(problem.loss.form, self.start, shift, lengths, *out)
+            self._loops.try_lengths(problem.loss.form, self.start, shift, lengths, *out)
             return self._sums[:2].tolist()
         step = shift if (lengths == 1).all() else problem.design.column(lengths) * shift
         self.Z = self.start + step
@@ -73,7 +72,7 @@ class Line:
         return [problem.host(point.value).tolist(), problem.dots(point.pull, shift).tolist()]
 
     def _bends(self) -> list[float]:
-        if self._compiled:
+        if self._loops:
             return self._sums[2].tolist()
         return self.problem.bend(self.point.curvature, self.shift).tolist()
 

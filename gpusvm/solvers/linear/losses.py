@@ -17,7 +17,6 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from ...backends.cpu.linear import CpuDesign, try_lengths
 from ...backends.linear import CRAMMER_SINGER, LOGISTIC, MARGIN, REGRESSION, Design, Form
 from ...backends.protocol import Array
 
@@ -60,10 +59,10 @@ class Loss:
         return 1 if self.coupled else self.target.shape[0]
 
     def at(self, Z: Array) -> Point:
-        if not isinstance(self.design, CpuDesign):
+        if not (loops := self.design.loops):
             return self._at(Z)
         pull, curvature, sums = np.empty(Z.shape), np.empty(Z.shape), np.empty((3, self.count))
-        try_lengths(self.form, Z, Z, np.zeros(self.count), pull, pull, curvature, sums)
+        loops.try_lengths(self.form, Z, Z, np.zeros(self.count), pull, pull, curvature, sums)
         return Point(sums[0], pull, curvature)
 
     def _at(self, Z: Array) -> Point:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...backends.cpu.linear import CpuDesign
 from ...backends.linear import Design
 from .lagrangian import solve_nonsmooth
 from .losses import Piecewise
@@ -35,8 +34,8 @@ def solve_one_class(design: Design, weights: np.ndarray, nu: float, control: Con
         """The optimum lies between zero and ``-|w|^2 / 2``, for the w of any dual variables."""
         return bool(problem.dots(end.W, penalised * end.W)[0] / 2 <= floor)
 
-    if isinstance(design, CpuDesign) and not near_zero():
-        end = _sweep(problem, design, W, -tilt[0, -1], control)
+    if design.loops and not near_zero():
+        end = _sweep(problem, W, -tilt[0, -1], control)
     if not end.converged[0] and near_zero():
         end.converged[0], end.objective[0] = True, np.inf
     if not end.converged[0]:
@@ -57,16 +56,14 @@ def _lowest(values: np.ndarray, cost: np.ndarray, total: float) -> tuple[np.ndar
     return duals, float(values[order[np.searchsorted(sums[:-1], total)]])
 
 
-def _sweep(
-    problem: Problem, design: CpuDesign, W: np.ndarray, total: float, control: Control
-) -> Solution:
+def _sweep(problem: Problem, W: np.ndarray, total: float, control: Control) -> Solution:
     """Coordinate descent on pairs, until both LIBLINEAR's criterion and the duality gap are met."""
-    rows, cost = CpuDesign(design.backend, design.X, 0.0), problem.loss.cost
+    rows, cost = problem.design.backend.linear(problem.design.X, 0.0), problem.loss.cost
     duals = _lowest(rows.forward(W[:, :-1])[0], cost[0], total)[0][None]
     w, tol, passes = rows.backward(duals), control.tol, 0.0
     limit = min(affordable_passes(problem), control.max_iter // 2)
     while True:
-        swept = rows.pair_sweeps(cost, duals, w, tol, limit - passes)
+        swept = rows.loops.pair_sweeps(cost, duals, w, tol, limit - passes)
         passes, Z = passes + swept.passes[0], rows.forward(w)
         rho = _lowest(Z[0], cost[0], total)[1]
         W = np.append(w, -rho)[None]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...backends.cpu.linear import CpuDesign
 from ...backends.protocol import Array
 from .lagrangian import solve_nonsmooth
 from .losses import Logistic
@@ -26,13 +25,13 @@ def solve_linear(
         design = problem.design
         budget = np.full(problem.count, control.max_iter)
         passes = _passes(problem, control, warm=W is not None and duals is None)
-        if not (isinstance(design, CpuDesign) and passes):
+        if not (design.loops and passes):
             return _finish(problem, control, W, duals, budget)
 
         # Sweeps still shorten the way when the criterion is Newton's, on the primal gradient.
         dual = design.n_rows < design.width if control.dual is None else control.dual
         primal = problem.loss.smooth and not dual
-        solution = _sweep(problem, design, control, duals, passes, primal)
+        solution = _sweep(problem, control, duals, passes, primal)
         solution.converged &= not primal
         unfinished = np.flatnonzero(~solution.converged)
         budget = np.where(solution.converged, 0, budget - solution.n_iter)
@@ -107,7 +106,6 @@ def _stretched(
 
 def _sweep(
     problem: Problem,
-    design: CpuDesign,
     control: Control,
     start: Array | None,
     limit: int,
@@ -117,7 +115,8 @@ def _sweep(
 
     If the result may be `rough`, only the gap counts.
     """
-    loss = problem.loss
+    design, loss, loops = problem.design, problem.loss, problem.design.loops
+    assert loops
     duals = np.zeros(loss.target.shape) if start is None else np.array(start, order="C")
     W = design.backward(duals)
     tol = problem.dual_tol(max(control.tol, 0.03) if rough else control.tol)
@@ -125,7 +124,7 @@ def _sweep(
     converged, running = np.zeros(problem.count, bool), np.ones(problem.count, bool)
     stretch, objective, seed = np.ones(problem.count), np.zeros(problem.count), control.seed
     while running.any():
-        swept = design.dual_sweeps(loss.form, duals, W, tol, (limit - passes) * running, seed)
+        swept = loops.dual_sweeps(loss.form, duals, W, tol, (limit - passes) * running, seed)
         passes += swept.passes
         Z = design.forward(W)
         objective = np.where(running, problem.objective(W, Z), objective)

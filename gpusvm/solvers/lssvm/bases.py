@@ -19,8 +19,6 @@ from .triangle import Factor, Triangle, add_to_diagonal
 
 # A centre adds nothing if the others explain all but this share of its squared norm.
 DEPENDENT = 1e-10
-# The most dense and sparse columns whose products are summed by the linear models' loops.
-WIDEST, WIDEST_SPARSE = 200, 3000
 
 
 class Basis(Protocol):
@@ -85,7 +83,7 @@ class Columns:
 
     def moments(self, X: Matrix, weight: np.ndarray) -> tuple[Array, Array] | None:
         """The weighted sums of the features and of their products, if one compiled pass pays."""
-        if self.backend.name != "cpu" or self.size > (WIDEST_SPARSE if is_sparse(X) else WIDEST):
+        if self.size > self.backend.linalg.summed_columns[is_sparse(X)]:
             return None
         both = self.backend.linear(X, 1.0).gram(weight[None])[0]
         products, sums, total = both[:-1, :-1], both[:-1, -1], both[-1, -1]
