@@ -51,8 +51,9 @@ class Loops:
     ) -> None:
         """A smooth loss at ``Z + length * shift``, for each problem whose length is not NaN.
 
-        `out` takes those values, the pulls, the curvatures, and three sums for each problem: the loss,
-        minus its slope along the shift, and its second derivative. The first two may be one array.
+        `out` takes those values, the pulls, the curvatures, and three sums for each problem: the
+        loss, minus its slope along the shift, and its second derivative. The first two may be one
+        array.
         """
         load("linear").try_lengths(*form, Z, shift, lengths, *out)
 
