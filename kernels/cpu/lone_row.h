@@ -43,10 +43,12 @@ void kernel_row(const Formula& formula, const PanelSet<T>& panels, Index first, 
   }
   for (; p < count; ++p) start_tile(panels.packed(first + p), rows, {nullptr, id, 1}, out + p * W);
   const auto norms = [&](T factor) __attribute__((always_inline)) {
-    return
-        [=, own = Vec<T>(rows.norms[id] * factor)](Index r, int v) __attribute__((always_inline)) {
-          return xsimd::fma(load(lines + r * stride + d * W + v * kLanes<T>), Vec<T>(factor), own);
-        };
+    return [=, own = Vec<T>(rows.norms[id] * factor)](Index r, int v)
+               __attribute__((always_inline)) {
+                 // The product is rounded before the sum, as in a tile.
+                 const Vec<T> lanes = load(lines + r * stride + d * W + v * kLanes<T>);
+                 return xsimd::fma(lanes, Vec<T>(factor), Vec<T>(0)) + own;
+               };
   };
   finish_lines(formula, rows, count, norms, out);
 }

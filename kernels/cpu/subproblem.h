@@ -1,8 +1,6 @@
 // Second-order SMO on one working set (Fan, Chen and Lin, 2005).
 #pragma once
 
-#include <numeric>
-
 #include "active_set.h"
 #include "common/pair_step.h"
 
@@ -150,21 +148,15 @@ class Subproblem : public Variables {
   GPUSVM_INLINE Index partner(Index begin, Index end, Index i, const T* row) const {
     const T *g = gradient.data(), *mask = lower_mask_.data(), *self = diagonal.data();
     const V own_gradient(g[i]), own_self(self[i]), flat{T(kMinCurvature)};
-    // A gain need not be exact, so its last bits give way to the variable's index.
-    using Bits = xsimd::as_integer_t<T>;
-    constexpr Bits kIndexBits = 4095;
-    alignas(64) Bits first[kLanes<T>];
-    std::iota(first, first + kLanes<T>, Bits(begin));
-    Vec<Bits> at = Vec<Bits>::load_aligned(first);
-    V most(0);
-    for (Index k = begin; k < end; k += kLanes<T>, at += Bits(kLanes<T>)) {
+    V most(0), at{T(begin)}, where = at;
+    for (Index k = begin; k < end; k += kLanes<T>, at += T(kLanes<T>)) {
       const V slope = xsimd::max(load(g + k) - own_gradient + load(mask + k), V(0));
       const V curvature = xsimd::fnma(load(row + k), V(2), load(self + k) + own_self);
-      const auto gain = xsimd::bitwise_cast<Bits>(slope * slope / xsimd::max(curvature, flat));
-      most = xsimd::max(most, xsimd::bitwise_cast<T>((gain & ~kIndexBits) | at));
+      const V gain = slope * slope / xsimd::max(curvature, flat);
+      where = xsimd::select(gain > most, at, where);
+      most = xsimd::max(most, gain);
     }
-    const Index found = xsimd::bit_cast<Bits>(xsimd::reduce_max(most)) & kIndexBits;
-    return std::clamp(found, begin, end - 1);
+    return locate(most, xsimd::reduce_max(most), where);
   }
 
   std::vector<T> raise_mask_, lower_mask_;
