@@ -96,6 +96,15 @@ def test_split_weights_keep_the_promise_for_each_segment(cuda, d, columns):
     assert_allclose(expansion(cupy.asarray(X)).get(), want, rtol=3e-6)
 
 
+def test_split_weights_do_not_drop_tiny_terms_after_a_large_one(every_card):
+    tune(every_card, wide_entries=0)
+    X, V = np.full((256, 128), 0.5, "float32"), np.full((256, 8), 0.99 * 2.0**-24)
+    V[::128] = 1.02
+    X, ends = cupy.asarray(X), np.array([0, 128, 256])
+    got = every_card.expansion(Kernel("rbf", 1.0), X, cupy.asarray(V), ends)(X)
+    assert_allclose(got.get(), V[:128, 0].sum(), rtol=3e-6)
+
+
 def test_a_swept_tiling_gives_the_same_values(cuda):
     from gpusvm.backends.cuda.tuning import Tiling
 

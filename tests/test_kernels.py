@@ -217,6 +217,16 @@ def test_large_gamma_with_near_duplicates(check, dtype, gamma, form):
 
 
 @both_dtypes
+@pytest.mark.parametrize("name", ["rbf", "sigmoid"])
+def test_far_rows_are_noticed_under_a_tiny_gamma(check, name, dtype):
+    X = draw(60, 3, 0)
+    X[:12] += 40 if dtype == "float32" else 4e4
+    X[:6, 0] *= -1
+    X = (X * 2.0**32).astype(dtype)
+    check(Kernel(name, 0.3 / 2.0**64), X, X)
+
+
+@both_dtypes
 def test_sigmoid_of_large_products_that_cancel(check, dtype):
     X, Y = draw(30, 4, 0), draw(40, 4, 1)
     X[:, :2] += 300

@@ -128,6 +128,11 @@ def times(A: Matrix, B: Array) -> Array:
     return backend_of(B).linear(A.tocsr(), 0.0).forward(B.T).T.astype(dtype, order="C", copy=False)
 
 
+def transposed(X: Matrix) -> Matrix:
+    """``X.T``, in the form that is quickest for repeated calls of `times`."""
+    return X.T.tocsr() if is_cupy_sparse(X) else X.T
+
+
 def is_mostly_empty(X: Matrix) -> bool:
     """Whether X is sparse, and a value for each column would outweigh its entries."""
     return hasattr(X, "indptr") and X.shape[1] > max(X.nnz, _FEW_COLUMNS)

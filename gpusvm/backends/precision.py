@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from .protocol import Kernel
 
@@ -60,7 +61,9 @@ def safe_radius2(kernel: Kernel, n_features: int, single: bool) -> float:
     """
     units = ALLOWED32 / EPS32 if single else ALLOWED64 / EPS64
     at_zero = entry_error(kernel, 0.0, n_features)
-    slope = entry_error(kernel, 1.0, n_features) - at_zero
+    # Taken at a gamma of 1: beside a tiny one, the difference would round to zero.
+    slope = entry_error(replace(kernel, gamma=1.0), 1.0, n_features) - at_zero
+    slope *= float(kernel.gamma)
     if single and (at_zero > units or not TINY32 < kernel.gamma < HUGE32):
         return -1.0
     limit = (units - at_zero) / slope if slope > 0 else math.inf

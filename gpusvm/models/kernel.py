@@ -12,6 +12,7 @@ import numpy as np
 
 from ..backends import backend_of
 from ..backends.csr import times, without_empty_columns
+from ..backends.memory import finish_work, using
 from ..backends.precision import EPS32, largest_entry
 from ..backends.protocol import Array, Backend, Kernel, Matrix
 from ..backends.tally import class_pairs
@@ -129,10 +130,11 @@ class KernelModel(Packable):
         if not backend.has_float64:
             vectors = on_host(vectors)
             backend = backend_of(vectors)
-        transposed = cast(vectors, backend.xp.float64, backend).T
-        sums = self._segment_products(backend)(transposed)
-        zeros = backend.asarray(np.zeros(self.n_outputs))
-        weights = self._joiner(backend, sums.dtype)(sums, zeros)
+        with using(backend):
+            sums = self._segment_products(backend)(cast(vectors, backend.xp.float64, backend).T)
+            zeros = backend.asarray(np.zeros(self.n_outputs))
+            weights = self._joiner(backend, sums.dtype)(sums, zeros)
+            finish_work(backend)
         return LinearModel(weights, self.intercept, self.scale)
 
     def _evaluator(

@@ -88,10 +88,10 @@ struct PlainSums {
 //
 // Weights come in runs of eight: the run's high halves for every column, then its low halves.
 struct SplitSums {
-  static constexpr int kTiles = kTermsPerSum / (kColumns / kPanel), kRuns = kWeights / 8;
+  static constexpr int kTiles = kTermsPerSum / ((kColumns + 31) / 32), kRuns = kWeights / 8;
 
-  // Tensor cores truncate as they add, so each panel starts from zero.
-  float sums[2][kRuns][4] = {}, of_panel[2][kRuns][4];
+  // Tensor cores truncate as they add, so every 32 columns start from zero.
+  float sums[2][kRuns][4] = {}, fresh[2][kRuns][4];
 
   static __device__ __forceinline__ void copy(ColumnValues& values, const Weights& weights,
                                               const Job& job, int first_column) {
@@ -126,13 +126,13 @@ struct SplitSums {
       load_transposed(b, address + (2 * run * kColumns + n / 2 * 16) * kUnitBytes);
 #pragma unroll
       for (int m = 0; m < 2; ++m) {
-        float (&sum)[4] = of_panel[m][run];
-        if (n == 1) sum[0] = sum[1] = sum[2] = sum[3] = 0;
+        float (&sum)[4] = fresh[m][run];
+        if (n % 4 == 1) sum[0] = sum[1] = sum[2] = sum[3] = 0;
         multiply_add(sum, low[m], b[0], b[1]);
         multiply_add(sum, high[m], b[2], b[3]);
         multiply_add(sum, high[m], b[0], b[1]);
 #pragma unroll
-        for (int e = 0; e < 4 * (n == kFragments - 1); ++e) sums[m][run][e] += sum[e];
+        for (int e = 0; e < 4 * (n % 4 == 3 || n == kFragments - 1); ++e) sums[m][run][e] += sum[e];
       }
     }
   }

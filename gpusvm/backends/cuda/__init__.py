@@ -66,7 +66,8 @@ class CudaBackend:
 
     def all_finite(self, values: Array) -> bool:
         """Whether a floating array is free of NaN and infinity. Waits for the device."""
-        return not find_faults(self, cupy.ascontiguousarray(values)).get()
+        with self.device:
+            return not find_faults(self, cupy.ascontiguousarray(values)).get()
 
     def kernel_block(self, kernel: Kernel, X: Matrix, Y: Matrix, dtype: Any) -> Array:
         with self.device:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...backends import is_sparse
-from ...backends.csr import is_mostly_empty, times, without_empty_columns
+from ...backends.csr import is_mostly_empty, times, transposed, without_empty_columns
 from ...backends.linalg import column_dots
 from ...backends.precision import EPS32, largest_entry
 from ...backends.protocol import Array, Backend, Kernel, Matrix
@@ -88,6 +88,10 @@ class KernelMatrix:
         return as_dtype(X, self.backend.xp.float64, self.backend)
 
     @cached_property
+    def _transposed(self) -> Matrix:
+        return transposed(self._double)
+
+    @cached_property
     def _single(self) -> Matrix:
         xp, X = self.backend.xp, self.X
         if X.dtype != xp.float32 and self.kernel.name in ("rbf", "laplacian") and not is_sparse(X):
@@ -129,7 +133,7 @@ class KernelMatrix:
             rows = (xp.astype(self.X[span, :], dtype, copy=False) for span in chunks)
             values = xp.concat([backend.linalg.multiply(chunk, V) for chunk in rows])
         elif self.kernel.name == "linear":
-            values = times(self._double, times(self._double.T, V))
+            values = times(self._double, times(self._transposed, V))
         else:
             X = self._single if dtype == xp.float32 else self._double
             values = backend.expansion(self.kernel, X, V)(X)
