@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import array_api_compat as compat
 import numpy as np
@@ -253,6 +253,11 @@ class Estimator(BaseEstimator):
         example = method(quiet, row, *arguments)
         quiet.device = self.device
         return map_rows(lambda block: method(quiet, block, *arguments), X, example)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: _on_host(value) for name, value in super().__getstate__().items()}

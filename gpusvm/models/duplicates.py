@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..backends.csr import times
 from ..backends.protocol import Array, Backend, Matrix
 from .arrays import (
     CHUNK_ENTRIES,
@@ -55,6 +56,8 @@ def _hash_rows(X: Matrix, backend: Backend) -> Array:
     # Small enough that no finite row overflows.
     direction = np.random.default_rng(0).uniform(0.25, 0.5, width) / X.shape[1]
     direction = backend.asarray(direction, dtype)
+    if is_sparse(X) and width == X.shape[1]:
+        return times(X, direction[:, None])[:, 0]
     if is_sparse(X):
         return sparse_row_dots(X, direction[X.indices % width], backend)
     return in_chunks(

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from ..backends.directions import Directions, directions
 from ..backends.protocol import Array, Backend, Duals
 
 
-@dataclass(frozen=True)
-class Violation:
+class Violation(NamedTuple):
     """The extreme gradients of each problem, as host arrays of shape (constraints, problems).
 
     At the optimum no variable that can rise has a smaller gradient than one that can fall.
@@ -20,28 +19,12 @@ class Violation:
     least: np.ndarray  # among variables that can rise
     most: np.ndarray  # among variables that can fall
     gap: np.ndarray
-    rising: Array  # the gradients, with an infinity for each variable that cannot move that way
-    falling: Array
-    second: Array | None  # which variables fall under a second constraint
+    directions: Directions
 
     @classmethod
     def of(cls, duals: Duals, backend: Backend) -> Violation:
-        xp = backend.xp
-        rising = xp.where(duals.coef < duals.upper, duals.gradient, math.inf)
-        falling = xp.where(duals.coef > duals.lower, duals.gradient, -math.inf)
-        second, groups = None, [(rising, falling)]
-        if duals.per_sign.any():
-            second = (duals.lower < 0) & backend.asarray(duals.per_sign[:, None])
-            groups = [
-                (xp.where(other, math.inf, rising), xp.where(other, -math.inf, falling))
-                for other in (second, ~second)
-            ]
-        ends = [xp.min(up, axis=1) for up, _ in groups] + [
-            xp.max(down, axis=1) for _, down in groups
-        ]
-        found = fetch(ends, backend)
-        least, most = found[: len(groups)], found[len(groups) :]
-        return cls(least, most, (most - least).max(axis=0), rising, falling, second)
+        found = directions(duals, backend)
+        return cls(found.least, found.most, (found.most - found.least).max(axis=0), found)
 
     def unsettled(self, backend: Backend, margin: np.ndarray, among: np.ndarray) -> Array:
         """Variables that are free, or violate the conditions, or would if `margin` were added.
@@ -53,19 +36,15 @@ class Violation:
         below = np.where(among, self.least - margin, np.inf)
         limits = backend.asarray(np.stack([above, below])[..., None])
         above, below = limits[0, 0, ...], limits[1, 0, ...]
-        if self.second is not None:
-            above = backend.xp.where(self.second, limits[0, 1, ...], above)
-            below = backend.xp.where(self.second, limits[1, 1, ...], below)
-        return (self.rising <= above) | (self.falling >= below)
+        found = self.directions
+        if found.second is not None:
+            above = backend.xp.where(found.second, limits[0, 1, ...], above)
+            below = backend.xp.where(found.second, limits[1, 1, ...], below)
+        return (found.rising <= above) | (found.falling >= below)
 
-    def multipliers(self, backend: Backend) -> np.ndarray:
+    def multipliers(self) -> np.ndarray:
         """The gradient that free variables share under each constraint, as LIBSVM estimates it."""
-        xp = backend.xp
-        free = self.rising == self.falling
-        groups = [free] if self.second is None else [free & ~self.second, free & self.second]
-        sums = [xp.sum(xp.where(group, self.rising, 0.0), axis=1) for group in groups]
-        counts = [xp.astype(xp.count_nonzero(group, axis=1), xp.float64) for group in groups]
-        total, count = fetch(sums + counts, backend).reshape(2, len(groups), -1)
+        total, count = self.directions.free_totals()
         if count.all():
             return total / count
         # With none free, take the middle of the interval allowed, or its one finite end.
@@ -73,11 +52,6 @@ class Violation:
         finite = np.isfinite(ends)
         middle = np.where(finite, ends, 0).sum(axis=0) / np.maximum(finite.sum(axis=0), 1)
         return np.where(count > 0, total / np.maximum(count, 1), middle)
-
-
-def fetch(vectors: list[Array], backend: Backend) -> np.ndarray:
-    """Vectors of one length as the rows of a host array, in one copy."""
-    return np.asarray(backend.to_host(backend.xp.concat(vectors))).reshape(len(vectors), -1)
 
 
 def used(duals: Duals, backend: Backend) -> Array:

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
+import math
 
 import numpy as np
 
 from ..backends import precision
+from ..backends.costs import solver_costs
+from ..backends.directions import fetch
 from ..backends.protocol import Array, Backend, Kernel, Matrix
 from .duals import DualBatch
-from .kkt import fetch
+from .kkt import only
 from .shrinking import overflow_error
 
 # What the sums within a tile add to an entry's own error, in units of eps.
 _SUMMATION_ERROR = 16.0
-# Up to this many variables float32 saves nothing, unless the data has more values than this too.
+# Float32 saves nothing on data of up to this many rows and values.
 _SMALL, _SMALL_DATA = 256, 1 << 14
-# The multiply-adds of a check in float64 from which the CPU tries a sample of it first, and the
-# sample's size.
-_WORTH_SAMPLING, _SAMPLE = 1e7, 24
+# The gradients that are recomputed to see how large the rounding really is.
+_SAMPLE = 24
 
 
 class Rounding:
@@ -35,49 +36,45 @@ class Rounding:
     ) -> None:
         self._backend, xp = backend, backend.xp
         depth = max(1, X.nnz // X.shape[0]) if hasattr(X, "nnz") else X.shape[1]
-        cheap = kernel.name == "precomputed" or X.shape[0] * depth <= _SMALL_DATA
-        self._tol = tol
+        dear = X.shape[0] * depth > _SMALL_DATA and kernel.name != "precomputed"
+        cheap = X.shape[0] <= _SMALL and not dear
+        self._tol, self._sizes, self._costs = tol, batch.sizes, solver_costs(backend)
+        self._entry_work = 12.0 + depth * (kernel.name != "precomputed")
         self._discount: np.ndarray | float = 1.0
         self._checked: tuple[Array, Array] | None = None  # variables, and the coefficients then
-        self._row_work = batch.sizes * (12.0 + depth * (kernel.name != "precomputed"))
-        if backend.name == "cpu":
-            depth = precision.depth_in_runs(depth)
-        scales = {}
+        depth, scales = self._costs.depth(depth), {}
         for gamma in set(batch.gamma.tolist()):
-            own = dataclasses.replace(kernel, gamma=gamma)
+            own = Kernel(kernel.name, gamma, kernel.degree, kernel.coef0)
             largest = precision.largest_entry(own, radius2)
             if not largest < 1e300:
                 raise overflow_error()
             units = precision.entry_error(own, radius2, depth)
-            in_range = 1e-12 < largest < 1e12 and gamma < 1e12 and radius2 < 1e18
-            scales[gamma] = largest, units if units < 1e12 else 1e12, in_range
-        self._largest, self._units, in_range = np.array([scales[g] for g in batch.gamma.tolist()]).T
+            units, in_range = min(1e12, units), 1e-12 < largest < 1e12 and gamma < 1e12
+            # One coefficient's error in float32, for each unit of its range.
+            error = precision.EPS32 * units * largest if in_range and radius2 < 1e18 else math.inf
+            # A dot-product kernel's largest entry is an outlier's, and overstates the error as it
+            # is. Past some hundreds of units the expanded RBF gives way to direct differences.
+            floors = 1.5 if kernel.name in ("linear", "poly") else 4 + 0.4 * min(units, 450)
+            scales[gamma] = largest, units, floors, error
+        table = np.array([scales[gamma] for gamma in batch.gamma.tolist()])
+        self._largest, self._units, self._floors, error = table.T
         width, self._linear = fetch(
             [xp.max(batch.upper - batch.lower, axis=1), xp.max(xp.abs(batch.linear), axis=1)],
             backend,
         )
         # Float32 serves while one coefficient's error is small beside the gradients to be levelled.
         # What error is left then goes when the gradients are recomputed.
-        error = (
-            precision.EPS32
-            * self._units
-            * np.minimum(self._largest, 1e12)
-            * np.minimum(width, 1e12)
-        )
         scale = np.where(self._linear > 0, self._linear, 1.0)
-        self.needs_float64 = (in_range == 0) | (width < 1e-12) | (error > 0.02 * scale)
-        self.needs_float64 |= (batch.sizes <= _SMALL) & (cheap | (tol < 1e-4))
-        # A dot-product kernel's largest entry is an outlier's, and overstates the error as it is.
-        # Past some hundreds of units the expanded RBF gives way to direct differences.
-        bounded = kernel.name not in ("linear", "poly")
-        self._floors = 4 + 0.4 * np.minimum(self._units, 450) if bounded else 1.5
+        self.needs_float64 = (width < 1e-12) | (error * np.minimum(width, 1e12) > 0.02 * scale)
+        self.needs_float64 |= (batch.sizes <= _SMALL) & (cheap or tol < 1e-4)
         self._eps = np.where(self.needs_float64, precision.EPS64, precision.EPS32)
-        self._sum = self._root = self._root_now = np.zeros(len(width))
+        self._sum = self._root = self._floor = np.zeros(len(width))
 
     def observe(self, coef: Array) -> None:
         """Note the coefficients' size. Rounding stays in the gradients after they have shrunk."""
-        total, self._root_now = self._norms(coef)
-        self._sum, self._root = np.maximum(self._sum, total), np.maximum(self._root, self._root_now)
+        total, root = self._norms(coef)
+        self._sum, self._root = np.maximum(self._sum, total), np.maximum(self._root, root)
+        self._floor = 2 * precision.EPS64 * (self._largest * root + 2 * self._linear)
 
     def _norms(self, coef: Array) -> tuple[np.ndarray, np.ndarray]:
         xp = self._backend.xp
@@ -101,36 +98,51 @@ class Rounding:
 
         One that was recomputed before has only the error of the steps taken since.
         """
-        if self._backend.name != "cpu":
+        backend, xp = self._backend, self._backend.xp
+        among = among & self._is_dear(self._sizes)
+        if not among.any():
             return chosen
-        exact, then = self._checked or (np.zeros_like(chosen), coef)
-        drift = self._error(*self._norms(coef - then), sweeps)
-        anew = (among & ((4 * drift > self._tol) | ~exact.any(axis=1)))[:, None]
+        if self._checked is None:
+            self._checked = only(among, chosen, backend), xp.asarray(coef, copy=True)
+            return chosen
+        exact, then = self._checked
+        drifted = 4 * self._error(*self._norms(coef - then), sweeps) > self._tol
+        anew = backend.asarray(among[:, None]) & (
+            backend.asarray(drifted[:, None]) | ~xp.any(exact, axis=1, keepdims=True)
+        )
         exact = exact & ~anew
-        self._checked = exact | chosen, np.where(anew, coef, then)
+        self._checked = exact | only(among, chosen, backend), xp.where(anew, coef, then)
         return chosen & ~exact
+
+    def _is_dear(self, counts: np.ndarray) -> np.ndarray:
+        """Whether it is, to recompute so many of each problem's gradients."""
+        return self._entry_work * counts * self._sizes >= self._costs.dear_check
 
     def sample(self, chosen: Array, among: np.ndarray) -> Array | None:
         """A few of the `chosen` variables, evenly spread, in each problem where that pays."""
-        if self._backend.name != "cpu":
+        backend, xp = self._backend, self._backend.xp
+        if not (among & self._is_dear(self._sizes)).any():
             return None
-        counts = chosen.sum(axis=1)
-        among = among & (counts >= 4 * _SAMPLE) & (counts * self._row_work >= _WORTH_SAMPLING)
+        counts = backend.to_host(xp.count_nonzero(chosen, axis=1))
+        among = among & (counts >= 4 * _SAMPLE) & self._is_dear(counts)
         if not among.any():
             return None
-        stride = np.maximum(-(-counts // _SAMPLE), 1)[:, None]
-        return chosen & among[:, None] & (chosen.cumsum(axis=1) % stride == 0)
+        stride = backend.asarray(np.maximum(-(-counts // _SAMPLE), 1)[:, None], xp.int32)
+        ranks = xp.cumulative_sum(xp.astype(chosen, xp.int32), axis=1, dtype=xp.int32)
+        return only(among, chosen & (ranks % stride == 0), backend)
 
     def measured(self, estimate: np.ndarray, sample: Array, errors: Array) -> np.ndarray:
-        """`gradient_error`, revised by the errors that a `sample` really had.
+        """`gradient_error`, revised by the `errors` that a `sample` really had; the others are 0.
 
         The estimate is typically 300 times too large. It comes near only where all rows err alike,
         which a sample shows. A sample misses outliers, for which a share of the estimate remains.
         """
-        seen = np.where(sample, np.abs(errors), 0.0).max(axis=1)
-        revised = np.where(sample.any(axis=1), np.maximum(16 * seen, estimate / 32), estimate)
-        self._discount = self._discount * revised / np.maximum(estimate, 1e-300)
-        return revised
+        xp = self._backend.xp
+        sizes = xp.max(xp.abs(errors), axis=1), xp.astype(xp.any(sample, axis=1), xp.float64)
+        seen, sampled = fetch(list(sizes), self._backend)
+        factor = np.where(sampled > 0, np.maximum(16 * seen / (estimate + 1e-300), 1 / 32), 1.0)
+        self._discount = self._discount * factor
+        return estimate * factor
 
     def doubt(self) -> np.ndarray:
         """How much larger the true gap may be than one from gradients recomputed in float64."""
@@ -138,4 +150,4 @@ class Rounding:
 
     def floor(self) -> np.ndarray:
         """The least error of a gradient recomputed in float64: no smaller gap can be seen."""
-        return 2 * precision.EPS64 * (self._largest * self._root_now + 2 * self._linear)
+        return self._floor

@@ -17,7 +17,7 @@ _WORTH_SHRINKING = 0.7
 _SLACK, _GOAL = 0.3, 0.003
 # The same for a start from a sample, and the gap to which the sample is solved.
 _SAMPLE_SLACK, _SAMPLE_GOAL, _SAMPLE_GAP = 0.15, 0.02, 0.05
-_SAMPLED_FROM = 6000
+SAMPLED_FROM = 6000
 
 
 def overflow_error() -> ValueError:
@@ -91,7 +91,7 @@ class Descent:
         easy from the start, often most of them, follow only the net result.
         """
         backend, xp = self.backend, self.backend.xp
-        budget = budget * (duals.sizes > _SAMPLED_FROM)
+        budget = budget * (duals.sizes > SAMPLED_FROM)
         if not budget.any():
             return budget
         everything = only(budget > 0, used(duals, backend), backend)
@@ -107,8 +107,8 @@ class Descent:
             lower=xp.where(sample, duals.lower, 0.0),
             upper=xp.where(sample, duals.upper, 0.0),
         )
-        level = Violation.of(moved, backend).multipliers(backend)
-        found = dataclasses.replace(Violation.of(duals, backend), least=level, most=level)
+        level = Violation.of(moved, backend).multipliers()
+        found = Violation.of(duals, backend)._replace(least=level, most=level)
         active = found.unsettled(backend, _SAMPLE_SLACK * gap, spent > 0)
         return spent + self._run_part(
             duals, active, np.maximum(tol, _SAMPLE_GOAL * gap), budget - spent, 0

@@ -7,11 +7,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..backends.costs import solver_costs
+from ..backends.directions import fetch
 from ..backends.protocol import Array, Backend, Duals, Kernel, Matrix
 from .duals import DualBatch, DualSolutions, SmoSettings
-from .kkt import Subset, Violation, fetch, only, used
+from .kkt import Subset, Violation, only, used
 from .rounding import Rounding
-from .shrinking import Descent, add_products, overflow_error, products
+from .shrinking import SAMPLED_FROM, Descent, add_products, overflow_error, products
+
+# A backend solves a problem of up to this many variables as one working set.
+_LARGE = 2048
 
 
 def solve_duals(
@@ -79,11 +84,13 @@ class _Solver:
         limit = np.maximum(200 * sizes, 50 * patience) if max_iter < 0 else min(max_iter, 2**61)
         allowance = self.first_allowance()
         running, converged = np.ones(len(sizes), bool), np.zeros(len(sizes), bool)
+        large = self.duals.rows.shape[1] > SAMPLED_FROM
+        sampled = large and self.batch.start is None and self.settings.shrinking
         while True:
             for precise, among in self.by_precision(running):
                 budget = among * np.minimum(allowance, limit - self.n_iter)
                 descent = Descent(self.source, self.backend, self.settings, precise)
-                if self.batch.start is None and self.settings.shrinking:
+                if sampled:
                     steps = descent.start_from_sample(
                         self.duals, self.target, budget * (self.n_iter == 0)
                     )
@@ -99,26 +106,26 @@ class _Solver:
             converged |= reached & (found.gap <= certain)
             finished = reached & (found.gap <= 1.5 * self.target)
             running &= ~finished & (self.n_iter < limit) & (self.checks < 8)
-            if running.any() and (slow := running & ~reached).any():
+            if np.count_nonzero(slow := running & ~reached):
                 running &= ~self.stalled(slow, found)
                 self.take_newton_steps(slow & running)
                 allowance = np.where(slow, np.minimum(2 * allowance, limit), allowance)
-            if not running.any():
+            if not np.count_nonzero(running):
                 return self.solutions(found, converged)
 
     def first_allowance(self) -> np.ndarray:
         """The steps that SMO gets before Newton's method is tried."""
         sizes = self.batch.sizes
         usual = np.maximum(30 * sizes, self.source.patience)
-        if self.backend.name != "cpu" or self.rank > 200:
+        if self.rank > solver_costs(self.backend).cheap_rank or self.duals.rows.shape[1] <= _LARGE:
             return usual
         # A factor of low rank solves a large problem in the time of a few steps a variable.
         brief = np.minimum(usual, int(self.rank + 20) * sizes // 16 + self.source.patience // 16)
-        return np.where(sizes > 2048, brief, usual)
+        return np.where(sizes > _LARGE, brief, usual)
 
     def by_precision(self, among: np.ndarray) -> Iterator[tuple[bool, np.ndarray]]:
         for precise in (False, True):
-            if (chosen := among & (self.precise == precise)).any():
+            if np.count_nonzero(chosen := among & (self.precise == precise)):
                 yield precise, chosen
 
     def variables(self, among: np.ndarray) -> Array:
@@ -127,19 +134,19 @@ class _Solver:
     def verify(self, found: Violation, reached: np.ndarray) -> Violation:
         """Recompute in float64 each gradient whose rounding could hide a gap of twice `tol`."""
         backend, rounding = self.backend, self.rounding
-        error = rounding.gradient_error(self.n_iter / self.batch.sizes)
+        sweeps = self.n_iter / self.batch.sizes
+        error = rounding.gradient_error(sweeps)
         doubted = reached & (2 * error > self.tol)
-        if not doubted.any():
+        if not np.count_nonzero(doubted):
             return found
         chosen = found.unsettled(backend, 4 * error, doubted)
         sample = rounding.sample(chosen, doubted & (self.checks == 0))
         if sample is not None:
-            before = self.duals.gradient.copy()
+            before = backend.xp.asarray(self.duals.gradient, copy=True)
             self.recompute(sample)
             error = rounding.measured(error, sample, self.duals.gradient - before)
             doubted &= 2 * error > self.tol
             chosen = found.unsettled(backend, 4 * error, doubted)
-        sweeps = self.n_iter / self.batch.sizes
         self.recompute(rounding.still_doubtful(chosen, self.duals.coef, sweeps, doubted))
         self.checks += doubted
         self.precise |= self.checks > 2
@@ -181,7 +188,7 @@ class _Solver:
             )
 
     def solutions(self, found: Violation, converged: np.ndarray) -> DualSolutions:
-        levels = found.multipliers(self.backend)
+        levels = found.multipliers()
         first, last = levels[0], np.where(self.batch.per_sign, levels[-1], levels[0])
         intercept, margin, objective = -(first + last) / 2, (first - last) / 2, self.objective()
         if not np.isfinite(intercept).all():

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backends import is_sparse
+from ..backends.costs import solver_costs
 from ..backends.protocol import Kernel
 from ..solvers.duals import SmoSettings
 from .forms import Form, SvmFit, SvmSettings, formulate
@@ -19,8 +20,6 @@ from .svm import BYTES_PER_VARIABLE, Trial, train_together
 # For the problems and models of one batch, and again for a stored kernel matrix; less if a quarter
 # of the free memory is less.
 BUDGET_BYTES = 2 << 30
-# Past this many dense features, an entry is quicker read than computed.
-_FEATURES_TO_STORE = 128
 
 
 class Subset(NamedTuple):
@@ -62,11 +61,12 @@ def train_paths(
 
 
 def _keeps_rows(data: TrainingSet, kernel: Kernel, budget: int) -> bool:
-    """Whether to fit one kernel's paths apart, so that the CPU computes its matrix only once."""
+    """Whether to fit one kernel's paths apart, so that its matrix is computed only once."""
     X, n_rows = data.X, data.n_rows
-    if data.backend.name != "cpu" or kernel.name == "precomputed" or 4 * n_rows**2 > budget:
+    if kernel.name == "precomputed" or 4 * n_rows**2 > budget:
         return False
-    return (2 * X.nnz / n_rows if is_sparse(X) else X.shape[1]) > _FEATURES_TO_STORE
+    cost = 2 * X.nnz / n_rows if is_sparse(X) else X.shape[1]
+    return cost > solver_costs(data.backend).features_to_store
 
 
 def _paths(data: TrainingSet, subset: Subset) -> list[_Path]:

@@ -6,6 +6,7 @@
 
 #include "dual_source.h"
 #include "expansion.h"
+#include "tally.h"
 
 namespace nb = nanobind;
 using namespace gpusvm;
@@ -56,6 +57,72 @@ void fill(Output out, Index n_rows, Index n_columns, Body&& body) {
   const bool wide = is_double(out);
   run_released([&](Job& job) {
     wide ? body(job, static_cast<double*>(out.data())) : body(job, static_cast<float*>(out.data()));
+  });
+}
+
+// Calls body(pointer to the values) with their real type.
+template <typename Body>
+void typed(const Reals& array, Body&& body) {
+  is_double(array) ? body(static_cast<const double*>(array.data()))
+                   : body(static_cast<const float*>(array.data()));
+}
+
+// Calls body(first row, end) over parts of a table, in parallel if it is large.
+template <typename Body>
+void in_parts(Index n_rows, Index row_length, Body&& body) {
+  const Index step = 1 + (1 << 15) / (row_length + 8);
+  if (n_rows <= step) return body(0, n_rows);
+  run_released([&](Job& job) {
+    job.parallel_for(ceil_div(n_rows, step), max_threads(), [&](Index task, int) {
+      body(task * step, std::min(n_rows, (task + 1) * step));
+    });
+  });
+}
+
+// Calls body(a row's pair values, the row, room for a value for each class).
+template <typename Body>
+void for_pair_values(const Reals& values, Index n_rows, Index k, Body&& body) {
+  const Index n_pairs = k * (k - 1) / 2;
+  require(Index(values.size()) == n_rows * n_pairs, "expected a value for each pair of classes");
+  typed(values, [&](auto* from) {
+    in_parts(n_rows, n_pairs, [&](Index begin, Index end) {
+      std::vector<std::decay_t<decltype(*from)>> scratch(k);
+      for (Index i = begin; i < end; ++i) body(from + i * n_pairs, i, scratch.data());
+    });
+  });
+}
+
+void bind_tally(nb::module_& module) {
+  module.def("join_pairs", [](Reals sums, Index k, Reals intercept, Output out) {
+    const Index n_rows = out.shape(0), n_pairs = k * (k - 1) / 2;
+    require(Index(sums.size()) == 2 * n_rows * n_pairs && Index(out.shape(1)) == n_pairs &&
+                Index(intercept.size()) == n_pairs && intercept.dtype() == out.dtype(),
+            "expected two sums and an intercept for each pair of classes");
+    typed(sums, [&](auto* from) {
+      typed(intercept, [&](auto* offsets) {
+        auto* values = static_cast<std::decay_t<decltype(*offsets)>*>(out.data());
+        in_parts(n_rows, n_pairs, [&](Index begin, Index end) {
+          for (Index i = begin; i < end; ++i) {
+            join_pairs(from + 2 * i * n_pairs, k, offsets, values + i * n_pairs);
+          }
+        });
+      });
+    });
+  });
+
+  module.def(
+      "winners", [](Reals values, Array<const std::int32_t, 1> rank, Array<std::int32_t, 1> out) {
+        for_pair_values(values, out.size(), rank.size(), [&](auto* pairs, Index i, auto* scratch) {
+          out(i) = std::int32_t(winner(pairs, rank.size(), rank.data(), scratch));
+        });
+      });
+
+  module.def("class_scores", [](Reals values, Output out) {
+    require(values.dtype() == out.dtype(), "scores have the values' dtype");
+    const Index k = out.shape(1);
+    for_pair_values(values, out.shape(0), k, [&](auto* pairs, Index i, auto* scratch) {
+      class_scores(pairs, k, scratch, static_cast<decltype(scratch)>(out.data()) + i * k);
+    });
   });
 }
 
@@ -111,6 +178,31 @@ NB_MODULE(MODULE_NAME, module) {
     require_same_features(store, columns);
     fill(out, store.matrix.n_rows, columns.n_rows, [&](Job& job, auto* values) {
       kernel_block(job, formula, store, columns, {safe.first, safe.second}, values);
+    });
+  });
+
+  bind_tally(module);
+
+  // `table` is (least, most, free sum, free count) by constraint by problem.
+  module.def("survey", [](Array<const double, 2> lower, Array<const double, 2> upper,
+                          Array<const double, 2> coef, Array<const double, 2> gradient,
+                          Array<const bool, 1> per_sign, Array<double, 2> rising,
+                          Array<double, 2> falling, Array<double, 3> table) {
+    const Index width = coef.shape(1);
+    in_parts(coef.shape(0), width, [&](Index begin, Index end) {
+      for (Index p = begin, at = p * width; p < end; ++p, at += width) {
+        const Problem problem{{nullptr, 0, width},
+                              lower.data() + at,
+                              upper.data() + at,
+                              const_cast<double*>(coef.data()) + at,
+                              const_cast<double*>(gradient.data()) + at,
+                              0,
+                              per_sign(p)};
+        for (std::size_t g = 0; g < table.shape(1); ++g) {
+          const auto found = survey(problem, g, rising.data() + at, falling.data() + at);
+          for (int i = 0; i < 4; ++i) table(i, g, p) = found[i];
+        }
+      }
     });
   });
 

@@ -31,7 +31,7 @@ GPUSVM_INLINE T sparse_row(const Rows<T>& rows, const Matrix& matrix, Index row,
   double norm = 0;
   matrix.nonzeros(row, [&](Index f, double exact) {
     const T value = T(exact);
-    add(f, value), norm += norm_of(&value, 1, rows.kind);
+    add(f, value), norm += norm_term(value, rows.kind);
   });
   return T(norm);
 }

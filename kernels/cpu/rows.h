@@ -98,6 +98,10 @@ struct Formula {
 // values for laplacian and chi2, and of squares for the others.
 inline bool absolute_norm(int kind) { return kind == kLaplacian || kind == kChi2; }
 
+inline double norm_term(double value, int kind) {
+  return absolute_norm(kind) ? std::abs(value) : value * value;
+}
+
 template <typename T>
 double norm_of(const T* values, Index count, int kind) {
   double sum = 0;
@@ -147,26 +151,11 @@ class RowStore {
       return;
     }
     choose_layout();
-    if (sparse) {
-      starts_.reserve(n + 1), indices_.reserve(matrix.starts ? matrix.starts[n] : 0);
-      for (Index i = 0; i < n; ++i) {
-        double norm = 0;
-        matrix.nonzeros(i, [&](Index f, double value) {
-          indices_.push_back(std::int32_t(f));
-          norm += norm_of(&value, 1, kind);
-        });
-        starts_.push_back(Index(indices_.size()));
-        radius = std::max(radius, norm);
-      }
-      row_cost = 1 + 2 * starts_.back() / std::max<Index>(n, 1);
-      return;
-    }
-    row_cost = d;
-    origin_.assign(d, 0), centre_.assign(d, 0);
-    if (kind == kRbf) choose_centre();
+    if (!sparse) origin_.assign(d, 0), centre_.assign(d, 0);
+    if (!sparse && kind == kRbf) choose_centre();
     std::mutex mutex;
     in_parts([&](Index begin, Index end) {
-      std::vector<double> row(d);
+      std::vector<double> row(sparse ? 0 : d);
       double largest = 0;
       for (Index i = begin; i < end; ++i) {
         largest = std::max(largest, norm_of_row(matrix, i, row.data()));
@@ -237,6 +226,7 @@ class RowStore {
 
   void choose_layout() {
     const Index n = matrix.n_rows, d = matrix.n_features;
+    row_cost = d;
     if (d < 24) return;
     const Index stride = matrix.starts ? 1 : 1 + n / kSampleRows;
     Index stored = 0;
@@ -248,6 +238,17 @@ class RowStore {
       }
     });
     sparse = double(stored) <= 0.3 * double(ceil_div(n, stride)) * double(d);
+    if (!sparse) return;
+    indices_ = matrix.indices, starts_ = matrix.starts;
+    if (!matrix.starts || stored < matrix.starts[n]) {
+      own_starts_.assign(1, 0), own_indices_.reserve(stored * stride);
+      for (Index i = 0; i < n; ++i) {
+        matrix.nonzeros(i, [&](Index f, double) { own_indices_.push_back(std::int32_t(f)); });
+        own_starts_.push_back(Index(own_indices_.size()));
+      }
+      indices_ = own_indices_.data(), starts_ = own_starts_.data();
+    }
+    row_cost = 1 + 2 * starts_[n] / std::max<Index>(n, 1);
   }
 
   const Rows<float>& single() {
@@ -262,18 +263,21 @@ class RowStore {
     rows.cost = row_cost, rows.narrow = !sparse || d <= 16 * row_cost;
     rows.direct = direct || (!sparse && absolute_norm(kind));
     rows.centre = rows.direct ? origin_.data() : centre_.data();
-    rows.indices = indices_.data(), rows.starts = starts_.data();
+    rows.indices = indices_, rows.starts = starts_;
     if (kind == kPrecomputed) return;
-    const bool as_given = !sparse && !matrix.starts && matrix.is_double == (sizeof(T) == 8) &&
-                          (rows.direct || !centred_);
-    T* converted = as_given ? nullptr : rows.storage.reserve(sparse ? starts_.back() : n * d);
+    const bool same_layout =
+        sparse ? starts_ == matrix.starts : !matrix.starts && (rows.direct || !centred_);
+    const bool as_given = same_layout && matrix.is_double == (sizeof(T) == 8);
+    T* converted = as_given ? nullptr : rows.storage.reserve(sparse ? starts_[n] : n * d);
     rows.values = as_given ? static_cast<const T*>(matrix.values) : converted;
     rows.norms.reserve(n);
     in_parts([&](Index begin, Index end) {
       for (Index i = begin; i < end; ++i) {
         const Index first = sparse ? starts_[i] : i * d,
                     count = sparse ? starts_[i + 1] - first : d;
-        if (sparse) {
+        if (same_layout && !as_given) {
+          matrix.typed([&](auto* from) { std::copy_n(from + first, count, converted + first); });
+        } else if (sparse && !as_given) {
           T* next = converted + first;
           matrix.nonzeros(i, [&](Index, double value) { *next++ = T(value); });
         } else if (!as_given) {
@@ -286,8 +290,11 @@ class RowStore {
 
   bool centred_ = false;
   std::vector<double> centre_, origin_;
-  std::vector<std::int32_t> indices_;
-  std::vector<Index> starts_{0};
+  // The non-zeros' layout: the matrix's own, unless that is dense or holds zeros.
+  const std::int32_t* indices_ = nullptr;
+  const Index* starts_ = nullptr;
+  std::vector<std::int32_t> own_indices_;
+  std::vector<Index> own_starts_;
   Rows<float> single_;
   Rows<double> double_[2];
   std::once_flag single_once_, double_once_[2];

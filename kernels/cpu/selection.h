@@ -68,6 +68,34 @@ inline Violation violation(const Problem& problem) {
   return found;
 }
 
+// One group's extreme gradients, and the sum and number of its free variables' gradients. A NaN
+// shows as the largest. Group 0 starts `rising` and `falling`, and group 1 completes them.
+inline std::array<double, 4> survey(const Problem& problem, int group, double* rising,
+                                    double* falling) {
+  using V = Vec<double>;
+  constexpr int L = kLanes<double>;
+  V least(kInfinity<double>), most(-kInfinity<double>), sum(0.0), count(0.0);
+  if (group && !problem.per_sign) return {least.get(0), most.get(0), 0, 0};
+  xsimd::batch_bool<double> unordered(false);
+  for_directions(problem, group, [&](Index i, V rise, V fall) {
+    least = xsimd::min(least, rise), most = xsimd::max(most, fall);
+    unordered = unordered | xsimd::isnan(rise) | xsimd::isnan(fall);
+    const auto is_free = rise == fall;
+    sum += xsimd::select(is_free, rise, V(0.0)), count += xsimd::select(is_free, V(1.0), V(0.0));
+    double up[L], down[L];
+    rise.store_unaligned(up), fall.store_unaligned(down);
+    const auto keep = [&](Index lanes) __attribute__((always_inline)) {
+      for (Index l = 0; l < lanes; ++l)
+        rising[i + l] = group ? std::min(rising[i + l], up[l]) : up[l];
+      for (Index l = 0; l < lanes; ++l)
+        falling[i + l] = group ? std::max(falling[i + l], down[l]) : down[l];
+    };
+    i + L <= problem.size() ? keep(L) : keep(problem.size() - i);
+  });
+  return {xsimd::reduce_min(least), xsimd::any(unordered) ? std::nan("") : xsimd::reduce_max(most),
+          xsimd::reduce_add(sum), xsimd::reduce_add(count)};
+}
+
 // The `count` entries of least key among those offered.
 class Shortlist {
  public:

@@ -169,7 +169,7 @@ void direct_distances(const Panel<T>& panel, const Rows<T>& rows, RowList ids, T
     for (Index k = rows.starts[ids[r]]; k < rows.starts[ids[r] + 1]; ++k) {
       const std::int32_t slot = rows.narrow ? rows.indices[k] : panel.slots[rows.indices[k]];
       slot || rows.narrow ? spread[slot] = rows.values[k]
-                          : outside += norm_of(rows.values + k, 1, kind);
+                          : outside += norm_term(rows.values[k], kind);
     }
     const T* row = spread.data();
     dense_sums<kind>(panel.values, 0, panel.n_lines, &row, 1, out);

@@ -9,8 +9,8 @@ import numpy as np
 
 from ..arrays import is_scipy_sparse
 from ..protocol import Array, DualSource, Expansion, Kernel, Matrix
-from ..tally import Tally
 from .kernels import Block, CpuDualSource, CpuExpansion, free_memory
+from .tally import CpuTally
 
 
 class CpuBackend:
@@ -52,8 +52,8 @@ class CpuBackend:
 
         return CpuLinalg()
 
-    def tally(self, rank: np.ndarray, dtype: Any) -> Tally:
-        return Tally(self, rank, dtype)
+    def tally(self, rank: np.ndarray, dtype: Any) -> Any:
+        return CpuTally(rank)
 
     def couple(self, pairwise: Array) -> Array:
         from .native import load
