@@ -195,7 +195,8 @@ def test_products_match_numpy(put, backend, n, d, bias, dtype, sparse):
     X = (rng.normal(size=(n, d)) * (rng.random((n, d)) < 0.9)).astype(dtype)
     design = backend.linear(put(scipy.sparse.csr_matrix(X) if sparse else X), bias)
     A = np.c_[X.astype(float), np.full((n, int(bias > 0)), bias)]
-    W, D = rng.normal(size=(2, A.shape[1])), rng.normal(size=(2, n)) * (rng.random((2, n)) < 0.6)
+    W, D = rng.normal(size=(7, A.shape[1])), rng.normal(size=(7, n))
+    D *= rng.random((7, n)) < np.linspace(0.9, 0.1, n)
     for found, expected in [
         (design.forward(put(W)), W @ A.T),
         (design.forward_where(put(D), put(W)) * put(D), W @ A.T * D),

@@ -7,6 +7,7 @@
 #include <optional>
 #include <variant>
 
+#include "cpu/linear_gram.h"
 #include "cpu/linear_losses.h"
 #include "cpu/linear_pairs.h"
 #include "cpu/linear_primal.h"

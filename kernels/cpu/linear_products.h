@@ -5,15 +5,17 @@
 // Rows whose multiplier is zero are not read, which is most of them late in a hinge-loss fit.
 #pragma once
 
-#include <xsimd/xsimd.hpp>
+#include <cstring>
+#include <numeric>
 
 #include "cpu/linear_rows.h"
+#include "cpu/simd.h"
 
 namespace gpusvm::linear {
 
 constexpr Index kTaskWork = 1 << 16;      // multiplications that are worth a thread
 constexpr Index kPartialLimit = 1 << 21;  // doubles, over all partial sums
-constexpr Index kTileEntries = 1 << 12;   // a dense tile stays in cache for every problem
+constexpr Index kTileEntries = 1 << 15;   // a dense tile stays in cache for every problem
 constexpr Index kRowsPerCheck = 1 << 12;  // between looks for Ctrl-C
 
 inline Index chunk_count(Index work, Index limit) {
@@ -22,8 +24,8 @@ inline Index chunk_count(Index work, Index limit) {
   return chunks;
 }
 
-// Calls body(problem, first row, end row, chunk) over all problems and rows. With `tile` rows
-// at a time if that is not zero, one thread takes every problem through the same tile.
+// Calls body(first problem, count, first row, end row, chunk) over all problems and rows. With
+// `tile` rows at a time if that is not zero, one thread takes every problem through the same tile.
 template <typename Body>
 void each_block(Job& job, Index n_rows, Index problems, Index chunks, Index tile, bool threaded,
                 Body&& body) {
@@ -32,19 +34,18 @@ void each_block(Job& job, Index n_rows, Index problems, Index chunks, Index tile
   job.parallel_for(chunks * groups, threaded ? max_threads() : 1, [&](Index task, int) {
     const Index chunk = task % chunks, first = task / chunks, end = n_rows * (chunk + 1) / chunks;
     for (Index row = n_rows * chunk / chunks; row < end && !job.stopped(); row += step) {
-      for (Index k = first; k < first + together; ++k) {
-        body(k, row, std::min(row + step, end), chunk);
-      }
+      body(first, together, row, std::min(row + step, end), chunk);
     }
   });
 }
 
 template <typename X>
 Index tile_rows(const X& x) {
-  return X::kDense ? std::max<Index>(4, kTileEntries / x.width() / 4 * 4) : 0;
+  return X::kDense ? std::clamp<Index>(kTileEntries / x.width() / 4 * 4, 4, 1024) : 0;
 }
 
-// out[k] = the sum of what body(k, first row, end row, partial) adds to `size` doubles.
+// out[k] = the sum of what body(first problem, count, first row, end row, partial) adds to
+// `size` doubles for each of its problems.
 template <typename Body>
 void sum_rows(Job& job, Index n_rows, Index problems, Index size, Index work, Index tile,
               double* out, Body&& body) {
@@ -55,45 +56,99 @@ void sum_rows(Job& job, Index n_rows, Index problems, Index size, Index work, In
   double* sums = chunks > 1 ? partial.data() : out;
   std::fill_n(out, total, 0.0);
   each_block(job, n_rows, problems, chunks, tile, work * problems > 2 * kTaskWork,
-             [&](Index k, Index begin, Index end, Index chunk) {
-               body(k, begin, end, sums + chunk * stride + k * size);
+             [&](Index k, Index count, Index begin, Index end, Index chunk) {
+               body(k, count, begin, end, sums + chunk * stride + k * size);
              });
   for (Index chunk = 0; chunks > 1 && chunk < chunks; ++chunk) {
     for (Index j = 0; j < total; ++j) out[j] += partial[chunk * stride + j];
   }
 }
 
-// Four dense rows at once read each weight once and hide the latency of the sums.
-template <typename X>
-void dot_four(const X& x, const Index* rows, const double* w, double* out) {
-  const Index d = x.n_columns;
-  const auto *a = x.values + rows[0] * d, *b = x.values + rows[1] * d;
-  const auto *c = x.values + rows[2] * d, *e = x.values + rows[3] * d;
-  double s0 = 0, s1 = 0, s2 = 0, s3 = 0;
-  if (d < 24) {
-    for (Index j = 0; j < d; ++j) {
-      s0 += a[j] * w[j], s1 += b[j] * w[j], s2 += c[j] * w[j], s3 += e[j] * w[j];
-    }
-  } else {
-#pragma omp simd reduction(+ : s0, s1, s2, s3)
-    for (Index j = 0; j < d; ++j) {
-      s0 += a[j] * w[j], s1 += b[j] * w[j], s2 += c[j] * w[j], s3 += e[j] * w[j];
-    }
-  }
-  const double constant = x.bias != 0 ? x.bias * w[d] : 0;
-  out[0] = s0 + constant, out[1] = s1 + constant, out[2] = s2 + constant, out[3] = s3 + constant;
+// Calls body(first, size) for pieces of [0, count) whose size is known at compile time.
+template <Index kSize = 16, typename Body>
+void in_pieces(Index first, Index count, Body&& body) {
+  for (; first + kSize <= count; first += kSize)
+    body(first, std::integral_constant<Index, kSize>{});
+  if constexpr (kSize > 1) in_pieces<kSize / 2>(first, count, body);
 }
 
+// Four dense rows, against the vectors of a few problems, which are `width` apart. Each entry
+// that is read serves several products.
 template <typename X>
-void add_four(const X& x, const Index* rows, const double* scale, double* w) {
-  const Index d = x.n_columns;
-  const auto *a = x.values + rows[0] * d, *b = x.values + rows[1] * d;
-  const auto *c = x.values + rows[2] * d, *e = x.values + rows[3] * d;
-  const double s0 = scale[0], s1 = scale[1], s2 = scale[2], s3 = scale[3];
-#pragma omp simd
-  for (Index j = 0; j < d; ++j) w[j] += (s0 * a[j] + s1 * b[j]) + (s2 * c[j] + s3 * e[j]);
-  if (x.bias != 0) w[d] += x.bias * (s0 + s1 + s2 + s3);
-}
+class FourRows {
+ public:
+  static constexpr Index kMostProblems = kLanes<double> < 8 ? 2 : 4;  // by the registers
+
+  FourRows(const X& x, const Index* rows) : x_(x), d_(x.n_columns), width_(x.width()) {
+    for (int r = 0; r < 4; ++r) row_[r] = x.values + rows[r] * d_;
+  }
+
+  template <Index P>
+  GPUSVM_INLINE void dots(const double* W, double (&out)[P][4]) const {
+    const Index whole = d_ < 16 ? 0 : d_ / kStep * kStep;
+    for (Index p = 0; p < P; ++p)
+      std::fill_n(out[p], 4, x_.bias != 0 ? x_.bias * W[p * width_ + d_] : 0);
+    if (whole > 0) {
+      Vec<double> sums[P][4];
+      for (Index p = 0; p < P; ++p) std::fill_n(sums[p], 4, Vec<double>(0.0));
+      for (Index j = 0; j < whole; j += kStep) {
+        const Vec<double> entries[] = {at(0, j), at(1, j), at(2, j), at(3, j)};
+#pragma GCC unroll 4
+        for (Index p = 0; p < P; ++p) {
+          const Vec<double> w = load(W + p * width_ + j);
+          for (int r = 0; r < 4; ++r) sums[p][r] = xsimd::fma(entries[r], w, sums[p][r]);
+        }
+      }
+#pragma GCC unroll 4
+      for (Index p = 0; p < P; ++p) {
+        for (int r = 0; r < 4; ++r) out[p][r] += xsimd::reduce_add(sums[p][r]);
+      }
+    }
+    for (Index j = whole; j < d_; ++j) {
+      for (Index p = 0; p < P; ++p) {
+        for (int r = 0; r < 4; ++r) out[p][r] += row_[r][j] * W[p * width_ + j];
+      }
+    }
+  }
+
+  template <Index P>
+  GPUSVM_INLINE void add(const double (&scales)[P][4], double* __restrict W) const {
+    Index j = 0;
+    for (; j + kStep <= d_; j += kStep) {
+      const Vec<double> entries[] = {at(0, j), at(1, j), at(2, j), at(3, j)};
+#pragma GCC unroll 4
+      for (Index p = 0; p < P; ++p) {
+        Vec<double> w = load(W + p * width_ + j);
+        for (int r = 0; r < 4; ++r) w = xsimd::fma(entries[r], Vec<double>(scales[p][r]), w);
+        w.store_unaligned(W + p * width_ + j);
+      }
+    }
+    for (Index p = 0; p < P; ++p) {
+      const double* s = scales[p];
+      for (Index c = j; c < d_; ++c) {
+        W[p * width_ + c] +=
+            (s[0] * row_[0][c] + s[1] * row_[1][c]) + (s[2] * row_[2][c] + s[3] * row_[3][c]);
+      }
+      if (x_.bias != 0) W[p * width_ + d_] += x_.bias * (s[0] + s[1] + s[2] + s[3]);
+    }
+  }
+
+ private:
+  static constexpr Index kStep = kLanes<double>;
+
+  GPUSVM_INLINE Vec<double> at(int r, Index j) const {
+    typedef std::decay_t<decltype(*X::values)> Given
+        __attribute__((vector_size(kStep * sizeof(*X::values))));
+    typedef double Wide __attribute__((vector_size(kStep * sizeof(double))));
+    Given given;
+    std::memcpy(&given, row_[r] + j, sizeof given);
+    return Vec<double>::register_type(__builtin_convertvector(given, Wide));
+  }
+
+  const X& x_;
+  Index d_, width_;
+  decltype(X::values) row_[4];
+};
 
 // Lists the rows in [begin, end) whose multiplier is not zero, without a branch.
 inline Index list_rows(const double* multiplier, Index begin, Index end, Index* rows) {
@@ -105,59 +160,94 @@ inline Index list_rows(const double* multiplier, Index begin, Index end, Index* 
   return count;
 }
 
-// out = W X', or zero where `wanted` is given and zero.
+// Calls body(first problem, how many, rows, their count). A few problems share all dense rows if
+// most multipliers are not zero, or there are none. Otherwise each gets the rows that it needs.
+template <typename X, typename Body>
+void each_group(const X& x, const double* multipliers, Index problems, Index begin, Index end,
+                Body&& body) {
+  Index rows[kRowsPerCheck], zeros = 0;
+  for (Index k = 0; multipliers && problems > 1 && k < problems; ++k) {
+    zeros += std::count(multipliers + k * x.n_rows + begin, multipliers + k * x.n_rows + end, 0.0);
+  }
+  if constexpr (X::kDense) {
+    if (!multipliers || (problems > 1 && 2 * zeros < problems * (end - begin))) {
+      std::iota(rows, rows + end - begin, begin);
+      return in_pieces<FourRows<X>::kMostProblems>(
+          0, problems, [&](Index k, auto size) { body(k, size, rows, end - begin); });
+    }
+  }
+  for (Index k = 0; k < problems; ++k) {
+    const Index count = list_rows(multipliers + k * x.n_rows, begin, end, rows);
+    body(k, std::integral_constant<Index, 1>{}, rows, count);
+  }
+}
+
+// out = W X'. Where `wanted` is given and zero, it may be zero instead.
 template <typename X>
 void forward(Job& job, const X& x, Index problems, const double* W, const double* wanted,
              double* out) {
-  const Index work = x.entries() + x.n_rows;
-  each_block(job, x.n_rows, problems, chunk_count(work, 64), tile_rows(x),
-             work * problems > 2 * kTaskWork, [&](Index k, Index i, Index end, Index) {
-               const double* w = W + k * x.width();
-               double* z = out + k * x.n_rows;
-               if (wanted) {
-                 for (const double* d = wanted + k * x.n_rows; i < end; ++i) {
-                   z[i] = d[i] != 0 ? x.dot(i, w) : 0;
-                 }
-               } else if constexpr (X::kDense) {
-                 for (; i + 4 <= end; i += 4) {
-                   const Index rows[] = {i, i + 1, i + 2, i + 3};
-                   dot_four(x, rows, w, z + i);
-                 }
-               }
-               for (; i < end; ++i) z[i] = x.dot(i, w);
-             });
+  const Index work = x.entries() + x.n_rows, n = x.n_rows;
+  const auto block = [&](Index first, Index count, Index begin, Index end, Index) {
+    if (!X::kDense && !wanted) {
+      for (Index i = begin; i < end; ++i) out[first * n + i] = x.dot(i, W + first * x.width());
+      return;
+    }
+    for (Index k = first; wanted && k < first + count; ++k) {
+      std::fill(out + k * n + begin, out + k * n + end, 0.0);
+    }
+    const auto group = [&](Index k, auto size, const Index* rows, Index listed) {
+      const double* w = W + (first + k) * x.width();
+      double* z = out + (first + k) * n;
+      Index r = 0;
+      if constexpr (X::kDense) {
+        for (double dots[size][4]; r + 4 <= listed; r += 4) {
+          FourRows(x, rows + r).dots(w, dots);
+          for (Index p = 0; p < size(); ++p) {
+            for (int q = 0; q < 4; ++q) z[p * n + rows[r + q]] = dots[p][q];
+          }
+        }
+      }
+      for (; r < listed; ++r) {
+        for (Index p = 0; p < size(); ++p) z[p * n + rows[r]] = x.dot(rows[r], w + p * x.width());
+      }
+    };
+    each_group(x, wanted ? wanted + first * n : nullptr, count, begin, end, group);
+  };
+  each_block(job, n, problems, chunk_count(work, 64), tile_rows(x), work * problems > 2 * kTaskWork,
+             block);
 }
 
 // out = U X or, given V, the Hessian product (U * (V X')) X in one pass over the rows.
 template <typename X>
 void backward(Job& job, const X& x, Index problems, const double* U, const double* V, double* out) {
-  sum_rows(job, x.n_rows, problems, x.width(), x.entries() + x.n_rows, tile_rows(x), out,
-           [&](Index k, Index begin, Index end, double* sum) {
-             const double *u = U + k * x.n_rows, *v = V ? V + k * x.width() : nullptr;
-             Index rows[kRowsPerCheck], r = 0;
-             const Index count = list_rows(u, begin, end, rows);
-             if constexpr (X::kDense) {
-               for (; r + 4 <= count; r += 4) {
-                 double scale[] = {1, 1, 1, 1};
-                 if (v) dot_four(x, rows + r, v, scale);
-                 for (int q = 0; q < 4; ++q) scale[q] *= u[rows[r + q]];
-                 add_four(x, rows + r, scale, sum);
-               }
-             }
-             for (; r < count; ++r) {
-               const Index i = rows[r];
-               if (r + 4 < count && count < end - begin) x.prefetch(rows[r + 4]);
-               x.add(i, v ? u[i] * x.dot(i, v) : u[i], sum);
-             }
-           });
-}
-
-// Calls body(first, size) for pieces of [0, count) whose size is known at compile time.
-template <Index kSize = 16, typename Body>
-void in_pieces(Index first, Index count, Body&& body) {
-  for (; first + kSize <= count; first += kSize)
-    body(first, std::integral_constant<Index, kSize>{});
-  if constexpr (kSize > 1) in_pieces<kSize / 2>(first, count, body);
+  const Index n = x.n_rows, width = x.width();
+  const auto block = [&](Index first, Index count, Index begin, Index end, double* sums) {
+    const auto group = [&](Index k, auto size, const Index* rows, Index listed) {
+      const double *u = U + (first + k) * n, *v = V ? V + (first + k) * width : nullptr;
+      double* sum = sums + k * width;
+      Index r = 0;
+      if constexpr (X::kDense) {
+        for (double scales[size][4]; r + 4 <= listed; r += 4) {
+          const FourRows four(x, rows + r);
+          if (v) four.dots(v, scales);
+          for (Index p = 0; p < size(); ++p) {
+            for (int q = 0; q < 4; ++q)
+              scales[p][q] = u[p * n + rows[r + q]] * (v ? scales[p][q] : 1);
+          }
+          four.add(scales, sum);
+        }
+      }
+      for (; r < listed; ++r) {
+        const Index i = rows[r];
+        if (r + 4 < listed && listed < end - begin) x.prefetch(rows[r + 4]);
+        for (Index p = 0; p < size(); ++p) {
+          x.add(i, u[p * n + i] * (v ? x.dot(i, v + p * width) : 1), sum + p * width);
+        }
+      }
+    };
+    each_group(x, U + first * n, count, begin, end, group);
+  };
+  sum_rows(job, n, problems, width, x.entries() + n, tile_rows(x), out, block);
 }
 
 // out = X B, or X' B, for sparse rows. Here B and out have their `count` vectors side by side.
@@ -167,7 +257,7 @@ void sparse_times(Job& job, const X& x, bool transposed, Index count, const doub
   const Index work = (x.entries() + x.n_rows) * (2 + count / 4);
   if (transposed) {
     return sum_rows(job, x.n_rows, 1, x.n_columns * count, work, 0, out,
-                    [&](Index, Index begin, Index end, double* sum) {
+                    [&](Index, Index, Index begin, Index end, double* sum) {
                       in_pieces(0, count, [&](Index first, auto size) {
                         for (Index i = begin; i < end; ++i) {
                           double own[size];
@@ -182,7 +272,7 @@ void sparse_times(Job& job, const X& x, bool transposed, Index count, const doub
                     });
   }
   each_block(job, x.n_rows, 1, chunk_count(work, 64), 0, work > 2 * kTaskWork,
-             [&](Index, Index begin, Index end, Index) {
+             [&](Index, Index, Index begin, Index end, Index) {
                in_pieces(0, count, [&](Index first, auto size) {
                  for (Index i = begin; i < end; ++i) {
                    double own[size] = {};
@@ -206,115 +296,14 @@ void sparse_times(Job& job, const X& x, bool transposed, Index count, const doub
 template <typename X>
 void squares(Job& job, const X& x, Index problems, const double* D, double* out) {
   sum_rows(job, x.n_rows, problems, x.width(), x.entries() + x.n_rows, tile_rows(x), out,
-           [&](Index k, Index begin, Index end, double* sum) {
-             const double* d = D + k * x.n_rows;
-             Index rows[kRowsPerCheck];
-             const Index count = list_rows(d, begin, end, rows);
-             for (Index r = 0; r < count; ++r) x.add_squares(rows[r], d[rows[r]], sum);
+           [&](Index first, Index count, Index begin, Index end, double* sums) {
+             for (Index k = 0, rows[kRowsPerCheck]; k < count; ++k) {
+               const double* d = D + (first + k) * x.n_rows;
+               const Index listed = list_rows(d, begin, end, rows);
+               for (Index r = 0; r < listed; ++r)
+                 x.add_squares(rows[r], d[rows[r]], sums + k * x.width());
+             }
            });
-}
-
-// Adds the listed rows' weighted outer products to the lower triangle of `gram`.
-template <typename Real, typename Int>
-void add_outer(Job&, const Design<SparseRows<Real, Int>>& x, const Index* rows, Index count,
-               const double* d, double* gram) {
-  const Index p = x.width();
-  for (Index r = 0; r < count; ++r) {
-    const Index i = rows[r], size = x.offsets[i + 1] - x.offsets[i];
-    const Real* value = x.values + x.offsets[i];
-    const Int* column = x.columns + x.offsets[i];
-    Index a = 0;
-    for (; a + 1 < size; a += 2) {  // two lines of the triangle share their loads
-      double *first = gram + column[a] * p, *second = gram + column[a + 1] * p;
-      const double s0 = d[i] * value[a], s1 = d[i] * value[a + 1];
-      for (Index b = 0; b <= a; ++b) {
-        const Index j = column[b];
-        const double v = value[b];
-        first[j] += s0 * v, second[j] += s1 * v;
-      }
-      second[column[a + 1]] += s1 * value[a + 1];
-    }
-    if (a < size) {
-      double* line = gram + column[a] * p;
-      x.each(i, [line, s = d[i] * value[a]](Index j, double v) { line[j] += s * v; });
-    }
-    if (x.bias != 0) x.add(i, d[i] * x.bias, gram + x.n_columns * p);
-  }
-}
-
-template <typename Real>
-void add_outer(Job& job, const Design<DenseRows<Real>>& x, const Index* rows, Index count,
-               const double* d, double* gram) {
-  using Batch = xsimd::batch<double>;
-  constexpr Index kLanes = Batch::size, kPanel = 2 * kLanes, kDepth = 96, kLines = 4;
-  const Index p = x.width(), panels = (p + kPanel - 1) / kPanel;
-  // Both hold [panel][row][kPanel columns], the second times d.
-  std::vector<double, xsimd::aligned_allocator<double, 64>> plain(panels * kDepth * kPanel),
-      scaled(plain.size());
-  for (Index first = 0; first < count && (p < 64 || !job.stopped()); first += kDepth) {
-    const Index depth = std::min(kDepth, count - first);
-    for (Index t = 0; t < depth; ++t) {
-      const Index i = rows[first + t];
-      const Real* row = x.values + i * x.n_columns;
-      for (Index j = 0; j < x.n_columns; j += kPanel) {
-        double *a = &plain[j * kDepth + t * kPanel], *b = &scaled[j * kDepth + t * kPanel];
-        const Index size = std::min(kPanel, x.n_columns - j);
-#pragma omp simd
-        for (Index c = 0; c < size; ++c) a[c] = row[j + c], b[c] = d[i] * row[j + c];
-      }
-      if (x.bias != 0) {
-        const Index at = ((panels - 1) * kDepth + t) * kPanel + x.n_columns % kPanel;
-        plain[at] = x.bias, scaled[at] = d[i] * x.bias;
-      }
-    }
-    for (Index line = 0; line < p; line += kLines) {
-      const double* left = &scaled[line / kPanel * kDepth * kPanel + line % kPanel];
-      for (Index j = 0; j <= line; j += kPanel) {
-        const double* right = &plain[j * kDepth];
-        Batch low[kLines], high[kLines];
-        for (Index l = 0; l < kLines; ++l) low[l] = high[l] = Batch(0.0);
-        for (Index t = 0; t < depth * kPanel; t += kPanel) {
-          const Batch a = Batch::load_aligned(right + t);
-          const Batch b = Batch::load_aligned(right + t + kLanes);
-          for (Index l = 0; l < kLines; ++l) {
-            low[l] = xsimd::fma(Batch(left[t + l]), a, low[l]);
-            high[l] = xsimd::fma(Batch(left[t + l]), b, high[l]);
-          }
-        }
-        alignas(64) double sums[kLines][kPanel];
-        for (Index l = 0; l < kLines; ++l) {
-          low[l].store_aligned(sums[l]), high[l].store_aligned(sums[l] + kLanes);
-        }
-        for (Index l = 0; l < std::min(kLines, p - line); ++l) {
-          double* to = gram + (line + l) * p + j;
-          for (Index c = 0; c < std::min(kPanel, p - j); ++c) to[c] += sums[l][c];
-        }
-      }
-    }
-  }
-}
-
-// out[k] = X' diag(D[k]) X, for multipliers of either sign.
-template <typename X>
-void gram(Job& job, const X& x, Index problems, const double* D, double* out) {
-  const Index p = x.width(), per_row = x.entries() / x.n_rows + 1;
-  const Index used = problems * x.n_rows - std::count(D, D + problems * x.n_rows, 0.0);
-  const Index work = used / problems * per_row * (per_row + 1) / 2;
-  sum_rows(job, x.n_rows, problems, p * p, work, 0, out,
-           [&](Index k, Index begin, Index end, double* sum) {
-             Index rows[kRowsPerCheck];
-             const Index count = list_rows(D + k * x.n_rows, begin, end, rows);
-             if (count > 0) add_outer(job, x, rows, count, D + k * x.n_rows, sum);
-           });
-  constexpr Index kSide = 16;  // a block and its mirror image stay in cache
-  const Index bands = (p + kSide - 1) / kSide;
-  job.parallel_for(problems * bands, p > 128 ? max_threads() : 1, [&](Index task, int) {
-    double* g = out + task / bands * p * p;
-    const Index top = task % bands * kSide;
-    for (Index a = top + 1; a < p; ++a) {
-      for (Index b = top; b < std::min(a, top + kSide); ++b) g[b * p + a] = g[a * p + b];
-    }
-  });
 }
 
 }  // namespace gpusvm::linear

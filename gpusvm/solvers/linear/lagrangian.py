@@ -132,6 +132,7 @@ def _round(
             scale,
         )
         hessian.expected_steps = within.expected_steps
+        del part, within  # or two copies of rows would be alive at once
         used += end.n_iter
         reached = design.forward(end.W)
         point = loss.at(reached)

@@ -12,7 +12,7 @@ from .problem import OBJECTIVE_SHARE, Control, Problem, Solution, require_finite
 from .proximal import solve_l1
 
 # Sweeps that coordinate descent gets before it hands over.
-NARROW_PASSES, WIDE_SMOOTH_PASSES, WIDE_PASSES = 10, 80, 300
+NARROW_PASSES, SEPARABLE_PASSES, WIDE_SMOOTH_PASSES, WIDE_PASSES = 10, 40, 80, 300
 
 
 def solve_linear(
@@ -58,7 +58,8 @@ def affordable_passes(problem: Problem) -> int:
     order = min(classes * design.width, min(classes, 3) * design.n_rows)
     product = classes * design.product_cost  # a sweep takes about eight times as long
     step = design.factor_cost(order) + 4 * (product + design.call_cost)
-    return int(min(max(step / product, NARROW_PASSES), WIDE_PASSES))
+    least = SEPARABLE_PASSES if design.width > design.n_rows else NARROW_PASSES
+    return int(min(max(step / product, least), WIDE_PASSES))
 
 
 def _passes(problem: Problem, control: Control, warm: bool) -> int:
