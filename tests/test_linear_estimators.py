@@ -363,3 +363,17 @@ def test_weights_that_cannot_fit_in_memory_are_refused():
     X = scipy.sparse.eye(500, 2**31 - 1, format="csr")
     with pytest.raises(MemoryError, match="A model of 536,870,911,750 weights"):
         LinearSVC().fit(X, np.arange(500) % 250)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n_rows", [1, 30])
+@pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_matrix])
+def test_predictions_follow_edits_among_many_weights(layout, n_rows, dtype):
+    X = np.random.default_rng(0).normal(size=(30, 6000)).astype(dtype)
+    model = LinearSVC().fit(X, np.arange(30) % 3)
+    for _ in range(2):
+        values = model.decision_function(layout(X[:n_rows]))
+        assert values.dtype == dtype
+        assert_allclose(values, X[:n_rows] @ model.coef_.T + model.intercept_, atol=1e-4)
+        model.coef_[1, :3000] *= -2
+        model.intercept_ += 1

@@ -188,7 +188,7 @@ def test_the_thread_count_does_not_change_a_bit(solver):
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
-    "n, d, bias", [(1, 1, 0), (37, 16, 2), (301, 53, 0), (9001, 3, 1), (3, 270, 1)]
+    "n, d, bias", [(1, 1, 0), (37, 16, 2), (301, 70, 0), (9001, 3, 1), (3, 270, 1)]
 )
 def test_products_match_numpy(put, backend, n, d, bias, dtype, sparse):
     rng = np.random.default_rng(0)
@@ -202,6 +202,11 @@ def test_products_match_numpy(put, backend, n, d, bias, dtype, sparse):
         (design.forward_where(put(D), put(W)) * put(D), W @ A.T * D),
         (design.backward(put(D)), D @ A),
         (design.normal(put(D), put(W)), (D * (W @ A.T)) @ A),
+        (design.take(put([0, n - 1])).take(put([1])).forward(put(W)), W @ A[-1:].T),
+        (
+            design.take(put([0, n - 1])).row_products(np.arange(2), np.ones(1, int)),
+            A[[0, -1]] @ A[-1:].T,
+        ),
         (design.take(put([0])).forward(put(W)), W @ A[:1].T),
         (design.take_features(put([0])).backward(put(D))[:, 0], D @ A[:, 0]),
         (design.squares(put(D)), D @ A**2),

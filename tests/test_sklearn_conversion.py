@@ -109,3 +109,10 @@ def test_conversions_that_would_change_predictions_are_refused():
         gpusvm.from_sklearn(make_pipeline(sklearn.svm.SVC()).fit(X, y))
     with pytest.raises(ValueError, match="not fitted"):
         gpusvm.from_sklearn(sklearn.svm.SVC())
+
+
+def test_a_multinomial_model_of_two_classes_is_refused():
+    theirs = sklearn.linear_model.LogisticRegression().fit([[0.0], [1.0]], [0, 1])
+    theirs.multi_class = "multinomial"  # a parameter of scikit-learn 1.6
+    with pytest.raises(ValueError, match="twice the decision value"):
+        gpusvm.from_sklearn(theirs)

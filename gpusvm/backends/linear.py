@@ -82,8 +82,12 @@ class Design:
         return self.flop_cost * (order + 200.0) * order**2 / 6
 
     def take(self, rows: Array) -> Design:
-        """A copy of some rows."""
+        """Some rows, for products and `rows` only."""
         return type(self)(self.backend, self.xp.take(self.X, rows, axis=0), self.bias)
+
+    def rows(self, rows: Array) -> Matrix:
+        """A copy of some rows of X."""
+        return self.take(rows).X
 
     def take_features(self, features: Array) -> Design:
         """A copy of some columns of X, with the same bias."""
@@ -147,7 +151,7 @@ class Design:
 
     def row_products(self, rows: np.ndarray, columns: np.ndarray) -> Array:
         """``X X'`` at these host indices."""
-        A, B = (self.take(self.backend.asarray(each)).X for each in (rows, columns))
+        A, B = (self.rows(self.backend.asarray(each)) for each in (rows, columns))
         K = self.backend.kernel_block(Kernel("linear"), A, B, self.xp.float64)
         K += self.bias**2
         return K

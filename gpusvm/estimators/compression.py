@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backends import backend_of, to_numpy, using
+from ..backends import to_numpy, using
+from ..backends.dispatch import cpu_backend
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
 from ..models.predictor import Predictor, with_n_features
@@ -84,7 +85,7 @@ def compress(
     rows = model._query(X)
     if rows.shape[0] < 2:
         raise ValueError("compress needs at least two rows: one to fit, and one to hold out.")
-    backend = rows.backend if rows.backend.has_float64 else backend_of(np.empty(0))
+    backend = rows.backend if rows.backend.has_float64 else cpu_backend()
     if original.n_features is None:
         original = with_n_features(original, rows.shape[1], may_cut=True)
     with using(backend):

@@ -91,6 +91,11 @@ def from_sklearn(estimator: Any) -> Any:
     if name == "LogisticRegression":
         if model.n_outputs > 1 and estimator.solver != "liblinear":
             raise ValueError(MULTINOMIAL)
+        if state.get("multi_class") == "multinomial":
+            raise ValueError(
+                "With multi_class='multinomial' the probabilities of two classes are the sigmoid "
+                "of twice the decision value, and gpusvm's of the value itself. Refit without it."
+            )
         parameters["solver"] = "liblinear"
         if "C" not in parameters:
             parameters["C"] = 1 / estimator.alpha if estimator.alpha else np.inf

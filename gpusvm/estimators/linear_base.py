@@ -13,8 +13,9 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
 from ..backends import is_sparse, to_numpy
+from ..backends.arrays import FLOAT64, is_scipy_sparse
 from ..backends.protocol import Array, Backend, Matrix
-from ..models.linear import LinearModel
+from ..models.linear import BorrowedLinearModel, LinearModel
 from ..models.one_vs_rest import best_class
 from ..training.linear import SMOOTH_LOSSES, LinearFit, LinearSettings, train_linear, train_spread
 from ..training.progress import progress_bar
@@ -31,6 +32,8 @@ from .parameters import (
     Options,
 )
 from .subsets import subset
+
+MANY_WEIGHTS = 1 << 14
 
 # The values of `dual` that each (penalty, loss) allows.
 Supported = dict[tuple[str, str], tuple[bool, ...]]
@@ -117,7 +120,9 @@ class LinearEstimator(Estimator):
             coef, intercept = trained.coef, trained.intercept
             if settings.loss == "crammer_singer" and coef.shape[0] == 2:
                 coef, intercept = coef[1:, :] - coef[:1, :], intercept[1:] - intercept[:1]
-            self._model = LinearModel(coef.T, intercept)
+            self._model = LinearModel(
+                coef.T.copy() if type(coef) is np.ndarray else coef.T, intercept
+            )
             self._set_n_iter(trained.n_iter)
             if not trained.converged.all():
                 self._warn(trained)
@@ -176,6 +181,23 @@ class LinearEstimator(Estimator):
         self.intercept_ = self._export(_copy(model.intercept)) if self.fit_intercept else 0.0
         self._remember(model)
 
+    def _model_for(self, X: Any) -> LinearModel:
+        """Looking for edits among many weights would take longer than a few rows' products."""
+        self._check_fitted()
+        coef = self.coef_
+        many = type(coef) is np.ndarray and coef.size > MANY_WEIGHTS and coef.dtype == FLOAT64
+        if (
+            many
+            and self.device in ("auto", "cpu")
+            and (type(X) is np.ndarray or is_scipy_sparse(X))
+        ):
+            weights = np.atleast_2d(coef).T
+            if X.shape[1:] == weights.shape[:1] and (
+                X.dtype == FLOAT64 or X.size <= 4 * len(weights)
+            ):
+                return BorrowedLinearModel(weights, to_numpy(self.intercept_))
+        return self._model
+
     def _coef_of(self, model: LinearModel) -> Array:
         return model.weights.T
 
@@ -183,8 +205,7 @@ class LinearEstimator(Estimator):
         """NumPy attributes are remembered by value, which catches edits in place."""
         self._built = model
         self._seen_coef, self._seen_intercept = (
-            each.tobytes() if type(each) is np.ndarray else each
-            for each in (self.coef_, self.intercept_)
+            (each, _content(each)) for each in (self.coef_, self.intercept_)
         )
 
     def _agrees(self, model: LinearModel) -> bool:
@@ -219,13 +240,15 @@ class LinearEstimator(Estimator):
 
 
 def _copy(values: Array) -> Array:
-    return values.copy() if type(values) is np.ndarray else values + 0.0
+    return values.copy("K") if type(values) is np.ndarray else values + 0.0
 
 
-def _same(now: Any, seen: Any) -> bool:
-    return now is seen or (
-        type(now) is np.ndarray and type(seen) is bytes and now.tobytes() == seen
-    )
+def _content(values: Any) -> bytes | None:
+    return values.tobytes("A") if type(values) is np.ndarray else None
+
+
+def _same(now: Any, seen: tuple[Any, bytes | None]) -> bool:
+    return now is seen[0] and _content(now) == seen[1]
 
 
 class LinearClassifier(LinearEstimator, Classifier):
@@ -263,8 +286,7 @@ class LinearClassifier(LinearEstimator, Classifier):
 
     def _mapped_values(self, X: Any, then: Any, labels: bool = False) -> Array:
         """``then(values, backend)`` for the rows of X."""
-        self._check_fitted()
-        model = self._model
+        model = self._model_for(X)
 
         def evaluate(rows: Matrix, backend: Backend) -> Array:
             return model.values(rows, backend, then=lambda values: then(values, backend))

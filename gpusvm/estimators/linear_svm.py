@@ -208,8 +208,7 @@ class LinearSVR(LinearEstimator, Regressor):
         -------
         array of shape (n_samples,)
         """
-        self._check_fitted()
-        model = self._model
+        model = self._model_for(X)
         return self._predict_targets(X, lambda *arguments: model.values(*arguments)[:, 0])
 
 

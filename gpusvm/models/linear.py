@@ -43,7 +43,8 @@ class LinearModel(Packable):
         weights, intercept = self._kept(key, self._pack, *key)
 
         def evaluate(rows: Matrix) -> Array:
-            values = times(cast(rows, weights.dtype, backend), weights) + intercept
+            rows = rows if is_sparse(rows) else cast(rows, weights.dtype, backend)
+            values = times(rows, weights) + intercept
             values = cast(values, dtype, backend)
             return values if then is None else then(values)
 
@@ -62,3 +63,10 @@ class LinearModel(Packable):
             on_backend(self.weights, backend, dtype),
             on_backend(self.intercept, backend, backend.xp.result_type(dtype, wanted)),
         )
+
+
+class BorrowedLinearModel(LinearModel):
+    """Float64 host arrays, used as they lie, so that it costs nothing to make."""
+
+    def _kept(self, key: Any, build: Any, *arguments: Any) -> Any:
+        return self.weights, self.intercept

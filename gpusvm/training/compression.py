@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ..backends import backend_of, require_memory
+from ..backends import require_memory
+from ..backends.dispatch import cpu_backend
 from ..backends.protocol import Array, Backend, Matrix
 from ..backends.tally import class_pairs
 from ..models.approximate import FourierModel, TableModel
 from ..models.arrays import CHUNK_ENTRIES, is_sparse, on_backend
 from ..models.kernel import KernelModel
 from ..models.predictor import Model, Predictor
-from .pruning import GreedyBasis, host_block, is_positive_definite
+from ..solvers.lssvm.system import is_definite
+from .pruning import GreedyBasis, host_block
 
 MAX_TABLE_ENTRIES = 1 << 25
 # More rows than these add little to a fit.
@@ -32,7 +34,7 @@ class Imitation:
         self, original: Predictor, fitted: Matrix, held_out: Matrix, backend: Backend, seed: int
     ) -> None:
         self.original, self.backend, self.X, self._held_out = original, backend, fitted, held_out
-        self.rng, self._host = np.random.default_rng(seed), backend_of(np.empty(0))
+        self.rng, self._host = np.random.default_rng(seed), cpu_backend()
         self._expected = self.values(original.model, held_out)
         self._targets = np.empty((0, original.model.n_outputs))
 
@@ -116,7 +118,7 @@ def pruner(task: Imitation) -> Callable[[int], Model]:
         if not size:
             return np.empty((0, data[0].shape[1])), np.average(data[0], axis=0, weights=data[1])
         on_device, prior = on_backend(vectors, backend), None
-        if is_positive_definite(kernel):
+        if is_definite(kernel):
             K = host_block(kernel, vectors, vectors, backend)
             prior = K, at_vectors[:, outputs], model.intercept[outputs]
 
@@ -137,7 +139,7 @@ def pruner(task: Imitation) -> Callable[[int], Model]:
             coef, intercept = refit(vectors, at_vectors, slice(None), rows, targets, weights)
         else:
             # A pair has its own two classes' vectors, and matters most on their rows.
-            k, winners = len(segments) - 1, task.original.winners(targets, backend_of(targets))
+            k, winners = len(segments) - 1, task.original.winners(targets, cpu_backend())
             coef, intercept = np.zeros((len(kept), k - 1)), np.empty(model.n_outputs)
             for pair, (i, j) in enumerate(zip(*class_pairs(k), strict=True)):
                 own = np.r_[segments[i] : segments[i + 1], segments[j] : segments[j + 1]]

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..backends import backend_of, require_memory
+from ..backends import require_memory
+from ..backends.dispatch import cpu_backend
 from ..backends.protocol import Backend, Kernel, Matrix
 from ..models.arrays import on_backend
 from ..models.kernel import KernelModel
+from ..solvers.lssvm.system import is_definite
 
 # A round looks closely at this many of the best candidates, and takes up to a quarter of them.
 POOL = 256
 MAX_CANDIDATES = 30_000
 # A vector with less than this share of its squared length outside the basis adds only noise.
 MIN_NOVELTY = 1e-9
-
-
-def is_positive_definite(kernel: Kernel) -> bool:
-    return kernel.name != "sigmoid" and not (kernel.name == "poly" and kernel.coef0 < 0)
 
 
 def host_block(kernel: Kernel, X: Matrix, Y: Matrix, backend: Backend) -> np.ndarray:
@@ -42,7 +40,7 @@ class GreedyBasis:
         self._drawn = np.argsort(-mass / rng.exponential(size=len(mass)), kind="stable")
         # A pair of classes can use only its own vectors, so spanning the whole is not enough.
         self._by_pairs = model.segments is not None and model.n_outputs > 1
-        self._greedy = is_positive_definite(model.kernel)
+        self._greedy = is_definite(model.kernel)
         if not self._greedy:
             return
         self._candidates = np.sort(self._drawn[:MAX_CANDIDATES])
@@ -65,7 +63,7 @@ class GreedyBasis:
             return self._drawn[:count]
         n_bytes = 8 * len(self._candidates) * (count - len(self._chosen) + POOL)
         what = f"Choosing {count:,} support vectors"
-        require_memory(backend_of(np.empty(0)), n_bytes, what, "Ask for fewer.")
+        require_memory(cpu_backend(), n_bytes, what, "Ask for fewer.")
         while len(self._chosen) < count and self._extend():
             pass
         chosen = self._candidates[self._chosen[:count]]

@@ -39,10 +39,14 @@ struct Matrix {
   }
 };
 
+// Without `columns` the rows are dense, and any `offsets` pick some of them.
 template <typename Real>
 Matrix view(const Real* values, const std::optional<Untyped>& columns,
             const std::optional<Untyped>& offsets, Index n_rows, Index n_columns, double bias) {
-  if (!columns) return {Design<DenseRows<Real>>{{values, n_rows, n_columns}, bias}};
+  if (!columns) {
+    const auto* picked = offsets ? static_cast<const Index*>(offsets->data()) : nullptr;
+    return {Design<DenseRows<Real>>{{values, n_rows, n_columns, picked}, bias}};
+  }
   const auto sparse = [&](auto zero) -> Matrix {
     using Int = decltype(zero);
     return {

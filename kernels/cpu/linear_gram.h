@@ -46,7 +46,7 @@ void add_outer(Job& job, const Design<DenseRows<Real>>& x, const Index* rows, In
     const Index depth = std::min(kDepth, count - first);
     for (Index t = 0; t < depth; ++t) {
       const Index i = rows[first + t];
-      const Real* row = x.values + i * x.n_columns;
+      const Real* row = x.row(i);
       for (Index j = 0; j < x.n_columns; j += kPanel) {
         double *a = &plain[j * kDepth + t * kPanel], *b = &scaled[j * kDepth + t * kPanel];
         const Index size = std::min(kPanel, x.n_columns - j);

@@ -80,7 +80,7 @@ class FourRows {
   static constexpr Index kMostProblems = kLanes<double> < 8 ? 2 : 4;  // by the registers
 
   FourRows(const X& x, const Index* rows) : x_(x), d_(x.n_columns), width_(x.width()) {
-    for (int r = 0; r < 4; ++r) row_[r] = x.values + rows[r] * d_;
+    for (int r = 0; r < 4; ++r) row_[r] = x.row(rows[r]);
   }
 
   template <Index P>

@@ -29,15 +29,17 @@ struct DenseRows {
   static constexpr bool kDense = true;
   const Real* values;
   Index n_rows, n_columns;
+  const Index* picked = nullptr;  // which rows of `values` these are, unless all
 
+  const Real* row(Index i) const { return values + (picked ? picked[i] : i) * n_columns; }
   Index entries() const { return n_rows * n_columns; }
   void prefetch_offset(Index) const {}
-  void prefetch(Index i) const { prefetch_array(values + i * n_columns, n_columns); }
+  void prefetch(Index i) const { prefetch_array(row(i), n_columns); }
 
   // Calls body(column, value) for each entry of a row. The calls must be independent.
   template <typename Body>
   void each(Index i, Body&& body) const {
-    const Real* x = values + i * n_columns;
+    const Real* x = row(i);
 #pragma omp simd
     for (Index j = 0; j < n_columns; ++j) body(j, double(x[j]));
   }
@@ -45,7 +47,7 @@ struct DenseRows {
   // The sum of term(column, value) over a row.
   template <typename Term>
   double sum(Index i, Term&& term) const {
-    const Real* x = values + i * n_columns;
+    const Real* x = row(i);
     double total = 0;
     if (n_columns < 24) {
       for (Index j = 0; j < n_columns; ++j) total += term(j, double(x[j]));

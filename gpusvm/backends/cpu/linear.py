@@ -13,14 +13,18 @@ from ..protocol import Backend, Matrix
 from .native import load
 from .sweeps import Loops
 
+WIDE_ROW = 64  # dense rows this long are read about as fast out of order
 SPARSE_SHARE = 0.125  # dense rows with no more non-zeros than this are copied without their zeros
 
 
 def native_view(
     values: np.ndarray, columns: Any, offsets: Any, shape: tuple[int, int], bias: float
 ) -> tuple[Any, list[Any]]:
-    """Dense or CSR rows for compiled code, and the arrays that must outlive the view."""
-    arrays = [np.ascontiguousarray(values), None, None]
+    """Dense or CSR rows for compiled code, and the arrays that must outlive the view.
+
+    Dense rows have no `columns`, and their `offsets`, if any, pick some of them.
+    """
+    arrays = [np.ascontiguousarray(values), None, offsets]
     if columns is not None:
         index = np.promote_types(columns.dtype, offsets.dtype)
         arrays[1:] = (np.ascontiguousarray(part, index) for part in (columns, offsets))
@@ -82,7 +86,7 @@ class CpuDesign(Design):
 
     @cached_property
     def product_cost(self) -> float:
-        entries = self._arrays[0].size if self.sparse else 0.3 * self.X.size
+        entries = self._arrays[0].size if self.sparse else 0.3 * self.n_rows * self.n_features
         return entries + 5.0 * self.n_rows
 
     @cached_property
@@ -99,7 +103,11 @@ class CpuDesign(Design):
         )
 
     def take(self, rows: np.ndarray) -> CpuDesign:
-        return CpuDesign(self.backend, self.X[rows], self.bias)
+        wide = not self.sparse and self.n_features >= WIDE_ROW
+        return _Picked(self, rows) if wide else CpuDesign(self.backend, self.rows(rows), self.bias)
+
+    def rows(self, rows: np.ndarray) -> Matrix:
+        return self.X[rows]
 
     def take_features(self, features: np.ndarray) -> CpuDesign:
         dense = isinstance(self.X, np.ndarray)
@@ -154,3 +162,20 @@ class CpuDesign(Design):
         """A copy of X by columns, without the bias."""
         X = self.X.T
         return CpuDesign(self.backend, X if isinstance(X, np.ndarray) else X.tocsr(), 0.0)
+
+
+class _Picked(CpuDesign):
+    """Some rows of a dense design, read where they lie. `X` still has all of them."""
+
+    def __init__(self, whole: CpuDesign, rows: np.ndarray) -> None:
+        Design.__init__(self, whole.backend, whole.X, whole.bias)
+        picked = np.ascontiguousarray(whole._picked[rows] if isinstance(whole, _Picked) else rows)
+        self._picked: np.ndarray = picked.astype(np.int64, copy=False)
+        self.xp, self.sparse, self.n_rows = np, False, len(rows)
+        shape = self.n_rows, self.n_features
+        self.view, self._arrays = native_view(
+            whole._arrays[0], None, self._picked, shape, self.bias
+        )
+
+    def rows(self, rows: np.ndarray) -> Matrix:
+        return self.X[self._picked[rows]]
