@@ -10,6 +10,7 @@ from sklearn.utils.class_weight import compute_class_weight
 
 import gpusvm
 from gpusvm.backends import require_memory, using
+from gpusvm.backends.csr import canonical_rows
 from gpusvm.backends.values import check_finite
 from gpusvm.estimators.validation import encode_labels
 from gpusvm.training.progress import progress_bar
@@ -270,3 +271,19 @@ def test_one_bad_value_in_a_large_array_is_found(value, place, dtype):
     X.flat[place] = value
     with pytest.raises(ValueError, match="must be finite"):
         check_finite(X, np, "X")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_one_fault_among_many_sparse_indices_is_found(seed):
+    rng = np.random.default_rng(seed)
+    X = sp.random(30_000, 50, rng.choice([0.02, 0.3]), "csr", random_state=seed)
+    assert canonical_rows(X, 0, 30_000, X.dtype, "X") is X
+    row = rng.choice(np.flatnonzero(np.diff(X.indptr) > 1)[[0, 77, -1]])
+    place = X.indptr[row + 1] - 1
+    X.indices[place] = X.indices[place - 1]
+    merged = canonical_rows(X, 0, 30_000, X.dtype, "X")
+    assert merged.nnz == X.nnz - 1
+    assert_array_equal(merged[row].toarray(), X[row].toarray())
+    X.indices[place] = rng.choice([-1, 50])
+    with pytest.raises(ValueError, match="outside the range"):
+        canonical_rows(X, 0, 30_000, X.dtype, "X")

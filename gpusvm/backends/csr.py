@@ -73,9 +73,10 @@ def as_csr(matrix: Matrix, name: str) -> Matrix:
 
 
 def _assemble(like: Matrix, data: Array, indices: Array, indptr: Array) -> Matrix:
-    matrix = type(like)((data, indices, indptr), shape=(indptr.size - 1, like.shape[1]))
-    # The constructors pick an index dtype by rules of their own.
-    matrix.indices, matrix.indptr = indices, indptr
+    shape = indptr.size - 1, like.shape[1]
+    # The constructors pick an index dtype by rules of their own, and SciPy's copies small views.
+    matrix = type(like)(shape if is_scipy_sparse(like) else (data, indices, indptr), shape=shape)
+    matrix.data, matrix.indices, matrix.indptr = data, indices, indptr
     return matrix
 
 
@@ -95,10 +96,16 @@ def canonical_rows(matrix: Matrix, start: int, stop: int, dtype: np.dtype, name:
     if not whole:
         data, indices = data[first:last], indices[first:last]
         indptr = indptr[start : stop + 1] - first
-    _check_indices(indices, matrix.shape[1], name)
+    checked = False
+    if xp is np and indices.size > 4096:
+        from .cpu.products import is_canonical
+
+        checked = is_canonical(indices, indptr, matrix.shape[1])
+    if not checked:
+        _check_indices(indices, matrix.shape[1], name)
     index = np.int32 if max(last - first, stop - start, matrix.shape[1]) <= _INT32_MAX else np.int64
     indices, indptr = xp.ascontiguousarray(indices, index), xp.ascontiguousarray(indptr, index)
-    if not _strictly_rising(xp, indices, indptr):
+    if not (checked or _strictly_rising(xp, indices, indptr)):
         merged = _assemble(matrix, data.copy(), indices.copy(), indptr.copy())
         merged.sum_duplicates()
         data = merged.data

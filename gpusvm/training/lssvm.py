@@ -209,7 +209,12 @@ class Problem:
             return True
         n_rows = len(self._used)
         iterates = self.rows.sparse and n_rows > self._few_rows
-        return self.rows.shape[1] < n_rows or (iterates and self.settings.leave_one_out != "exact")
+        if self.rows.shape[1] < n_rows or not iterates:
+            return self.rows.shape[1] < n_rows
+        # Where the primal solver would factor its matrix, the dual's is the smaller one.
+        features = self._features[0]
+        factored = is_factored(features, features.whole().nnz, self.settings)
+        return features.shape[1] < n_rows if factored else True
 
     def _cost(self, C: float) -> np.ndarray:
         low, high = (

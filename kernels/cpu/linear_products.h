@@ -52,14 +52,14 @@ void sum_rows(Job& job, Index n_rows, Index problems, Index size, Index work, In
   const Index total = problems * size, stride = total + 16;  // no cache line is shared
   const Index affordable = std::max<Index>(kPartialLimit / total, problems > 1 && !tile ? 1 : 2);
   const Index chunks = chunk_count(work, std::min(affordable, work / (16 * size)));
-  std::vector<double> partial(chunks > 1 ? chunks * stride : 0);
-  double* sums = chunks > 1 ? partial.data() : out;
+  const auto partial = Buffer<double>::zeros((chunks - 1) * stride);  // the first goes to `out`
   std::fill_n(out, total, 0.0);
   each_block(job, n_rows, problems, chunks, tile, work * problems > 2 * kTaskWork,
              [&](Index k, Index count, Index begin, Index end, Index chunk) {
-               body(k, count, begin, end, sums + chunk * stride + k * size);
+               body(k, count, begin, end,
+                    (chunk ? &partial[(chunk - 1) * stride] : out) + k * size);
              });
-  for (Index chunk = 0; chunks > 1 && chunk < chunks; ++chunk) {
+  for (Index chunk = 0; chunk < chunks - 1; ++chunk) {
     for (Index j = 0; j < total; ++j) out[j] += partial[chunk * stride + j];
   }
 }

@@ -1,4 +1,5 @@
-// Products of stored matrices with a few vectors, for predictions and for LS-SVM.
+// Products of stored matrices with a few vectors, for predictions and for LS-SVM, and
+// checks of their entries.
 //
 // Memory bounds them, so each entry is read once. They run on the kernels' threads: a loop that
 // alternated with BLAS's would lose most of its time to the other pool's idle spinning.
@@ -21,6 +22,8 @@ namespace {
 
 template <typename T>
 using Input = nb::ndarray<const T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+template <typename T>
+using Flat = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 template <typename T>
 using Strided = nb::ndarray<const T, nb::ndim<2>, nb::device::cpu>;
 template <typename T>
@@ -153,7 +156,7 @@ void symmetric_product(const std::vector<Input<T>>& panels, Input<T> vectors, Su
 }
 
 template <typename T>
-bool all_finite(nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu> values) {
+bool all_finite(Flat<T> values) {
   constexpr Index kPiece = 1 << 16;
   const Index size = values.size();
   std::atomic<bool> finite{true};
@@ -173,6 +176,32 @@ bool all_finite(nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>
   return finite;
 }
 
+// Whether each CSR row's indices rise strictly from zero and stay below `limit`.
+bool is_canonical(Flat<std::int32_t> indices, Flat<std::int32_t> starts, Index limit) {
+  const Index n_rows = starts.size() - 1, pieces = 1 + indices.size() / (1 << 17);
+  std::atomic<bool> sound{true};
+  run_released([&](Job& job) {
+    job.parallel_for(pieces, max_threads(), [&](Index piece, int) {
+      const Index top = n_rows * piece / pieces, bottom = n_rows * (piece + 1) / pieces;
+      const std::int32_t *index = indices.data(), *start = starts.data();
+      const Index first = start[top], end = start[bottom];
+      if (first == end) return;
+      // Indices may fail to rise only where a row begins.
+      std::uint32_t falls = 0, largest = index[first];
+      for (Index e = first + 1; e < end; ++e) {
+        falls += index[e] <= index[e - 1], largest = std::max(largest, std::uint32_t(index[e]));
+      }
+      for (Index row = top + 1; row < bottom; ++row) {
+        const Index e = std::clamp<Index>(start[row], first + 1, end - 1);
+        if (end - first > 1)
+          falls -= (e == start[row]) & (e < start[row + 1]) & (index[e] <= index[e - 1]);
+      }
+      if (falls || largest >= std::min<Index>(limit, Index(1) << 31)) sound = false;
+    });
+  });
+  return sound;
+}
+
 template <typename T>
 void bind(nb::module_& module) {
   using namespace nb::literals;
@@ -187,6 +216,7 @@ void bind(nb::module_& module) {
 }  // namespace gpusvm
 
 NB_MODULE(MODULE_NAME, module) {
+  module.def("is_canonical", &gpusvm::is_canonical);
   gpusvm::bind<float>(module);
   gpusvm::bind<double>(module);
 }

@@ -91,7 +91,7 @@ def _product(out: np.ndarray, A: np.ndarray, B: np.ndarray, scale: float) -> Non
 
 
 class CpuLinalg(Linalg):
-    summed_columns = (200, 3000)
+    summed_columns = (600, 3000)
 
     def __init__(self) -> None:
         super().__init__(np)

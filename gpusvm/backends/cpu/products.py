@@ -50,3 +50,9 @@ def times(A: Matrix, B: np.ndarray) -> np.ndarray:
 def all_finite(values: np.ndarray) -> bool:
     """For a contiguous array."""
     return bool(load("matvec").all_finite(values.reshape(-1)))
+
+
+def is_canonical(indices: np.ndarray, indptr: np.ndarray, n_columns: int) -> bool:
+    """Whether int32 indices are in range and rise along each row of a sound `indptr`."""
+    fits = indices.dtype == indptr.dtype == np.int32
+    return fits and bool(load("matvec").is_canonical(indices, indptr, n_columns))

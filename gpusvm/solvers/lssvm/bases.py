@@ -90,8 +90,8 @@ class Columns:
         if not is_sparse(X):
             return sums, products
         squares, centred = products.diagonal().copy(), sums - total * self.mean
-        products -= np.outer(sums, self.mean)
-        products -= np.outer(self.mean, centred)
+        left, right = np.c_[sums, self.mean], np.stack([self.mean, centred])
+        self.backend.linalg.accumulate(products, left, right, -1.0)
         # Centring afterwards must not cancel many digits.
         return (centred, products) if (squares <= 1e3 * products.diagonal()).all() else None
 

@@ -392,7 +392,7 @@ def solve_primal(
 
     if guess is not None:
         guess = replace(guess, intercept=guess.intercept + mean @ guess.coef)
-    best, error = _settle(ridge, ridge.start(guess))
+    best, error, fitted = _settle(ridge, ridge.start(guess))
     # Scaling the columns lets iterations stray in directions that no training row sees. The dual
     # coefficients' own weights, which differ by the residual, have no such part.
     weights, gap = best.coef[:-1, :], best.residual[:-1, :]
@@ -402,17 +402,17 @@ def solve_primal(
         column_norms(gap, xp) > MAX_STRAY * column_norms(weights, xp)
     ):
         ridge.use_diagonal(uniform=True)
-        best, error = _settle(ridge, ridge.assess(None))
+        best, error, fitted = _settle(ridge, ridge.assess(None))
         weights = best.coef[:-1, :]
-    dual = ridge.cost * (targets - ridge.fitted(best.coef[:-1, :]) - best.intercept)
+    dual = ridge.cost * (targets - fitted - best.intercept)
     intercept = best.intercept - xp.sum(mean[:, None] * weights, axis=0)
     error = error if ridge.budget.exhausted else min(error, best.error)
     solution = ridge.solution(best, "primal")
     return replace(solution, coef=weights, intercept=intercept, error=error), dual
 
 
-def _settle(ridge: Ridge, best: Estimate) -> tuple[Estimate, float]:
-    """A primal solution, and its residual in the bordered system.
+def _settle(ridge: Ridge, best: Estimate) -> tuple[Estimate, float, Array]:
+    """A primal solution, its residual in the bordered system, and its fitted values.
 
     That residual is X times the normal equations'. On unscaled columns no float64 vector makes it
     small, though the weights are right: then the latter must do.
@@ -420,8 +420,10 @@ def _settle(ridge: Ridge, best: Estimate) -> tuple[Estimate, float]:
     xp, tol, goal = ridge.xp, ridge.settings.tol, ridge.settings.tol
     while True:
         best = ridge.solve(best, goal)
-        dual = xp.where(ridge.cost > 0, ridge.fitted(best.residual[:-1, :]), 0.0)
+        both = ridge.fitted(xp.concat([best.residual[:-1, :], best.coef[:-1, :]], axis=1))
+        outputs = best.coef.shape[1]
+        dual = xp.where(ridge.cost > 0, both[:, :outputs], 0.0)
         error = math.sqrt(float(xp.max(column_dots(dual, dual, xp) + best.residual[-1, :] ** 2)))
         if not (error > tol and 0 < best.error <= goal):
-            return best, error
+            return best, error, both[:, outputs:]
         goal = best.error * min(0.01, 0.1 * tol / error)
