@@ -254,6 +254,16 @@ def test_a_sample_of_the_gradients_hides_no_outlier(seed):
     assert_solved(problems, kernel, X, solve(problems, kernel, X))
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_sample_of_the_gradients_hides_no_row_of_like_terms(seed):
+    """A full row of equal values among sparse ones: its own kernel value errs the most."""
+    rng = np.random.default_rng(seed)
+    X = (rng.random((400, 300)) < 0.15) * rng.choice([0.1, 1 / 3, 0.7])
+    X[seed], X[-30:] = X.max(), X[-1]
+    problems = [regression(rng.normal(size=400) + 5 * X[:, 0], 700.0, 1 / (100 * X.var()))]
+    assert_solved(problems, Kernel("rbf"), X, solve(problems, Kernel("rbf"), X, tol=1e-4), 1e-4)
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_shared_kernel_rows_change_no_bit(seed):
     """Rows are stored whole, in part, or not at all; alone, they are added as they are needed."""

@@ -13,7 +13,8 @@ from .protocol import Backend
 class SolverCosts(NamedTuple):
     # The length of a plain sum that errs as much as a dot product of so many features.
     depth: Callable[[int], int] = int
-    # The multiply-adds from which a check in float64 is worth cutting short.
+    # The multiply-adds from which a check in float64 is worth cutting short. For that, the
+    # backend's dual sources need a method `row_norms`.
     dear_check: float = math.inf
     # Up to this rank, Newton's method on the host costs only a few pair steps a variable.
     cheap_rank: int = 0

@@ -23,8 +23,8 @@ def dot_error(n_features: int) -> float:
 
 
 def depth_in_runs(n_features: int) -> int:
-    """The length of a plain sum that errs as much as the CPU's, which is taken in runs of 128."""
-    return min(n_features, 128) + n_features // 129
+    """The length of a plain sum that errs as much as the CPU's, which is taken in short runs."""
+    return min(n_features, 128) + max(n_features - 128, 0) // 16
 
 
 def largest_entry(kernel: Kernel, radius2: float) -> float:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 from ..backends import precision
 from ..backends.costs import solver_costs
 from ..backends.directions import fetch
-from ..backends.protocol import Array, Backend, Kernel, Matrix
+from ..backends.protocol import Array, Backend, Duals, Kernel, Matrix
 from .duals import DualBatch
 from .kkt import only
 from .shrinking import overflow_error
@@ -18,8 +19,10 @@ from .shrinking import overflow_error
 _SUMMATION_ERROR = 16.0
 # Float32 saves nothing on data of up to this many rows and values.
 _SMALL, _SMALL_DATA = 256, 1 << 14
-# The gradients that are recomputed to see how large the rounding really is.
-_SAMPLE = 24
+# The gradients recomputed to see how large the rounding really is: some evenly spread, and some of
+# the likeliest to err. The worst error is taken to be so many times the largest of each kind.
+_SPREAD, _SUSPECTS = 16, 8
+_SPREAD_FACTOR, _SUSPECT_FACTOR = 16.0, 4.0
 
 
 class Rounding:
@@ -41,6 +44,7 @@ class Rounding:
         self._tol, self._sizes, self._costs = tol, batch.sizes, solver_costs(backend)
         self._entry_work = 12.0 + depth * (kernel.name != "precomputed")
         self._discount: np.ndarray | float = 1.0
+        self._sampled = np.zeros(len(tol), bool)
         self._checked: tuple[Array, Array] | None = None  # variables, and the coefficients then
         depth, scales = self._costs.depth(depth), {}
         for gamma in set(batch.gamma.tolist()):
@@ -115,32 +119,48 @@ class Rounding:
         return chosen & ~exact
 
     def _is_dear(self, counts: np.ndarray) -> np.ndarray:
-        """Whether it is, to recompute so many of each problem's gradients."""
-        return self._entry_work * counts * self._sizes >= self._costs.dear_check
+        """Whether so many gradients are dear to recompute, and then far more exact than before."""
+        work = self._entry_work * counts * self._sizes
+        return (work >= self._costs.dear_check) & ~self.needs_float64
 
-    def sample(self, chosen: Array, among: np.ndarray) -> Array | None:
-        """A few of the `chosen` variables, evenly spread, in each problem where that pays."""
+    def sample(self, duals: Duals, source: Any, chosen: Array, among: np.ndarray) -> Array | None:
+        """A factor for each of a few `chosen` variables, once for a problem, if that pays."""
         backend, xp = self._backend, self._backend.xp
-        if not (among & self._is_dear(self._sizes)).any():
-            return None
-        counts = backend.to_host(xp.count_nonzero(chosen, axis=1))
-        among = among & (counts >= 4 * _SAMPLE) & self._is_dear(counts)
+        among = among & ~self._sampled & self._is_dear(self._sizes)
         if not among.any():
             return None
-        stride = backend.asarray(np.maximum(-(-counts // _SAMPLE), 1)[:, None], xp.int32)
-        ranks = xp.cumulative_sum(xp.astype(chosen, xp.int32), axis=1, dtype=xp.int32)
-        return only(among, chosen & (ranks % stride == 0), backend)
+        counts = backend.to_host(xp.count_nonzero(chosen, axis=1))
+        among &= (counts >= 4 * (_SPREAD + _SUSPECTS)) & self._is_dear(counts)
+        if not among.any():
+            return None
+        self._sampled = self._sampled | among
+        chosen = only(among, chosen, backend)
+
+        def ranks(mask: Array) -> Array:
+            return xp.cumulative_sum(xp.astype(mask, xp.int32), axis=1, dtype=xp.int32)
+
+        stride = backend.asarray(np.maximum(-(-counts // _SPREAD), 1)[:, None], xp.int32)
+        spread = chosen & (ranks(chosen) % stride == 0)
+        # An entry errs most between far rows that are close to each other, as a row is to itself.
+        norms = xp.take(source.row_norms(), xp.reshape(duals.rows, (-1,)))
+        typical = backend.asarray((self._sum / self._sizes)[:, None])
+        risk = xp.reshape(norms, chosen.shape) * (xp.abs(duals.coef) + typical)
+        risk = xp.where(chosen, risk, -1.0)
+        bar = xp.sort(risk, axis=1, stable=False)[:, -_SUSPECTS, None]
+        tied = chosen & (risk == bar)
+        suspects = (risk > bar) | (tied & (ranks(tied) == 1))
+        return xp.where(suspects, _SUSPECT_FACTOR, xp.where(spread, _SPREAD_FACTOR, 0.0))
 
     def measured(self, estimate: np.ndarray, sample: Array, errors: Array) -> np.ndarray:
-        """`gradient_error`, revised by the `errors` that a `sample` really had; the others are 0.
+        """`gradient_error`, revised by the `errors` that a `sample` really had.
 
-        The estimate is typically 300 times too large. It comes near only where all rows err alike,
-        which a sample shows. A sample misses outliers, for which a share of the estimate remains.
+        The estimate is typically 300 times too large, but a share of it remains, for what the
+        sample may have missed.
         """
         xp = self._backend.xp
-        sizes = xp.max(xp.abs(errors), axis=1), xp.astype(xp.any(sample, axis=1), xp.float64)
-        seen, sampled = fetch(list(sizes), self._backend)
-        factor = np.where(sampled > 0, np.maximum(16 * seen / (estimate + 1e-300), 1 / 32), 1.0)
+        largest = [xp.max(sample * xp.abs(errors), axis=1), xp.max(sample, axis=1)]
+        seen, sampled = fetch(largest, self._backend)
+        factor = np.where(sampled > 0, np.maximum(seen / (estimate + 1e-300), 1 / 32), 1.0)
         self._discount = self._discount * factor
         return estimate * factor
 

@@ -140,10 +140,9 @@ class _Solver:
         if not np.count_nonzero(doubted):
             return found
         chosen = found.unsettled(backend, 4 * error, doubted)
-        sample = rounding.sample(chosen, doubted & (self.checks == 0))
-        if sample is not None:
+        if (sample := rounding.sample(self.duals, self.source, chosen, doubted)) is not None:
             before = backend.xp.asarray(self.duals.gradient, copy=True)
-            self.recompute(sample)
+            self.recompute(sample > 0)
             error = rounding.measured(error, sample, self.duals.gradient - before)
             doubted &= 2 * error > self.tol
             chosen = found.unsettled(backend, 4 * error, doubted)

@@ -150,6 +150,11 @@ NB_MODULE(MODULE_NAME, module) {
   nb::class_<RowStore>(module, "RowStore")
       .def(nb::init<const HeldMatrix&, int>(), nb::keep_alive<1, 2>())
       .def_ro("radius", &RowStore::radius)
+      .def("copy_norms",
+           [](const RowStore& self, Array<double, 1> out) {
+             require(out.size() == self.norms.size(), "expected room for each row's norm");
+             std::copy(self.norms.begin(), self.norms.end(), out.data());
+           })
       .def_ro("sparse", &RowStore::sparse)
       .def_ro("row_cost", &RowStore::row_cost);
 

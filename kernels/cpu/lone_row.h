@@ -10,11 +10,12 @@ namespace gpusvm {
 // latency.
 template <int P, typename T>
 GPUSVM_INLINE void lone_products(const T* lines, Index stride, const T* row, Index depth, T* out) {
-  for (Index begin = 0; begin == 0 || begin < depth; begin += kRun) {
+  for (Index begin = 0; begin == 0 || begin < depth; begin += kRun<T>) {
     Vec<T> sums[P * kVectors];
 #pragma GCC unroll 9
     for (int i = 0; i < P * kVectors; ++i) sums[i] = Vec<T>(0);
-    for (Index k = begin, end = std::min(begin + kRun, depth); k < end; ++k, lines += kWidth<T>) {
+    for (Index k = begin, end = std::min(begin + kRun<T>, depth); k < end;
+         ++k, lines += kWidth<T>) {
       const Vec<T> value(row[k]);
 #pragma GCC unroll 9
       for (int i = 0; i < P * kVectors; ++i) {

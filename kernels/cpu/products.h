@@ -29,15 +29,19 @@ void for_query_groups(Job& job, RowStore& store, const Matrix& queries, SafeNorm
   const Index unit = safe.single < 0 ? kWidth<double> : kWidth<float>;
   const Index step = unit * std::clamp<Index>(n / (unit * 4 * threads), 1, kGroup);
   std::vector<Workspaces> rooms(threads);
-  job.parallel_for(ceil_div(n, step), threads, [&](Index task, int thread) {
-    const RowList part = RowList{nullptr, 0, n}.part(task * step, step);
-    Workspace<double>& spare = rooms[thread];
+  const auto accuracy_of = [&](RowList part, Workspace<double>& spare) {
     double* scratch = store.sparse ? nullptr : spare.packers[0].scratch(queries.n_features);
     double norm = 0;
     for (Index i = 0; i < part.count; ++i) {
       norm = std::max(norm, store.norm_of_row(queries, part[i], scratch));
     }
-    store.with_rows(safe.accuracy(store.kind, norm, store.radius), [&](const auto& rows) {
+    return safe.accuracy(store.kind, norm, store.radius);
+  };
+  // All threads can convert the stored rows here; within the loop, only one would.
+  if (threads > 1) store.with_rows(accuracy_of({nullptr, 0, 1}, rooms[0]), [](const auto&) {});
+  job.parallel_for(ceil_div(n, step), threads, [&](Index task, int thread) {
+    const RowList part = RowList{nullptr, 0, n}.part(task * step, step);
+    store.with_rows(accuracy_of(part, rooms[thread]), [&](const auto& rows) {
       using T = std::decay_t<decltype(*rows.values)>;
       Workspace<T>& room = rooms[thread];
       for (Index i = 0; i < part.count; i += group_rows(rows)) {

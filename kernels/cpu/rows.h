@@ -146,23 +146,21 @@ class RowStore {
     const Index n = matrix.n_rows, d = matrix.n_features;
     if (kind == kPrecomputed) {
       matrix.typed([&](auto* from) {
-        for (Index i = 0; i < n; ++i) radius = std::max<double>(radius, std::abs(from[i * d + i]));
+        for (Index i = 0; i < n; ++i) {
+          radius = std::max(radius, norms.emplace_back(std::abs(from[i * d + i])));
+        }
       });
       return;
     }
     choose_layout();
     if (!sparse) origin_.assign(d, 0), centre_.assign(d, 0);
     if (!sparse && kind == kRbf) choose_centre();
-    std::mutex mutex;
+    norms.resize(n);
     in_parts([&](Index begin, Index end) {
       std::vector<double> row(sparse ? 0 : d);
-      double largest = 0;
-      for (Index i = begin; i < end; ++i) {
-        largest = std::max(largest, norm_of_row(matrix, i, row.data()));
-      }
-      const std::lock_guard lock(mutex);
-      radius = std::max(radius, largest);
+      for (Index i = begin; i < end; ++i) norms[i] = norm_of_row(matrix, i, row.data());
     });
+    for (const double norm : norms) radius = std::max(radius, norm);
   }
 
   // Calls body(rows) with the rows that give this accuracy.
@@ -194,6 +192,7 @@ class RowStore {
   const Matrix matrix;
   const int kind;
   bool sparse = false;
+  std::vector<double> norms;
   double radius = 0;   // the largest norm
   Index row_cost = 1;  // of one kernel entry, in dense features
 
@@ -283,7 +282,7 @@ class RowStore {
         } else if (!as_given) {
           matrix.centred(i, rows.centre, converted + first);
         }
-        rows.norms[i] = T(norm_of(rows.values + first, count, kind));
+        rows.norms[i] = T(as_given ? norms[i] : norm_of(rows.values + first, count, kind));
       }
     });
   }

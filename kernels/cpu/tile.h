@@ -32,7 +32,8 @@ GPUSVM_INLINE V add_term(V sum, V lanes, V value) {
 }
 
 // Long sums are taken in runs of this many terms: like terms would all round the same way.
-constexpr Index kRun = 128;
+template <typename T>
+constexpr Index kRun = 16 * sizeof(T);
 
 template <typename T>
 GPUSVM_INLINE void store_run(Vec<T> sum, bool first, T* out) {
@@ -76,12 +77,12 @@ GPUSVM_INLINE void dense_block(const T* lines, Index begin, Index end, const T* 
 template <int kind, typename T, int N = kVectors>
 void dense_sums(const T* lines, Index begin, Index depth, const T* const* rows, int count, T* out) {
   constexpr int R = kind == kLinear ? kRegisterRows : kRegisterRows / 2, W = kWidth<T>;
-  for (Index k = begin; k == 0 || k < depth; k += kRun) {
-    const Index end = std::min(k + kRun, depth);
+  for (Index k = begin; k == 0 || k < depth; k += kRun<T>) {
+    const Index end = std::min(k + kRun<T>, depth);
     int r = 0;
     for (; r + R <= count; r += R) {
       // The processor cannot follow a whole tile's rows at once, so ask for their next run.
-      for (Index next = end; next < std::min(end + kRun, depth); next += 64 / sizeof(T)) {
+      for (Index next = end; next < std::min(end + kRun<T>, depth); next += 64 / sizeof(T)) {
         for (int i = 0; i < R; ++i) __builtin_prefetch(rows[r + i] + next, 0, 2);
       }
       dense_block<kind, R, N>(lines, k, end, rows + r, out + r * W);
@@ -125,7 +126,7 @@ GPUSVM_INLINE void sparse_sum(const T* values, Index count, Line&& line, T* out)
   Index k = 0;
   do {
     const bool first = k == 0;
-    const Index end = std::min(k + 2 * kRun, count);
+    const Index end = std::min(k + 2 * kRun<T>, count);
 #pragma GCC unroll 3
     for (int v = 0; v < kVectors; ++v) even[v] = odd[v] = Vec<T>(0);
     for (; k + 2 <= end; k += 2) add(even, k), add(odd, k + 1);

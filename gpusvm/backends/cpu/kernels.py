@@ -52,8 +52,9 @@ def _folded(X: Matrix, columns: np.ndarray, kernel: Kernel) -> Matrix:
 
 
 @functools.lru_cache(maxsize=256)
-def _safe_norms(kernel: Kernel, depth: int) -> tuple[float, float]:
+def _safe_norms(kernel: Kernel, row_cost: int) -> tuple[float, float]:
     """The row norms up to which float32, and float64 short of direct differences, will do."""
+    depth = precision.depth_in_runs(row_cost)
     single = precision.safe_radius2(kernel, depth, single=True)
     if kernel.name not in ("laplacian", "chi2"):
         return single, precision.safe_radius2(kernel, depth, single=False)
@@ -120,12 +121,18 @@ class CpuDualSource(_Packed):
             # The cache changes no bit of the result, so free memory may have a say.
             cache_bytes = min(cache_bytes, free_memory() // 2)
         self._source = self._module.DualSource(self._formula, self._store, cache_bytes)
+        self._n_rows = X.shape[0]
+
+    def row_norms(self) -> np.ndarray:
+        """The norms of which `radius2` is the largest."""
+        self._store.copy_norms(norms := np.empty(self._n_rows))
+        return norms
 
     def _accuracy(self, gamma: np.ndarray, precise: bool) -> int:
         if not precise and not self._absolute:
             return SINGLE
         widest = dataclasses.replace(self._kernel, gamma=float(gamma.max()))
-        single, double = _safe_norms(widest, precision.depth_in_runs(self._store.row_cost))
+        single, double = _safe_norms(widest, self._store.row_cost)
         if not precise and self._store.radius <= single:
             return SINGLE
         # Coefficients magnify an entry's error, so training leaves the expanded form early.
