@@ -25,7 +25,10 @@ def test_a_cache_larger_than_the_machine_is_cut_to_fit():
 def test_the_hessian_is_factored_in_parts(shape, size, monkeypatch):
     monkeypatch.setattr(newton, "_CALL_WORK", 1)
     B = size * np.random.default_rng(0).normal(size=shape)
-    R = newton._hessian_root(B)
+    hessian = newton._Hessian(np.vstack([B, np.ones((2, shape[1]))]))
+    rows = np.arange(len(B) + 2)
+    hessian.root(rows > 0, 3.0)
+    R = hessian.root(rows < len(B), 1.0)
     assert_array_equal(R, np.triu(R))
     # Singular values show the identity even where B'B would swamp it.
     expected = np.linalg.svd(np.vstack([B, np.eye(shape[1])]), compute_uv=False)

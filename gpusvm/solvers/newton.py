@@ -10,7 +10,7 @@ The dense algebra is small and runs on the host.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import scipy.linalg
@@ -157,9 +157,9 @@ def _proximal_points(problem: _Problem, G: np.ndarray, tol: float) -> np.ndarray
     gradient, coef, w = problem.gradient.copy(), start, np.zeros(A.shape[1])
     for group in groups:
         gradient[group] -= np.median(gradient[group])
-    best, lowest = start, 0.0
+    best, lowest, hessian = start, 0.0, _Hessian(A)
     for _ in range(25):
-        coef, w = _proximal_step(problem, A, gradient, coef, sigma, w, tol)
+        coef, w = _proximal_step(problem, hessian, gradient, coef, sigma, w, tol)
         gradient += A[:, rank:] @ w[rank:]
         w[rank:] = 0
         feasible = _restore_sums(problem, groups, coef)
@@ -180,7 +180,7 @@ def _proximal_points(problem: _Problem, G: np.ndarray, tol: float) -> np.ndarray
 
 def _proximal_step(
     problem: _Problem,
-    A: np.ndarray,
+    hessian: _Hessian,
     gradient: np.ndarray,
     centre: np.ndarray,
     sigma: float,
@@ -188,12 +188,12 @@ def _proximal_step(
     tol: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Solve ``w = A'(c(w) - start)``, where ``c(w) = clip(centre - sigma (gradient + A w))``."""
-    lower, upper, start = problem.lower, problem.upper, problem.coef
+    lower, upper, start, A = problem.lower, problem.upper, problem.coef, hessian.A
     unclipped = centre - sigma * (gradient + A @ w)
     for _ in range(60):
         free = (unclipped > lower) & (unclipped < upper)
         residual = w - A.T @ (np.clip(unclipped, lower, upper) - start)
-        R = _hessian_root(np.sqrt(sigma) * A[free])
+        R = hessian.root(free, sigma)
         if R is None:
             break
         direction = -scipy.linalg.cho_solve((R, False), residual, check_finite=False)
@@ -208,20 +208,41 @@ def _proximal_step(
     return np.clip(unclipped, lower, upper), w
 
 
-def _hessian_root(B: np.ndarray) -> np.ndarray | None:
-    """The upper triangular R with ``R'R = I + B'B``, or None if that overflows."""
-    trace, width = np.vdot(B, B), B.shape[1]
-    if not np.isfinite(trace):
-        return None
-    step = max(_CALL_WORK // width**2, 64)
-    parts, total = (B[first : first + step] for first in range(0, len(B), step)), np.eye(width)
-    if trace < 1e13:
-        for part in parts:
-            total += part.T @ part
-        return np.linalg.cholesky(total, upper=True)
-    for part in parts:  # B'B would lose the identity beside it
-        total = scipy.linalg.lapack.dtpqrt(0, min(width, 32), total, part)[0]
-    return total
+class _Hessian:
+    """``I + sigma B'B`` for some rows B of A. Few of them change from one step to the next."""
+
+    def __init__(self, A: np.ndarray) -> None:
+        self.A, self._norms = A, np.einsum("ij,ij->i", A, A)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._gram, self._rows = np.zeros((self.A.shape[1],) * 2), np.zeros(len(self.A), bool)
+        self._traffic = 0.0  # the trace of all that was added or taken away, which bounds rounding
+
+    def _parts(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        members, step = np.flatnonzero(rows), max(_CALL_WORK // self._gram.size, 64)
+        return (self.A[members[first : first + step]] for first in range(0, len(members), step))
+
+    def root(self, rows: np.ndarray, sigma: float) -> np.ndarray | None:
+        """The upper triangular R with ``R'R`` equal to the matrix, or None if that overflows."""
+        trace, total = self._norms[rows].sum(), np.eye(len(self._gram))
+        if not np.isfinite(sigma * trace):
+            return None
+        if sigma * trace >= 1e13:  # B'B would lose the identity beside it
+            for part in self._parts(rows):
+                part *= np.sqrt(sigma)
+                total = scipy.linalg.lapack.dtpqrt(0, min(len(total), 32), total, part)[0]
+            return total
+        changed = rows != self._rows
+        self._traffic += self._norms[changed].sum()
+        if changed.sum() > rows.sum() or sigma * self._traffic > 1e13:
+            self._forget()
+            self._traffic = trace
+        for sign, among in ((1, rows & ~self._rows), (-1, self._rows & ~rows)):
+            for part in self._parts(among):
+                self._gram += sign * (part.T @ part)
+        self._rows = rows
+        return np.linalg.cholesky(total + sigma * self._gram, upper=True)
 
 
 def _line_search(
@@ -234,7 +255,7 @@ def _line_search(
 ) -> float:
     def slope(length: float) -> float:
         coef = np.clip(unclipped - length * sigma * along, problem.lower, problem.upper)
-        return float(at + length * rate - along @ (coef - problem.coef))
+        return float(at + length * rate - np.einsum("i,i", along, coef - problem.coef))
 
     if not slope(0.0) < 0:
         return 0.0

@@ -292,8 +292,9 @@ def pair_layout(counts: np.ndarray) -> PairLayout:
     return PairLayout(live, lengths, point, signs.repeat(lengths), slot)
 
 
+@functools.lru_cache(maxsize=16)
 def pairs_by_class(n_classes: int) -> np.ndarray:
-    """The pair behind each coefficient column of each class, of shape (classes, classes - 1)."""
+    """The pair behind each coefficient column of each class, in a table that callers share."""
     classes, columns, _ = _runs(n_classes)
     table = np.empty((n_classes, n_classes - 1), np.intp)
     table[classes, columns] = np.arange(len(classes)) // 2

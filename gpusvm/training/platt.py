@@ -44,8 +44,8 @@ def calibrate(
     k, counted = data.n_classes, np.arange(data.n_rows) if weight is None else weight.nonzero()[0]
     table = np.empty((data.n_rows, k - 1))
     for fold, scorer in enumerate([model, *fold_models], start=-1):
-        rows = counted[folds[counted] == fold]
-        table[rows] = own_values(scorer, data, rows)
+        if len(rows := counted[folds[counted] == fold]):
+            table[rows] = own_values(scorer, data, rows)
 
     rows = counted[data.y[counted].argsort(kind="stable")]
     pairs = pair_layout(np.bincount(data.y[rows], minlength=k))
@@ -87,31 +87,33 @@ def fit_sigmoids(values: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, n
     unit = np.add.reduceat(np.abs(values), starts) / sizes
     unit[unit == 0] = 1.0
     values = values / unit.repeat(sizes)
+    powers = np.stack([values * values, values, np.ones(len(values))])
 
     def sums(terms: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(terms, starts)
+        return np.add.reduceat(terms, starts, axis=-1)
 
     # The loss is sum(log(1 + exp(z)) - (1 - target) z), for z = slope * value + offset.
-    complement = (1 - targets).ravel().repeat(lengths)
-    pull = np.stack([sums(complement * values), sums(complement)])
+    pull = sums(powers[1:] * (1 - targets).ravel().repeat(lengths))
 
     def evaluate(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         z = point[0].repeat(sizes) * values + point[1].repeat(sizes)
-        small = np.exp(-np.abs(z))
-        loss = sums(np.maximum(z, 0) + np.log1p(small)) - (point * pull).sum(axis=0)
-        return loss, np.where(z > 0, 1.0, small) / (1 + small)
+        softplus = np.maximum(z, 0) + np.log1p(np.exp(-np.abs(z)))
+        return sums(softplus) - np.vecdot(point.T, pull.T), np.exp(z - softplus)
 
-    point = np.stack([np.zeros(len(sizes)), prior])
+    # Start from the line that fits the targets best, stretched to about their log odds.
+    squares, total, _ = sums(powers)
+    spread = np.maximum(squares - total * total / sizes, 1e-3 * sizes)
+    slope = np.clip(7 * (pull[0] - pull[1] * total / sizes) / spread, -7, 0)
+    point = np.array([slope, prior - slope * total / sizes])
     loss, negative = evaluate(point)
     running = np.ones(len(sizes), bool)
     for _ in range(100):
-        gradient = np.stack([sums(negative * values), sums(negative)]) - pull
-        curvature = negative * (1 - negative)
-        mixed = curvature * values
-        aa, ab, bb = sums(mixed * values) + 1e-12, sums(mixed), sums(curvature) + 1e-12
-        step = np.stack([ab * gradient[1] - bb * gradient[0], ab * gradient[0] - aa * gradient[1]])
+        gradient = sums(powers[1:] * negative) - pull
+        aa, ab, bb = sums(powers * (negative * (1 - negative)))
+        aa, bb = aa + 1e-12, bb + 1e-12
+        step = ab * gradient[::-1] - np.array([bb, aa]) * gradient
         step /= np.maximum(aa * bb - ab * ab, 1e-12 * aa * bb)
-        descent = (gradient * step).sum(axis=0)
+        descent = np.vecdot(gradient.T, step.T)
         running &= descent < -1e-9
         if not running.any():
             break
