@@ -312,3 +312,12 @@ def test_rows_around_the_origin_give_a_one_class_model_of_zero(put, scales, cent
     X -= centred * X.mean(axis=0)
     fit = train(ONE_CLASS, put(X), np.zeros(300), nu=0.3)
     assert -1e-6 < objective(ONE_CLASS, X, None, *weights_of(fit), nu=0.3) <= 0
+
+
+@pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_matrix])
+@pytest.mark.parametrize("solver", [3, 13, ONE_CLASS])
+def test_sweeps_alone_solve_a_few_short_rows(solver, layout, monkeypatch):
+    monkeypatch.delattr(hessian.Hessian, "solve")
+    X, y = make_data(solver, "three")
+    fit = train(solver, layout(X), y, tol=1e-6)
+    assert_no_worse(solver, X, y, fit, liblinear(solver, X, y, "-e 1e-6"))

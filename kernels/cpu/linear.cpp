@@ -87,7 +87,7 @@ void dual_sweeps(const Matrix& matrix, int kind, bool squared, double epsilon, I
       double* w = W.data() + k * x.width();
       if (max_passes.data()[k] < 1) return Outcome{0, false};
       return kind == kLogistic
-                 ? solve(LogisticRule<X>{x, w})
+                 ? solve(LogisticRule<X>{{}, x, w})
                  : solve(PiecewiseRule<X>{x, w, squared, kind == kRegression, epsilon});
     });
   });
@@ -124,8 +124,9 @@ void lasso(Job& job, HessianOf&& hessian_of, In& gradient, In& diagonal, In& pen
   each_problem(job, outcomes, [&](Index k) {
     if (std::isinf(tol.data()[k])) return Outcome{0, true};
     const Index at = k * width;
-    LassoRule<decltype(hessian_of(k))> rule{hessian_of(k), gradient.data() + at,
-                                            diagonal.data() + at, penalty.data(), V.data() + at};
+    LassoRule<decltype(hessian_of(k))> rule{
+        {},           hessian_of(k), gradient.data() + at, diagonal.data() + at, penalty.data(),
+        V.data() + at};
     return sweep_columns(job, std::move(rule), width, tol.data()[k], max_passes, seed);
   });
 }

@@ -6,12 +6,13 @@
 #include <cmath>
 #include <limits>
 
-#include "cpu/linear_rows.h"
-#include "cpu/simd.h"
+#include "cpu/linear_face.h"
 
 namespace gpusvm::linear {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+constexpr double kLargestFace = 1000;
 
 struct Outcome {
   double passes;  // coordinate visits, in units of a whole sweep
@@ -44,6 +45,11 @@ class Pace {
   double passes_ = 0, total_ = kInfinity;
 };
 
+struct PlainRule {
+  template <typename Item>
+  void after_sweep(Job&, Item*, Index, Index) {}
+};
+
 // Sweeps in random order until one whole sweep has rule.error(violations) <= tol. Where the rule
 // converges at a steady rate, they stop as soon as that rate is seen to be too low.
 // rule.visit(item, slack, violations) updates a coordinate, or returns false to shrink it away
@@ -74,6 +80,7 @@ Outcome sweep(Job& job, std::vector<Item>& items, Rule& rule, double tol, double
     const double error = rule.error(seen);
     if (whole && error <= tol) return {visits / count, true};
     if (rule.steady() && pace.too_slow(visits / count, seen.total, error / tol, max_passes)) break;
+    rule.after_sweep(job, items.data(), kept, active);
     // Looking at every coordinate again after each tenfold gain avoids polishing the answer to
     // a problem from which the wrong ones were dropped.
     if (whole) recheck_at = std::max(tol, 0.1 * error);
@@ -96,6 +103,7 @@ struct PiecewiseRule {
   double* w;
   bool squared, regression;
   double epsilon;
+  double credit = 0;  // the cost of the sweeps so far, less that of the exact steps
 
   Item item(Index row, double beta, double target, double cost) const {
     const double ridge = squared ? 0.5 / cost : 0;
@@ -127,11 +135,33 @@ struct PiecewiseRule {
     it.beta = beta;
     return true;
   }
+
+  // Solves for the free variables together, whenever the sweeps have cost as much as that will.
+  void after_sweep(Job& job, Item* items, Index count, Index visited) {
+    if (squared) return;
+    credit += visited * (40 + 2 * row_cost(x));
+    const auto is_free = [](const Item& it) {
+      return it.beta != 0 && std::abs(it.beta) < it.limit;
+    };
+    // With few short rows it pays to take some at a time: all but `width` of them reach a bound.
+    const double most = x.width() < 16 && x.n_rows < 600 ? 2 * x.width() + 4 : kLargestFace + 1;
+    const double size = std::min<double>(std::count_if(items, items + count, is_free), most);
+    const double cost = size * size * row_cost(x) / 2 + (2 + size / 3) * pivot_cost(size);
+    if (size < 2 || size > kLargestFace || credit < cost + x.width()) return;
+    std::vector<FreeVariable> face;
+    for (Item* it = items; it < items + count && face.size() < size; ++it) {
+      if (!is_free(*it)) continue;
+      const double end = std::copysign(it->limit, it->beta);
+      const double gradient = x.dot(it->row, w) - it->target + std::copysign(epsilon, end);
+      face.push_back({it->row, &it->beta, std::min(end, 0.0), std::max(end, 0.0), gradient});
+    }
+    credit -= solve_face(job, x, face, w, 2 * credit) + x.width();
+  }
 };
 
 // beta = target * cost * sigmoid(logit). The logit keeps its precision at both ends of the range.
 template <typename X>
-struct LogisticRule {
+struct LogisticRule : PlainRule {
   struct Item {
     Index row;
     double beta, signed_cost, logit, norm2;
@@ -241,7 +271,7 @@ class ClassWeights {
 // A row's variables are beta = cost * onehot(label) - share, where the shares are not negative
 // and add up to the cost. They are solved for together, by projection onto that simplex.
 template <typename X>
-class CrammerSingerRule {
+class CrammerSingerRule : public PlainRule {
  public:
   struct Item {
     Index row, label;

@@ -44,7 +44,7 @@ struct FactoredHessian {
 };
 
 template <typename Hessian>
-struct LassoRule {
+struct LassoRule : PlainRule {
   Hessian hessian;
   const double *gradient, *diagonal, *penalty;
   double* v;
