@@ -7,7 +7,10 @@ from helpers import blobs
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpusvm import SVC, LinearSVC, LSSVMClassifier
+from gpusvm.backends.directions import Directions, directions
+from gpusvm.backends.protocol import Duals
 from gpusvm.models.duplicates import first_copies
+from gpusvm.training.gamma import variance
 
 pytest_plugins = ["cuda_fixtures"]
 pytestmark = pytest.mark.gpu
@@ -51,13 +54,33 @@ def test_replaced_functions_match_numpy_without_waiting(cuda, counted):
             (xp.vecdot(on_card, on_card[0]), A @ A[0]),
             (xp.mean(on_card, axis=1), A.mean(axis=1)),
             (xp.argmax(on_card[:, 1:].round(), axis=1), A[:, 1:].round().argmax(axis=1)),
-            (xp.var(on_card[0]), A[0].var()),
             (xp.clip(on_card, -1, 0.5), A.clip(-1, 0.5)),
             (xp.clip(on_card, 0.1, None), A.clip(0.1)),
         ]
     assert cost.syncs == 0
     for found, expected in pairs:
         assert_allclose(found.get(), expected, rtol=1e-10, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_variance_joins_its_spans(every_card, dtype):
+    X = (np.random.default_rng(0).normal(size=(1301, 7)) + 1e4).astype(dtype)
+    assert_allclose(variance(cupy.asarray(X), every_card), X.var(dtype=float), rtol=1e-11)
+    assert variance(cupy.full(X.shape, 0.1, dtype), every_card) == 0
+
+
+@pytest.mark.parametrize("per_sign", [[False, False, False], [True, False, True]])
+def test_directions_match_the_array_code(every_card, per_sign):
+    rng, shape = np.random.default_rng(0), (3, 9001)
+    bound, gradient = rng.choice([-2.0, 0.0, 1.0], shape), rng.normal(size=shape)
+    coef = bound * rng.choice([0, 0.5, 1], shape)
+    coef[2, -1], bound[2, -1], gradient[2, -1] = 0.5, 1, np.nan
+    arrays = map(cupy.asarray, (np.minimum(bound, 0), np.maximum(bound, 0), coef, gradient))
+    duals = Duals(None, *arrays, None, None, np.array(per_sign))
+    found, expected = directions(duals, every_card), Directions(duals, every_card)
+    for name in ("rising", "falling", "least", "most"):
+        assert_array_equal(*(cupy.asnumpy(getattr(each, name)) for each in (found, expected)))
+    assert_allclose(found.free_totals(), expected.free_totals(), atol=1e-11)
 
 
 @pytest.mark.parametrize("n, d", [(1, 1), (9001, 3), (701, 53), (70, 256), (3, 601)])
@@ -113,7 +136,7 @@ def test_a_fit_leaves_nothing_queued(cuda, monkeypatch):
 def test_a_first_fit_needs_no_reduction_that_is_slow_to_compile(cuda, monkeypatch):
     from gpusvm.backends.cuda.namespace import xp
 
-    for name in ("count_nonzero", "any", "all", "var", "matmul"):
+    for name in ("count_nonzero", "any", "all", "matmul"):
         assert getattr(xp, name) is not getattr(cupy, name)
         monkeypatch.setattr(cupy, name, None)
     X, y = blobs(50, classes=3)
@@ -128,12 +151,13 @@ def test_a_fit_costs_the_host_no_more_for_more_pairs(cuda, counted, n_classes):
     X = cupy.asarray(rng.normal(size=(200, 4)) + y[:, None])
     with counted() as cost:
         SVC().fit(X, y)
-    assert cost.launches <= 15 and cost.array_ops <= 90
+    assert cost.launches <= 20 and cost.array_ops <= 60
     assert cost.syncs <= 22 and cost.to_device <= 14
 
 
 def test_shrinking_adds_little_to_the_rounds(cuda, counted, monkeypatch):
-    monkeypatch.setattr("gpusvm.solvers.shrinking._SAMPLED_FROM", 2000)
+    for module in ("smo", "shrinking"):
+        monkeypatch.setattr(f"gpusvm.solvers.{module}.SAMPLED_FROM", 2000)
     rng = np.random.default_rng(0)
     X = rng.normal(size=(2500, 4)).astype("float32")
     y = X[:, 0] + 0.2 * rng.normal(size=2500) > 0

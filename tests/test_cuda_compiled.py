@@ -87,6 +87,7 @@ def test_tile_kernel_has_its_instructions_and_no_spills(case):
     [
         ("linear.cu", "float"),
         ("rows.cu", ""),
+        ("summaries.cu", ""),
         ("tally.cu", ""),
         ("select.cu", ""),
         ("solve.cu", "float"),

@@ -71,4 +71,8 @@ class CpuDirections(Directions):
 
 
 def directions(duals: Duals, backend: Backend) -> Directions:
+    if backend.name == "cuda":
+        from .cuda.summaries import CudaDirections
+
+        return CudaDirections(duals, backend)
     return (CpuDirections if backend.name == "cpu" else Directions)(duals, backend)

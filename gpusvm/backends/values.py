@@ -1,4 +1,4 @@
-"""Checks on the numbers in an array, in bounded memory and with one wait for a device."""
+"""Checks and measures of the numbers in an array, in bounded memory."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from .protocol import Array
+from .protocol import Array, Backend
 
 # BLAS starts threads for longer vectors, which would then spin against ours.
 _SHORT = 8192
-_BLOCK = 1 << 18
+_BLOCK, _CACHED_BLOCK = 1 << 18, 1 << 15
 
 
-def _blocks(values: Array, xp: Any) -> Iterator[Array]:
+def _blocks(values: Array, xp: Any, size: int = _BLOCK) -> Iterator[Array]:
     flat = xp.reshape(values, (-1,))
-    for start in range(0, flat.shape[0], _BLOCK):
-        yield flat[start : min(start + _BLOCK, flat.shape[0])]
+    for start in range(0, flat.shape[0], size):
+        yield flat[start : min(start + size, flat.shape[0])]
 
 
 def check_finite(values: Array, xp: Any, name: str) -> None:
@@ -52,6 +52,31 @@ def check_not_negative(values: Array, xp: Any, name: str) -> None:
             f"Negative values in data passed as {name} (down to {lowest:g}): the chi2 kernel is "
             "defined only for values of 0 and above, such as counts. Rescale, or change kernel."
         )
+
+
+def largest_magnitude(values: Array, backend: Backend) -> float:
+    xp = backend.xp
+    return max((float(xp.max(xp.abs(block))) for block in _blocks(values, xp)), default=0.0)
+
+
+def moments(values: Array, backend: Backend) -> list[tuple[int, float, float]]:
+    """Each block's size, mean, and sum of squares about that: exactly zero for equal values."""
+    if backend.name == "cuda":
+        from .cuda import summaries
+
+        return summaries.moments(values, backend)
+    xp, on_host, parts = backend.xp, backend.name == "cpu", []
+    for block in _blocks(values, xp, _CACHED_BLOCK if on_host else 16 * _BLOCK):
+        first, size = float(block[0]), block.shape[0]
+        if on_host:
+            shifted = np.subtract(block, first, dtype=np.float64)
+        else:
+            shifted = xp.astype(block, xp.float64) - first
+        mean = float(shifted.sum() if on_host else xp.sum(shifted)) / size
+        shifted -= mean
+        squares = np.einsum("i,i", shifted, shifted) if on_host else xp.vecdot(shifted, shifted)
+        parts.append((size, first + mean, float(squares)))
+    return parts
 
 
 def check_real(dtype: np.dtype, name: str) -> None:

@@ -12,14 +12,13 @@ import numpy as np
 from ..backends import is_sparse
 from ..backends.protocol import Array, Backend, Kernel, Matrix
 from ..backends.rows import Rows
+from ..backends.values import largest_magnitude, moments
 
 T = TypeVar("T")
 
 MEDIAN_ROWS = 1000
 # Below this, values may differ although their variance rounds to zero.
 _SQUARES_VANISH = 1e-130
-# Values in one block of the variance: a CPU's cache holds them, and a card is kept busy.
-_BLOCK = {"cpu": 1 << 15, "cuda": 1 << 24, "generic": 1 << 22}
 
 
 def resolve_gamma(gamma: float | str, kernel: str, X: Matrix | Rows, backend: Backend) -> float:
@@ -57,39 +56,20 @@ def _scale(X: Matrix | Rows, backend: Backend) -> float:
 def _measured(
     X: Matrix | Rows, backend: Backend, measure: Callable[[Array, Backend], T]
 ) -> list[T]:
-    """`measure` of each block of X's stored values, taken where they lie."""
+    """`measure` of the stored values in each chunk of X, taken where they lie."""
     if isinstance(X, Rows):
         return list(chain(*X.each(lambda chunk, backend: _measured(chunk, backend, measure))))
-    size = _BLOCK[backend.name]
-    values = X.data if is_sparse(X) else backend.xp.reshape(X, (-1,))
-    starts = range(0, values.shape[0], size)
-    return [measure(values[i : min(i + size, values.shape[0])], backend) for i in starts]
+    return [measure(X.data if is_sparse(X) else X, backend)]
 
 
 def _largest(X: Matrix | Rows, backend: Backend) -> float:
-    sizes = _measured(X, backend, lambda block, on: float(on.xp.max(on.xp.abs(block))))
-    return max(sizes, default=0.0)
-
-
-def _moments(block: Array, backend: Backend) -> tuple[float, float]:
-    """The mean, and the sum of squares about it. Equal values give exactly zero."""
-    if backend.name == "cpu":
-        first = float(block[0])
-        shifted = np.subtract(block, first, dtype=np.float64)
-        mean = float(shifted.sum()) / len(block)
-        shifted -= mean
-        return first + mean, float(np.einsum("i,i", shifted, shifted))
-    xp = backend.xp
-    block = xp.astype(block, xp.float64, copy=False)
-    shifted = block - block[0]
-    both = backend.to_host(xp.stack([block[0] + xp.mean(shifted), xp.var(shifted)]))
-    return float(both[0]), float(both[1]) * block.shape[0]
+    return max(_measured(X, backend, largest_magnitude))
 
 
 def variance(X: Matrix | Rows, backend: Backend) -> float:
     """The variance of all entries in float64, merged block by block (Chan, Golub and LeVeque)."""
     total = X.shape[0] * X.shape[1]
-    parts = _measured(X, backend, lambda block, on: (block.shape[0], *_moments(block, on)))
+    parts = list(chain(*_measured(X, backend, moments)))
     if absent := total - sum(part[0] for part in parts):
         parts.append((absent, 0.0, 0.0))
     count, mean, squares = parts[0]

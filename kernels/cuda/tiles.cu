@@ -63,6 +63,12 @@ struct Finisher {
   }
 };
 
+template <int pending>
+__device__ __forceinline__ void await_copies() {
+  wait_for_copies<pending>();
+  if constexpr (kBatches > 0) publish_copies();
+}
+
 // A template, so that only the method's own branch is compiled.
 template <typename AnyTile>
 __device__ __forceinline__ void add_chunk(AnyTile& tile, const char* rows, const char* columns,
@@ -220,6 +226,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
   const int leading_row = kBatches ? warp_row & -(kGroupWarps * kWarpRows) : warp_row;
   // Warps w and w + 4 share a tensor core, so one multiplies while the other starts its copies.
   const bool copies_first = WARPS <= 4 || kStages < 3 || threadIdx.x < 4 * 32;
+  if (!copies_first) await_copies<kStages - 2>();
   Sums sums;
   int current = kStages - 1;
 #pragma unroll 1
@@ -227,8 +234,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
     Tile tile = {};
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      wait_for_copies<kStages - 2>();
-      if constexpr (kBatches > 0) publish_copies();
+      if (copies_first) await_copies<kStages - 2>();
       // Publishes this stage's copies, and frees the stage that the last step read.
       __syncthreads();
       if (copies_first) start_next_copies();
@@ -237,7 +243,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
         add_chunk(tile, shared.rows(current) + warp_row * kChunkBytes, shared.stages[current].tiles,
                   job.n_columns - first, formula.features - chunk * (kChunkBytes / sizeof(Real)));
       }
-      if (!copies_first) start_next_copies();
+      if (copies_first) continue;
+      // In this order, a fence never follows copies that have only just begun.
+      await_copies<(kStages < 3 ? 0 : kStages - 3)>();
+      start_next_copies();
     }
     if (leading_row >= job.n_rows) continue;
     if constexpr (!kPacked) fetch_tile(tile, x, shared.row_ids, y, columns, job, first);

@@ -1,8 +1,8 @@
 """CuPy's array-API namespace, with the functions replaced that are slow at the solvers' shapes.
 
 CuPy gives each result of a reduction along an axis one thread block. That leaves the card idle
-for a few long rows, and starts millions of blocks for an axis of length one. Its `var` runs in one
-block too, `vecdot` is a batch of matrix products, and `clip` waits for the device four times.
+for a few long rows, and starts millions of blocks for an axis of length one. Its `vecdot` is a
+batch of matrix products, and `clip` waits for the device four times.
 
 Contiguous sums, minima and maxima come compiled. Any other reduction along the last axis compiles
 CUB's headers on first use, which takes as long as twenty plain kernels.
@@ -63,10 +63,6 @@ def _mean(x: Array, axis: int | None = None) -> Array:
     return cupy.mean(x) if axis is None else _sum(x, axis) / x.shape[axis]
 
 
-def _var(x: Array) -> Array:
-    return cupy.mean(cupy.square(x - cupy.mean(x)))
-
-
 def _clip(x: Array, low: float | None = None, high: float | None = None) -> Array:
     x = x if low is None else cupy.maximum(x, x.dtype.type(low))
     return x if high is None else cupy.minimum(x, x.dtype.type(high))
@@ -83,7 +79,6 @@ vars(xp).update(
     all=lambda x, **options: _count_nonzero(cupy.logical_not(x), **options) == 0,
     argmax=_argmax,
     mean=_mean,
-    var=_var,
     clip=_clip,
     vecdot=lambda x, y: _sum(x * y, -1),
 )
