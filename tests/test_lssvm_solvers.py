@@ -205,7 +205,7 @@ def test_the_primal_takes_over_wide_rows_that_are_not_easy(put, monkeypatch):
 
 @pytest.mark.parametrize("C", [1e2, 1e6, 1e9])
 def test_primal_weights_have_no_part_that_the_rows_do_not_see(put, C, monkeypatch):
-    monkeypatch.setattr("gpusvm.solvers.lssvm.ridge.MAX_SPARSE_COLUMNS", 0)
+    monkeypatch.setattr("gpusvm.solvers.lssvm.primal.MAX_SPARSE_COLUMNS", 0)
     monkeypatch.setattr("gpusvm.solvers.lssvm.exact.EASY_ITERATIONS", 1)
     X = scipy.sparse.random(15, 300, density=0.05, format="csr", random_state=0)
     X, y = X[np.arange(25) % 15], np.random.default_rng(0).normal(size=25)
@@ -237,7 +237,7 @@ def test_sparse_rows_without_entries_predict_the_mean(put):
     ],
 )
 def test_iterations_start_from_the_next_smaller_c(put, params, shape, monkeypatch):
-    monkeypatch.setattr("gpusvm.solvers.lssvm.ridge.MAX_SPARSE_COLUMNS", 0)
+    monkeypatch.setattr("gpusvm.solvers.lssvm.primal.MAX_SPARSE_COLUMNS", 0)
     monkeypatch.setattr("gpusvm.solvers.lssvm.ridge.SAMPLE_PASSES", 0)
     X = scipy.sparse.random(*shape, density=0.05, format="csr", random_state=0)
     y, Cs = np.random.default_rng(0).normal(size=shape[0]) + 5, [1.001, 30.0, 1.0]

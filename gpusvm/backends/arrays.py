@@ -127,3 +127,8 @@ def to_numpy(values: Any) -> Any:
     if compat.is_jax_array(values):
         return np.asarray(values)
     return np.from_dlpack(values, device="cpu")
+
+
+def fetched(value: Any) -> Any:
+    """Another library's array as NumPy's; anything else, such as a list or None, as it is."""
+    return to_numpy(value) if is_foreign(value) or is_dask(value) else value

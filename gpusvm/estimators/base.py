@@ -16,7 +16,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
 from ..backends import to_numpy
-from ..backends.arrays import FLOAT32, FLOAT64, is_dask, is_foreign
+from ..backends.arrays import FLOAT32, FLOAT64, fetched
 from ..backends.memory import finish_work
 from ..backends.origin import HOST, Origin, adopt
 from ..backends.protocol import Array, Backend, Matrix
@@ -260,7 +260,7 @@ class Estimator(BaseEstimator):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: _on_host(value) for name, value in super().__getstate__().items()}
+        return {name: fetched(value) for name, value in super().__getstate__().items()}
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -270,10 +270,6 @@ class Estimator(BaseEstimator):
         tags.input_tags.sparse = kernel != "precomputed"
         tags.input_tags.positive_only = kernel == "chi2"
         return tags
-
-
-def _on_host(value: Any) -> Any:
-    return to_numpy(value) if is_foreign(value) or is_dask(value) else value
 
 
 class Classifier(ClassifierMixin, Estimator):
@@ -292,7 +288,7 @@ class Classifier(ClassifierMixin, Estimator):
         float
         """
         predicted = to_numpy(self.predict(X))
-        return float(accuracy_score(_on_host(y), predicted, sample_weight=_on_host(sample_weight)))
+        return float(accuracy_score(fetched(y), predicted, sample_weight=fetched(sample_weight)))
 
 
 class Regressor(RegressorMixin, Estimator):
@@ -311,4 +307,4 @@ class Regressor(RegressorMixin, Estimator):
         float
         """
         predicted = to_numpy(self.predict(X))
-        return float(r2_score(_on_host(y), predicted, sample_weight=_on_host(sample_weight)))
+        return float(r2_score(fetched(y), predicted, sample_weight=fetched(sample_weight)))

@@ -20,7 +20,7 @@ from sklearn.utils import assert_all_finite, get_tags
 from sklearn.utils.metadata_routing import process_routing
 
 from ..backends import to_numpy
-from ..backends.arrays import is_dask, is_foreign
+from ..backends.arrays import fetched, is_dask, is_foreign
 from ..training.progress import progress_bar
 from .kernel_machine import count_samples
 from .parameters import (
@@ -200,10 +200,10 @@ class SVMSearchCV(GridSearchCV):
         float
         """
         if not (is_foreign(X) and hasattr(self, "best_estimator_")):
-            return super().score(X, _on_host(y), **params)
+            return super().score(X, fetched(y), **params)
         on_host = GridSearchCV.__new__(GridSearchCV)
         vars(on_host).update(vars(self), best_estimator_=HostResults(self.best_estimator_))
-        return on_host.score(X, _on_host(y), **params)
+        return on_host.score(X, fetched(y), **params)
 
     def _check_refit(self, metrics: Sequence[str]) -> None:
         if self.refit is not False and not callable(self.refit) and self.refit not in metrics:
@@ -214,7 +214,7 @@ class SVMSearchCV(GridSearchCV):
 
     def _route(self, X: Any, y: Any, params: Parameters) -> tuple[Data, Data, Parameters]:
         """What the estimator is given, what the scorers are, and what the splitter is."""
-        params = {name: _on_host(value) for name, value in params.items()}
+        params = {name: fetched(value) for name, value in params.items()}
         if get_config()["enable_metadata_routing"]:
             routed = process_routing(self, "fit", **params)
             to_fit, to_score, to_split = (
@@ -226,7 +226,7 @@ class SVMSearchCV(GridSearchCV):
             to_fit, to_split = params, {"groups": params.pop("groups", None)}
             weight = params.get("sample_weight")
             to_score = {} if weight is None else {"sample_weight": weight}
-        y, n_rows = _on_host(y), count_samples(X)
+        y, n_rows = fetched(y), count_samples(X)
         if y is not None:
             y = y if hasattr(y, "shape") else np.asarray(y)
             assert_all_finite(y, input_name="y")
@@ -360,10 +360,6 @@ class SVMSearchCV(GridSearchCV):
         if hasattr(estimator, "feature_names_in_"):
             found["feature_names_in_"] = estimator.feature_names_in_
         return found
-
-
-def _on_host(value: Any) -> Any:
-    return to_numpy(value) if is_foreign(value) or is_dask(value) else value
 
 
 def _timed(fits: Fits, seconds: np.ndarray) -> Iterator[tuple[int, int, Any]]:

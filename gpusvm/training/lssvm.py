@@ -24,7 +24,8 @@ from ..solvers.lssvm.exact import (
     solve_if_easy,
 )
 from ..solvers.lssvm.path import Reduction
-from ..solvers.lssvm.ridge import is_factored, solve_on_centres, solve_primal
+from ..solvers.lssvm.primal import is_factored, solve_primal
+from ..solvers.lssvm.ridge import solve_on_centres
 from ..solvers.lssvm.system import KernelMatrix, System, as_dtype
 from ..solvers.lssvm.triangle import triangle_bytes
 from .held_out import draw_folds

@@ -49,7 +49,7 @@ def solve_l1(problem: Problem, control: Control, start: Array | None) -> Solutio
     objective = problem.penalty(W) + problem.host(point.value)
     promised = np.full(problem.count, np.inf)
     n_iter, idle = np.zeros(problem.count, int), np.zeros(problem.count, int)
-    patience = _patience(problem)
+    patience, doubts = _patience(problem), np.zeros(problem.count)
     while True:
         error = problem.host(violation(xp, W, gradient, penalty))
         require_finite(objective, error**2)
@@ -60,6 +60,7 @@ def solve_l1(problem: Problem, control: Control, start: Array | None) -> Solutio
             steepest = xp.maximum(xp.max(xp.abs(gradient), axis=1, keepdims=True), 1.0)
             gap = objective - problem.host(loss.dual_value(point.pull / steepest))
             converged |= close & (gap <= 100 * OBJECTIVE_SHARE * objective)
+            doubts = np.minimum(doubts + close, 12)  # a gap that stays calls for better steps
         converged |= (idle >= 2) & (promised <= 1e-8 * objective)
         running = ~converged & (n_iter < control.max_iter) & (idle < 4)
         if not running.any():
@@ -67,7 +68,7 @@ def solve_l1(problem: Problem, control: Control, start: Array | None) -> Solutio
 
         # Rough steps are the quickest way down, but understate what is left.
         rough = promised > 30 * OBJECTIVE_SHARE * objective
-        tol = np.where(running, np.where(rough, 0.3, 0.1) * error, np.inf)
+        tol = np.where(running, np.where(rough, 0.3, 0.1 * 0.5**doubts) * error, np.inf)
         seed = control.seed + n_iter.max()
         V = None
         if n_iter.max() < patience:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ...backends import is_sparse, require_memory
+from ...backends import is_sparse
 from ...backends.csr import times
 from ...backends.linalg import column_dots
 from ...backends.precision import EPS32
@@ -27,13 +27,12 @@ from .krylov import (
     REACH64,
     Estimate,
     Operator,
-    column_norms,
     conjugate_gradients,
     minimal_residuals,
     refine,
 )
-from .system import TINY, as_dtype
-from .triangle import Factor, Triangle, add_to_diagonal, spans, tile_size, triangle_bytes
+from .system import TINY
+from .triangle import Factor, Triangle, add_to_diagonal, spans, tile_size
 
 # The sample has at least this many rows for each centre.
 SAMPLE_PER_CENTRE = 8
@@ -42,10 +41,6 @@ SAMPLE_PASSES = 0.7
 MIN_PASSES = 20
 # Float32 products must promise to leave less than this share of a residual.
 MAX_REACH32 = 0.03
-# Sparse columns beyond this count are never gathered into a dense matrix unasked.
-MAX_SPARSE_COLUMNS = 8192
-# The share of the weights that may remain in doubt after iterations on scaled columns.
-MAX_STRAY = 1e-5
 
 
 class Ridge:
@@ -311,7 +306,7 @@ def _ridge_of_part(rows: Rows, first_row: int, basis: Basis, targets: Array, cos
     return ridge
 
 
-def _ridge(rows: Rows, *arguments: Any) -> Ridge:
+def ridge_for(rows: Rows, *arguments: Any) -> Ridge:
     return (Ridge if rows.gathered else SpreadRidge)(rows, *arguments)
 
 
@@ -325,7 +320,7 @@ def solve_on_centres(
 ) -> Solution:
     """The coefficients of the centres."""
     xp, size, n_rows = rows.backend.xp, basis.size, rows.shape[0]
-    ridge = _ridge(rows, basis, targets, cost, settings)
+    ridge = ridge_for(rows, basis, targets, cost, settings)
     # The rounding errors of a float32 product are about independent, and of this size in all.
     rounding = EPS32 * basis.K.largest * math.sqrt(cost.sum())
     single = (
@@ -354,76 +349,3 @@ def solve_on_centres(
         ridge.factor(n_rows, xp.float64)
         best = ridge.solve(ridge.assess(best.coef), settings.tol)
     return ridge.solution(best, "nystrom")
-
-
-def _column_sums(rows: Rows, weights: np.ndarray) -> tuple[Array, int]:
-    """``weights @ X``, and how many entries X stores if it is sparse."""
-    backend, shares, stored = rows.backend, rows.backend.asarray(weights), 0
-    sums: Array = 0.0
-    for start, X in rows.chunks():
-        X, stored = as_dtype(X, backend.xp.float64, backend), stored + (X.nnz if rows.sparse else 0)
-        part = shares[start : start + X.shape[0]][:, None]
-        sums = (
-            sums + (times(X.T, part) if rows.sparse else backend.linalg.multiply(X.T, part))[:, 0]
-        )
-    return sums, stored
-
-
-def is_factored(rows: Rows, stored: int, settings: Settings) -> bool:
-    """Whether the primal solver factors its system, for rows that store this many entries."""
-    n_rows, size = rows.shape
-    cheap = size <= MAX_SPARSE_COLUMNS and n_rows * size * size <= 1e5 * stored
-    return cheap or not rows.sparse or settings.leave_one_out == "exact"
-
-
-def solve_primal(
-    rows: Rows, targets: Array, cost: np.ndarray, settings: Settings, guess: Solution | None = None
-) -> tuple[Solution, Array]:
-    """The linear kernel's weights, and the dual coefficients ``cost * residual``."""
-    backend, (n_rows, size) = rows.backend, rows.shape
-    xp, (mean, stored) = backend.xp, rows.total(_column_sums, cost / cost.sum())
-    ridge = _ridge(rows, Columns(mean, backend), targets, cost, settings)
-    if is_factored(rows, stored, settings):
-        what = f"The primal system for {size:,} features"
-        require_memory(backend, triangle_bytes(size, 8, backend), what, "Use solver='cg'.")
-        ridge.factor(n_rows, xp.float64)
-    else:
-        ridge.use_diagonal()
-
-    if guess is not None:
-        guess = replace(guess, intercept=guess.intercept + mean @ guess.coef)
-    best, error, fitted = _settle(ridge, ridge.start(guess))
-    # Scaling the columns lets iterations stray in directions that no training row sees. The dual
-    # coefficients' own weights, which differ by the residual, have no such part.
-    weights, gap = best.coef[:-1, :], best.residual[:-1, :]
-    if not ridge.direct and error <= settings.tol:
-        weights = weights + gap
-    elif not (ridge.direct or ridge.budget.exhausted) and xp.any(
-        column_norms(gap, xp) > MAX_STRAY * column_norms(weights, xp)
-    ):
-        ridge.use_diagonal(uniform=True)
-        best, error, fitted = _settle(ridge, ridge.assess(None))
-        weights = best.coef[:-1, :]
-    dual = ridge.cost * (targets - fitted - best.intercept)
-    intercept = best.intercept - xp.sum(mean[:, None] * weights, axis=0)
-    error = error if ridge.budget.exhausted else min(error, best.error)
-    solution = ridge.solution(best, "primal")
-    return replace(solution, coef=weights, intercept=intercept, error=error), dual
-
-
-def _settle(ridge: Ridge, best: Estimate) -> tuple[Estimate, float, Array]:
-    """A primal solution, its residual in the bordered system, and its fitted values.
-
-    That residual is X times the normal equations'. On unscaled columns no float64 vector makes it
-    small, though the weights are right: then the latter must do.
-    """
-    xp, tol, goal = ridge.xp, ridge.settings.tol, ridge.settings.tol
-    while True:
-        best = ridge.solve(best, goal)
-        both = ridge.fitted(xp.concat([best.residual[:-1, :], best.coef[:-1, :]], axis=1))
-        outputs = best.coef.shape[1]
-        dual = xp.where(ridge.cost > 0, both[:, :outputs], 0.0)
-        error = math.sqrt(float(xp.max(column_dots(dual, dual, xp) + best.residual[-1, :] ** 2)))
-        if not (error > tol and 0 < best.error <= goal):
-            return best, error, both[:, outputs:]
-        goal = best.error * min(0.01, 0.1 * tol / error)
