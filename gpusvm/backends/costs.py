@@ -20,9 +20,12 @@ class SolverCosts(NamedTuple):
     cheap_rank: int = 0
     # Past this many dense features, a dual source reads the entries that it has stored.
     features_to_store: float = math.inf
+    # Float32 pays, with its checks and further rounds, while one coefficient's estimated error is
+    # at most this share of the linear term.
+    float32_error: float = 0.02
 
 
-_MEASURED = {"cpu": SolverCosts(depth_in_runs, 1e7, 200, 128)}
+_MEASURED = {"cpu": SolverCosts(depth_in_runs, 1e7, 200, 128, 0.2)}
 _UNMEASURED = SolverCosts()
 
 

@@ -16,8 +16,10 @@ import numpy as np
 import scipy.linalg
 import scipy.optimize
 
+from ..backends import is_sparse
 from ..backends.precision import EPS64
-from ..backends.protocol import Backend, Duals, DualSource
+from ..backends.protocol import Backend, Duals, DualSource, Kernel, Matrix
+from .duals import finite_rank
 
 _MAX_RANK = 1200
 _MAX_FACTOR_ENTRIES = 1 << 25
@@ -57,13 +59,13 @@ def improve(
     backend: Backend,
     tol: float,
     effort: float,
-    max_rank: float,
+    kernel: Kernel,
+    X: Matrix,
 ) -> bool:
     """Lower one problem's objective if Newton's method can, and say whether it did.
 
     If the kernel has a low rank, all variables take part; otherwise the free ones and the worst
     violators. The rank afforded grows with `effort`, the work that SMO has had so far.
-    `max_rank` bounds the kernel's own.
     """
     size, width = int(duals.sizes[index]), duals.coef.shape[1]
     arrays = duals.rows, duals.lower, duals.upper, duals.coef, duals.gradient
@@ -93,8 +95,16 @@ def improve(
     rank = int(min(150 * effort ** (1 / 3) + 50, _MAX_RANK))
     members, problem = np.arange(size), whole
     # A factor that is sure to be complete is worth more, as it solves the whole problem.
-    tried = max(rank, int(max_rank) + 4) if max_rank <= 4 * rank else rank
-    G = factor(rows, min(tried, _MAX_FACTOR_ENTRIES // size))
+    max_rank, room = finite_rank(kernel, X.shape[1]), _MAX_FACTOR_ENTRIES // size
+    tried = min(max(rank, int(max_rank) + 4) if max_rank <= 4 * rank else rank, room)
+    G: np.ndarray | None
+    if kernel.name == "linear" and max_rank <= min(tried, size // 2):
+        index_array = backend.asarray(rows)
+        own = X[index_array] if is_sparse(X) else backend.xp.take(X, index_array, axis=0)
+        own = backend.to_host(own)
+        G = np.asarray(own.toarray() if is_sparse(own) else own, np.float64)
+    else:
+        G = factor(rows, tried)
     if G is None:
         free = (coef > lower) & (coef < upper)
         if free.sum() > 2 * rank:

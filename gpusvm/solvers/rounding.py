@@ -69,7 +69,8 @@ class Rounding:
         # Float32 serves while one coefficient's error is small beside the gradients to be levelled.
         # What error is left then goes when the gradients are recomputed.
         scale = np.where(self._linear > 0, self._linear, 1.0)
-        self.needs_float64 = (width < 1e-12) | (error * np.minimum(width, 1e12) > 0.02 * scale)
+        allowed = self._costs.float32_error * scale
+        self.needs_float64 = (width < 1e-12) | (error * np.minimum(width, 1e12) > allowed)
         self.needs_float64 |= (batch.sizes <= _SMALL) & (cheap or tol < 1e-4)
         self._eps = np.where(self.needs_float64, precision.EPS64, precision.EPS32)
         self._sum = self._root = self._floor = np.zeros(len(width))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from ..backends.costs import solver_costs
 from ..backends.directions import fetch
 from ..backends.protocol import Array, Backend, Duals, Kernel, Matrix
-from .duals import DualBatch, DualSolutions, SmoSettings
+from .duals import DualBatch, DualSolutions, SmoSettings, finite_rank
 from .kkt import Subset, Violation, only, used
 from .rounding import Rounding
 from .shrinking import SAMPLED_FROM, Descent, add_products, overflow_error, products
@@ -33,13 +32,6 @@ def solve_duals(
         return _Solver(batch, kernel, X, backend, settings).solve()
 
 
-def _finite_rank(kernel: Kernel, n_features: int) -> float:
-    """A bound on the rank of any kernel matrix: the number of monomials in its feature map."""
-    if kernel.name == "poly" and kernel.degree < 100:
-        return math.comb(n_features + kernel.degree - (kernel.coef0 == 0), kernel.degree)
-    return n_features if kernel.name == "linear" else math.inf
-
-
 def _is_lopsided(K: Matrix, backend: Backend) -> bool:
     """Whether a matrix is so far from symmetric that SMO has no objective to lower, and cycles."""
     step = 1 + K.shape[0] // 512
@@ -58,8 +50,7 @@ class _Solver:
         xp, count = backend.xp, len(batch.sizes)
         self.tol = self.target = np.full(count, settings.tol, np.float64)
         self.rounding = Rounding(batch, kernel, X, self.source.radius2, self.tol, backend)
-        self.rank = _finite_rank(kernel, X.shape[1])
-        self.given = X if kernel.name == "precomputed" else None
+        self.kernel, self.X = kernel, X
         self.precise = self.rounding.needs_float64.copy()
         self.n_iter, self.checks, self.idle = np.zeros((3, count), np.int64)
         self.best = np.full((2, count), np.inf)  # objective and gap
@@ -115,12 +106,12 @@ class _Solver:
 
     def first_allowance(self) -> np.ndarray:
         """The steps that SMO gets before Newton's method is tried."""
-        sizes = self.batch.sizes
+        sizes, rank = self.batch.sizes, finite_rank(self.kernel, self.X.shape[1])
         usual = np.maximum(30 * sizes, self.source.patience)
-        if self.rank > solver_costs(self.backend).cheap_rank or self.duals.rows.shape[1] <= _LARGE:
+        if rank > solver_costs(self.backend).cheap_rank or self.duals.rows.shape[1] <= _LARGE:
             return usual
         # A factor of low rank solves a large problem in the time of a few steps a variable.
-        brief = np.minimum(usual, int(self.rank + 20) * sizes // 16 + self.source.patience // 16)
+        brief = np.minimum(usual, int(rank + 20) * sizes // 16 + self.source.patience // 16)
         return np.where(sizes > _LARGE, brief, usual)
 
     def by_precision(self, among: np.ndarray) -> Iterator[tuple[bool, np.ndarray]]:
@@ -164,7 +155,7 @@ class _Solver:
 
     def stalled(self, slow: np.ndarray, found: Violation) -> np.ndarray:
         """Which problems have lowered neither their objective nor their gap in three tries."""
-        if self.given is not None and _is_lopsided(self.given, self.backend):
+        if self.kernel.name == "precomputed" and _is_lopsided(self.X, self.backend):
             return slow
         now = np.stack([self.objective(), found.gap])
         better = (now + np.abs(now) * [[1e-9], [0.1]] < self.best).any(axis=0)
@@ -183,7 +174,14 @@ class _Solver:
         for problem in np.flatnonzero(slow).tolist():
             tol = float(self.target[problem])
             self.precise[problem] |= improve(
-                self.duals, problem, self.source, self.backend, tol, effort[problem], self.rank
+                self.duals,
+                problem,
+                self.source,
+                self.backend,
+                tol,
+                effort[problem],
+                self.kernel,
+                self.X,
             )
 
     def solutions(self, found: Violation, converged: np.ndarray) -> DualSolutions:

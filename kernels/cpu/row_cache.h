@@ -22,7 +22,7 @@ class RowCache {
   Index size() const { return Index(slots_.size()); }
   Index bytes() const { return size() * length_ * Index(sizeof(T)); }
   bool holds_all() const { return capacity_ == members_.count; }
-  bool has_room(Index count) const { return holds_all() || size() + count <= capacity_; }
+  Index capacity() const { return capacity_; }
 
   // Null if absent. Threads may share this.
   const T* find(Index row) const { return capacity_ && slot_of_[row] >= 0 ? at(row) : nullptr; }
@@ -55,16 +55,25 @@ class RowCache {
     return at(row);
   }
 
-  // Computes those of the `wanted` rows that are absent; there must be room.
-  void fill(Team& team, const Formula& formula, const Rows<T>& rows, RowList wanted) {
-    const Index n = members_.count, before = size();
+  // Computes those of the `wanted` rows that are absent, and returns their number. All must fit.
+  Index fill(Team& team, const Formula& formula, const Rows<T>& rows, RowList wanted) {
+    begin_round(), fresh_.clear();
+    for (Index i = 0; i < wanted.count; ++i) use(wanted[i]);
     for (Index i = 0; i < wanted.count; ++i) {
-      if (!find(wanted[i])) claim(wanted[i]);
+      if (!find(wanted[i])) claim(wanted[i]), fresh_.push_back(std::int32_t(wanted[i]));
     }
-    const Index n_fresh = size() - before;
-    if (!n_fresh) return;
-    fresh_.resize(n_fresh), fresh_ids_.resize(n_fresh);
-    for (Index i = 0; i < n_fresh; ++i) fresh_[i] = std::int32_t(slots_[before + i].row);
+    if (!fresh_.empty()) compute_fresh(team, formula, rows);
+    return Index(fresh_.size());
+  }
+
+ private:
+  static constexpr int W = kWidth<T>, L = kLanes<T>;
+
+  T* at(Index row) const { return &values_[slot_of_[row] * length_]; }
+
+  void compute_fresh(Team& team, const Formula& formula, const Rows<T>& rows) {
+    const Index n = members_.count, n_fresh = Index(fresh_.size()), before = size() - n_fresh;
+    fresh_ids_.resize(n_fresh);
     std::sort(fresh_.begin(), fresh_.end());
     for (Index i = 0; i < n_fresh; ++i) fresh_ids_[i] = std::int32_t(members_[fresh_[i]]);
     const int threads = team.threads_for(double(n_fresh) * n, rows.cost);
@@ -74,8 +83,10 @@ class RowCache {
     // copied from the other. That pays unless the copies are few and scattered.
     const bool mirrors = rows.cost > 800 || n_fresh * rows.cost > 100 * n || n_fresh + 32 > n;
     order_.clear();
-    for (Index i = 0; mirrors && i < n; ++i) {
-      if (slot_of_[i] >= 0 && slot_of_[i] < before) order_.push_back(std::int32_t(i));
+    for (Index i = 0, next = 0; mirrors && i < n; ++i) {
+      const bool is_fresh = next < n_fresh && fresh_[next] == i;
+      next += is_fresh;
+      if (slot_of_[i] >= 0 && !is_fresh) order_.push_back(std::int32_t(i));
     }
     if (mirrors) order_.insert(order_.end(), fresh_.begin(), fresh_.end());
     for (Index i = 0; i < n; ++i) {
@@ -90,11 +101,6 @@ class RowCache {
       transpose_into(first, 0, copied(first), line, &fresh_[first]);
     });
   }
-
- private:
-  static constexpr int W = kWidth<T>, L = kLanes<T>;
-
-  T* at(Index row) const { return &values_[slot_of_[row] * length_]; }
 
   // The members take the lanes, as they do wherever else a sparse row's entries are computed.
   void compute_rows(Team& team, int threads, const Formula& formula, const Rows<T>& rows) {

@@ -8,8 +8,8 @@ namespace gpusvm {
 // Costs of one entry, in dense features: below the first, computing beats storing.
 constexpr Index kNarrowCost = 64, kStoreCost = 128, kReadCost = 16;
 
-// Rows are added and never displaced: if they outgrow their room, all are given up. Whether an
-// entry is read or computed changes no bit, so these choices affect only the time.
+// Rows that keep displacing each other are all given up. Whether an entry is read or computed
+// changes no bit, so the choices here affect only the time.
 template <typename T>
 class SharedRows {
  public:
@@ -33,17 +33,18 @@ class SharedRows {
   // Whether reading a whole row beats computing `count` of its entries.
   bool beats(Index count) const { return n() * kReadCost < count * rows_->cost; }
 
-  // Whether `count` more rows can be added; if not, none are kept.
+  // Whether `count` rows can be held at once; if not, none are kept.
   bool make_sure_of(Index count) {
-    if (open_ && !cache_.has_room(count)) close();
+    const Index capacity = cache_.capacity();
+    if (open_ && !cache_.holds_all() && (count > capacity || 2 * n_added_ > 3 * capacity)) close();
     return open_;
   }
 
   void add(Team& team, RowList wanted) {
-    const Index before = cache_.size();
-    cache_.fill(team, formula_, *rows_, wanted);
+    const Index count = cache_.fill(team, formula_, *rows_, wanted);
+    n_added_ += count;
     // However few the rows, adding them takes a pass over all the data.
-    if (cache_.size() > before) rent(team, (rows_->sparse ? 40.0 : 12.0) * n());
+    if (count) rent(team, (rows_->sparse ? 40.0 : 12.0) * n());
   }
 
   // Notes entries about to be computed for one use. Once those cost as much as all the rows would,
@@ -66,7 +67,8 @@ class SharedRows {
     const double adding =
         (may_add && rows_->cost > kStoreCost ? 0.5 : 1e9) * (rows_->cost + 2 * kStoreCost) * absent;
     const double cost = (adding + double(kReadCost) * columns.count) * n();
-    if (cost > double(distinct) * columns.count * rows_->cost || !cache_.has_room(absent)) {
+    if (cost > double(distinct) * columns.count * rows_->cost ||
+        (!cache_.holds_all() && columns.count > cache_.capacity())) {
       return false;
     }
     if (absent) add(team, columns);
@@ -86,6 +88,7 @@ class SharedRows {
   const Rows<T>* rows_ = nullptr;
   bool open_ = false;
   double rent_ = 0;
+  Index n_added_ = 0;
   RowCache<T> cache_;
 };
 
