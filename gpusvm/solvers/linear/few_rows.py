@@ -7,6 +7,8 @@ row's first, which takes the difference between those two classes' values.
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 
 from ...backends.linear import Design, RowSystems
@@ -24,19 +26,27 @@ class FewRows:
         self._products: Array = None
         self._norms = np.empty(0)
 
+    @cached_property
+    def _place(self) -> np.ndarray:
+        return np.full(self.design.n_rows, -1)
+
     def __len__(self) -> int:
         return len(self._known)
 
     def _places(self, rows: np.ndarray) -> np.ndarray | None:
         """Where these rows are in the products, which are extended to hold them if they can."""
         design, xp = self.design, self.design.xp
-        new = np.setdiff1d(rows, self._known)
+        wanted = np.zeros(design.n_rows, bool)
+        wanted[rows] = True
+        new = np.flatnonzero(wanted & (self._place < 0))
         if len(self) + len(new) > MOST_ROWS:
-            self._known, self._products, new = self._known[:0], None, np.unique(rows)
+            self._known, self._products, new = self._known[:0], None, np.flatnonzero(wanted)
+            self._place[:] = -1
             if len(new) > MOST_ROWS:
                 return None
         if len(new):
             old, self._known = len(self), np.append(self._known, new)
+            self._place[new] = np.arange(old, len(self))
             band = design.row_products(new, self._known)
             if old:
                 grown = design.zeros(len(self), len(self))
@@ -44,8 +54,7 @@ class FewRows:
                 grown[old:, :] = band
             self._products = grown if old else band
             self._norms = design.backend.to_host(xp.linalg.diagonal(self._products))
-        order = np.argsort(self._known)
-        return order[np.searchsorted(self._known, rows, sorter=order)]
+        return self._place[rows]
 
     def solve(self, curvature: Array, B: Array) -> Array | None:
         """None if the rows are too many."""

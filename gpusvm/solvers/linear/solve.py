@@ -12,7 +12,8 @@ from .problem import OBJECTIVE_SHARE, Control, Problem, Solution, require_finite
 from .proximal import solve_l1
 
 # Sweeps that coordinate descent gets before it hands over.
-NARROW_PASSES, SEPARABLE_PASSES, WIDE_SMOOTH_PASSES, WIDE_PASSES = 10, 40, 80, 300
+NARROW_PASSES, SEPARABLE_PASSES, WIDE_PASSES = 10, 40, 300
+WIDE_SMOOTH_PASSES, SPARSE_SMOOTH_PASSES = 80, 200
 
 
 def solve_linear(
@@ -71,7 +72,9 @@ def _passes(problem: Problem, control: Control, warm: bool) -> int:
         # Newton's products use every thread, which outweighs the sweeps' head start on large data.
         large = design.n_rows >= design.width and design.product_cost > 5e6
         narrow = design.flop_cost * design.width**3 < 30 * design.product_cost
-        passes = NARROW_PASSES * bool(control.dual) if narrow or large else WIDE_SMOOTH_PASSES
+        sparse = design.product_cost < 0.1 * design.n_rows * design.width
+        passes = SPARSE_SMOOTH_PASSES if sparse else WIDE_SMOOTH_PASSES
+        passes = NARROW_PASSES * bool(control.dual) if narrow or large else passes
     else:
         passes = affordable_passes(problem)
     return min(passes, control.max_iter // 2)
