@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.sparse
 from helpers import blobs, shared_path
 from model_zoo import LABELS, SMALL, SMALL_LINEAR, as_dicts, fitted
 from numpy.testing import assert_allclose, assert_array_equal
@@ -361,6 +362,10 @@ def test_the_command_imports_only_what_it_needs(run):
         for line, unwanted in [
             ("--help", "numpy"),
             ("predict two model out", "scipy"),
+            ("train-linear sparse linear", "scipy"),
+            ("predict sparse linear out", "scipy"),
+            ("train sparse kernel", "scipy"),
+            ("predict sparse kernel out", "scipy"),
             ("train -v 2 two", "sklearn"),
             ("train -s 5 two", "sklearn"),
             ("train-linear two", "sklearn"),
@@ -368,6 +373,7 @@ def test_the_command_imports_only_what_it_needs(run):
             assert main(line.split()) == 0 and unwanted not in sys.modules, line
     """
     Path("model").write_bytes(SMALL)
+    dump("sparse", scipy.sparse.random(200, 900, 0.02, "csr", random_state=0), np.arange(200) % 2)
     root = [
         str(Path(gpusvm.__file__).parents[1]),
         *os.environ.get("PYTHONPATH", "").split(os.pathsep),

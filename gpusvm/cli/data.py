@@ -54,7 +54,7 @@ def small_matrix(options: Options) -> int:
 def read_training_set(
     options: Options, classifies: bool, precomputed: bool = False, keeps_layout: bool = False
 ) -> Dataset:
-    """With `keeps_layout`, it matters to the solver or to the model's file whether X is sparse."""
+    """With `keeps_layout`, sparse rows stay so, for the sake of the solver or the model's file."""
     rows, name = read_data(source(options.training_set_file))
     labels, first, largest = rows.leading[:, 0], rows.first_index, rows.largest_index
     if precomputed:
@@ -65,7 +65,9 @@ def read_training_set(
         K = np.ascontiguousarray(K if isinstance(K, np.ndarray) else K.toarray())
         data = Dataset(K, labels, 1, largest, serials=serials)
     else:
-        small = SMALL if keeps_layout else small_matrix(options)
+        # Many fits would each read the zeros again.
+        many = (options.folds or 0) > 5 or vars(options).get("search") or "log2c" in vars(options)
+        small = SMALL if keeps_layout or many else small_matrix(options)
         X = rows.to_matrix(first, max(largest + 1 - first, 1), small)
         data = Dataset(X, labels, first, largest)
     if not classifies:
