@@ -7,6 +7,7 @@ be read-only and is never changed. The two matrices of one call may differ in dt
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -31,6 +32,12 @@ class Kernel:
     @property
     def code(self) -> int:
         return KERNEL_NAMES.index(self.name)
+
+    def max_rank(self, n_features: int) -> float:
+        """A bound on the rank of any kernel matrix: the number of monomials in its feature map."""
+        if self.name == "poly" and self.degree < 100:
+            return math.comb(n_features + self.degree - (self.coef0 == 0), self.degree)
+        return n_features if self.name == "linear" else math.inf
 
 
 @dataclass

@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..backends.protocol import Array, DualSource, Kernel
-
-
-def finite_rank(kernel: Kernel, n_features: int) -> float:
-    """A bound on the rank of any kernel matrix: the number of monomials in its feature map."""
-    if kernel.name == "poly" and kernel.degree < 100:
-        return math.comb(n_features + kernel.degree - (kernel.coef0 == 0), kernel.degree)
-    return n_features if kernel.name == "linear" else math.inf
+from ..backends.protocol import Array, DualSource
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,6 @@ import scipy.optimize
 from ..backends import is_sparse
 from ..backends.precision import EPS64
 from ..backends.protocol import Backend, Duals, DualSource, Kernel, Matrix
-from .duals import finite_rank
 
 _MAX_RANK = 1200
 _MAX_FACTOR_ENTRIES = 1 << 25
@@ -95,7 +94,7 @@ def improve(
     rank = int(min(150 * effort ** (1 / 3) + 50, _MAX_RANK))
     members, problem = np.arange(size), whole
     # A factor that is sure to be complete is worth more, as it solves the whole problem.
-    max_rank, room = finite_rank(kernel, X.shape[1]), _MAX_FACTOR_ENTRIES // size
+    max_rank, room = kernel.max_rank(X.shape[1]), _MAX_FACTOR_ENTRIES // size
     tried = min(max(rank, int(max_rank) + 4) if max_rank <= 4 * rank else rank, room)
     G: np.ndarray | None
     if kernel.name == "linear" and max_rank <= min(tried, size // 2):

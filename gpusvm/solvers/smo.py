@@ -9,7 +9,7 @@ import numpy as np
 from ..backends.costs import solver_costs
 from ..backends.directions import fetch
 from ..backends.protocol import Array, Backend, Duals, Kernel, Matrix
-from .duals import DualBatch, DualSolutions, SmoSettings, finite_rank
+from .duals import DualBatch, DualSolutions, SmoSettings
 from .kkt import Subset, Violation, only, used
 from .rounding import Rounding
 from .shrinking import SAMPLED_FROM, Descent, add_products, overflow_error, products
@@ -106,7 +106,7 @@ class _Solver:
 
     def first_allowance(self) -> np.ndarray:
         """The steps that SMO gets before Newton's method is tried."""
-        sizes, rank = self.batch.sizes, finite_rank(self.kernel, self.X.shape[1])
+        sizes, rank = self.batch.sizes, self.kernel.max_rank(self.X.shape[1])
         usual = np.maximum(30 * sizes, self.source.patience)
         if rank > solver_costs(self.backend).cheap_rank or self.duals.rows.shape[1] <= _LARGE:
             return usual

@@ -73,7 +73,7 @@ class ActiveSet {
     for (auto& ones : ones_) ones.clear();
     // Free variables that depend on the others would only be pushed out again. They wait.
     for (Index i = 0; i < size; ++i) {
-      if (set_->is_free(i) && !admit(i, 20)) return false;
+      if (set_->is_free(i) && !job.stopped() && !admit(i, 20)) return false;
     }
     for (int idle = 0; idle < 3 && work_ < allowed && !job.stopped();) {
       idle = move_members() ? 0 : idle + 1;

@@ -8,8 +8,8 @@ namespace gpusvm {
 // One call at a time.
 class DualSource {
  public:
-  DualSource(const Formula& formula, RowStore& store, Index cache_bytes)
-      : formula_(formula), store_(store), cache_bytes_(cache_bytes) {}
+  DualSource(const Formula& formula, double rank, RowStore& store, Index cache_bytes)
+      : formula_(formula), rank_(rank), store_(store), cache_bytes_(cache_bytes) {}
 
   void multiply(Job& job, Accuracy accuracy, const std::vector<RaggedProduct>& products) {
     store_.with_rows(accuracy, [&](const auto& rows) {
@@ -62,9 +62,10 @@ class DualSource {
     double remaining = 0, entries = 0;
     for (const Index p : order) {
       remaining += cost(p);
+      if (!shared(rows).serves(problems[p].gamma, rows)) continue;
+      // A guess at what it would compute alone: a triangle, or the rows of some variables.
       const double size = problems[p].size();
-      if (shared(rows).serves(problems[p].gamma, rows))
-        entries += size * (size < 1500 ? 0.6 * size : 700 + 0.15 * size);
+      entries += size * std::min(0.6 * size, 700 + 0.15 * size);
     }
     const int threads = threads_for(remaining, rows.cost);
     const bool alone = order.size() == 1;
@@ -75,7 +76,7 @@ class DualSource {
 
     std::size_t next = 0;
     if (threads > 1) {
-      Rounds<T> rounds(job, threads, formula_, rows, shared(rows), alone);
+      Rounds<T> rounds(job, threads, formula_, rank_, rows, shared(rows), alone);
       for (; next < order.size(); ++next) {
         const Index p = order[next];
         const bool large = problems[p].size() > kWhole && cost(p) * threads >= 0.8 * remaining;
@@ -88,8 +89,9 @@ class DualSource {
     std::vector<std::unique_ptr<Rounds<T>>> workers(threads);
     job.parallel_for(count, threads, [&](Index task, int thread) {
       auto& worker = workers[thread];
-      if (!worker)
-        worker = std::make_unique<Rounds<T>>(job, 1, formula_, rows, shared(rows), alone);
+      if (!worker) {
+        worker = std::make_unique<Rounds<T>>(job, 1, formula_, rank_, rows, shared(rows), alone);
+      }
       const Index p = order[next + task], kept = shared(rows).bytes();
       const Index bytes = kept + (cache_bytes_ - kept) / std::min<Index>(threads, count);
       steps[p] = worker->advance(problems[p], shrinking, bytes);
@@ -97,6 +99,7 @@ class DualSource {
   }
 
   const Formula formula_;
+  const double rank_;  // a bound on the kernel matrix's
   RowStore& store_;
   const Index cache_bytes_;
   bool opened_ = false;

@@ -155,7 +155,6 @@ NB_MODULE(MODULE_NAME, module) {
              require(out.size() == self.norms.size(), "expected room for each row's norm");
              std::copy(self.norms.begin(), self.norms.end(), out.data());
            })
-      .def_ro("sparse", &RowStore::sparse)
       .def_ro("row_cost", &RowStore::row_cost);
 
   nb::class_<Expansion>(module, "Expansion")
@@ -212,7 +211,7 @@ NB_MODULE(MODULE_NAME, module) {
   });
 
   nb::class_<DualSource> source(module, "DualSource");
-  source.def(nb::init<const Formula&, RowStore&, Index>(), nb::keep_alive<1, 3>());
+  source.def(nb::init<const Formula&, double, RowStore&, Index>(), nb::keep_alive<1, 4>());
 
   source.def("product", [](DualSource& self, int accuracy, Array<const std::int32_t, 2> rows,
                            Array<const Index, 1> n_rows, Array<const std::int32_t, 2> columns,

@@ -7,6 +7,10 @@
 
 namespace gpusvm {
 
+// Costs of one entry, in dense features. Below kNarrowCost, computing beats even keeping it.
+constexpr Index kReadCost = 16, kNarrowCost = 64, kStoreCost = 128;
+constexpr Index kMirrorCost = 700;  // to fetch it from a scattered column
+
 // Rows and columns go by their position in the list.
 template <typename T>
 class RowCache {
@@ -81,7 +85,8 @@ class RowCache {
 
     // The bits of a dense entry do not depend on which of its two rows is which, so it can be
     // copied from the other. That pays unless the copies are few and scattered.
-    const bool mirrors = rows.cost > 800 || n_fresh * rows.cost > 100 * n || n_fresh + 32 > n;
+    const bool mirrors =
+        rows.cost > kMirrorCost || n_fresh * rows.cost > 100 * n || n_fresh + 32 > n;
     order_.clear();
     for (Index i = 0, next = 0; mirrors && i < n; ++i) {
       const bool is_fresh = next < n_fresh && fresh_[next] == i;

@@ -5,9 +5,6 @@
 
 namespace gpusvm {
 
-// Costs of one entry, in dense features: below the first, computing beats storing.
-constexpr Index kNarrowCost = 64, kStoreCost = 128, kReadCost = 16;
-
 // Rows that keep displacing each other are all given up. Whether an entry is read or computed
 // changes no bit, so the choices here affect only the time.
 template <typename T>
@@ -19,12 +16,9 @@ class SharedRows {
     cache_.reset({nullptr, 0, n()}, open_ ? bytes : 0);
   }
 
-  void close() { cache_ = {}, open_ = false; }
-
   bool serves(double gamma, const Rows<T>& rows) const {
     return rows_ == &rows && formula_.gamma == gamma;
   }
-  bool is_open() const { return open_; }
   bool is_empty() const { return !cache_.size(); }
   bool is_complete() const { return open_ && cache_.size() == n(); }
   Index bytes() const { return cache_.bytes(); }
@@ -36,7 +30,9 @@ class SharedRows {
   // Whether `count` rows can be held at once; if not, none are kept.
   bool make_sure_of(Index count) {
     const Index capacity = cache_.capacity();
-    if (open_ && !cache_.holds_all() && (count > capacity || 2 * n_added_ > 3 * capacity)) close();
+    if (open_ && !cache_.holds_all() && (count > capacity || 2 * n_added_ > 3 * capacity)) {
+      cache_ = {}, open_ = false;
+    }
     return open_;
   }
 
@@ -63,9 +59,9 @@ class SharedRows {
     Index absent = 0, distinct = 0;
     for (Index j = 0; j < columns.count; ++j) absent += !find(columns[j]);
     for (Index i = 0; i < rows.count; ++i) distinct += i == 0 || rows[i] != rows[i - 1];
-    // A row that is added now is likely to save being computed again.
-    const double adding =
-        (may_add && rows_->cost > kStoreCost ? 0.5 : 1e9) * (rows_->cost + 2 * kStoreCost) * absent;
+    if (absent && !(may_add && rows_->cost > kStoreCost)) return false;
+    // A row that is added now is likely to save being computed again, so it counts by half.
+    const double adding = (0.5 * rows_->cost + kStoreCost) * absent;
     const double cost = (adding + double(kReadCost) * columns.count) * n();
     if (cost > double(distinct) * columns.count * rows_->cost ||
         (!cache_.holds_all() && columns.count > cache_.capacity())) {

@@ -120,7 +120,8 @@ class CpuDualSource(_Packed):
         if min(cache_bytes, 16 * X.shape[0] ** 2) > _ALWAYS_CACHED:
             # The cache changes no bit of the result, so free memory may have a say.
             cache_bytes = min(cache_bytes, free_memory() // 2)
-        self._source = self._module.DualSource(self._formula, self._store, cache_bytes)
+        rank = min(kernel.max_rank(X.shape[1]), X.shape[0])
+        self._source = self._module.DualSource(self._formula, rank, self._store, cache_bytes)
         self._n_rows = X.shape[0]
 
     def row_norms(self) -> np.ndarray:
