@@ -321,3 +321,11 @@ def test_sweeps_alone_solve_a_few_short_rows(solver, layout, monkeypatch):
     X, y = make_data(solver, "three")
     fit = train(solver, layout(X), y, tol=1e-6)
     assert_no_worse(solver, X, y, fit, liblinear(solver, X, y, "-e 1e-6"))
+
+
+def test_a_sampled_hessian_preconditions_correlated_columns(monkeypatch):
+    monkeypatch.setattr(hessian.Hessian, "steps_worth", lambda *_: (30.0, np.inf))
+    monkeypatch.delattr(hessian.Hessian, "stored")
+    X, y = blobs(2000, classes=3, features=40)
+    X = X @ (np.linalg.qr(X[:40])[0] * np.logspace(-1, 2, 40)) @ np.linalg.qr(X[40:80])[0]
+    assert_no_worse(0, X, y, train(0, X, y), liblinear(0, X, y, "-e 1e-6"))

@@ -50,6 +50,7 @@ class Design:
 
     batch_entries = 1 << 24  # the size of a batch's largest array, if one problem fits in it
     chunk_entries = 1 << 22  # of X, widened or scaled at one time
+    samples_gram = False  # whether a factor from some rows is cheap enough to precondition with
     # Rough costs, in units of one entry of X read by a product.
     call_cost = 2e6  # the fixed part of one conjugate-gradient step
     flop_cost = 0.05  # a multiplication inside a matrix product or factorisation

@@ -67,6 +67,7 @@ def factor_ridged(H: np.ndarray, ridge: np.ndarray) -> Callable[[np.ndarray], np
 class CpuDesign(Design):
     """Reads dense or CSR rows. Problems, or chunks of rows, go to separate threads."""
 
+    samples_gram = True
     call_cost = 1e5
     flop_cost = 0.08
 

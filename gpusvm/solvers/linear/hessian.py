@@ -9,11 +9,13 @@ import numpy as np
 
 from ...backends.protocol import Array
 from .few_rows import MOST_ROWS, FewRows
+from .losses import Logistic
 from .problem import Problem
 
 STORED_ENTRIES = 1 << 24  # over all problems of a batch
 SLICE_ENTRIES = 1 << 19  # built and factorised at one time
 MAX_CG_STEPS = 500
+SAMPLE_PER_WEIGHT, SAMPLED_STEPS = 8, 6  # rows in a sampled Hessian, and the steps that it leaves
 
 
 class Hessian:
@@ -31,6 +33,9 @@ class Hessian:
         self.expected_steps = 8.0  # of an iterative solve, from the last one
         # Per slice of the batch: the curvature that was used, its matrix, the largest diagonal.
         self._kept: dict[int, tuple[Array, Array, Array]] = {}
+        tall = self.design.n_rows > 3 * SAMPLE_PER_WEIGHT * self.order
+        # Under the other losses few rows change, so an exact matrix is cheap to keep up.
+        self._samples = tall and self.design.samples_gram and isinstance(self.loss, Logistic)
         unit_ridge = not (problem.free_bias or problem.l1)
         self._rows = FewRows(self.design, self.coupled) if unit_ridge else None
 
@@ -136,7 +141,11 @@ class Hessian:
             solution = self._through_rows(active, B) if solution is None else solution
             if solution is not None:
                 return solution
-        if (solution := self._iterated(active, ridge, B, accuracy, stored)) is not None:
+        if self._samples and 2 * SAMPLED_STEPS < stored < np.inf:
+            solution = self._sampled(active, ridge, B, accuracy, stored)
+        else:
+            solution = self._iterated(active, ridge, B, accuracy, stored)
+        if solution is not None:
             return solution
         xp = self.xp
         ridge = xp.broadcast_to(ridge, B.shape)
@@ -161,6 +170,27 @@ class Hessian:
         self.expected_steps = max(1.5 * steps, self.expected_steps)
         return solution if steps <= affordable else None
 
+    def _sampled(
+        self, curvature: Array, ridge: Array, B: Array, accuracy: np.ndarray, affordable: float
+    ) -> Array | None:
+        """As `_iterated`, with the Hessian of a sample of the rows to precondition if that pays."""
+        design, xp, size = self.design, self.xp, SAMPLE_PER_WEIGHT * self.order
+        cost = SAMPLED_STEPS + affordable * size / design.n_rows
+        solution = self._iterated(curvature, ridge, B, accuracy, min(cost, affordable))
+        if solution is not None:
+            return solution
+        # A row is drawn whenever the running sum of the curvature passes a mark.
+        sums = xp.cumulative_sum(curvature, axis=1, include_initial=True)
+        unit = xp.maximum(sums[:, -1:] / size, 1e-300)
+        marks = xp.floor(sums / unit)
+        gram = design.gram((marks[:, 1:] - marks[:, :-1]) * unit)
+        factor = design.factor(gram, ridge + 1e-12 * xp.linalg.diagonal(gram))
+        del sums, marks, gram
+        limit = int(affordable) + 1
+        solution, steps = self.conjugate_gradients(curvature, ridge, B, accuracy, limit, factor)
+        self._samples = steps + cost - SAMPLED_STEPS < affordable
+        return solution if steps < limit else None
+
     def _through_rows(self, curvature: Array, B: Array) -> Array | None:
         """None, now and later, if the rows are too many or the curvature so large that it fails."""
         solution = None if self._rows is None else self._rows.solve(curvature, B)
@@ -172,15 +202,22 @@ class Hessian:
         return None
 
     def conjugate_gradients(
-        self, curvature: Array, ridge: Array, B: Array, accuracy: np.ndarray, limit: int
+        self,
+        curvature: Array,
+        ridge: Array,
+        B: Array,
+        accuracy: np.ndarray,
+        limit: int,
+        precondition: Callable[[Array], Array] | None = None,
     ) -> tuple[Array, int]:
         """As `solve`, in at most `limit` steps, whose number is returned too."""
         dots, column = self.problem.dots, self.design.column
-        times, diagonal = self.operator(curvature), self.diagonal(curvature)
-        # A blend with the identity does better on sparse text (Hsia, Chiang and Lin, 2018).
-        inverse = 1.0 / (ridge + 0.01 * diagonal)
+        times = self.operator(curvature)
+        if precondition is None:
+            # A blend with the identity does better on sparse text (Hsia, Chiang and Lin, 2018).
+            precondition = (1.0 / (ridge + 0.01 * self.diagonal(curvature))).__mul__
         solution, residual = self.xp.zeros_like(B), B
-        direction = inverse * residual
+        direction = precondition(residual)
         size = dots(residual, direction)
         enough = accuracy**2 * size
         for step in range(limit):
@@ -193,7 +230,7 @@ class Hessian:
             length = column(np.where(live, size / bend, 0))
             solution = solution + length * direction
             residual = residual - length * image
-            scaled = inverse * residual
+            scaled = precondition(residual)
             before, size = size, np.where(live, dots(residual, scaled), 0)
             direction = scaled + column(np.where(live, size / before, 0)) * direction
         return solution, limit
