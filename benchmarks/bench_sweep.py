@@ -131,8 +131,26 @@ def kernel_cases():
         yield Case(args[0], f"{kernel} {args[2]}x{args[3]}", kernel_job, args, ("sklearn",))
 
 
+def tenfold_cases():
+    """Pairs of jobs that differ in one size, for gpusvm alone."""
+    usual = Draw("SVC", 20_000, 16, 2, False, "float64", "rbf", 1.0, 1.0, SEED)
+    pairs = [
+        (usual, {"rows": 200_000}),
+        (usual._replace(estimator="SVR", rows=10_000, classes=0), {"rows": 100_000}),
+        (usual._replace(features=2000, rows=4000, sparse=True), {"rows": 40_000}),
+        (usual._replace(features=500, rows=4000), {"features": 5000}),
+        (usual._replace(classes=10), {"classes": 100}),
+    ]
+    for small, larger in pairs:
+        for case in (small, small._replace(**larger)):
+            yield Case("tenfold", str(case), fit_job, (case,))
+    for batch in (100_000, 1_000_000):
+        yield Case("tenfold", f"{usual} batch{batch}", predict_job, (usual, batch))
+
+
 FITS = [draw(index) for index in range(N_FITS)]
 
 test_fit = compare([Case("sweep fit", str(case), fit_job, (case,), peers(case)) for case in FITS])
 test_predict = compare([prediction_case(index) for index in range(N_PREDICTIONS)])
 test_kernel = compare(list(kernel_cases()))
+test_tenfold = compare(list(tenfold_cases()))
