@@ -287,6 +287,16 @@ def test_a_vanishing_nu_is_a_hard_margin(seed):
     assert_allclose(NuSVC(nu=1e-9).fit(X, y).decision_function(X), exact, atol=0.02)
 
 
+def test_a_negative_margin_turns_the_model_round_as_in_libsvm():
+    X, y = np.array([[1.0], [2.0], [5.0], [6.0]]), np.array([0, 0, 1, 1])
+    K = -X @ X.T
+    ours, theirs = (
+        kind(kernel="precomputed", nu=0.7).fit(K, y) for kind in (NuSVC, sklearn.svm.NuSVC)
+    )
+    assert_array_equal(ours.predict(K), y)
+    assert_allclose(ours.decision_function(K), theirs.decision_function(K), atol=1e-5)
+
+
 def test_a_lopsided_kernel_matrix_is_given_up_early():
     K = np.random.default_rng(0).normal(size=(50, 50))
     with pytest.warns(ConvergenceWarning, match="symmetric"):

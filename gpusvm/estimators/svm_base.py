@@ -157,7 +157,7 @@ class BaseSVM(KernelMachine):
         elif result.lacks_margin:
             message = (
                 f"With nu={result.settings.nu:g} the margin between two classes is "
-                f"{result.margin.min():.3g}, too close to zero to scale decision values by: the "
+                f"{np.abs(result.margin).min():.3g}, too close to zero to scale decision values by: the "
                 "classes overlap more than nu allows. Raise nu, change the kernel, or use SVC."
             )
         else:

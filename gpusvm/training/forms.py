@@ -65,10 +65,11 @@ class SvmFit:
         """A nu-SVC's error in units of its decision values, which are divided by the margin."""
         if self.settings.form != "nu_svc":
             return 0.0
-        divisors = _divisors(self.margin)
-        unscaled = np.abs(self.model.coef).max(initial=0) * divisors.min()
-        errors = np.maximum(self.gap, 1e-13 * unscaled) / divisors
-        return float(errors.max()) if (self.margin > 1e-150).all() else math.inf
+        divisors = _divisors(self.margin, self.gap)
+        if (divisors != self.margin).any():
+            return math.inf
+        unscaled = np.abs(self.model.coef).max(initial=0) * np.abs(divisors).min()
+        return float((np.maximum(self.gap, 1e-13 * unscaled) / np.abs(divisors)).max())
 
     @property
     def lacks_margin(self) -> bool:
@@ -136,7 +137,7 @@ class ClassPairs(Form):
             alpha = np.abs(self._earlier(start)).ravel()[self.slot]
         if settings.form == "nu_svc":
             if start is not None and alpha is not None:
-                alpha *= self._of_live(_divisors(start.margin)).repeat(sizes)
+                alpha *= self._of_live(np.abs(_divisors(start.margin, start.gap))).repeat(sizes)
             sides = _run_sums(cap, lengths).reshape(-1, 2)
             # Callers check nu; a fold that falls just short of it gets the most that it can.
             each = np.minimum(settings.nu / 2 * sides.sum(axis=1), sides.min(axis=1))
@@ -167,7 +168,7 @@ class ClassPairs(Form):
         if self.live is not None:
             solved = self._with_idle_pairs(solved)
         if settings.form == "nu_svc":
-            divisors = _divisors(solved.margin)
+            divisors = _divisors(solved.margin, solved.gap)
             coef /= divisors[pairs_by_class(k)][labels]
             rescaled = {
                 "intercept": solved.intercept / divisors,
@@ -301,9 +302,12 @@ def pairs_by_class(n_classes: int) -> np.ndarray:
     return table
 
 
-def _divisors(margin: np.ndarray) -> np.ndarray:
-    """nu-SVC's margins; where there is none, the coefficients stay as they are."""
-    return np.where(margin > 1e-150, margin, 1.0)
+def _divisors(margin: np.ndarray, gap: np.ndarray) -> np.ndarray:
+    """nu-SVC's margins; where there is none, the coefficients stay as they are.
+
+    Under an indefinite kernel one can be truly negative, and dividing by it turns the model round.
+    """
+    return np.where((margin > 1e-150) | (margin < -10 * gap - 1e-9), margin, 1.0)
 
 
 def _run_sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
