@@ -47,6 +47,8 @@ def solve_model(
     design, running = hessian.design, np.isfinite(tol)
     penalty, backend = hessian.problem.penalised(), design.backend
     narrow = design.width <= min(MAX_STORED_WIDTH, design.n_rows)
+    # Sweeps over very sparse columns cost less than sweeps over their matrix.
+    narrow &= not design.loops or design.width**2 < 8 * design.product_cost
     if narrow and hessian.steps_worth(curvature, running)[0] <= 4 * hessian.expected_steps:
         # Sweeps over a small matrix are serial work, which the host does best.
         V, slope, mask = _host_copies(design, W, gradient, penalty)
@@ -160,6 +162,8 @@ def _solve_stored(
 
     for _ in range(10):
         tol[stored_lasso(H, slope(), penalty, V, tol, PASSES, seed).converged] = np.inf
+        if persist and not np.isinf(tol).all():  # those that crawl may have come far enough
+            tol[stored_lasso(H, slope(), penalty, V, 25 * tol, 1, seed).converged] = np.inf
         if np.isinf(tol).all():
             break
         if not persist:
