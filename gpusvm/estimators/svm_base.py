@@ -157,8 +157,9 @@ class BaseSVM(KernelMachine):
         elif result.lacks_margin:
             message = (
                 f"With nu={result.settings.nu:g} the margin between two classes is "
-                f"{np.abs(result.margin).min():.3g}, too close to zero to scale decision values by: the "
-                "classes overlap more than nu allows. Raise nu, change the kernel, or use SVC."
+                f"{np.abs(result.margin).min():.3g}, too close to zero to scale decision values "
+                "by: the classes overlap more than nu allows. Raise nu, change the kernel, or use "
+                "SVC."
             )
         else:
             return
