@@ -12,7 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from threadpoolctl import threadpool_limits
 
 from gpusvm.backends import backend_of
-from gpusvm.solvers.linear import few_rows, hessian, interior, lagrangian, lasso, proximal
+from gpusvm.solvers.linear import Problem, few_rows, hessian, interior, lagrangian, lasso, proximal
+from gpusvm.solvers.linear.losses import Logistic
 from gpusvm.training.linear import LIBLINEAR_SOLVERS, train_linear
 
 SOLVERS = (*CLASSIFIERS, *REGRESSORS, ONE_CLASS)
@@ -329,3 +330,16 @@ def test_a_sampled_hessian_preconditions_correlated_columns(monkeypatch):
     X, y = blobs(2000, classes=3, features=40)
     X = X @ (np.linalg.qr(X[:40])[0] * np.logspace(-1, 2, 40)) @ np.linalg.qr(X[40:80])[0]
     assert_no_worse(0, X, y, train(0, X, y), liblinear(0, X, y, "-e 1e-6"))
+
+
+def test_conjugate_gradients_solve_a_system_of_many_weights():
+    """Arrays of this size are where NumPy starts to reuse what it takes for a temporary."""
+    rng = np.random.default_rng(0)
+    X = scipy.sparse.csr_array(
+        (rng.normal(size=90_000), rng.integers(50_000, size=90_000), np.arange(3001) * 30)
+    )
+    X.sum_duplicates()
+    D, B = rng.uniform(1, 50, (1, 3000)), rng.normal(size=(1, X.shape[1]))
+    system = hessian.Hessian(Problem(Logistic(backend_of(X).linear(X, 0.0), D, D)))
+    x = system.conjugate_gradients(D, np.ones_like(B), B, np.array([1e-8]), 500)[0][0]
+    assert_allclose(X.T @ (D[0] * (X @ x)) + x, B[0], atol=1e-5)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,10 @@ STORED_ENTRIES = 1 << 24  # over all problems of a batch
 SLICE_ENTRIES = 1 << 19  # built and factorised at one time
 MAX_CG_STEPS = 500
 SAMPLE_PER_WEIGHT, SAMPLED_STEPS = 8, 6  # rows in a sampled Hessian, and the steps that it leaves
+
+
+def _scaled(factors: Array, V: Array) -> Array:
+    return factors * V
 
 
 class Hessian:
@@ -215,7 +220,8 @@ class Hessian:
         times = self.operator(curvature)
         if precondition is None:
             # A blend with the identity does better on sparse text (Hsia, Chiang and Lin, 2018).
-            precondition = (1.0 / (ridge + 0.01 * self.diagonal(curvature))).__mul__
+            inverse = 1.0 / (ridge + 0.01 * self.diagonal(curvature))
+            precondition = functools.partial(_scaled, inverse)
         solution, residual = self.xp.zeros_like(B), B
         direction = precondition(residual)
         size = dots(residual, direction)
