@@ -36,6 +36,7 @@ class Hessian:
         self.batch = problem.loss.target.shape[0]
         self.order = self.design.width * (self.batch if self.coupled else 1)
         self.expected_steps = 8.0  # of an iterative solve, from the last one
+        self.face_steps_pay = True  # in the L1 subproblems, so far
         # Per slice of the batch: the curvature that was used, its matrix, the largest diagonal.
         self._kept: dict[int, tuple[Array, Array, Array]] = {}
         tall = self.design.n_rows > 3 * SAMPLE_PER_WEIGHT * self.order

@@ -15,6 +15,7 @@ from .hessian import Hessian
 
 PASSES, GRADIENT_STEPS, FACE_STEPS = 200, 80, 40  # in one round
 STORED_SHARE = 0.004  # of the tolerance: sweeps over a stored matrix are cheap
+FIRST_PASSES = 20
 MAX_ROUNDS = 3
 MAX_STORED_WIDTH = 2048
 MAX_WORKING_COLUMNS = 1024
@@ -66,11 +67,13 @@ def solve_model(
     for rounds in range(1, MAX_ROUNDS + 1):
         start = V
         if loops := design.loops:
-            V = V.copy()
+            V, passes = V.copy(), FIRST_PASSES if hessian.face_steps_pay else PASSES
             swept = loops.factored_lasso(
-                curvature, slope, diagonal, penalty, V, tol, PASSES, seed + rounds
+                curvature, slope, diagonal, penalty, V, tol, passes, seed + rounds
             )
             used, finished = swept.passes.max(), swept.converged
+            # They do where a few directions hold the sweeps back, which then end at once.
+            hessian.face_steps_pay &= rounds == 1 or used < FIRST_PASSES / 2
         else:
             V, used, finished = _accelerated_gradient(hessian, times, diagonal, slope, V, tol)
         steps, tol = steps + used, np.where(finished, np.inf, tol)
