@@ -123,8 +123,8 @@ class PanelPacker {
   T norms_[kWidth<T>];
 };
 
-// Panels over a list of stored rows that is used many times. Narrow ones are packed once; the
-// others, which would fill in, each time they are asked for.
+// Panels over a list of stored rows that is used many times. They are packed once, unless they
+// are sparse and would fill in too much memory; then, each time they are asked for.
 template <typename T>
 class PanelSet {
  public:
@@ -148,14 +148,17 @@ class PanelSet {
     return kept() ? packed(p) : packer.pack(*rows_, *rows_->matrix, part(p));
   }
 
-  // For narrow rows only.
+  // For dense rows, and for narrow ones as few as a working set's.
   Panel<T> packed(Index p) const {
     const Index d = rows_->n_features;
     return {at(p), at(p) + d * kWidth<T>, nullptr, d, part(p)};
   }
 
  private:
-  bool kept() const { return rows_->narrow && rows_->kind != kPrecomputed; }
+  bool kept() const {
+    if (!rows_->sparse) return rows_->kind != kPrecomputed;
+    return rows_->narrow && ids_.count * rows_->n_features <= 1 << 23;
+  }
   RowList part(Index p) const { return ids_.part(p * kWidth<T>, kWidth<T>); }
   T* at(Index p) const { return values_.data() + p * (rows_->n_features + 1) * kWidth<T>; }
 
