@@ -69,7 +69,7 @@ _PARTS = {
         coef_ : array or sparse matrix of shape (len(intercept_), n_features)
             The weights of the features, for the linear kernel only.
         n_iter_ : int, or array shaped as ``intercept_`` for a classifier
-            The solver's pair steps.
+            The solver's pair steps. The CPU's active-set work counts as the steps it is worth.
         fit_status_ : int
             0 if the fit converged, and 1 if it warned that it did not.
         shape_fit_ : tuple of int
