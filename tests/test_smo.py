@@ -264,6 +264,27 @@ def test_a_sample_of_the_gradients_hides_no_row_of_like_terms(seed):
     assert_solved(problems, Kernel("rbf"), X, solve(problems, Kernel("rbf"), X, tol=1e-4), 1e-4)
 
 
+@pytest.mark.parametrize("seed", range(100))
+def test_a_sample_of_the_gradients_hides_no_neighbour_of_large_coefficients(seed):
+    """Far near-copies that disagree sit at C, and lone outliers draw the sample away from them."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(700, 30))
+    y, far = (X[:, 0] > 0) * 1, rng.uniform(2, 5) * np.sign(rng.normal(size=30))
+    X[:10], y[:10] = far + 1e-4 * rng.normal(size=(10, 30)), np.arange(10) % 2
+    X[10:13], y[10:13] = far + 0.3 * rng.normal(size=(3, 30)), 1
+    X[-12:] *= 1.3 * abs(far[0])
+    problems = [classification(y, 10 ** rng.uniform(1.8, 2.8), 10 ** rng.uniform(-2, -1))]
+    assert_solved(problems, Kernel("rbf"), X, solve(problems, Kernel("rbf"), X))
+
+
+def test_the_gap_of_a_capped_problem_is_not_mere_rounding():
+    X, y = blobs(900, features=1, separation=0.3)
+    problems, kernel = [nu_classification(y, 0.05, 3.0, np.arange(900))], Kernel("poly", coef0=1.0)
+    for max_iter in (100, 300, 1000, 3000):
+        found = solve(problems, kernel, X, tol=1e-9, max_iter=max_iter)
+        assert true_gap(problems[0], kernel, X, found.coef[0]) <= 1.1 * found.gap[0] + 1e-8
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_shared_kernel_rows_change_no_bit(seed):
     """Rows are stored whole, in part, or not at all; alone, they are added as they are needed."""

@@ -152,15 +152,18 @@ class Rounding:
         suspects = (risk > bar) | (tied & (ranks(tied) == 1))
         return xp.where(suspects, _SUSPECT_FACTOR, xp.where(spread, _SPREAD_FACTOR, 0.0))
 
-    def measured(self, estimate: np.ndarray, sample: Array, errors: Array) -> np.ndarray:
+    def measured(
+        self, estimate: np.ndarray, sample: Array, errors: Array, coef: Array
+    ) -> np.ndarray:
         """`gradient_error`, revised by the `errors` that a `sample` really had.
 
         The estimate is typically 300 times too large, but a share of it remains, for what the
-        sample may have missed.
+        sample may have missed. So does the worst error of a single term.
         """
         xp = self._backend.xp
         largest = [xp.max(sample * xp.abs(errors), axis=1), xp.max(sample, axis=1)]
-        seen, sampled = fetch(largest, self._backend)
+        seen, sampled, peak = fetch([*largest, xp.max(xp.abs(coef), axis=1)], self._backend)
+        seen = np.maximum(seen, self._eps * self._largest * self._units * peak)
         factor = np.where(sampled > 0, np.maximum(seen / (estimate + 1e-300), 1 / 32), 1.0)
         self._discount = self._discount * factor
         return estimate * factor

@@ -102,7 +102,17 @@ class _Solver:
                 self.take_newton_steps(slow & running)
                 allowance = np.where(slow, np.minimum(2 * allowance, limit), allowance)
             if not np.count_nonzero(running):
-                return self.solutions(found, converged)
+                return self.solutions(self.honest(found, ~converged), converged)
+
+    def honest(self, found: Violation, unfinished: np.ndarray) -> Violation:
+        """The gaps, from float64 gradients where an unchecked one may be mostly rounding."""
+        if not np.count_nonzero(unfinished):
+            return found
+        error = self.rounding.gradient_error(self.n_iter / self.batch.sizes)
+        if not (unsure := unfinished & (found.gap < 64 * error)).any():
+            return found
+        self.recompute(self.variables(unsure))
+        return Violation.of(self.duals, self.backend)
 
     def first_allowance(self) -> np.ndarray:
         """The steps that SMO gets before Newton's method is tried."""
@@ -134,7 +144,7 @@ class _Solver:
         if (sample := rounding.sample(self.duals, self.source, chosen, doubted)) is not None:
             before = backend.xp.asarray(self.duals.gradient, copy=True)
             self.recompute(sample > 0)
-            error = rounding.measured(error, sample, self.duals.gradient - before)
+            error = rounding.measured(error, sample, self.duals.gradient - before, self.duals.coef)
             doubted &= 2 * error > self.tol
             chosen = found.unsettled(backend, 4 * error, doubted)
         self.recompute(rounding.still_doubtful(chosen, self.duals.coef, sweeps, doubted))
