@@ -67,7 +67,10 @@ def solve_model(
     for rounds in range(1, MAX_ROUNDS + 1):
         start = V
         if loops := design.loops:
-            V, passes = V.copy(), FIRST_PASSES if hessian.face_steps_pay else PASSES
+            # Sweeps soon read only the columns in use, while a step among those reads them all.
+            stretch = max(V.size // (4 * np.count_nonzero(V) + 1), 1)
+            passes = min(FIRST_PASSES * stretch, PASSES) if hessian.face_steps_pay else PASSES
+            V = V.copy()
             swept = loops.factored_lasso(
                 curvature, slope, diagonal, penalty, V, tol, passes, seed + rounds
             )
