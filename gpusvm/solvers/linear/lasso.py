@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ...backends import is_sparse
 from ...backends.cpu.linear import factor_ridged
 from ...backends.cpu.sweeps import stored_lasso
 from ...backends.linear import Design
 from ...backends.protocol import Array
 from .hessian import Hessian
+from .losses import Piecewise
 
 PASSES, GRADIENT_STEPS, FACE_STEPS = 200, 80, 40  # in one round
 STORED_SHARE = 0.004  # of the tolerance: sweeps over a stored matrix are cheap
@@ -50,7 +52,10 @@ def solve_model(
     narrow = design.width <= min(MAX_STORED_WIDTH, design.n_rows)
     # Sweeps over very sparse columns cost less than sweeps over their matrix.
     narrow &= not design.loops or design.width**2 < 8 * design.product_cost
-    if narrow and hessian.steps_worth(curvature, running)[0] <= 4 * hessian.expected_steps:
+    # A piecewise loss only amends its stored matrix from step to step; the others rebuild it.
+    rebuilt = design.loops and is_sparse(design.X) and not isinstance(hessian.loss, Piecewise)
+    affordable = hessian.expected_steps * (1 if rebuilt else 4)
+    if narrow and hessian.steps_worth(curvature, running)[0] <= affordable:
         # Sweeps over a small matrix are serial work, which the host does best.
         V, slope, mask = _host_copies(design, W, gradient, penalty)
         for part, gram, rounding in hessian.stored(curvature, running):
