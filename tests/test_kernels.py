@@ -299,6 +299,16 @@ def test_a_long_sum_of_like_terms_does_not_drift(check, name):
     check(usual(name, 2), X, Y, np.full((20_011, 1), 0.1, "float32"))
 
 
+@pytest.mark.parametrize("d,reach", [(64, 6.7), (256, 5.0), (20_000, 1.9)])
+def test_equal_features_keep_the_promise_far_from_the_centre(backend, put, d, reach):
+    levels = np.random.default_rng(d).uniform(0.9, 1, 20 if d > 256 else 150).astype("float32")
+    levels = np.r_[levels, -levels]
+    X = put(np.outer(levels, np.ones(d, "float32")))
+    block = backend.kernel_block(Kernel("rbf", reach / d), X, X, backend.xp.float32)
+    distances = np.subtract.outer(levels, levels, dtype=float) ** 2
+    assert_allclose(to_host(block), np.exp(-reach * distances), rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("name", ["linear", "poly", "laplacian"])
 def test_many_like_features_do_not_drift(check, name):
     X, Y = np.full((3, 20_011), 0.7, "float32"), np.full((5, 20_011), 0.6, "float32")

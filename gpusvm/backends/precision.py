@@ -27,6 +27,11 @@ def depth_in_runs(n_features: int) -> int:
     return min(n_features, 128) + max(n_features - 128, 0) // 16
 
 
+def worst_depth_in_runs(n_features: int) -> int:
+    """The same where all terms are equal, so that they round alike, and then the runs do too."""
+    return max(4 * min(n_features, 64) + max(n_features - 64, 0) // 4, (n_features // 128) ** 2)
+
+
 def largest_entry(kernel: Kernel, radius2: float) -> float:
     """A bound on ``|K|`` for rows whose squared norms are at most `radius2`."""
     if kernel.name in ("linear", "precomputed"):

@@ -55,7 +55,7 @@ def _folded(X: Matrix, columns: np.ndarray, kernel: Kernel) -> Matrix:
 def _safe_norms(kernel: Kernel, row_cost: int) -> tuple[float, float]:
     """The row norms up to which float32, and float64 short of direct differences, will do."""
     depth = precision.depth_in_runs(row_cost)
-    single = precision.safe_radius2(kernel, depth, single=True)
+    single = precision.safe_radius2(kernel, precision.worst_depth_in_runs(row_cost), single=True)
     if kernel.name not in ("laplacian", "chi2"):
         return single, precision.safe_radius2(kernel, depth, single=False)
     # Here a norm is a sum of absolute values. Rounding the rows, or correcting that sum for a
