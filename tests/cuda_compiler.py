@@ -32,6 +32,12 @@ def _nvrtc():
     return None
 
 
+def _is_recent(library):
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return (major.value, minor.value) >= (12, 9)
+
+
 def _with_nvrtc(library, source, options):
     program = ctypes.c_void_p()
 
@@ -42,9 +48,7 @@ def _with_nvrtc(library, source, options):
         getattr(library, f"nvrtcGet{what}")(program, buffer)
         return buffer.raw
 
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    if (major.value, minor.value) >= (12, 9):
+    if _is_recent(library):
         options = [*options, "--no-cache"]  # a cached result comes without its report
     library.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"source.cu", 0, None, None)
     flags = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
@@ -69,6 +73,8 @@ def _with_nvcc(source, options):
 
 def compile_cuda(source, options, arch):
     """With the options that CuPy adds. Skips the test if there is no compiler."""
+    if "-arch=sm_90a" in options and not (_nvrtc() and _is_recent(_nvrtc())):
+        pytest.skip("warpgroups need NVRTC 12.9")
     options = [*options, "-ftz=true", f"-arch=sm_{arch}", "--ptxas-options=-v"]
     if _nvrtc() is not None:
         return _with_nvrtc(_nvrtc(), source, options)

@@ -16,7 +16,9 @@ from .dispatch import backend_of
 from .protocol import Array, Matrix
 
 _INT32_MAX = 2**31 - 1
-_FEW_COLUMNS = _SMALL_PRODUCT = 1 << 16
+_FEW_COLUMNS = 1 << 16
+# Below this many multiplications a product runs on one thread, and NumPy is cheaper to call.
+SMALL_PRODUCT = 1 << 16
 
 
 def _array_module(matrix: Matrix) -> Any:
@@ -124,7 +126,7 @@ def times(A: Matrix, B: Array) -> Array:
     cuSPARSE does not promise that.
     """
     if type(A) is np.ndarray or not is_cupy_sparse(A):
-        if type(B) is not np.ndarray or A.size * B.shape[1] < _SMALL_PRODUCT:
+        if type(B) is not np.ndarray or A.size * B.shape[1] < SMALL_PRODUCT:
             return A @ B
         from .cpu import products
 

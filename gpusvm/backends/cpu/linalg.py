@@ -16,9 +16,10 @@ import numpy as np
 import scipy.linalg
 from scipy.linalg import cython_blas
 
+from ..csr import SMALL_PRODUCT
 from ..linalg import Linalg
 from . import native
-from .products import SMALL, is_thin, parts_for, thin_product
+from .products import is_thin, parts_for, thin_product
 
 # Up to this many vectors, memory bounds a product with a symmetric matrix.
 _FEW_VECTORS = 32
@@ -100,14 +101,14 @@ class CpuLinalg(Linalg):
         return A.astype(dtype, order="C")
 
     def multiply(self, A: np.ndarray, B: np.ndarray) -> np.ndarray:
-        if A.size * B.shape[1] < SMALL:
+        if A.size * B.shape[1] < SMALL_PRODUCT:
             return A @ B
         out = np.zeros((A.shape[0], B.shape[1]), A.dtype)
         _product(out, A, B, 1.0)
         return out
 
     def accumulate(self, out: np.ndarray, A: np.ndarray, B: np.ndarray, scale: float = 1.0) -> None:
-        if A.size * B.shape[1] < SMALL:
+        if A.size * B.shape[1] < SMALL_PRODUCT:
             out += scale * (A @ B)
         else:
             _product(out, A, B, float(scale))

@@ -8,9 +8,6 @@ from ..protocol import Matrix
 from .linear import native_view
 from .native import load
 
-# Below this many multiplications a product runs on one thread, and NumPy is cheaper to call.
-SMALL = 1 << 16
-
 
 def parts_for(entries: int) -> int:
     return min(16, 1 + entries // (1 << 17))
