@@ -133,3 +133,14 @@ def test_median_of_many_rows_comes_from_a_fair_sample():
     # The difference of two normal values has variance 2, and chi-squared's median is 0.4549.
     got = resolve_gamma("median", "rbf", data, data.backend)
     assert got == pytest.approx(1 / (2 * 0.4549), rel=0.15)
+
+
+@pytest.mark.parametrize("d,reach", [(64, 6.7), (256, 4.0), (784, 2.5)])
+def test_equal_features_keep_the_promise_without_float64(d, reach):
+    xp = pytest.importorskip("array_api_strict")
+    levels = np.random.default_rng(d).uniform(0.9, 1, 100).astype("float32")
+    levels = np.r_[levels, -levels]
+    X = xp.asarray(np.outer(levels, np.ones(d, "float32")), device=xp.Device("no_float64"))
+    distances = np.subtract.outer(levels, levels, dtype=float) ** 2
+    found = to_host(kernel_matrix(X, gamma=reach / d))
+    assert_allclose(found, np.exp(-reach * distances), rtol=0, atol=1e-5)

@@ -12,6 +12,8 @@ EPS32, EPS64 = 2.0**-24, 2.0**-53
 ALLOWED32, ALLOWED64 = 5e-6, 5e-10
 # Beyond these magnitudes a float32 product or sum of squares could overflow or vanish.
 TINY32, HUGE32 = 1e-24, 1e24
+# The terms in one run of a float32 dot product, outside CUDA.
+RUN = 64
 
 
 def dot_error(n_features: int) -> float:
@@ -29,7 +31,7 @@ def depth_in_runs(n_features: int) -> int:
 
 def worst_depth_in_runs(n_features: int) -> int:
     """The same where all terms are equal, so that they round alike, and then the runs do too."""
-    return max(4 * min(n_features, 64) + max(n_features - 64, 0) // 4, (n_features // 128) ** 2)
+    return max(4 * min(n_features, RUN) + max(n_features - RUN, 0) // 4, (n_features // 128) ** 2)
 
 
 def largest_entry(kernel: Kernel, radius2: float) -> float:

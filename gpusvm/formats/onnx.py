@@ -141,7 +141,7 @@ def _vote(g: Graph, values: Value, predictor: Predictor) -> tuple[Value, Value]:
 
 
 def _coupled(g: Graph, values: Value, predictor: Predictor) -> Value:
-    """The iteration of models/probability.py."""
+    """The iteration of backends/coupling.py."""
     assert predictor.platt is not None
     k, order, (slope, offset) = predictor.voting.n_classes, predictor.listed_order, predictor.platt
     limit = np.log(1 / MIN_PROBABILITY - 1)

@@ -11,7 +11,7 @@ import array_api_compat as compat
 import numpy as np
 
 from ..dispatch import cpu_backend
-from ..precision import HUGE32, TINY32, safe_radius2
+from ..precision import HUGE32, RUN, TINY32, safe_radius2, worst_depth_in_runs
 from ..protocol import Array, Backend, Kernel, Matrix
 
 TILE_VALUES = 1 << 19  # in any one temporary array
@@ -35,6 +35,18 @@ def squared_norms(xp: Any, rows: Array) -> Array:
     return xp.sum(rows * rows, axis=-1)
 
 
+def _dots(xp: Any, X: Array, Y: Array) -> Array:
+    """Float32 sums are taken in short runs, as one long sum of like terms would drift."""
+    if X.dtype != xp.float32:
+        return X @ xp.matrix_transpose(Y)
+    return sum(X[..., run] @ xp.matrix_transpose(Y[..., run]) for run in spans(0, X.shape[-1], RUN))
+
+
+def _safe_radius2(xp: Any, kernel: Kernel, X: Array) -> float:
+    single, depth = X.dtype == xp.float32, X.shape[-1]
+    return safe_radius2(kernel, worst_depth_in_runs(depth) if single else depth, single)
+
+
 def _direct_distances(xp: Any, name: str, X: Array, Y: Array) -> Array:
     n_entries = math.prod(X.shape[:-1]) * Y.shape[-2]
     total: Array = 0.0
@@ -55,9 +67,9 @@ def _distances(xp: Any, kernel: Kernel, X: Array, Y: Array) -> Array:
         centre = xp.mean(Y, axis=-2, keepdims=True)
         x, y = X - centre, Y - centre
         x2, y2 = squared_norms(xp, x), squared_norms(xp, y)
-        safe = safe_radius2(kernel, X.shape[-1], single=X.dtype == xp.float32)
+        safe = _safe_radius2(xp, kernel, X)
         if float(xp.maximum(xp.max(x2), xp.max(y2))) <= min(safe, 1e300):
-            return xp.abs(x2[..., :, None] + y2[..., None, :] - 2.0 * (x @ xp.matrix_transpose(y)))
+            return xp.abs(x2[..., :, None] + y2[..., None, :] - 2.0 * _dots(xp, x, y))
     return _direct_distances(xp, kernel.name, X, Y)
 
 
@@ -72,7 +84,7 @@ def entries(xp: Any, kernel: Kernel, X: Array, Y: Array, gamma: Array | None = N
         if kernel.name in DISTANCE_KERNELS:
             distances = _distances(xp, kernel, X, Y)
             return xp.exp(-gamma * distances) if kernel.gamma else xp.ones_like(distances)
-        dots = X @ xp.matrix_transpose(Y)
+        dots = _dots(xp, X, Y)
         if kernel.name == "linear":
             return dots
         inner = gamma * dots + float(kernel.coef0)
@@ -97,7 +109,7 @@ def _float32_suffices(xp: Any, kernel: Kernel, X: Array, Y: Array) -> bool:
         radius2 = float(xp.maximum(xp.max(squared_norms(xp, X)), xp.max(squared_norms(xp, Y))))
     if kernel.name in DISTANCE_KERNELS:
         return radius2 < HUGE32 and TINY32 < kernel.gamma < HUGE32
-    return TINY32 < radius2 <= safe_radius2(kernel, X.shape[1], single=True)
+    return TINY32 < radius2 <= _safe_radius2(xp, kernel, X)
 
 
 def _stack_rows(
