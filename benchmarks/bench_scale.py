@@ -60,7 +60,7 @@ class Cores:
                     scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
                 )
             )
-            self.client.run(importlib.import_module, "gpusvm.estimators.search")
+            self.client.run(importlib.import_module, "gpusvm.search.cv")
         else:
             self.open.enter_context(threadpoolctl.threadpool_limits(2))
 

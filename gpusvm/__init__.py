@@ -9,7 +9,7 @@ from typing import Any
 _PUBLIC = {
     "SVC": "estimators.svc",
     "NuSVC": "estimators.svc",
-    "SVMSearchCV": "estimators.search",
+    "SVMSearchCV": "search.cv",
     "SVR": "estimators.svr",
     "NuSVR": "estimators.svr",
     "OneClassSVM": "estimators.one_class",

@@ -15,7 +15,7 @@ from .stages import Command, Runner, Stage
 
 PYTHON = sys.executable
 PYTEST = [PYTHON, "-m", "pytest", "-p", "no:cacheprovider"]
-LARGE_TESTS = "tests/test_gpu_large.py"
+LARGE_TESTS = "tests/backends/cuda/test_gpu_large.py"
 # Each benchmark stage's share of the budget, and its files.
 BENCHMARKS = {
     "predict": (100, ["bench_gpu_ceilings.py", "bench_gpu_predict.py"]),
@@ -30,8 +30,10 @@ def plan(work, small):
     size = ["--small"] if small else []
     install = [PYTHON, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile"]
     install += ["--upgrade", f"--target={work / 'site'}"]
-    kernel_tests = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("tests/test_cuda*.py"))
-    kernel_tests = [*PYTEST, "-q", "-m", "gpu", *kernel_tests, "tests/test_kernels.py"]
+    kernel_tests = sorted(
+        str(path.relative_to(ROOT)) for path in ROOT.glob("tests/backends/cuda/test_cuda*.py")
+    )
+    kernel_tests = [*PYTEST, "-q", "-m", "gpu", *kernel_tests, "tests/backends/test_kernels.py"]
 
     def one(name, share, log, *arguments):
         return Stage(name, share, lambda seconds: [Command(name, log, list(arguments))])

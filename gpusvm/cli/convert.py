@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from ..formats.models import FORMATS, read_model, write_model
-from ..models.predictor import with_n_features
+from ..models.fitted import with_n_features
 from .options import Options, Parser, UsageError, refuse_overwrite, sink, source, whole
 
 SUFFIXES = {".gpusvm": "native", ".onnx": "onnx", ".c": "c"}

@@ -12,7 +12,7 @@ from ..formats.files import FormatError
 from ..formats.header import INT32
 from ..formats.libsvm import serial_numbers
 from ..formats.rows import SMALL, SMALL_IN_A_COMMAND, read_data
-from ..models.predictor import Predictor
+from ..models.fitted import FittedModel
 from .options import Options, source, warn
 
 
@@ -47,7 +47,7 @@ class Dataset:
 
 
 def small_matrix(options: Options) -> int:
-    """The `small` of `Rows.to_matrix`."""
+    """The `small` of `ParsedRows.to_matrix`."""
     return SMALL_IN_A_COMMAND if options.device == "cpu" else SMALL
 
 
@@ -141,7 +141,7 @@ class Tally:
             print(f"Cross Validation Accuracy = {self.accuracy:g}%")
 
 
-def predictions(predictor: Predictor, values: np.ndarray) -> np.ndarray:
+def predictions(predictor: FittedModel, values: np.ndarray) -> np.ndarray:
     """Labels or quantities, from decision values on the host."""
     if predictor.labels is None:
         return values[:, 0]

@@ -11,10 +11,10 @@ import numpy as np
 
 from ..backends import select_backend
 from ..backends.protocol import Kernel
-from ..backends.rows import Rows
 from ..formats.libsvm import ESTIMATORS
+from ..inputs.matrix import InputMatrix
+from ..models.fitted import RULES, FittedModel
 from ..models.kernel import KernelModel
-from ..models.predictor import RULES, Predictor
 from ..solvers.duals import SmoSettings
 from ..training.forms import FORMS, SvmFit, SvmSettings
 from ..training.held_out import draw_folds, host_values
@@ -78,7 +78,7 @@ class KernelJob:
         gamma = options.gamma or 1 / max(data.largest_index, 1)
         self.kernel = Kernel(name, gamma, options.degree, options.coef0)
         self.tol = options.tolerance or (1e-6 if self.is_lssvm else 1e-3)
-        self.rows = Rows(data.X, options.device, training=True, kernel=name)
+        self.rows = InputMatrix(data.X, options.device, training=True, kernel=name)
         self.y = None if self.estimator == "OneClassSVM" else data.y
         self.weight = None if self.estimator == "NuSVC" else data.weight
         cache_bytes = int(min(options.cachesize, 2**30) * 2**20)
@@ -103,10 +103,10 @@ class KernelJob:
         settings = Settings(self.tol, options.solver, leave_one_out="cheap" if calibrates else None)
         return Problem(self.rows, targets, weight, kernel, settings, options.centers, options.seed)
 
-    def predictor(self, model: KernelModel, **more: Any) -> Predictor:
+    def predictor(self, model: KernelModel, **more: Any) -> FittedModel:
         data = self.data
         order = None if self.is_lssvm and data.n_classes > 1 else data.order
-        return Predictor(
+        return FittedModel(
             self.estimator, model, data.classes, order, first_index=data.first_index, **more
         )
 

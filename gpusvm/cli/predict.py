@@ -9,13 +9,13 @@ import numpy as np
 
 from ..backends import select_backend
 from ..backends.protocol import Array, Backend, Matrix
-from ..backends.rows import Rows as Query
 from ..formats.files import FormatError, reading, writing
 from ..formats.models import read_model
-from ..formats.rows import Rows, read_blocks
+from ..formats.rows import ParsedRows, read_blocks
+from ..inputs.matrix import InputMatrix
+from ..models.fitted import FittedModel
 from ..models.kernel import KernelModel, reordered_pairs
 from ..models.linear import LinearModel
-from ..models.predictor import Predictor
 from ..models.widths import DISTANCE_POWERS, resized
 from .data import Tally, small_matrix
 from .options import (
@@ -51,7 +51,7 @@ def add_options(parser: Parser) -> None:
 class Aligner:
     """Lays a file's entries over the model's features."""
 
-    def __init__(self, predictor: Predictor, name: str, options: Options, from_liblinear: bool):
+    def __init__(self, predictor: FittedModel, name: str, options: Options, from_liblinear: bool):
         self.predictor, self.name, self.width = predictor, name, predictor.width
         model = predictor.model
         self.kernel = model.kernel.name if isinstance(model, KernelModel) else None
@@ -62,7 +62,7 @@ class Aligner:
         self._warned = False
         self._wider: Any = None
 
-    def __call__(self, rows: Rows) -> tuple[Any, Matrix]:
+    def __call__(self, rows: ParsedRows) -> tuple[Any, Matrix]:
         """A model, and a matrix that fits it."""
         model: Any = self.predictor.model
         self._blocks += 1
@@ -92,7 +92,7 @@ class Aligner:
         )
         rows = rows.where(known)
         ends = rows.indptr[1:]
-        folded = Rows(
+        folded = ParsedRows(
             rows.leading,
             rows.indptr + np.arange(len(rows) + 1),
             np.insert(rows.indices - self.first, ends, self.width),
@@ -101,12 +101,12 @@ class Aligner:
         self._wider = self._wider or resized(model, self.width + 1)
         return self._wider, self._matrix(folded, 0, self.width + 1)
 
-    def _matrix(self, rows: Rows, first: int, width: int) -> Matrix:
+    def _matrix(self, rows: ParsedRows, first: int, width: int) -> Matrix:
         """All blocks share the allowance of dense entries."""
         small, self._small = self._small, self._small - len(rows) * width
         return rows.to_matrix(first, width, small)
 
-    def _meet_index_zero(self, rows: Rows) -> None:
+    def _meet_index_zero(self, rows: ParsedRows) -> None:
         advice = "if the file counts features from 0, add --zero-based"
         if not self._as_libsvm and self._blocks > 1:
             line = rows.line_of_entry(rows.indices.argmin())
@@ -121,7 +121,7 @@ class Aligner:
 class Columns:
     """The numbers of each output line: the prediction, or its index, and what the options add."""
 
-    def __init__(self, predictor: Predictor, options: Options) -> None:
+    def __init__(self, predictor: FittedModel, options: Options) -> None:
         self.predictor = predictor
         self.classifies = predictor.labels is not None
         self.probability = bool(options.probability) and self.classifies
@@ -170,14 +170,14 @@ class Columns:
         labels = self.predictor.labels
         digits = 6 if self.probability and not self.decision_values else 17
         if labels is None:
-            text = Rows.of_matrix(table).text(17, 17, trailing_space=False)
+            text = ParsedRows.of_matrix(table).text(17, 17, trailing_space=False)
             if table.shape[1] == 1:
                 tally.add(table[:, 0], true)
         else:
             winners = table[:, 0].astype(np.intp)
             exact = labels.dtype.kind in "biuf" and np.abs(labels.astype(float)).max() < 2**53
             table[:, 0] = labels[winners] if exact else 0
-            text = Rows.of_matrix(table).text(17, digits, trailing_space=False)
+            text = ParsedRows.of_matrix(table).text(17, digits, trailing_space=False)
             if exact:
                 tally.add(table[:, 0], true)
             else:
@@ -227,4 +227,4 @@ def _evaluate(model: Any, X: Matrix, columns: Columns, device: str, kernel: Any)
     def table(rows: Matrix, backend: Backend) -> Array:
         return model.values(rows, backend, then=lambda values: columns(values, backend))
 
-    return Query(X, device, kernel=kernel if kernel == "chi2" else None).map(table)
+    return InputMatrix(X, device, kernel=kernel if kernel == "chi2" else None).map(table)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..formats.files import FormatError, name_of, reading
 from ..formats.ranges import Ranges, find_ranges, read_ranges, scale, write_ranges
-from ..formats.rows import Rows, read_blocks
+from ..formats.rows import ParsedRows, read_blocks
 from .options import FINITE, Options, Parser, UsageError, refuse_overwrite, source, warn
 
 BLOCK_BYTES = 1 << 20  # so that the arrays of a block stay in cache
@@ -67,7 +67,7 @@ def _rereadable(data: Any) -> Iterator[Any]:
         yield copy
 
 
-def _blocks(data: Any, name: str) -> Iterator[Rows]:
+def _blocks(data: Any, name: str) -> Iterator[ParsedRows]:
     rows = None
     with reading(data) as reader:
         reader.name = name
@@ -77,7 +77,7 @@ def _blocks(data: Any, name: str) -> Iterator[Rows]:
         raise FormatError("the file has no rows", name)
 
 
-def _write_scaled(blocks: Iterator[Rows], ranges: Ranges, options: Options) -> None:
+def _write_scaled(blocks: Iterator[ParsedRows], ranges: Ranges, options: Options) -> None:
     n_before = n_after = 0
     unseen = np.empty(0, np.int32)
     for rows in blocks:

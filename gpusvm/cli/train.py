@@ -12,8 +12,8 @@ from ..backends import using
 from ..backends.tally import class_pairs
 from ..formats.libsvm import KERNEL_PARAMETERS, KERNELS
 from ..formats.models import FORMATS, write_model
+from ..models.fitted import N_DENSITY_MARKS, FittedModel, model_on_host
 from ..models.kernel import KernelModel
-from ..models.predictor import N_DENSITY_MARKS, Predictor, model_on_host
 from ..training.forms import SvmFit
 from ..training.held_out import density_marks, host_values, laplace_scale
 from ..training.svm import train_svm
@@ -74,7 +74,7 @@ def _held_out(job: KernelJob, n_folds: int) -> np.ndarray:
     return predicted
 
 
-def _fit(job: KernelJob) -> Predictor:
+def _fit(job: KernelJob) -> FittedModel:
     options, data, say = job.options, job.data, printer(job.options, job.options.model_file)
     if data.n_classes == 1:
         say("WARNING: training data in only one class.\nTotal nSV = 0")
@@ -109,7 +109,7 @@ def _fit(job: KernelJob) -> Predictor:
     return job.predictor(fit.model, platt=platt)
 
 
-def _calibrated(job: KernelJob, predictor: Predictor) -> Predictor:
+def _calibrated(job: KernelJob, predictor: FittedModel) -> FittedModel:
     options = job.options
     if options.probability and job.regression:
         scale = laplace_scale(job.data.y - _held_out(job, NOISE_FOLDS))

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from ..backends import select_backend, using
-from ..backends.rows import Rows
 from ..formats.liblinear import SOLVERS, linear_predictor
 from ..formats.models import FORMATS, write_model
+from ..inputs.matrix import InputMatrix
 from ..models.arrays import is_sparse, take_rows
-from ..models.predictor import RULES, Predictor
+from ..models.fitted import RULES, FittedModel
 from ..training.held_out import draw_folds, host_values
 from ..training.linear import LIBLINEAR_SOLVERS, LinearFit, LinearSettings, train_linear
 from .data import Tally, predictions, read_training_set
@@ -80,7 +80,7 @@ class LinearJob:
         rule, defaults = RULES[self.solver.estimator], LIBLINEAR_SOLVERS[solver]
         self.regression, self.backend = rule == "regression", select_backend(options.device, None)
         self.data = data = read_training_set(options, rule == "one-vs-rest")
-        self.X = Rows(data.X, options.device, training=True).whole()
+        self.X = InputMatrix(data.X, options.device, training=True).whole()
         self.settings = replace(
             defaults,
             C=options.cost or 1.0,
@@ -112,7 +112,7 @@ class LinearJob:
             warn("reaching max number of iterations; scale the data, lower -c or raise -e")
         return fit
 
-    def predictor(self, fit: LinearFit) -> Predictor:
+    def predictor(self, fit: LinearFit) -> FittedModel:
         data = self.data
         coef, intercept = (self.backend.to_host(each) for each in (fit.coef, fit.intercept))
         if data.n_classes == 2:
@@ -160,7 +160,7 @@ def run(options: Options) -> None:
     write_model(predictor, path, options.format)
 
 
-def _report(job: LinearJob, fit: LinearFit, predictor: Predictor) -> Iterator[str]:
+def _report(job: LinearJob, fit: LinearFit, predictor: FittedModel) -> Iterator[str]:
     """LIBLINEAR's closing lines for each problem, in its order of classes and with its signs."""
     model: Any = predictor.model
     solver, has_bias = job.solver.code, job.options.bias >= 0
@@ -178,7 +178,7 @@ def _report(job: LinearJob, fit: LinearFit, predictor: Predictor) -> Iterator[st
         yield f"rho = {-model.intercept[0]:f}"
 
 
-def _support_counts(job: LinearJob, fit: LinearFit, predictor: Predictor) -> np.ndarray:
+def _support_counts(job: LinearJob, fit: LinearFit, predictor: FittedModel) -> np.ndarray:
     """How many dual variables of each problem are not zero."""
     data, loss = job.data, job.settings.loss
     if not loss.startswith("squared"):

@@ -18,9 +18,9 @@ from sklearn.utils.validation import validate_data
 from ..backends import to_numpy
 from ..backends.arrays import FLOAT32, FLOAT64, fetched
 from ..backends.memory import finish_work
-from ..backends.origin import HOST, Origin, adopt
 from ..backends.protocol import Array, Backend, Matrix
-from ..backends.rows import Progress, Rows
+from ..inputs.kinds import HOST, ArrayKind, unwrap
+from ..inputs.matrix import InputMatrix, Progress
 from ..training.progress import counting_rows
 from .parameters import DEVICE, Constraints, check_parameters
 from .validation import Classes, check_targets, check_weights, encode_labels
@@ -31,7 +31,7 @@ RowFunction = Callable[[Matrix, Backend], Array]
 class Fit:
     """The checked input of one call of `fit`."""
 
-    def __init__(self, estimator: Estimator, rows: Rows, previous: dict[str, Any]) -> None:
+    def __init__(self, estimator: Estimator, rows: InputMatrix, previous: dict[str, Any]) -> None:
         self._estimator, self._owner = estimator, type(estimator).__name__
         self.rows, self.backend, self.n_rows = rows, rows.backend, rows.shape[0]
         self.previous = previous  # the estimator's attributes before this fit
@@ -74,7 +74,7 @@ class Estimator(BaseEstimator):
     _constraints: ClassVar[Constraints] = {"device": DEVICE}
 
     device: str
-    _origin: Origin  # of the training X; present only once fitted
+    _origin: ArrayKind  # of the training X; present only once fitted
     _classes: Classes
     _target_dtype: np.dtype
 
@@ -98,7 +98,7 @@ class Estimator(BaseEstimator):
         if compat.is_dask_array(X):
             rows = self._dask_rows(X, kernel)
         else:
-            rows = Rows(X, self.device, training=True, kernel=kernel)
+            rows = InputMatrix(X, self.device, training=True, kernel=kernel)
         if kernel == "precomputed" and rows.shape[0] != rows.shape[1]:
             raise ValueError(
                 "Precomputed matrix must be a square matrix. Input is a "
@@ -122,8 +122,8 @@ class Estimator(BaseEstimator):
         """Why a fit with these parameters needs all rows in one place, if it does."""
         return "an exact kernel fit compares every row with every other"
 
-    def _dask_rows(self, X: Any, kernel: str | None) -> Rows:
-        from ..backends.dask_rows import DaskRows
+    def _dask_rows(self, X: Any, kernel: str | None) -> InputMatrix:
+        from ..inputs.dask_matrix import DaskMatrix
 
         if obstacle := self._dask_obstacle():
             raise TypeError(
@@ -133,9 +133,9 @@ class Estimator(BaseEstimator):
                 "LinearSVR(loss='squared_epsilon_insensitive'). Or fit on X.compute(), or on a "
                 "sample: every fitted model predicts on Dask arrays."
             )
-        return DaskRows(X, self.device, kernel)
+        return DaskMatrix(X, self.device, kernel)
 
-    def _start_anew(self, origin: Origin) -> None:
+    def _start_anew(self, origin: ArrayKind) -> None:
         if "_origin" in vars(self):
             for name in [name for name in vars(self) if name[-1] == "_" and name[0] != "_"]:
                 delattr(self, name)
@@ -176,10 +176,10 @@ class Estimator(BaseEstimator):
                 "appropriate arguments before using this estimator."
             )
 
-    def _query(self, X: Any, features: bool = True) -> Rows:
+    def _query(self, X: Any, features: bool = True) -> InputMatrix:
         """The rows to predict, checked against what `fit` saw."""
         self._check_fitted()
-        rows = Rows(X, self.device, False, "X", self._fitted_kernel())
+        rows = InputMatrix(X, self.device, False, "X", self._fitted_kernel())
         if features:
             state = self.__dict__
             if "feature_names_in_" in state or hasattr(X, "columns"):
@@ -202,7 +202,7 @@ class Estimator(BaseEstimator):
     def _predict_values(
         self, X: Any, function: RowFunction, width: int = 0, features: bool = True
     ) -> Array:
-        """Apply `function` to X in chunks, as `Rows.map` does."""
+        """Apply `function` to X in chunks, as `InputMatrix.map` does."""
         if compat.is_dask_array(X):
             return self._predict_lazily(Estimator._predict_values, X, function, width, features)
         return self._query(X, features).map(function, width, None, self._progress())
@@ -241,7 +241,7 @@ class Estimator(BaseEstimator):
 
     def _predict_lazily(self, method: Callable[..., Array], X: Any, *arguments: Any) -> Array:
         """A Dask array of ``method(self, block, *arguments)`` for the blocks of X."""
-        from ..backends.dask_tasks import map_rows, row_blocks
+        from ..inputs.dask_tasks import map_rows, row_blocks
 
         self._check_fitted()
         X, quiet = row_blocks(X), object.__new__(type(self))
@@ -249,7 +249,7 @@ class Estimator(BaseEstimator):
         quiet.__dict__.update(vars(self), verbose=False, device="cpu")
         row = np.ones((1, X.shape[1]), X.dtype)
         if vars(self).get("_function") is not None:
-            row = adopt(X._meta)[1].restore(row)  # a kernel function may insist on the type
+            row = unwrap(X._meta)[1].restore(row)  # a kernel function may insist on the type
         example = method(quiet, row, *arguments)
         quiet.device = self.device
         return map_rows(lambda block: method(quiet, block, *arguments), X, example)

@@ -11,9 +11,9 @@ import numpy as np
 
 from ..backends import to_numpy, using
 from ..backends.dispatch import cpu_backend
+from ..models.fitted import FittedModel, with_n_features
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
-from ..models.predictor import Predictor, with_n_features
 from ..training import compression
 from .parameters import NONE, Constraints, Integer, Number, Options, check_parameters
 from .predictors import estimator_of, predictor_of
@@ -106,7 +106,7 @@ def compress(
     return estimator_of(compressed).set_params(device=model.device)
 
 
-def _check_method(original: Predictor, method: str, has_size: bool, has_levels: bool) -> None:
+def _check_method(original: FittedModel, method: str, has_size: bool, has_levels: bool) -> None:
     model = original.model
     kernel = model.kernel.name if isinstance(model, KernelModel) else None
     if has_levels if method != "table" else has_size:

@@ -19,9 +19,9 @@ from sklearn.utils.validation import check_is_fitted
 from ..backends import is_sparse, to_numpy
 from ..backends.protocol import Kernel
 from ..formats.libsvm import KERNELS
+from ..models.fitted import RULES, FittedModel, with_default_ties
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
-from ..models.predictor import RULES, Predictor, with_default_ties
 from .predictors import DETAILS, estimator_of, predictor_of, public_class
 
 COUNTERPARTS = {name: getattr(sklearn.svm, name) for name in RULES if hasattr(sklearn.svm, name)}
@@ -100,7 +100,7 @@ def from_sklearn(estimator: Any) -> Any:
         if "C" not in parameters:
             parameters["C"] = 1 / estimator.alpha if estimator.alpha else np.inf
     names = state.get("feature_names_in_")
-    predictor = Predictor(
+    predictor = FittedModel(
         name,
         model,
         classes,
@@ -238,7 +238,7 @@ def _spell_penalty(parameters: dict[str, Any], ours: dict[str, Any]) -> None:
             parameters.pop(name, None)
 
 
-def _check_convertible(predictor: Predictor, allow_other_ties: bool, allow_rough: bool) -> None:
+def _check_convertible(predictor: FittedModel, allow_other_ties: bool, allow_rough: bool) -> None:
     model, name = predictor.model, predictor.estimator
     if name not in COUNTERPARTS:
         raise ValueError(f"scikit-learn has no {name}. Use save(..., format='libsvm' or 'onnx').")
@@ -268,7 +268,7 @@ def _check_convertible(predictor: Predictor, allow_other_ties: bool, allow_rough
         )
 
 
-def _libsvm_state(predictor: Predictor, model: KernelModel) -> dict[str, Any]:
+def _libsvm_state(predictor: FittedModel, model: KernelModel) -> dict[str, Any]:
     """The attributes that scikit-learn's own fit leaves."""
     n_vectors, n_columns = model.coef.shape
     # Dense vectors would refuse sparse rows, which a model from a text file is likely to get.

@@ -8,9 +8,9 @@ from typing import Any
 
 from ..backends import is_sparse, to_numpy
 from ..backends.arrays import is_dask, is_foreign
-from ..backends.origin import adopt
 from ..backends.protocol import KERNEL_NAMES, Backend, Kernel, Matrix
-from ..backends.rows import Rows
+from ..inputs.kinds import unwrap
+from ..inputs.matrix import InputMatrix
 from ..models.arrays import CHUNK_ENTRIES
 from ..training.gamma import resolve_gamma
 from .base import Estimator
@@ -51,7 +51,7 @@ class KernelMachine(Estimator):
         elif self._function is not None:
             self._function = self._training_rows = None
 
-    def _resolve_kernel(self, X: Matrix | Rows, backend: Backend) -> Kernel:
+    def _resolve_kernel(self, X: Matrix | InputMatrix, backend: Backend) -> Kernel:
         if callable(self.kernel):
             return Kernel("precomputed")
         gamma = resolve_gamma(self.gamma, self.kernel, X, backend)
@@ -61,13 +61,13 @@ class KernelMachine(Estimator):
         kernel = getattr(self._model, "kernel", None)
         return None if kernel is None else kernel.name
 
-    def _query(self, X: Any, features: bool = True) -> Rows:
+    def _query(self, X: Any, features: bool = True) -> InputMatrix:
         if self._function is None:
             return super()._query(X, features)
         training_rows = self._training_rows
         if type(X) is not type(training_rows) and (is_foreign(X) or is_foreign(training_rows)):
-            training_rows = adopt(X)[1].restore(adopt(training_rows)[0])
-        return _KernelRows(self._function, X, training_rows, self.device)
+            training_rows = unwrap(X)[1].restore(unwrap(training_rows)[0])
+        return _CalledKernel(self._function, X, training_rows, self.device)
 
 
 def count_samples(rows: Any) -> int:
@@ -81,7 +81,7 @@ def count_samples(rows: Any) -> int:
 def _copy_of(rows: Any) -> Any:
     if not is_foreign(rows):
         return copy.deepcopy(rows)
-    borrowed, origin = adopt(rows)
+    borrowed, origin = unwrap(rows)
     return origin.restore(borrowed.copy() if hasattr(borrowed, "copy") else to_numpy(rows).copy())
 
 
@@ -101,7 +101,7 @@ def _gram(function: Callable[..., Any], X: Any, Y: Any) -> Any:
     return K
 
 
-class _KernelRows(Rows):
+class _CalledKernel(InputMatrix):
     """A function's kernel values against the training rows, computed one chunk at a time."""
 
     def __init__(self, function: Callable[..., Any], X: Any, training_rows: Any, device: str):
@@ -126,7 +126,7 @@ class _KernelRows(Rows):
         if self._small:
             return super().slice(start, stop)
         values = self._values(start, min(stop, self.shape[0]))
-        return Rows(values, name=_RESULT, backend=self.backend).whole()
+        return InputMatrix(values, name=_RESULT, backend=self.backend).whole()
 
     # The function may use the card itself, which only the caller's thread is set up for.
-    _streamed = Rows._in_turn
+    _streamed = InputMatrix._in_turn

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from ..backends.protocol import Array
-from ..backends.rows import Rows
+from ..inputs.matrix import InputMatrix
 from ..models.linear import LinearModel
 from ..training.linear import REGRESSION_LOSSES, LinearSettings, smallest_c
 from .base import Regressor
@@ -244,7 +244,7 @@ def l1_min_c(
         "intercept_scaling": POSITIVE,
     }
     check_parameters("l1_min_c", given, allowed)
-    rows = Rows(X, "auto", training=True)
+    rows = InputMatrix(X, "auto", training=True)
     classes, codes = encode_labels(y, rows.shape[0], "l1_min_c")
     bias = float(intercept_scaling) if fit_intercept else 0.0
     settings = LinearSettings("logistic" if loss == "log" else loss, "l1", bias=bias)

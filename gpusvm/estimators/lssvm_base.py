@@ -14,7 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from ..backends import is_sparse, to_numpy
 from ..backends.protocol import Array, Matrix
-from ..backends.rows import Rows
+from ..inputs.matrix import InputMatrix
 from ..models import KernelModel
 from ..models.arrays import on_host
 from ..solvers.lssvm.exact import Settings
@@ -118,7 +118,9 @@ class BaseLSSVM(KernelMachine):
         def kernel_values(X: Matrix, Y: Matrix) -> Array:
             assert callable(function)
             values = _gram(function, rows.origin.restore(X), rows.origin.restore(Y))
-            return Rows(values, name="The kernel function's result", backend=rows.backend).whole()
+            return InputMatrix(
+                values, name="The kernel function's result", backend=rows.backend
+            ).whole()
 
         return Problem(
             rows,

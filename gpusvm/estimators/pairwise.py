@@ -9,7 +9,7 @@ import numpy as np
 from ..backends import is_sparse, require_memory
 from ..backends.arrays import is_foreign
 from ..backends.protocol import KERNEL_NAMES, Array, Kernel, Matrix
-from ..backends.rows import Rows
+from ..inputs.matrix import InputMatrix
 from ..training.gamma import resolve_gamma
 from .parameters import DEVICE, GAMMA, Integer, Number, Options, check_parameters
 
@@ -22,13 +22,13 @@ _CONSTRAINTS = {
 }
 
 
-def _operands(owner: str, X: Any, Y: Any, **parameters: Any) -> tuple[Rows, Rows]:
+def _operands(owner: str, X: Any, Y: Any, **parameters: Any) -> tuple[InputMatrix, InputMatrix]:
     check_parameters(owner, parameters, _CONSTRAINTS)
     kernel = parameters["kernel"]
-    left = Rows(X, parameters["device"], kernel=kernel)
+    left = InputMatrix(X, parameters["device"], kernel=kernel)
     if Y is None or Y is X:
         return left, left
-    right = Rows(Y, name="Y", kernel=kernel, backend=left.backend)
+    right = InputMatrix(Y, name="Y", kernel=kernel, backend=left.backend)
     if left.shape[1] != right.shape[1]:
         raise ValueError(
             f"X has {left.shape[1]} features and Y has {right.shape[1]}. A kernel compares rows "
@@ -37,7 +37,9 @@ def _operands(owner: str, X: Any, Y: Any, **parameters: Any) -> tuple[Rows, Rows
     return left, right
 
 
-def _resolve(Y: Matrix, rows: Rows, name: str, gamma: Any, degree: int, coef0: float) -> Kernel:
+def _resolve(
+    Y: Matrix, rows: InputMatrix, name: str, gamma: Any, degree: int, coef0: float
+) -> Kernel:
     return Kernel(name, resolve_gamma(gamma, name, Y, rows.backend), int(degree), float(coef0))
 
 
@@ -155,7 +157,7 @@ def kernel_matmul(
             V = V.toarray()
         if is_vector:
             V = V[:, None]
-        weights = Rows(V, name="V", backend=backend).whole()
+        weights = InputMatrix(V, name="V", backend=backend).whole()
         columns = right.whole()
         resolved = _resolve(columns, left, kernel, gamma, degree, coef0)
         expansion = backend.expansion(resolved, columns, weights)

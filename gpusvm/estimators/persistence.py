@@ -6,7 +6,7 @@ from typing import Any
 
 from ..formats.files import File, FormatError, name_of
 from ..formats.models import read_model, write_model
-from ..models.predictor import with_n_features
+from ..models.fitted import with_n_features
 from .predictors import estimator_of, predictor_of
 
 

@@ -1,4 +1,4 @@
-"""Between estimators and the plain `Predictor` that files and converters work with."""
+"""Between estimators and the plain `FittedModel` that files and converters work with."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from sklearn.utils.metaestimators import available_if
 
 from ..backends import to_numpy
 from ..backends.protocol import Array
-from ..models.kernel import KernelModel
-from ..models.linear import LinearModel
-from ..models.predictor import (
+from ..models.fitted import (
     ONE_CLASS_LABELS,
     RULES,
     CoupledPlatt,
-    Predictor,
+    FittedModel,
     density_probabilities,
     model_on_host,
 )
+from ..models.kernel import KernelModel
+from ..models.linear import LinearModel
 from .base import Estimator
 from .one_class import OneClassSVM
 
@@ -71,7 +71,7 @@ def _plain(value: Any) -> Any:
     return to_numpy(value) if getattr(value, "ndim", 0) else value
 
 
-def predictor_of(estimator: Any, allow_callable: bool = False) -> Predictor:
+def predictor_of(estimator: Any, allow_callable: bool = False) -> FittedModel:
     """A fitted estimator's model on the host, sharing arrays with it."""
     name = estimator_name(estimator)
     estimator._check_fitted()
@@ -105,7 +105,7 @@ def predictor_of(estimator: Any, allow_callable: bool = False) -> Predictor:
     if getattr(parameters.get("class_weight"), "items", None):
         parameters["class_weight"] = dict(parameters["class_weight"])
     names = state.get("feature_names_in_")
-    return Predictor(
+    return FittedModel(
         name,
         model,
         estimator._classes.values if RULES[name].startswith("one-vs") else None,
@@ -118,7 +118,7 @@ def predictor_of(estimator: Any, allow_callable: bool = False) -> Predictor:
     )
 
 
-def estimator_of(predictor: Predictor) -> Any:
+def estimator_of(predictor: FittedModel) -> Any:
     """The fitted estimator, with NumPy attributes, that predicts as `predictor` does."""
     model: Any = predictor.model
     details, calibrated = predictor.details, predictor.density_marks is not None

@@ -9,7 +9,7 @@ from sklearn.utils import _safe_indexing
 
 from ..backends import backend_of, is_sparse
 from ..backends.arrays import is_foreign
-from ..backends.origin import adopt
+from ..inputs.kinds import unwrap
 from ..models.arrays import take_rows
 
 
@@ -22,7 +22,7 @@ def subset(X: Any, rows: np.ndarray, columns: np.ndarray | None = None) -> Any:
     if not is_foreign(X):
         X = _safe_indexing(X, rows)
         return X if columns is None else _safe_indexing(X, columns, axis=1)
-    borrowed, origin = adopt(X)
+    borrowed, origin = unwrap(X)
     backend = backend_of(borrowed)
     with origin.computing(backend):
         part = take_rows(borrowed, rows, backend)

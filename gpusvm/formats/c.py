@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..models.approximate import TableModel
-from ..models.predictor import N_DENSITY_MARKS, Predictor, density_levels
+from ..models.fitted import N_DENSITY_MARKS, FittedModel, density_levels
 from .export import checked_dtype, export_labels, terms_of
-from .rows import Rows
+from .rows import ParsedRows
 
 OPENING = """\
 /* A {estimator} written by gpusvm. C99; it needs the maths library and no heap.
@@ -55,11 +55,11 @@ def _array(name: str, array: np.ndarray) -> Iterator[bytes]:
     for part in (flat[:whole].reshape(-1, PER_LINE), flat[whole:].reshape(-1, 1)):
         # The shortest text of a large number can be an integer that C has no type for.
         digits = 0 if np.abs(flat).max() < 1e17 else 17
-        yield Rows.of_matrix(part).text(digits, digits).replace(b" ", b",")
+        yield ParsedRows.of_matrix(part).text(digits, digits).replace(b" ", b",")
     yield b"};\n"
 
 
-def _model_constants(predictor: Predictor) -> tuple[dict[str, Any], dict[str, Any]]:
+def _model_constants(predictor: FittedModel) -> tuple[dict[str, Any], dict[str, Any]]:
     """The macros and arrays that predict.c needs to find decision values."""
     model = predictor.model
     if isinstance(model, TableModel):
@@ -71,7 +71,7 @@ def _model_constants(predictor: Predictor) -> tuple[dict[str, Any], dict[str, An
     if isinstance(vectors, np.ndarray) and np.count_nonzero(vectors) * 3 > vectors.size:
         arrays["vectors"] = vectors
     elif vectors is not None:
-        rows = Rows.of_matrix(np.empty((vectors.shape[0], 0)), vectors, first_index=0)
+        rows = ParsedRows.of_matrix(np.empty((vectors.shape[0], 0)), vectors, first_index=0)
         arrays |= {"starts": rows.indptr, "columns": rows.indices, "vectors": rows.values}
     else:
         arrays["columns"] = terms.columns
@@ -88,7 +88,9 @@ def _model_constants(predictor: Predictor) -> tuple[dict[str, Any], dict[str, An
     return macros, arrays
 
 
-def write(predictor: Predictor, stream: Any, dtype: Any = np.float64, name: str = "model") -> None:
+def write(
+    predictor: FittedModel, stream: Any, dtype: Any = np.float64, name: str = "model"
+) -> None:
     real = "float" if checked_dtype(predictor, dtype, "c") == np.float32 else "double"
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w{0,39}", name, re.ASCII)):
         raise ValueError(f"name={name!r} must be a C identifier: a letter, then at most 39 more.")

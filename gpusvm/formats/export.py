@@ -9,9 +9,9 @@ import numpy as np
 
 from ..backends.protocol import Kernel, Matrix
 from ..models.approximate import FourierModel
+from ..models.fitted import FittedModel
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
-from ..models.predictor import Predictor
 from .header import cannot_hold
 
 
@@ -46,7 +46,7 @@ def terms_of(model: KernelModel | LinearModel | FourierModel) -> Terms:
     return Terms(model.kernel, model.vectors, model.coef, model.intercept, segments, None, columns)
 
 
-def checked_dtype(predictor: Predictor, dtype: Any, format_name: str) -> np.dtype:
+def checked_dtype(predictor: FittedModel, dtype: Any, format_name: str) -> np.dtype:
     """The type of the exported model's rows and scores, if the model can be exported at all."""
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise ValueError(f"dtype={np.dtype(dtype)} cannot be exported: use float32 or float64.")
@@ -55,7 +55,7 @@ def checked_dtype(predictor: Predictor, dtype: Any, format_name: str) -> np.dtyp
     return np.dtype(dtype)
 
 
-def export_labels(predictor: Predictor, format_name: str) -> np.ndarray | None:
+def export_labels(predictor: FittedModel, format_name: str) -> np.ndarray | None:
     """The labels as int64, float64 or strings."""
     if predictor.labels is None:
         return None

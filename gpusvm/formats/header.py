@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..models.predictor import Predictor
+from ..models.fitted import FittedModel
 from .files import FormatError, Reader
-from .rows import MAX_INDEX, Rows, join, quoted, read_blocks
+from .rows import MAX_INDEX, ParsedRows, join, quoted, read_blocks
 
 MAX_CLASSES = 4096
 INT32 = np.iinfo(np.int32)
@@ -80,10 +80,10 @@ class Header:
             self.refuse("label", "lists a class twice")
         return classes, order
 
-    def body(self, key: str, n_rows: int, n_leading: int, only_leading: bool = False) -> Rows:
+    def body(self, key: str, n_rows: int, n_leading: int, only_leading: bool = False) -> ParsedRows:
         """The rest of the file, which the value of `key` says has `n_rows` rows."""
 
-        def counted(blocks: Iterable[Rows]) -> Iterator[Rows]:
+        def counted(blocks: Iterable[ParsedRows]) -> Iterator[ParsedRows]:
             found = 0
             for rows in blocks:
                 found += len(rows)
@@ -106,7 +106,7 @@ class Header:
         return rows
 
 
-def _is_whole(line: bytes, rows: Rows, only_leading: bool) -> bool:
+def _is_whole(line: bytes, rows: ParsedRows, only_leading: bool) -> bool:
     """Whether a last line without a line break can have lost neither digits nor entries."""
     if b"#" in line:
         return True
@@ -129,7 +129,7 @@ def cannot_hold(format_name: str, what: str, way_out: str = "format='native'") -
     return ValueError(f"The {format_name} format cannot hold {what}. Use {way_out}.")
 
 
-def whole_labels(predictor: Predictor, format_name: str) -> np.ndarray:
+def whole_labels(predictor: FittedModel, format_name: str) -> np.ndarray:
     """The classes as the C ints that both tools read."""
     assert predictor.classes is not None
     for label in predictor.classes.tolist():

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends.protocol import Kernel
+from ..models.fitted import RULES, FittedModel, with_default_ties
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
-from ..models.predictor import RULES, Predictor, with_default_ties
 from ..models.widths import AnyWidthKernelModel, AnyWidthLinearModel
 from .files import FormatError, Reader
 from .header import Header, cannot_hold, header_text, whole_labels
-from .rows import Rows
+from .rows import ParsedRows
 
 
 class Solver(NamedTuple):
@@ -45,7 +45,7 @@ KEYS = ("solver_type", "nr_class", "label", "nr_feature", "bias", "rho")
 MAX_CLASSES = 1 << 20
 
 
-def read(reader: Reader) -> Predictor:
+def read(reader: Reader) -> FittedModel:
     header = Header(reader, KEYS, "w")
     name = header.choice("solver_type", SOLVERS)
     estimator = SOLVERS[name].estimator
@@ -84,21 +84,21 @@ def linear_predictor(
     bias: float,
     classes: np.ndarray | None,
     order: np.ndarray | None,
-) -> Predictor:
+) -> FittedModel:
     """The model of a LIBLINEAR solver that ran with ``-B bias``."""
     parameters = dict(solver.parameters)
     if solver.estimator == "OneClassSVM":
         vector = weights.reshape(1, -1)
         single = AnyWidthKernelModel(Kernel("linear"), vector, np.ones((1, 1)), intercept)
-        return Predictor(solver.estimator, single, parameters=parameters)
+        return FittedModel(solver.estimator, single, parameters=parameters)
     parameters["fit_intercept"] = bias > 0
     if bias > 0:
         parameters["intercept_scaling"] = bias
     model = AnyWidthLinearModel(weights, intercept)
-    return Predictor(solver.estimator, model, classes, order, parameters=parameters)
+    return FittedModel(solver.estimator, model, classes, order, parameters=parameters)
 
 
-def _solver_name(predictor: Predictor) -> str:
+def _solver_name(predictor: FittedModel) -> str:
     """The solver of the same kind that shares the most parameters, the first among equals."""
     logistic = predictor.estimator == "LogisticRegression"
     rule = predictor.rule.replace("one-vs-one", "one-vs-rest")
@@ -115,7 +115,7 @@ def _solver_name(predictor: Predictor) -> str:
     return max(SOLVERS, key=likeness)
 
 
-def _linear_form(predictor: Predictor) -> LinearModel:
+def _linear_form(predictor: FittedModel) -> LinearModel:
     model = predictor.model
     if predictor.has_probabilities and predictor.estimator != "LogisticRegression":
         raise cannot_hold("liblinear", "calibrated probabilities", "format='libsvm'")
@@ -134,7 +134,7 @@ def _linear_form(predictor: Predictor) -> LinearModel:
     return model
 
 
-def write(predictor: Predictor, stream: Any) -> None:
+def write(predictor: FittedModel, stream: Any) -> None:
     if predictor.rule == "one-class":
         predictor = with_default_ties(predictor)
     model, name = _linear_form(predictor), _solver_name(predictor)
@@ -163,4 +163,4 @@ def write(predictor: Predictor, stream: Any) -> None:
         "rho": rho,
     }
     stream.write(header_text(entries, "w"))
-    stream.write(Rows.of_matrix(table + 0.0).text())
+    stream.write(ParsedRows.of_matrix(table + 0.0).text())

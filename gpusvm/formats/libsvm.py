@@ -9,12 +9,12 @@ import numpy as np
 
 from ..backends.protocol import Kernel
 from ..backends.tally import class_pairs
+from ..models.fitted import N_DENSITY_MARKS, FittedModel, with_default_ties
 from ..models.kernel import KernelModel, reordered_pairs
-from ..models.predictor import N_DENSITY_MARKS, Predictor, with_default_ties
 from ..models.widths import AnyWidthKernelModel
 from .files import FormatError, Reader
 from .header import MAX_CLASSES, Header, cannot_hold, header_text, whole_labels
-from .rows import MAX_INDEX, SMALL, Rows
+from .rows import MAX_INDEX, SMALL, ParsedRows
 
 # Both in the order of svm-train's -s and -t.
 ESTIMATORS = {
@@ -45,7 +45,7 @@ KEYS = (
 WRITTEN_ENTRIES = 1 << 21
 
 
-def read(reader: Reader, small: int = SMALL) -> Predictor:
+def read(reader: Reader, small: int = SMALL) -> FittedModel:
     header = Header(reader, KEYS, "SV")
     estimator = ESTIMATORS[header.choice("svm_type", ESTIMATORS)]
     name = KERNELS[header.choice("kernel_type", KERNELS)]
@@ -91,11 +91,11 @@ def read(reader: Reader, small: int = SMALL) -> Predictor:
     parameters = {"kernel": name, **settings}
     if "platt" in found:
         parameters["probability"] = True
-    predictor = Predictor(estimator, model, parameters=parameters, **found)
+    predictor = FittedModel(estimator, model, parameters=parameters, **found)
     return _renumbered(predictor, np.argsort(found["order"])) if classifies else predictor
 
 
-def serial_numbers(rows: Rows, n_rows: int, name: str) -> np.ndarray:
+def serial_numbers(rows: ParsedRows, n_rows: int, name: str) -> np.ndarray:
     """Which training row, from 0, each row of a precomputed kernel says that it is."""
     starts = rows.indptr[:-1]
     serials = np.append(rows.values, np.float64(0))[starts]
@@ -107,7 +107,7 @@ def serial_numbers(rows: Rows, n_rows: int, name: str) -> np.ndarray:
     return serials.astype(np.int64) - 1
 
 
-def _renumbered(predictor: Predictor, order: np.ndarray) -> Predictor:
+def _renumbered(predictor: FittedModel, order: np.ndarray) -> FittedModel:
     """Move the old class ``order[i]`` to place i, in the model and its sigmoids only."""
     assert isinstance(predictor.model, KernelModel)
     if (np.diff(order) > 0).all():
@@ -119,7 +119,7 @@ def _renumbered(predictor: Predictor, order: np.ndarray) -> Predictor:
     return replace(predictor, model=predictor.model.with_classes(order), platt=platt)
 
 
-def _as_pairs(predictor: Predictor) -> Predictor:
+def _as_pairs(predictor: FittedModel) -> FittedModel:
     """A one-vs-rest kernel model in one-vs-one form.
 
     With ``f_i - f_j`` as the value of each pair, the largest f wins all of its votes. A pair's sum
@@ -152,7 +152,7 @@ def _as_pairs(predictor: Predictor) -> Predictor:
     return replace(predictor, estimator="SVC", model=paired, order=order)
 
 
-def write(predictor: Predictor, stream: Any) -> None:
+def write(predictor: FittedModel, stream: Any) -> None:
     if not isinstance(predictor.model, KernelModel):
         linear = hasattr(predictor.model, "weights")
         way_out = f"format={'liblinear' if linear else 'native'!r}"
@@ -199,4 +199,4 @@ def write(predictor: Predictor, stream: Any) -> None:
     step = max(1, WRITTEN_ENTRIES * len(model.coef) // (vectors.size + model.coef.size + 1))
     for start in range(0, len(model.coef), step):
         coef = model.coef[start : start + step] + 0.0
-        stream.write(Rows.of_matrix(coef, vectors[start : start + step], first_index).text())
+        stream.write(ParsedRows.of_matrix(coef, vectors[start : start + step], first_index).text())

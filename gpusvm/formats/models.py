@@ -6,7 +6,7 @@ import importlib
 import re
 from typing import Any
 
-from ..models.predictor import Predictor
+from ..models.fitted import FittedModel
 from . import container, liblinear, libsvm, native
 from .files import File, FormatError, reading, writing
 from .rows import SMALL, foreign_content
@@ -15,8 +15,8 @@ FORMATS = ("native", "libsvm", "liblinear", "onnx", "c")
 OPTIONS = {"onnx": ("dtype",), "c": ("dtype", "name")}
 
 
-def read_model(file: File, small: int = SMALL) -> tuple[Predictor, str]:
-    """The model, and the name of its format. `small` is that of `Rows.to_matrix`."""
+def read_model(file: File, small: int = SMALL) -> tuple[FittedModel, str]:
+    """The model, and the name of its format. `small` is that of `ParsedRows.to_matrix`."""
     with reading(file) as reader:
         start = reader.peek(1 << 12)
         if start.startswith(container.MAGIC):
@@ -36,7 +36,7 @@ def read_model(file: File, small: int = SMALL) -> tuple[Predictor, str]:
     raise FormatError(f"not a gpusvm, LIBSVM or LIBLINEAR model: {cause}", reader.name)
 
 
-def write_model(predictor: Predictor, file: File, format: str, **options: Any) -> None:
+def write_model(predictor: FittedModel, file: File, format: str, **options: Any) -> None:
     """Options that are None take their defaults."""
     if format not in FORMATS:
         raise ValueError(f"format={format!r} is not one of {', '.join(map(repr, FORMATS))}.")

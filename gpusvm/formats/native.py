@@ -14,9 +14,9 @@ import numpy as np
 from ..backends.protocol import KERNEL_NAMES, Kernel
 from ..models.approximate import FourierModel, TableModel
 from ..models.arrays import is_sparse
+from ..models.fitted import N_DENSITY_MARKS, RULES, FittedModel, Model
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
-from ..models.predictor import N_DENSITY_MARKS, RULES, Model, Predictor
 from ..models.widths import AnyWidthKernelModel, AnyWidthLinearModel
 from . import container
 from .files import FormatError, Reader
@@ -65,7 +65,7 @@ def _describe(model: Model) -> dict[str, Any]:
     }
 
 
-def write(predictor: Predictor, stream: Any) -> None:
+def write(predictor: FittedModel, stream: Any) -> None:
     document = {
         "estimator": predictor.estimator,
         "parameters": {key: encode(x, key) for key, x in sorted(predictor.parameters.items())},
@@ -197,7 +197,7 @@ def _model(entries: Any, n_pairs_classes: int | None, n_features: int | None) ->
     return build(weights, intercept, _number(entries, "scale", 0))
 
 
-def _predictor(document: Any) -> Predictor:
+def _predictor(document: Any) -> FittedModel:
     estimator = document["estimator"]
     require(estimator in RULES, f"unknown estimator {estimator!r}; a later release may know it")
     rule, classes = RULES[estimator], None
@@ -226,7 +226,7 @@ def _predictor(document: Any) -> Predictor:
     if names is not None:
         texts = isinstance(names, list) and all(isinstance(name, str) for name in names)
         require(texts and len(names) == n_features, "the feature names do not fit the model")
-    predictor = Predictor(
+    predictor = FittedModel(
         estimator,
         model,
         classes,
@@ -251,7 +251,7 @@ def _predictor(document: Any) -> Predictor:
 DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
-def read(reader: Reader) -> Predictor:
+def read(reader: Reader) -> FittedModel:
     document = container.read(reader)
     try:
         return _predictor(document)

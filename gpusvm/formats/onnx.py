@@ -12,7 +12,7 @@ from ..backends.precision import EPS32, HUGE32, TINY32, largest_entry, safe_radi
 from ..backends.tally import class_pairs, pair_slots
 from ..models.approximate import TableModel
 from ..models.arrays import is_sparse
-from ..models.predictor import Predictor, density_levels
+from ..models.fitted import FittedModel, density_levels
 from ..models.probability import MIN_PROBABILITY
 from .export import Terms, checked_dtype, export_labels, terms_of
 from .header import cannot_hold
@@ -123,7 +123,7 @@ def _first_largest(g: Graph, merit: Value, order: np.ndarray) -> Value:
     return g.Gather(order, g.ArgMax(merit.take(order, 1), axis=1, keepdims=0))
 
 
-def _vote(g: Graph, values: Value, predictor: Predictor) -> tuple[Value, Value]:
+def _vote(g: Graph, values: Value, predictor: FittedModel) -> tuple[Value, Value]:
     """The winners, and the scores."""
     k, rank = predictor.voting.n_classes, predictor.voting.rank
     first, second = class_pairs(k)
@@ -140,7 +140,7 @@ def _vote(g: Graph, values: Value, predictor: Predictor) -> tuple[Value, Value]:
     return _first_largest(g, merit, predictor.listed_order), scores
 
 
-def _coupled(g: Graph, values: Value, predictor: Predictor) -> Value:
+def _coupled(g: Graph, values: Value, predictor: FittedModel) -> Value:
     """The iteration of backends/coupling.py."""
     assert predictor.platt is not None
     k, order, (slope, offset) = predictor.voting.n_classes, predictor.listed_order, predictor.platt
@@ -176,7 +176,7 @@ def _coupled(g: Graph, values: Value, predictor: Predictor) -> Value:
     return g.loop(max(100, k), [diagonal * 0.0 + 1 / k], sweep)[0]
 
 
-def _probabilities(g: Graph, values: Value, predictor: Predictor) -> Value:
+def _probabilities(g: Graph, values: Value, predictor: FittedModel) -> Value:
     if predictor.platt is not None:
         return _coupled(g, values, predictor)
     if predictor.density_marks is not None:
@@ -193,7 +193,7 @@ def _probabilities(g: Graph, values: Value, predictor: Predictor) -> Value:
     return shares / shares.sum(1, keep=True)
 
 
-def _values(predictor: Predictor, dtype: np.dtype) -> tuple[Graph, Value]:
+def _values(predictor: FittedModel, dtype: np.dtype) -> tuple[Graph, Value]:
     model = predictor.model
     if isinstance(model, TableModel):
         _require_room(model.table.size)
@@ -217,7 +217,7 @@ def _require_room(n_numbers: int) -> None:
         raise cannot_hold("onnx", what, "compress, or format='c', which keeps vectors sparse")
 
 
-def write(predictor: Predictor, stream: Any, dtype: Any = np.float64) -> None:
+def write(predictor: FittedModel, stream: Any, dtype: Any = np.float64) -> None:
     dtype, labels = checked_dtype(predictor, dtype, "onnx"), export_labels(predictor, "onnx")
     g, values = _values(predictor, dtype)
     outputs, notes = [], {}

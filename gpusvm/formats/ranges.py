@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .files import File, FormatError, reading, writing
-from .rows import MAX_INDEX, Rows, read_blocks
+from .rows import MAX_INDEX, ParsedRows, read_blocks
 
 PIECE_ENTRIES = 1 << 17
 
@@ -35,7 +35,7 @@ def _stretch(x: np.ndarray, lower: float, upper: float, low: object, high: objec
 
 
 def find_ranges(
-    blocks: Iterable[Rows], lower: float, upper: float, label_limits: list[float] | None
+    blocks: Iterable[ParsedRows], lower: float, upper: float, label_limits: list[float] | None
 ) -> Ranges:
     """Absent entries count as 0. Memory follows the features in use, not the largest index."""
     indices, counts = np.empty(0, np.int32), np.empty(0, np.int64)
@@ -62,7 +62,7 @@ def find_ranges(
     return Ranges(lower, upper, indices[varies], low[varies], high[varies], label)
 
 
-def scale(rows: Rows, ranges: Ranges) -> Iterator[Rows]:
+def scale(rows: ParsedRows, ranges: Ranges) -> Iterator[ParsedRows]:
     """The scaled rows, in pieces of bounded size, as absent entries may become non-zero."""
     width = len(ranges.indices)
     labels = _stretch(rows.leading, *ranges.label) if ranges.label else rows.leading
@@ -74,7 +74,7 @@ def scale(rows: Rows, ranges: Ranges) -> Iterator[Rows]:
     fills = absent != 0
     count, before = int(fills.sum()), np.cumsum(fills) - fills
     if not count or len(values) == len(rows) * width:
-        yield Rows(labels, rows.indptr, rows.indices, values).where(values != 0)
+        yield ParsedRows(labels, rows.indptr, rows.indices, values).where(values != 0)
         return
     spots, step = rows.row_numbers() * count + before[places], max(1, PIECE_ENTRIES // count)
     for start in range(0, len(rows), step):
@@ -89,7 +89,7 @@ def scale(rows: Rows, ranges: Ranges) -> Iterator[Rows]:
         indices = np.insert(indices, spot[other], rows.indices[own][other])
         others = np.append(0, np.cumsum(other))[rows.indptr[start : stop + 1] - own.start]
         indptr = np.arange(stop + 1 - start) * count + others
-        yield Rows(labels[start:stop], indptr, indices, entries).where(entries != 0)
+        yield ParsedRows(labels[start:stop], indptr, indices, entries).where(entries != 0)
 
 
 def write_ranges(ranges: Ranges, file: File) -> None:
@@ -98,7 +98,7 @@ def write_ranges(ranges: Ranges, file: File) -> None:
         if ranges.label:
             stream.write(b"y\n%.17g %.17g\n%.17g %.17g\n" % ranges.label)
         stream.write(b"x\n%.17g %.17g\n" % (ranges.lower, ranges.upper))
-        stream.write(Rows.of_matrix(table).text(17, 17, trailing_space=False))
+        stream.write(ParsedRows.of_matrix(table).text(17, 17, trailing_space=False))
 
 
 def read_ranges(file: File) -> Ranges:

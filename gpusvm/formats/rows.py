@@ -42,7 +42,7 @@ SIGNATURES = {
 
 
 @dataclass(frozen=True)
-class Rows:
+class ParsedRows:
     """Compressed sparse rows, with sorted indices numbered as in the file."""
 
     leading: np.ndarray  # (rows, count): the label, or a support vector's coefficients
@@ -73,12 +73,12 @@ class Rows:
     def line_of_entry(self, entry: Any) -> int | None:
         return self.line_of(np.searchsorted(self.indptr, entry, side="right") - 1)
 
-    def where(self, keep: np.ndarray) -> Rows:
+    def where(self, keep: np.ndarray) -> ParsedRows:
         """The same rows with only the entries marked in `keep`."""
         if keep.all():
             return self
         indptr = np.concatenate([[0], np.cumsum(keep)])[self.indptr]
-        return Rows(self.leading, indptr, self.indices[keep], self.values[keep], self.lines)
+        return ParsedRows(self.leading, indptr, self.indices[keep], self.values[keep], self.lines)
 
     def places_in(self, known: np.ndarray) -> np.ndarray:
         """Each entry's position among the sorted `known` indices, or -1."""
@@ -117,7 +117,7 @@ class Rows:
         return (self.to_dense if dense else self.to_csr)(first_index, n_features)
 
     @classmethod
-    def of_matrix(cls, leading: np.ndarray, X: Any = None, first_index: int = 1) -> Rows:
+    def of_matrix(cls, leading: np.ndarray, X: Any = None, first_index: int = 1) -> ParsedRows:
         """The non-zero entries of a host matrix, dense or CSR, after the leading numbers."""
         if X is None:
             X = np.empty((len(leading), 0))
@@ -193,7 +193,7 @@ def read_blocks(
     *,
     start: str = "a label",
     block_bytes: int = BLOCK_BYTES,
-) -> Iterator[Rows]:
+) -> Iterator[ParsedRows]:
     """The rest of a file, some rows at a time. `start` names the leading numbers in errors."""
     line = reader.line
     for block in _whole_lines(reader, block_bytes):
@@ -207,16 +207,16 @@ def read_blocks(
             reader.open_end = block.splitlines()[-1]
         if len(ends):
             leading = leading.reshape(len(ends), n_leading)
-            yield Rows(leading, np.concatenate([[0], ends]), indices, values, lines + line)
+            yield ParsedRows(leading, np.concatenate([[0], ends]), indices, values, lines + line)
         line += n_lines
 
 
-def join(blocks: Iterable[Rows], n_leading: int = 1) -> Rows:
+def join(blocks: Iterable[ParsedRows], n_leading: int = 1) -> ParsedRows:
     parts = list(blocks)
     if len(parts) == 1:
         return parts[0]
     counts = np.concatenate([[0], *(np.diff(part.indptr) for part in parts)])
-    return Rows(
+    return ParsedRows(
         np.concatenate([np.empty((0, n_leading)), *(part.leading for part in parts)]),
         np.cumsum(counts),
         np.concatenate([np.empty(0, np.int32), *(part.indices for part in parts)]),
@@ -225,7 +225,7 @@ def join(blocks: Iterable[Rows], n_leading: int = 1) -> Rows:
     )
 
 
-def read_data(file: File) -> tuple[Rows, str]:
+def read_data(file: File) -> tuple[ParsedRows, str]:
     """All rows of a data file, and its name."""
     with reading(file) as reader:
         rows = join(read_blocks(reader))

@@ -33,3 +33,9 @@ def logistic_probabilities(values: Array, backend: Backend) -> Array:
         shift = xp.minimum(xp.max(values, axis=1, keepdims=True), 0.0)
         shares = 1 / (xp.exp(shift) + xp.exp(shift - values))
     return shares / xp.sum(shares, axis=1, keepdims=True)
+
+
+def softmax(values: Array, backend: Backend) -> Array:
+    xp = backend.xp
+    shares = xp.exp(values - xp.max(values, axis=1, keepdims=True))
+    return shares / xp.sum(shares, axis=1, keepdims=True)

@@ -12,8 +12,8 @@ import scipy.sparse
 
 from ..backends import is_sparse, to_numpy
 from ..backends.arrays import floating_dtype
-from ..backends.origin import adopt
 from ..estimators.subsets import subset
+from ..inputs.kinds import unwrap
 
 CHUNK_ENTRIES = 1 << 22
 CHUNK_ROWS = 1 << 14
@@ -171,4 +171,4 @@ class Slice:
         if is_sparse(table.X):
             layout = np.tile(stored, n_points), np.arange(n_points + 1) * len(stored)
             rows = scipy.sparse.csr_matrix((rows.ravel(), *layout), (n_points, len(row)))
-        return adopt(table.rows)[1].restore(rows)
+        return unwrap(table.rows)[1].restore(rows)

@@ -15,8 +15,8 @@ from ..backends.protocol import Array, Backend, Matrix
 from ..backends.tally import class_pairs
 from ..models.approximate import FourierModel, TableModel
 from ..models.arrays import CHUNK_ENTRIES, is_sparse, on_backend
+from ..models.fitted import FittedModel, Model
 from ..models.kernel import KernelModel
-from ..models.predictor import Model, Predictor
 from ..solvers.lssvm.system import is_definite
 from .pruning import GreedyBasis, host_block
 
@@ -31,7 +31,7 @@ class Imitation:
     """The original's decision values on rows to fit, and on rows held out to judge by."""
 
     def __init__(
-        self, original: Predictor, fitted: Matrix, held_out: Matrix, backend: Backend, seed: int
+        self, original: FittedModel, fitted: Matrix, held_out: Matrix, backend: Backend, seed: int
     ) -> None:
         self.original, self.backend, self.X, self._held_out = original, backend, fitted, held_out
         self.rng, self._host = np.random.default_rng(seed), cpu_backend()

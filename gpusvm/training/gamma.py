@@ -11,8 +11,8 @@ import numpy as np
 
 from ..backends import is_sparse
 from ..backends.protocol import Array, Backend, Kernel, Matrix
-from ..backends.rows import Rows
 from ..backends.values import largest_magnitude, moments
+from ..inputs.matrix import InputMatrix
 
 T = TypeVar("T")
 
@@ -21,7 +21,9 @@ MEDIAN_ROWS = 1000
 _SQUARES_VANISH = 1e-130
 
 
-def resolve_gamma(gamma: float | str, kernel: str, X: Matrix | Rows, backend: Backend) -> float:
+def resolve_gamma(
+    gamma: float | str, kernel: str, X: Matrix | InputMatrix, backend: Backend
+) -> float:
     """A number for `gamma`; 1 where X has no spread, or the kernel no use for it.
 
     "auto" is ``1 / n_features`` and "scale" is ``1 / (n_features * X.var())``. "median" is one
@@ -39,7 +41,7 @@ def resolve_gamma(gamma: float | str, kernel: str, X: Matrix | Rows, backend: Ba
     return _scale(X, backend) if gamma == "scale" else _median(kernel, X, backend)
 
 
-def _scale(X: Matrix | Rows, backend: Backend) -> float:
+def _scale(X: Matrix | InputMatrix, backend: Backend) -> float:
     with np.errstate(over="ignore", invalid="ignore"):
         spread = X.shape[1] * variance(X, backend)
     if spread == 0 and not 0 < _largest(X, backend) < _SQUARES_VANISH:
@@ -54,19 +56,19 @@ def _scale(X: Matrix | Rows, backend: Backend) -> float:
 
 
 def _measured(
-    X: Matrix | Rows, backend: Backend, measure: Callable[[Array, Backend], T]
+    X: Matrix | InputMatrix, backend: Backend, measure: Callable[[Array, Backend], T]
 ) -> list[T]:
     """`measure` of the stored values in each chunk of X, taken where they lie."""
-    if isinstance(X, Rows):
+    if isinstance(X, InputMatrix):
         return list(chain(*X.each(lambda chunk, backend: _measured(chunk, backend, measure))))
     return [measure(X.data if is_sparse(X) else X, backend)]
 
 
-def _largest(X: Matrix | Rows, backend: Backend) -> float:
+def _largest(X: Matrix | InputMatrix, backend: Backend) -> float:
     return max(_measured(X, backend, largest_magnitude))
 
 
-def variance(X: Matrix | Rows, backend: Backend) -> float:
+def variance(X: Matrix | InputMatrix, backend: Backend) -> float:
     """The variance of all entries in float64, merged block by block (Chan, Golub and LeVeque)."""
     total = X.shape[0] * X.shape[1]
     parts = list(chain(*_measured(X, backend, moments)))
@@ -81,8 +83,8 @@ def variance(X: Matrix | Rows, backend: Backend) -> float:
     return squares / total
 
 
-def _median(kernel: str, X: Matrix | Rows, backend: Backend) -> float:
-    rows = X if isinstance(X, Rows) else Rows(X, backend=backend)
+def _median(kernel: str, X: Matrix | InputMatrix, backend: Backend) -> float:
+    rows = X if isinstance(X, InputMatrix) else InputMatrix(X, backend=backend)
     n_rows, xp = rows.shape[0], backend.xp
     size = min(n_rows, MEDIAN_ROWS)
     sample = rows.take(np.sort(np.random.default_rng(0).choice(n_rows, size, replace=False)))

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..backends.protocol import Backend, Matrix
 from ..models.arrays import take_rows
-from ..models.predictor import N_DENSITY_MARKS
+from ..models.fitted import N_DENSITY_MARKS
 
 
 def draw_folds(n_rows: int, n_folds: int, seed: int, codes: np.ndarray | None) -> np.ndarray:

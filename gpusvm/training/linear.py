@@ -13,7 +13,7 @@ from ..backends import require_memory, to_numpy
 from ..backends.csr import is_mostly_empty, without_empty_columns
 from ..backends.linear import Design
 from ..backends.protocol import Array, Backend, Matrix
-from ..backends.rows import Rows
+from ..inputs.matrix import InputMatrix
 from ..solvers.linear import Control, Problem, Solution, solve_linear, solve_one_class
 from ..solvers.linear.losses import CrammerSinger, Logistic, Loss, Piecewise
 from ..solvers.linear.spread import Part, solve_spread
@@ -138,7 +138,7 @@ def train_spread(
     weight: np.ndarray | None = None,
     class_weight: np.ndarray | None = None,
 ) -> LinearFit:
-    """As `train_linear`, on `DaskRows`, for the `SMOOTH_LOSSES` with a penalty on every weight."""
+    """As `train_linear`, on a `DaskMatrix`, for `SMOOTH_LOSSES` with every weight penalised."""
     shared = replace(settings, progress=None), n_classes, class_weight
     parts, n_features = rows.spread(_part, shared, [y, weight]), rows.shape[1]
     shape, regression = (n_classes if n_classes > 2 else 1, n_features), not n_classes
@@ -148,7 +148,9 @@ def train_spread(
     return _joined([solution], n_features, settings.bias, settings, np)
 
 
-def _part(rows: Rows, first_row: int, shared: tuple[Any, ...], y: Array, weight: Array) -> Part:
+def _part(
+    rows: InputMatrix, first_row: int, shared: tuple[Any, ...], y: Array, weight: Array
+) -> Part:
     settings, n_classes, class_weight = shared
     arguments = rows.whole(), y, rows.backend, settings, n_classes, weight, class_weight
     return Part(list(_problems(*arguments)))

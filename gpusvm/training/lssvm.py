@@ -11,7 +11,7 @@ import numpy as np
 from ..backends import backend_of, require_memory
 from ..backends.csr import is_mostly_empty, times, with_empty_columns, without_empty_columns
 from ..backends.protocol import Array, Kernel, Matrix
-from ..backends.rows import Rows
+from ..inputs.matrix import InputMatrix
 from ..models.arrays import take_rows
 from ..models.kernel import KernelModel
 from ..solvers.lssvm.bases import Centres
@@ -78,7 +78,7 @@ class Problem:
     precomputed kernel: it gives the kernel values between two matrices of rows.
     """
 
-    rows: Rows
+    rows: InputMatrix
     targets: np.ndarray
     weight: np.ndarray
     kernel: Kernel
@@ -296,13 +296,13 @@ class Problem:
         return self._result(solution, basis.K, indices)
 
     @cached_property
-    def _features(self) -> tuple[Rows, Array | None]:
+    def _features(self) -> tuple[InputMatrix, Array | None]:
         """The rows without their empty columns if those are most, and then the columns kept."""
         rows = self.rows
         if not (rows.sparse and rows.gathered and is_mostly_empty(rows.whole())):
             return rows, None
         X, columns = without_empty_columns(rows.whole())
-        return Rows(X, backend=self.backend), columns
+        return InputMatrix(X, backend=self.backend), columns
 
     def _solve_primal(self, C: float, start: LssvmFit | None) -> tuple[Solution, Array]:
         """The weights of `_features`, and the dual coefficients of the rows in use."""

@@ -4,9 +4,9 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
-#include "dual_source.h"
-#include "expansion.h"
-#include "tally.h"
+#include "cpu/smo/dual_source.h"
+#include "cpu/tiles/expansion.h"
+#include "cpu/tiles/tally.h"
 
 namespace nb = nanobind;
 using namespace gpusvm;

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "cpu/threads.h"
+#include "cpu/core/threads.h"
 #include "text/parse.h"
 
 namespace nb = nanobind;

@@ -11,7 +11,7 @@ from ...backends import require_memory
 from ...backends.csr import times
 from ...backends.linalg import column_dots
 from ...backends.protocol import Array
-from ...backends.rows import Rows
+from ...inputs.matrix import InputMatrix
 from .bases import Columns
 from .exact import Settings, Solution
 from .krylov import (
@@ -28,7 +28,7 @@ MAX_SPARSE_COLUMNS = 8192
 MAX_STRAY = 1e-5
 
 
-def _column_sums(rows: Rows, weights: np.ndarray) -> tuple[Array, int]:
+def _column_sums(rows: InputMatrix, weights: np.ndarray) -> tuple[Array, int]:
     """``weights @ X``, and how many entries X stores if it is sparse."""
     backend, shares, stored = rows.backend, rows.backend.asarray(weights), 0
     sums: Array = 0.0
@@ -41,7 +41,7 @@ def _column_sums(rows: Rows, weights: np.ndarray) -> tuple[Array, int]:
     return sums, stored
 
 
-def is_factored(rows: Rows, stored: int, settings: Settings) -> bool:
+def is_factored(rows: InputMatrix, stored: int, settings: Settings) -> bool:
     """Whether the primal solver factors its system, for rows that store this many entries."""
     n_rows, size = rows.shape
     cheap = size <= MAX_SPARSE_COLUMNS and n_rows * size * size <= 1e5 * stored
@@ -49,7 +49,11 @@ def is_factored(rows: Rows, stored: int, settings: Settings) -> bool:
 
 
 def solve_primal(
-    rows: Rows, targets: Array, cost: np.ndarray, settings: Settings, guess: Solution | None = None
+    rows: InputMatrix,
+    targets: Array,
+    cost: np.ndarray,
+    settings: Settings,
+    guess: Solution | None = None,
 ) -> tuple[Solution, Array]:
     """The linear kernel's weights, and the dual coefficients ``cost * residual``."""
     backend, (n_rows, size) = rows.backend, rows.shape

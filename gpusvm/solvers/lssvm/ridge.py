@@ -19,7 +19,7 @@ from ...backends.csr import times
 from ...backends.linalg import column_dots
 from ...backends.precision import EPS32
 from ...backends.protocol import Array, Matrix
-from ...backends.rows import Rows
+from ...inputs.matrix import InputMatrix
 from .bases import Basis, Centres, Columns
 from .exact import Settings, Solution
 from .krylov import (
@@ -53,7 +53,7 @@ class Ridge:
     first_row = 0  # where these rows begin, if they are a part of a problem's
 
     def __init__(
-        self, rows: Rows, basis: Basis, targets: Array, cost: np.ndarray, settings: Settings
+        self, rows: InputMatrix, basis: Basis, targets: Array, cost: np.ndarray, settings: Settings
     ) -> None:
         self.rows, self.basis, self.targets, self.settings = rows, basis, targets, settings
         self.backend, self.xp = rows.backend, rows.backend.xp
@@ -300,18 +300,20 @@ class SpreadRidge(Ridge):
         return self._shards.joined("forms", self._portable(factor), mean)
 
 
-def _ridge_of_part(rows: Rows, first_row: int, basis: Basis, targets: Array, cost: Array) -> Ridge:
+def _ridge_of_part(
+    rows: InputMatrix, first_row: int, basis: Basis, targets: Array, cost: Array
+) -> Ridge:
     ridge = Ridge(rows, basis, rows.backend.asarray(targets), cost, Settings())
     ridge.first_row, ridge.keeps_rows = first_row, False
     return ridge
 
 
-def ridge_for(rows: Rows, *arguments: Any) -> Ridge:
+def ridge_for(rows: InputMatrix, *arguments: Any) -> Ridge:
     return (Ridge if rows.gathered else SpreadRidge)(rows, *arguments)
 
 
 def solve_on_centres(
-    rows: Rows,
+    rows: InputMatrix,
     basis: Centres,
     targets: Array,
     cost: np.ndarray,

@@ -1,0 +1,1 @@
+"""Users' arrays in and out: validation, array types, chunks and Dask."""

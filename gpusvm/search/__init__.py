@@ -1,0 +1,1 @@
+"""`SVMSearchCV`: a grid search that trains its folds and candidates together."""

@@ -1,0 +1,161 @@
+"""Fitting every candidate on every fold, by the cheapest way that an estimator offers.
+
+An estimator joins in with `_path_parameters`, the names that it can vary within one call, and
+``_fit_path(X, y, sample_weight, folds, candidates)``, which yields in any order a candidate's
+index, a fold's index, and a fitted copy or an exception. What it leaves out is fitted plainly.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.pipeline import Pipeline
+from sklearn.utils import get_tags
+
+from ..estimators.kernel_machine import count_samples
+from ..estimators.subsets import subset
+
+Parameters = dict[str, Any]
+Fold = tuple[np.ndarray, np.ndarray]
+# A candidate's index, a fold's index, and the fitted estimator or the reason that there is none.
+Fits = Iterator[tuple[int, int, Any]]
+
+
+class Data(NamedTuple):
+    """X with what goes with it. A parameter that has an entry for each row is split with X."""
+
+    X: Any
+    y: Any
+    params: Parameters
+    pairwise: bool = False
+
+    def take(self, rows: np.ndarray, train: np.ndarray) -> Data:
+        X, n_rows = subset(self.X, rows, train if self.pairwise else None), count_samples(self.X)
+        params = {
+            name: subset(value, rows) if _has_rows(value, n_rows) else value
+            for name, value in self.params.items()
+        }
+        return Data(X, subset(self.y, rows), params, self.pairwise)
+
+
+def _has_rows(value: Any, n_rows: int) -> bool:
+    if isinstance(value, list | tuple):
+        return len(value) == n_rows
+    return tuple(getattr(value, "shape", ()))[:1] == (n_rows,)
+
+
+def configured(estimator: Any, parameters: Parameters) -> Any:
+    return clone(estimator).set_params(**clone(parameters, safe=False))
+
+
+def fit_all(
+    estimator: Any, candidates: Sequence[Parameters], data: Data, folds: Sequence[Fold]
+) -> Fits:
+    """Each candidate on each fold, exactly once."""
+    # A subclass of Pipeline may resample, and routed metadata has no step in its name.
+    if type(estimator) is Pipeline and all("__" in name for name in data.params):
+        yield from _fit_pipelines(estimator, candidates, data, folds)
+        return
+    for shared, members in group_by_path(estimator, candidates):
+        base = configured(estimator, shared)
+        own = data._replace(pairwise=get_tags(base).input_tags.pairwise)
+        yield from _renumbered(_fit_group(base, list(members.values()), own, folds), list(members))
+
+
+def group_by_path(
+    estimator: Any, candidates: Sequence[Parameters]
+) -> list[tuple[Parameters, dict[int, Parameters]]]:
+    """Candidates that differ in path parameters alone: what they share, and each one's rest."""
+    names = set(getattr(estimator, "_path_parameters", ())) & set(vars(estimator))
+    return grouped(candidates, lambda name: name not in names)
+
+
+def grouped(
+    candidates: Sequence[Parameters], is_shared: Callable[[str], bool]
+) -> list[tuple[Parameters, dict[int, Parameters]]]:
+    groups: dict[Hashable, tuple[Parameters, dict[int, Parameters]]] = {}
+    for index, candidate in enumerate(candidates):
+        shared = {name: value for name, value in candidate.items() if is_shared(name)}
+        # A grid repeats the very same objects, which need not be hashable or comparable.
+        key = tuple((name, id(value)) for name, value in shared.items())
+        rest = {name: value for name, value in candidate.items() if name not in shared}
+        groups.setdefault(key, (shared, {}))[1][index] = rest
+    return list(groups.values())
+
+
+def _renumbered(fits: Fits, indices: Sequence[int]) -> Fits:
+    return ((indices[index], fold, fitted) for index, fold, fitted in fits)
+
+
+def parameter_error(base: Any, candidate: Parameters) -> Exception | None:
+    trial = copy.copy(base)
+    vars(trial).update(candidate)
+    try:
+        trial._check_parameters()
+    except ValueError as error:
+        return error
+    return None
+
+
+def _fit_group(base: Any, candidates: list[Parameters], data: Data, folds: Sequence[Fold]) -> Fits:
+    done = np.zeros((len(folds), len(candidates)), bool)
+    if hasattr(base, "_fit_path") and set(data.params) <= {"sample_weight"}:
+        valid = [i for i, each in enumerate(candidates) if parameter_error(base, each) is None]
+        weight, chosen = data.params.get("sample_weight"), [candidates[i] for i in valid]
+        # If the batch fails, the plain fits below find the candidates and folds at fault.
+        with contextlib.suppress(ValueError, TypeError, MemoryError, Warning):
+            fits = base._fit_path(data.X, data.y, weight, folds, chosen) if valid else iter(())
+            for index, fold, fitted in _renumbered(fits, valid):
+                done[fold, index] = True
+                yield index, fold, fitted
+    for fold in np.flatnonzero(~done.all(axis=1)).tolist():
+        part = data.take(folds[fold][0], folds[fold][0])
+        for index in np.flatnonzero(~done[fold]).tolist():
+            yield index, fold, _fit_plainly(configured(base, candidates[index]), part)
+
+
+def _fit_plainly(estimator: Any, data: Data) -> Any:
+    try:
+        return estimator.fit(data.X, data.y, **data.params)
+    except Exception as error:
+        return error
+
+
+def _fit_pipelines(
+    pipeline: Pipeline, candidates: Sequence[Parameters], data: Data, folds: Sequence[Fold]
+) -> Fits:
+    """Fit the transformers once for each fold, and search the last step on their output."""
+    prefix = f"{pipeline.steps[-1][0]}__"
+    for shared, members in grouped(candidates, lambda name: not name.startswith(prefix)):
+        lasts = [_without_prefix(each, prefix) for each in members.values()]
+        for fold, (train, _) in enumerate(folds):
+            whole = configured(pipeline, shared)
+            head, (name, last) = whole[:-1], whole.steps[-1]
+            X, y, params, _ = data.take(train, train)
+            try:
+                if len(head):
+                    early = {key: params[key] for key in params if not key.startswith(prefix)}
+                    X = head.fit_transform(X, y, **early)
+            except Exception as error:
+                yield from ((index, fold, error) for index in members)
+                continue
+            rows = np.arange(len(train))
+            fits = fit_all(last, lasts, Data(X, y, _without_prefix(params, prefix)), [(rows, rows)])
+            for index, _, fitted in _renumbered(fits, list(members)):
+                if not isinstance(fitted, Exception):
+                    whole = copy.copy(whole)
+                    whole.steps, fitted = [*head.steps, (name, fitted)], whole
+                yield index, fold, fitted
+
+
+def _without_prefix(parameters: Parameters, prefix: str) -> Parameters:
+    return {
+        name.removeprefix(prefix): value
+        for name, value in parameters.items()
+        if name.startswith(prefix)
+    }

@@ -1,0 +1,309 @@
+// Products of a design matrix X with a batch of vectors, one for each problem.
+//
+// Layout: batches are row-major, (problems, width) or (problems, rows).
+// Order:  rows are summed in chunks that depend on shapes alone, never on the thread count.
+// Rows whose multiplier is zero are not read, which is most of them late in a hinge-loss fit.
+#pragma once
+
+#include <cstring>
+#include <numeric>
+
+#include "cpu/core/simd.h"
+#include "cpu/linear/rows.h"
+
+namespace gpusvm::linear {
+
+constexpr Index kTaskWork = 1 << 16;      // multiplications that are worth a thread
+constexpr Index kPartialLimit = 1 << 21;  // doubles, over all partial sums
+constexpr Index kTileEntries = 1 << 15;   // a dense tile stays in cache for every problem
+constexpr Index kRowsPerCheck = 1 << 12;  // between looks for Ctrl-C
+
+inline Index chunk_count(Index work, Index limit) {
+  Index chunks = 1;
+  while (2 * chunks <= std::min<Index>({work / kTaskWork, limit, 64})) chunks *= 2;
+  return chunks;
+}
+
+// Calls body(first problem, count, first row, end row, chunk) over all problems and rows. With
+// `tile` rows at a time if that is not zero, one thread takes every problem through the same tile.
+template <typename Body>
+void each_block(Job& job, Index n_rows, Index problems, Index chunks, Index tile, bool threaded,
+                Body&& body) {
+  const Index groups = tile ? 1 : problems, together = problems / groups;
+  const Index step = tile && problems > 1 ? tile : kRowsPerCheck;
+  job.parallel_for(chunks * groups, threaded ? max_threads() : 1, [&](Index task, int) {
+    const Index chunk = task % chunks, first = task / chunks, end = n_rows * (chunk + 1) / chunks;
+    for (Index row = n_rows * chunk / chunks; row < end && !job.stopped(); row += step) {
+      body(first, together, row, std::min(row + step, end), chunk);
+    }
+  });
+}
+
+template <typename X>
+Index tile_rows(const X& x) {
+  return X::kDense ? std::clamp<Index>(kTileEntries / x.width() / 4 * 4, 4, 1024) : 0;
+}
+
+// out[k] = the sum of what body(first problem, count, first row, end row, partial) adds to
+// `size` doubles for each of its problems.
+template <typename Body>
+void sum_rows(Job& job, Index n_rows, Index problems, Index size, Index work, Index tile,
+              double* out, Body&& body) {
+  const Index total = problems * size, stride = total + 16;  // no cache line is shared
+  const Index affordable = std::max<Index>(kPartialLimit / total, problems > 1 && !tile ? 1 : 2);
+  const Index chunks = chunk_count(work, std::min(affordable, work / (16 * size)));
+  const auto partial = Buffer<double>::zeros((chunks - 1) * stride);  // the first goes to `out`
+  std::fill_n(out, total, 0.0);
+  each_block(job, n_rows, problems, chunks, tile, work * problems > 2 * kTaskWork,
+             [&](Index k, Index count, Index begin, Index end, Index chunk) {
+               body(k, count, begin, end,
+                    (chunk ? &partial[(chunk - 1) * stride] : out) + k * size);
+             });
+  for (Index chunk = 0; chunk < chunks - 1; ++chunk) {
+    for (Index j = 0; j < total; ++j) out[j] += partial[chunk * stride + j];
+  }
+}
+
+// Calls body(first, size) for pieces of [0, count) whose size is known at compile time.
+template <Index kSize = 16, typename Body>
+void in_pieces(Index first, Index count, Body&& body) {
+  for (; first + kSize <= count; first += kSize)
+    body(first, std::integral_constant<Index, kSize>{});
+  if constexpr (kSize > 1) in_pieces<kSize / 2>(first, count, body);
+}
+
+// Four dense rows, against the vectors of a few problems, which are `width` apart. Each entry
+// that is read serves several products.
+template <typename X>
+class FourRows {
+ public:
+  static constexpr Index kMostProblems = kLanes<double> < 8 ? 2 : 4;  // by the registers
+
+  FourRows(const X& x, const Index* rows) : x_(x), d_(x.n_columns), width_(x.width()) {
+    for (int r = 0; r < 4; ++r) row_[r] = x.row(rows[r]);
+  }
+
+  template <Index P>
+  GPUSVM_INLINE void dots(const double* W, double (&out)[P][4]) const {
+    const Index whole = d_ < 16 ? 0 : d_ / kStep * kStep;
+    for (Index p = 0; p < P; ++p)
+      std::fill_n(out[p], 4, x_.bias != 0 ? x_.bias * W[p * width_ + d_] : 0);
+    if (whole > 0) {
+      Vec<double> sums[P][4];
+      for (Index p = 0; p < P; ++p) std::fill_n(sums[p], 4, Vec<double>(0.0));
+      for (Index j = 0; j < whole; j += kStep) {
+        const Vec<double> entries[] = {at(0, j), at(1, j), at(2, j), at(3, j)};
+#pragma GCC unroll 4
+        for (Index p = 0; p < P; ++p) {
+          const Vec<double> w = load(W + p * width_ + j);
+          for (int r = 0; r < 4; ++r) sums[p][r] = xsimd::fma(entries[r], w, sums[p][r]);
+        }
+      }
+#pragma GCC unroll 4
+      for (Index p = 0; p < P; ++p) {
+        for (int r = 0; r < 4; ++r) out[p][r] += xsimd::reduce_add(sums[p][r]);
+      }
+    }
+    for (Index j = whole; j < d_; ++j) {
+      for (Index p = 0; p < P; ++p) {
+        for (int r = 0; r < 4; ++r) out[p][r] += row_[r][j] * W[p * width_ + j];
+      }
+    }
+  }
+
+  template <Index P>
+  GPUSVM_INLINE void add(const double (&scales)[P][4], double* __restrict W) const {
+    Index j = 0;
+    for (; j + kStep <= d_; j += kStep) {
+      const Vec<double> entries[] = {at(0, j), at(1, j), at(2, j), at(3, j)};
+#pragma GCC unroll 4
+      for (Index p = 0; p < P; ++p) {
+        Vec<double> w = load(W + p * width_ + j);
+        for (int r = 0; r < 4; ++r) w = xsimd::fma(entries[r], Vec<double>(scales[p][r]), w);
+        w.store_unaligned(W + p * width_ + j);
+      }
+    }
+    for (Index p = 0; p < P; ++p) {
+      const double* s = scales[p];
+      for (Index c = j; c < d_; ++c) {
+        W[p * width_ + c] +=
+            (s[0] * row_[0][c] + s[1] * row_[1][c]) + (s[2] * row_[2][c] + s[3] * row_[3][c]);
+      }
+      if (x_.bias != 0) W[p * width_ + d_] += x_.bias * (s[0] + s[1] + s[2] + s[3]);
+    }
+  }
+
+ private:
+  static constexpr Index kStep = kLanes<double>;
+
+  GPUSVM_INLINE Vec<double> at(int r, Index j) const {
+    typedef std::decay_t<decltype(*X::values)> Given
+        __attribute__((vector_size(kStep * sizeof(*X::values))));
+    typedef double Wide __attribute__((vector_size(kStep * sizeof(double))));
+    Given given;
+    std::memcpy(&given, row_[r] + j, sizeof given);
+    return Vec<double>::register_type(__builtin_convertvector(given, Wide));
+  }
+
+  const X& x_;
+  Index d_, width_;
+  decltype(X::values) row_[4];
+};
+
+// Lists the rows in [begin, end) whose multiplier is not zero, without a branch.
+inline Index list_rows(const double* multiplier, Index begin, Index end, Index* rows) {
+  Index count = 0;
+  for (Index i = begin; i < end; ++i) {
+    rows[count] = i;
+    count += multiplier[i] != 0;
+  }
+  return count;
+}
+
+// Calls body(first problem, how many, rows, their count). A few problems share all dense rows if
+// most multipliers are not zero, or there are none. Otherwise each gets the rows that it needs.
+template <typename X, typename Body>
+void each_group(const X& x, const double* multipliers, Index problems, Index begin, Index end,
+                Body&& body) {
+  Index rows[kRowsPerCheck], zeros = 0;
+  for (Index k = 0; multipliers && problems > 1 && k < problems; ++k) {
+    zeros += std::count(multipliers + k * x.n_rows + begin, multipliers + k * x.n_rows + end, 0.0);
+  }
+  if constexpr (X::kDense) {
+    if (!multipliers || (problems > 1 && 2 * zeros < problems * (end - begin))) {
+      std::iota(rows, rows + end - begin, begin);
+      return in_pieces<FourRows<X>::kMostProblems>(
+          0, problems, [&](Index k, auto size) { body(k, size, rows, end - begin); });
+    }
+  }
+  for (Index k = 0; k < problems; ++k) {
+    const Index count = list_rows(multipliers + k * x.n_rows, begin, end, rows);
+    body(k, std::integral_constant<Index, 1>{}, rows, count);
+  }
+}
+
+// out = W X'. Where `wanted` is given and zero, it may be zero instead.
+template <typename X>
+void forward(Job& job, const X& x, Index problems, const double* W, const double* wanted,
+             double* out) {
+  const Index work = x.entries() + x.n_rows, n = x.n_rows;
+  const auto block = [&](Index first, Index count, Index begin, Index end, Index) {
+    if (!X::kDense && !wanted) {
+      for (Index i = begin; i < end; ++i) out[first * n + i] = x.dot(i, W + first * x.width());
+      return;
+    }
+    for (Index k = first; wanted && k < first + count; ++k) {
+      std::fill(out + k * n + begin, out + k * n + end, 0.0);
+    }
+    const auto group = [&](Index k, auto size, const Index* rows, Index listed) {
+      const double* w = W + (first + k) * x.width();
+      double* z = out + (first + k) * n;
+      Index r = 0;
+      if constexpr (X::kDense) {
+        for (double dots[size][4]; r + 4 <= listed; r += 4) {
+          FourRows(x, rows + r).dots(w, dots);
+          for (Index p = 0; p < size(); ++p) {
+            for (int q = 0; q < 4; ++q) z[p * n + rows[r + q]] = dots[p][q];
+          }
+        }
+      }
+      for (; r < listed; ++r) {
+        for (Index p = 0; p < size(); ++p) z[p * n + rows[r]] = x.dot(rows[r], w + p * x.width());
+      }
+    };
+    each_group(x, wanted ? wanted + first * n : nullptr, count, begin, end, group);
+  };
+  each_block(job, n, problems, chunk_count(work, 64), tile_rows(x), work * problems > 2 * kTaskWork,
+             block);
+}
+
+// out = U X or, given V, the Hessian product (U * (V X')) X in one pass over the rows.
+template <typename X>
+void backward(Job& job, const X& x, Index problems, const double* U, const double* V, double* out) {
+  const Index n = x.n_rows, width = x.width();
+  const auto block = [&](Index first, Index count, Index begin, Index end, double* sums) {
+    const auto group = [&](Index k, auto size, const Index* rows, Index listed) {
+      const double *u = U + (first + k) * n, *v = V ? V + (first + k) * width : nullptr;
+      double* sum = sums + k * width;
+      Index r = 0;
+      if constexpr (X::kDense) {
+        for (double scales[size][4]; r + 4 <= listed; r += 4) {
+          const FourRows four(x, rows + r);
+          if (v) four.dots(v, scales);
+          for (Index p = 0; p < size(); ++p) {
+            for (int q = 0; q < 4; ++q)
+              scales[p][q] = u[p * n + rows[r + q]] * (v ? scales[p][q] : 1);
+          }
+          four.add(scales, sum);
+        }
+      }
+      for (; r < listed; ++r) {
+        const Index i = rows[r];
+        if (r + 4 < listed && listed < end - begin) x.prefetch(rows[r + 4]);
+        for (Index p = 0; p < size(); ++p) {
+          x.add(i, u[p * n + i] * (v ? x.dot(i, v + p * width) : 1), sum + p * width);
+        }
+      }
+    };
+    each_group(x, U + first * n, count, begin, end, group);
+  };
+  sum_rows(job, n, problems, width, x.entries() + n, tile_rows(x), out, block);
+}
+
+// out = X B, or X' B, for sparse rows. Here B and out have their `count` vectors side by side.
+template <typename X>
+void sparse_times(Job& job, const X& x, bool transposed, Index count, const double* B,
+                  double* out) {
+  const Index work = (x.entries() + x.n_rows) * (2 + count / 4);
+  if (transposed) {
+    return sum_rows(job, x.n_rows, 1, x.n_columns * count, work, 0, out,
+                    [&](Index, Index, Index begin, Index end, double* sum) {
+                      in_pieces(0, count, [&](Index first, auto size) {
+                        for (Index i = begin; i < end; ++i) {
+                          double own[size];
+                          std::copy_n(B + i * count + first, size(), own);
+                          x.each(i, [&](Index j, double value) {
+#pragma omp simd
+                            for (Index c = 0; c < size(); ++c)
+                              sum[j * count + first + c] += value * own[c];
+                          });
+                        }
+                      });
+                    });
+  }
+  each_block(job, x.n_rows, 1, chunk_count(work, 64), 0, work > 2 * kTaskWork,
+             [&](Index, Index, Index begin, Index end, Index) {
+               in_pieces(0, count, [&](Index first, auto size) {
+                 for (Index i = begin; i < end; ++i) {
+                   double own[size] = {};
+                   if constexpr (size() == 1) {
+                     own[0] = x.sum(
+                         i, [&](Index j, double value) { return value * B[j * count + first]; });
+                   } else {
+                     x.each(i, [&](Index j, double value) {
+#pragma omp simd
+                       for (Index c = 0; c < size(); ++c)
+                         own[c] += value * B[j * count + first + c];
+                     });
+                   }
+                   std::copy_n(own, size(), out + i * count + first);
+                 }
+               });
+             });
+}
+
+// out = D (X * X), the diagonal of X' diag(D) X.
+template <typename X>
+void squares(Job& job, const X& x, Index problems, const double* D, double* out) {
+  sum_rows(job, x.n_rows, problems, x.width(), x.entries() + x.n_rows, tile_rows(x), out,
+           [&](Index first, Index count, Index begin, Index end, double* sums) {
+             for (Index k = 0, rows[kRowsPerCheck]; k < count; ++k) {
+               const double* d = D + (first + k) * x.n_rows;
+               const Index listed = list_rows(d, begin, end, rows);
+               for (Index r = 0; r < listed; ++r)
+                 x.add_squares(rows[r], d[rows[r]], sums + k * x.width());
+             }
+           });
+}
+
+}  // namespace gpusvm::linear

@@ -1,0 +1,110 @@
+// Training rows with their stored kernel values, and the sharing of problems among threads.
+#pragma once
+
+#include "cpu/smo/rounds.h"
+
+namespace gpusvm {
+
+// One call at a time.
+class DualSource {
+ public:
+  DualSource(const Formula& formula, double rank, RowStore& store, Index cache_bytes)
+      : formula_(formula), rank_(rank), store_(store), cache_bytes_(cache_bytes) {}
+
+  void multiply(Job& job, Accuracy accuracy, const std::vector<RaggedProduct>& products) {
+    store_.with_rows(accuracy, [&](const auto& rows) {
+      // Only a start comes before the first rounds, and they will want its rows.
+      if (!opened_ && !products.empty()) open(rows, products[0].gamma);
+      ragged_products(job, formula_, rows, shared(rows), products);
+    });
+    if (job.stopped()) forget();
+  }
+
+  void advance(Job& job, Accuracy accuracy, const std::vector<Problem>& problems, bool shrinking,
+               Index* steps) {
+    std::vector<Index> order;
+    for (Index p = 0; p < Index(problems.size()); ++p) {
+      if (problems[p].max_steps > 0) order.push_back(p);
+    }
+    if (order.empty()) return;
+    std::stable_sort(order.begin(), order.end(),
+                     [&](Index a, Index b) { return problems[a].size() > problems[b].size(); });
+    store_.with_rows(accuracy, [&](const auto& rows) {
+      open(rows, problems[order[0]].gamma);
+      advance_all(job, rows, problems, order, shrinking, steps);
+    });
+    if (job.stopped()) forget();
+  }
+
+ private:
+  template <typename T>
+  SharedRows<T>& shared(const Rows<T>&) {
+    return shared_;
+  }
+
+  // Rows are shared in one precision and for one gamma at a time.
+  template <typename T>
+  void open(const Rows<T>& rows, double gamma) {
+    if (shared(rows).serves(gamma, rows)) return;
+    forget();
+    shared(rows).open({formula_.kind, gamma, formula_.coef0, formula_.degree}, rows, cache_bytes_);
+    opened_ = true;
+  }
+
+  void forget() { shared_ = {}; }
+
+  // Problems go to separate threads while there are enough of like size; the others, largest
+  // first, get all threads each. The bits are the same either way.
+  template <typename T>
+  void advance_all(Job& job, const Rows<T>& rows, const std::vector<Problem>& problems,
+                   const std::vector<Index>& order, bool shrinking, Index* steps) {
+    const auto cost = [&](Index p) { return std::pow(problems[p].size(), 2.0); };
+    double remaining = 0, entries = 0;
+    for (const Index p : order) {
+      remaining += cost(p);
+      if (!shared(rows).serves(problems[p].gamma, rows)) continue;
+      // A guess at what it would compute alone: a triangle, or the rows of some variables.
+      const double size = problems[p].size();
+      entries += size * std::min(0.6 * size, 700 + 0.15 * size);
+    }
+    const int threads = threads_for(remaining, rows.cost);
+    const bool alone = order.size() == 1;
+    if (!alone) {
+      Team team(job, threads);
+      shared(rows).rent(team, entries);
+    }
+
+    std::size_t next = 0;
+    if (threads > 1) {
+      Rounds<T> rounds(job, threads, formula_, rank_, rows, shared(rows), alone);
+      for (; next < order.size(); ++next) {
+        const Index p = order[next];
+        const bool large = problems[p].size() > kWhole && cost(p) * threads >= 0.8 * remaining;
+        if (!large && next + 1 < order.size()) break;
+        steps[p] = rounds.advance(problems[p], shrinking, cache_bytes_);
+        remaining -= cost(p);
+      }
+    }
+    const Index count = Index(order.size() - next);
+    std::vector<std::unique_ptr<Rounds<T>>> workers(threads);
+    job.parallel_for(count, threads, [&](Index task, int thread) {
+      auto& worker = workers[thread];
+      if (!worker) {
+        worker = std::make_unique<Rounds<T>>(job, 1, formula_, rank_, rows, shared(rows), alone);
+      }
+      const Index p = order[next + task], kept = shared(rows).bytes();
+      const Index bytes = kept + (cache_bytes_ - kept) / std::min<Index>(threads, count);
+      steps[p] = worker->advance(problems[p], shrinking, bytes);
+    });
+  }
+
+  const Formula formula_;
+  const double rank_;  // a bound on the kernel matrix's
+  RowStore& store_;
+  const Index cache_bytes_;
+  bool opened_ = false;
+  struct : SharedRows<float>, SharedRows<double> {
+  } shared_;
+};
+
+}  // namespace gpusvm

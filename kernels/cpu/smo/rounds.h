@@ -1,0 +1,240 @@
+// Rounds of two-level SMO: select a working set, solve it, update every gradient.
+#pragma once
+
+#include <numeric>
+
+#include "cpu/smo/problem_rows.h"
+#include "cpu/smo/subproblem.h"
+#include "cpu/tiles/single_row.h"
+
+namespace gpusvm {
+
+// Problems up to this size are one working set, unless their kernel values are dear.
+constexpr Index kWhole = 2048;
+
+// Works on one problem at a time, and keeps its buffers for the next.
+template <typename T>
+class Rounds {
+ public:
+  // `rank` bounds the kernel matrix's.
+  Rounds(Job& job, int threads, Formula formula, double rank, const Rows<T>& rows,
+         SharedRows<T>& shared, bool alone)
+      : team_(job, threads),
+        formula_(formula),
+        rows_(rows),
+        // A lone kernel row is cheap only while the set's packed rows stay in cache.
+        lone_rows_(rows.narrow && rows.cost <= kNarrowCost),
+        stored_(team_, formula_, rows, shared, alone) {
+    subproblem_.rank = rank + 2;  // each constraint adds one
+  }
+
+  // Returns the number of pair steps taken.
+  Index advance(const Problem& problem, bool shrinking, Index cache_bytes) {
+    Violation found = violation(problem);
+    if (!(found.gap() > problem.tol) || problem.max_steps <= 0) return 0;
+    formula_.gamma = problem.gamma;
+    stored_.begin(problem), working_.reset(problem.size());
+    const Index n = problem.size(), m = Index(stored_.distinct.size());
+    whole_ = n <= kWhole && (lone_rows_ || rows_.sparse || m <= 2 * kWideSet);
+    // Dropping variables would lose rows that are dear to compute and, being short, cheap to read.
+    if (rows_.cost > 4 * kNarrowCost && m <= 4096) shrinking = false;
+    Index steps = 0;
+    for (double work = 0; work < kWorkPerCall && !team_.job.stopped();) {
+      if (!whole_) {
+        working_.renew(problem, found, lone_rows_ ? kSet : kWideSet);
+        if (shrinking && work > kShrinkCost * n + 1e8 && working_.unsettled < 0.5 * n) break;
+        stored_.choose(kSet, cache_bytes);
+      }
+      load_subproblem(problem, found);
+      if (!whole_ || !steps) load_set_rows();
+      // Gradients in T drift, so even a whole problem returns now and then for exact ones.
+      const double share = whole_ ? (sizeof(T) == 4 ? 1e-4 : 1e-9) : 0.1;
+      const double target = std::max(0.95 * problem.tol, share * found.gap());
+      const Index size = subproblem_.ends[1];
+      const Index allowed = std::min(problem.max_steps - steps, 1000 * size);
+      const Index taken = subproblem_.solve(team_.job, target, (whole_ ? 100 : 8) * size, allowed,
+                                            [&](Index i) { return set_row(i); });
+      update_gradients(problem);
+      steps += taken;
+      const double n_rows = whole_ ? 0.0 : stored_.collapses() ? 16.0 : moved_.size();
+      work += n_rows * m * (rows_.cost + kEpilogueCost) + 20.0 * taken * size + 100.0 * n;
+      found = violation(problem);
+      if (moved_.empty() || steps >= problem.max_steps || !(found.gap() > problem.tol)) break;
+    }
+    return steps;
+  }
+
+ private:
+  // Work is counted in multiply-adds, and an entry's cost in features.
+  static constexpr double kWorkPerCall = 1e12;
+  static constexpr double kShrinkCost = 3e4;  // for the caller to drop variables, each
+  // Working sets: dear entries make a large one's own kernel values a large part of a round.
+  static constexpr Index kSet = 1024, kWideSet = 384;
+
+  T self_kernel(Index row) const {
+    using V = Vec<T>;
+    const V gamma(T(formula_.gamma)), coef0(T(formula_.coef0));
+    T value = 1;
+    switch (formula_.kind) {
+      case kLinear:
+        return rows_.norms[row];
+      case kPoly:
+        return polynomial(V(rows_.norms[row]), gamma, coef0, formula_.degree).get(0);
+      case kSigmoid:
+        return sigmoid<VectorMath>(V(rows_.norms[row]), gamma, coef0).get(0);
+      case kPrecomputed:
+        rows_.matrix->typed(
+            [&](auto* entries) { value = T(entries[row * (rows_.n_features + 1)]); });
+    }
+    return value;
+  }
+
+  void load_subproblem(const Problem& problem, const Violation& found) {
+    // In order, so that variables of one row are neighbours; -1 pads each group to whole vectors.
+    if (whole_) {
+      sorted_.resize(problem.size()), std::iota(sorted_.begin(), sorted_.end(), 0);
+    } else {
+      sorted_ = working_.members, std::sort(sorted_.begin(), sorted_.end());
+    }
+    variables_.clear();
+    for (int g = 0; g < 2; ++g) {
+      for (const std::int32_t i : sorted_) {
+        if (problem.group(i) == g) variables_.push_back(i);
+      }
+      subproblem_.ends[g] = round_up(Index(variables_.size()), kLanes<T>);
+      variables_.resize(subproblem_.ends[g], -1);
+    }
+    const Index size = Index(variables_.size());
+    subproblem_.resize(size), set_ids_.resize(size);
+    subproblem_.unit = found.gap();
+    for (Index k = 0; k < size; ++k) {
+      const Index i = variables_[k];
+      set_ids_[k] = std::int32_t(problem.rows[std::max<Index>(i, 0)]);
+      if (i < 0) continue;
+      const int g = problem.group(i);
+      const double middle = (found.least[g] + found.most[g]) / 2;
+      if (!std::isfinite(middle)) {  // every variable of this sign is at the same bound
+        subproblem_.coef[k] = subproblem_.lower[k] = subproblem_.upper[k] = problem.coef[i];
+        continue;
+      }
+      subproblem_.coef[k] = problem.coef[i];
+      subproblem_.lower[k] = problem.lower[i], subproblem_.upper[k] = problem.upper[i];
+      const double scaled = (problem.gradient[i] - middle) / subproblem_.unit;
+      subproblem_.gradient[k] = T(std::clamp(scaled, -1e15, 1e15));
+      subproblem_.diagonal[k] = self_kernel(set_ids_[k]);
+    }
+  }
+
+  // Readies the kernel values within the working set. Those that are stored, or cheap, wait for
+  // their first use.
+  void load_set_rows() {
+    const Index size = Index(variables_.size());
+    set_rows_.reset(list_of(set_ids_));
+    if (lone_rows_) return set_lanes_.assign(rows_, list_of(set_ids_), team_.job, team_.size());
+
+    if (whole_) stored_.share_all();
+    const auto list_missing = [&] {
+      missing_.clear();
+      for (Index k = 0; k < size; ++k) {
+        if (variables_[k] >= 0 && !stored_row(k).values) missing_.push_back(std::int32_t(k));
+      }
+    };
+    set_positions_.resize(size);
+    for (Index k = 0; k < size; ++k)
+      set_positions_[k] = stored_.position[std::max(variables_[k], 0)];
+    list_missing();
+    if (stored_.collapses()) stored_.rent(0.6 * missing_.size() * size), list_missing();
+    if (missing_.empty()) return;
+    // Rows that are present lend their entries to the others, which pays if those are dear.
+    for (Index k = 0; rows_.cost > kMirrorCost && k < size; ++k) {
+      if (variables_[k] >= 0 && stored_row(k).values) set_row(k);
+    }
+    set_rows_.fill(team_, formula_, rows_, list_of(missing_));
+  }
+
+  // A member's row in either store, and the other members' places in it.
+  struct StoredRow {
+    const T* values;
+    const std::vector<std::int32_t>& places;
+  };
+  StoredRow stored_row(Index k) const {
+    if (const T* own = stored_.own_row(set_positions_[k])) return {own, set_positions_};
+    return {stored_.shared_row(set_ids_[k]), set_ids_};
+  }
+
+  GPUSVM_INLINE const T* set_row(Index k) {
+    const T* found = set_rows_.find(k);
+    return found ? found : new_set_row(k);
+  }
+
+  const T* new_set_row(Index k) {
+    T* __restrict row = set_rows_.claim(k);
+    if (formula_.kind == kPrecomputed) {
+      const Index first = set_ids_[k] * rows_.n_features;
+      rows_.matrix->typed([&](auto* entries) { gather(entries + first, set_ids_, row); });
+    } else if (lone_rows_) {
+      kernel_row(formula_, set_lanes_, 0, set_lanes_.size(), rows_, set_ids_[k], row);
+    } else {
+      const StoredRow stored = stored_row(k);
+      gather(stored.values, stored.places, row);
+    }
+    return row;
+  }
+
+  // Takes over the subproblem's coefficients.
+  void update_gradients(const Problem& problem) {
+    moved_.clear(), lines_.clear(), weights_.clear();
+    for (std::size_t k = 0; k < variables_.size(); ++k) {
+      const Index i = variables_[k];
+      if (i < 0 || subproblem_.coef[k] == problem.coef[i]) continue;
+      const double change = subproblem_.coef[k] - problem.coef[i];
+      problem.coef[i] = subproblem_.coef[k];
+      moved_.push_back({stored_.position[i], change, problem.is_free(i)});
+      if (whole_) lines_.push_back(set_rows_.find(k)), weights_.push_back(change);
+    }
+    if (!whole_) {
+      if (problem.size() > Index(stored_.distinct.size())) merge_moves();
+      return stored_.update_gradients(problem, moved_);
+    }
+    const Index size = Index(variables_.size());
+    changes_.assign(size, 0);
+    add_rows(lines_, weights_, size, changes_.data());
+    for (Index k = 0; k < size; ++k) {
+      if (variables_[k] >= 0) problem.gradient[variables_[k]] += changes_[k];
+    }
+  }
+
+  // The two variables of one row need its kernel values only once.
+  void merge_moves() {
+    std::stable_sort(moved_.begin(), moved_.end(),
+                     [](auto& a, auto& b) { return a.position < b.position; });
+    std::size_t count = 0;
+    for (const Move& move : moved_) {
+      if (count && moved_[count - 1].position == move.position) {
+        moved_[count - 1].change += move.change, moved_[count - 1].is_free |= move.is_free;
+      } else {
+        moved_[count++] = move;
+      }
+    }
+    moved_.resize(count);
+  }
+
+  Team team_;
+  Formula formula_;
+  const Rows<T>& rows_;
+  const bool lone_rows_;
+  ProblemRows<T> stored_;
+  bool whole_;
+
+  // The round.
+  WorkingSet working_;
+  Subproblem<T> subproblem_;
+  std::vector<std::int32_t> sorted_, variables_, set_ids_, set_positions_, missing_;
+  PanelSet<T> set_lanes_;
+  RowCache<T> set_rows_;
+  std::vector<Move> moved_;
+  std::vector<const T*> lines_;
+  std::vector<double> weights_, changes_;
+};
+
+}  // namespace gpusvm

@@ -1,0 +1,183 @@
+// K(., Y) V for fixed Y and V, summed by segments of Y: the work of every prediction.
+#pragma once
+
+#include "cpu/tiles/products.h"
+#include "cpu/tiles/single_row.h"
+
+namespace gpusvm {
+
+// V, cut into tiles that do not straddle segments, each stored column by column. One-vs-one
+// coefficients are mostly zero, and then only the others are kept, with their places in the tile.
+template <typename T>
+struct Weights {
+  struct Piece {
+    RowList rows;
+    Index segment;
+  };
+  std::vector<Piece> pieces;
+  bool sparse;
+  std::vector<T> values;
+  std::vector<std::uint8_t> places;
+  std::vector<Index> starts{0};  // of each piece's each column
+
+  Weights() = default;
+  Weights(const double* V, Index n_columns, const std::vector<Index>& segments) {
+    const Index total = segments.back() * n_columns;
+    const Index used = std::count_if(V, V + total, [](double value) { return value != 0; });
+    sparse = n_columns == 1 || 2 * used < total;
+    values.reserve(sparse ? used : total);
+    for (std::size_t s = 0; s + 1 < segments.size(); ++s) {
+      const RowList segment{nullptr, segments[s], segments[s + 1] - segments[s]};
+      for (Index first = 0; first < segment.count; first += kTileRows) {
+        const RowList rows = segment.part(first, kTileRows);
+        pieces.push_back({rows, Index(s)});
+        for (Index c = 0; c < n_columns; ++c) {
+          for (Index r = 0; r < rows.count; ++r) {
+            const double value = V[rows[r] * n_columns + c];
+            if (sparse && value == 0) continue;
+            values.push_back(T(value));
+            if (sparse) places.push_back(std::uint8_t(r));
+          }
+          starts.push_back(Index(values.size()));
+        }
+      }
+    }
+  }
+};
+
+class Expansion {
+ public:
+  Expansion(const Formula& formula, RowStore& store, const double* V, Index n_columns,
+            std::vector<Index> segments)
+      : formula_(formula), store_(store), V_(V), n_columns_(n_columns), segments_(segments) {}
+
+  const RowStore& store() const { return store_; }
+  Index n_outputs() const { return Index(segments_.size() - 1) * n_columns_; }
+
+  template <typename Out>
+  void evaluate(Job& job, const Matrix& queries, SafeNorms safe, Out* out) {
+    if (!store_.sparse && queries.n_rows <= kFewRows) {
+      std::vector<double> scratch(queries.n_features);
+      for (Index i = 0; i < queries.n_rows; ++i) {
+        const double norm = store_.norm_of_row(queries, i, scratch.data());
+        store_.with_rows(safe.accuracy(store_.kind, norm, store_.radius), [&](const auto& rows) {
+          one_row(job, rows, queries, i, out + i * n_outputs());
+        });
+      }
+      return;
+    }
+    for_query_groups(job, store_, queries, safe,
+                     [&](const auto& rows, const auto& group, auto& room) {
+                       many_rows(job, rows, group, room, out);
+                     });
+  }
+
+ private:
+  static constexpr Index kFewRows = 4;
+
+  template <typename T>
+  struct Packed {
+    std::once_flag weights_once, panels_once[2];
+    Weights<T> weights;
+    PanelSet<T> panels[2];  // of Y, by `Rows::direct`
+  };
+
+  template <typename T>
+  const Weights<T>& weights() {
+    Packed<T>& packed = packed_;
+    std::call_once(packed.weights_once, [&] { packed.weights = {V_, n_columns_, segments_}; });
+    return packed.weights;
+  }
+
+  // The queries take the lanes, so no sum crosses them.
+  template <typename T, typename Out>
+  void many_rows(Job& job, const Rows<T>& rows, const PanelGroup<T>& group, Workspace<T>& room,
+                 Out* out) {
+    constexpr int W = kWidth<T>;
+    const Weights<T>& V = weights<T>();
+    const Index outputs = n_outputs();
+    double* totals = room.totals.reserve(group.size * outputs * W);
+    std::fill_n(totals, group.size * outputs * W, 0.0);
+    for (std::size_t k = 0; k < V.pieces.size() && (k % 64 != 63 || !job.stopped()); ++k) {
+      const auto& piece = V.pieces[k];
+      const Index* starts = &V.starts[k * n_columns_];
+      group.for_tiles(formula_, rows, piece.rows, room, [&](int p, const Tile<T>& tile) {
+        double* sums = totals + (p * outputs + piece.segment * n_columns_) * W;
+        for (Index c = 0; V.sparse && c < n_columns_; ++c) {
+          const std::uint8_t* places = V.places.data() + starts[c];
+          const auto line = [&](Index r) { return tile.values[places[r]]; };
+          const Index count = starts[c + 1] - starts[c];
+          if (count) add_weighted(V.values.data() + starts[c], count, line, sums + c * W);
+        }
+        for (Index c = 0; !V.sparse && c < n_columns_; c += kTileRows) {
+          const int count = int(std::min<Index>(kTileRows, n_columns_ - c));
+          const T* columns[kTileRows];
+          for (int i = 0; i < count; ++i) columns[i] = V.values.data() + starts[c + i];
+          dense_sums<kLinear>(tile.values[0], 0, piece.rows.count, columns, count,
+                              room.sums.values[0]);
+          add_lanes(room.sums.values[0], count * W, sums + c * W);
+        }
+      });
+    }
+    for (int p = 0; p < group.size; ++p) {
+      const RowList ids = group.panels[p].ids;
+      for (Index lane = 0; lane < ids.count; ++lane) {
+        Out* row = out + ids[lane] * outputs;
+        for (Index c = 0; c < outputs; ++c) row[c] = Out(totals[(p * outputs + c) * W + lane]);
+      }
+    }
+  }
+
+  // A lone query would leave the lanes empty, so here Y takes them.
+  template <typename T, typename Out>
+  void one_row(Job& job, const Rows<T>& rows, const Matrix& queries, Index index, Out* out) {
+    const Index d = rows.n_features;
+    Packed<T>& packed = packed_;
+    PanelSet<T>& panels = packed.panels[rows.direct];
+    std::call_once(packed.panels_once[rows.direct], [&] {
+      Job whole(Job::kUninterrupted);
+      panels.assign(rows, {nullptr, 0, segments_.back()}, whole, 1);
+    });
+    Rows<T> query{rows.kind, false, true, rows.direct, d, d};
+    queries.centred(index, rows.centre, query.storage.reserve(d));
+    query.values = query.storage.data();
+    *query.norms.reserve(1) = T(norm_of(query.values, d, rows.kind));
+
+    const Buffer<T> entries(panels.size() * kWidth<T>);
+    const Index kStep = d > 256 ? 3 : 33;
+    const int threads = threads_for(4.0 * segments_.back(), d);
+    job.parallel_for(ceil_div(panels.size(), kStep), threads, [&](Index task, int) {
+      const Index first = task * kStep, count = std::min(kStep, panels.size() - first);
+      kernel_row(formula_, panels, first, count, query, 0, &entries[first * kWidth<T>]);
+    });
+
+    const Weights<T>& V = weights<T>();
+    std::vector<double> totals(n_outputs());
+    for (std::size_t k = 0, column = 0; k < V.pieces.size(); ++k) {
+      const T* line = &entries[V.pieces[k].rows.first];
+      for (Index c = 0; c < n_columns_; ++c, ++column) {
+        const Index first = V.starts[column], count = V.starts[column + 1] - first;
+        const T* values = V.values.data() + first;
+        T sum = 0;
+        if (count == V.pieces[k].rows.count) {
+#pragma omp simd reduction(+ : sum)
+          for (Index r = 0; r < count; ++r) sum += values[r] * line[r];
+        } else {
+          for (Index r = 0; r < count; ++r) sum += values[r] * line[V.places[first + r]];
+        }
+        totals[V.pieces[k].segment * n_columns_ + c] += sum;
+      }
+    }
+    std::copy(totals.begin(), totals.end(), out);
+  }
+
+  const Formula formula_;
+  RowStore& store_;
+  const double* V_;
+  const Index n_columns_;
+  const std::vector<Index> segments_;
+  struct : Packed<float>, Packed<double> {
+  } packed_;
+};
+
+}  // namespace gpusvm

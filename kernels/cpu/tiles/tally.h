@@ -1,0 +1,59 @@
+// One-vs-one bookkeeping for one row, as gpusvm/backends/tally.py defines it.
+#pragma once
+
+#include <vector>
+
+#include "cpu/core/simd.h"
+
+namespace gpusvm {
+
+// From the sums over each of k classes, for each of the others, to the pairs' values.
+template <typename Sum, typename T>
+void join_pairs(const Sum* sums, Index k, const T* intercept, T* __restrict values) {
+  for (Index i = 0; i + 1 < k; ++i) {
+    const Sum *first = sums + i * (k - 1) - 1, *second = sums + i;
+    for (Index j = i + 1; j < k; ++j) *values++ = T(first[j] + second[j * (k - 1)]) + *intercept++;
+  }
+}
+
+// totals[c] = the sum of share(value, i, j) over the pairs that class c leads, less that over
+// the pairs that it follows.
+template <typename T, typename Share>
+GPUSVM_INLINE void balance(const T* values, Index k, Share&& share, T* __restrict totals) {
+  std::fill_n(totals, k, T(0));
+  for (Index i = 0; i + 1 < k; values += k - 1 - i, ++i) {
+    T own = 0;
+#pragma omp simd reduction(+ : own)
+    for (Index j = i + 1; j < k; ++j) {
+      const T part = share(values[j - i - 1], i, j);
+      own += part, totals[j] -= part;
+    }
+    totals[i] += own;
+  }
+}
+
+// `scratch` holds k values.
+template <typename T>
+Index winner(const T* values, Index k, const std::int32_t* rank, T* scratch) {
+  const auto won = [&](T value, Index i, Index j) {
+    return (value > 0) | ((value == 0) & (rank[i] > rank[j])) ? T(1) : T(0);
+  };
+  balance(values, k, won, scratch);
+  Index best = 0, most = -1;
+  for (Index c = 0; c < k; ++c) {
+    const Index key = (Index(scratch[c]) + c + 1) * k - rank[c];
+    best = key > most ? c : best, most = std::max(most, key);
+  }
+  return best;
+}
+
+template <typename T>
+void class_scores(const T* values, Index k, T* scratch, T* scores) {
+  balance(values, k, [](T value, Index, Index) { return value >= 0 ? T(1) : T(0); }, scores);
+  balance(values, k, [](T value, Index, Index) { return value; }, scratch);
+  for (Index c = 0; c < k; ++c) {
+    scores[c] = (scores[c] + T(c)) + scratch[c] / (3 * (std::abs(scratch[c]) + 1));
+  }
+}
+
+}  // namespace gpusvm
