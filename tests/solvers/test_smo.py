@@ -12,8 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from gpusvm.backends import backend_of
 from gpusvm.backends.protocol import Kernel
-from gpusvm.solvers.duals import DualBatch, SmoSettings
-from gpusvm.solvers.smo import solve_duals
+from gpusvm.solvers.smo import DualBatch, SmoSettings, solve_duals
 
 
 @dataclasses.dataclass

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 
 from gpusvm import SVC
-from gpusvm.solvers import newton
+from gpusvm.solvers.smo import newton
 
 
 def test_a_cache_larger_than_the_machine_is_cut_to_fit():

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..backends import precision
-from ..backends.costs import solver_costs
-from ..backends.directions import fetch
-from ..backends.protocol import Array, Backend, Duals, Kernel, Matrix
+from ...backends import precision
+from ...backends.costs import solver_costs
+from ...backends.directions import fetch
+from ...backends.protocol import Array, Backend, Duals, Kernel, Matrix
 from .duals import DualBatch
 from .kkt import only
 from .shrinking import overflow_error

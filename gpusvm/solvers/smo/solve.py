@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..backends.costs import solver_costs
-from ..backends.directions import fetch
-from ..backends.protocol import Array, Backend, Duals, Kernel, Matrix
+from ...backends.costs import solver_costs
+from ...backends.directions import fetch
+from ...backends.protocol import Array, Backend, Duals, Kernel, Matrix
 from .duals import DualBatch, DualSolutions, SmoSettings
 from .kkt import Subset, Violation, only, used
 from .rounding import Rounding

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.directions import Directions, directions
-from ..backends.protocol import Array, Backend, Duals
+from ...backends.directions import Directions, directions
+from ...backends.protocol import Array, Backend, Duals
 
 
 class Violation(NamedTuple):

@@ -16,9 +16,9 @@ import numpy as np
 import scipy.linalg
 import scipy.optimize
 
-from ..backends import is_sparse
-from ..backends.precision import EPS64
-from ..backends.protocol import Backend, Duals, DualSource, Kernel, Matrix
+from ...backends import is_sparse
+from ...backends.precision import EPS64
+from ...backends.protocol import Backend, Duals, DualSource, Kernel, Matrix
 
 _MAX_RANK = 1200
 _MAX_FACTOR_ENTRIES = 1 << 25

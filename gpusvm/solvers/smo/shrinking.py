@@ -6,7 +6,7 @@ import dataclasses
 
 import numpy as np
 
-from ..backends.protocol import Array, Backend, Duals, DualSource, Effort
+from ...backends.protocol import Array, Backend, Duals, DualSource, Effort
 from .duals import SmoSettings
 from .kkt import Subset, Violation, only, used
 
