@@ -32,39 +32,41 @@ function(native_module name)
   install(TARGETS ${name} LIBRARY DESTINATION gpusvm_native)
 endfunction()
 
-# A module that runs on any processor, with the type stub that importing it yields.
-function(portable_module name)
-  native_module(${name} ${ARGN})
-  nanobind_add_stub(${name}_stub MODULE ${name} OUTPUT ${name}.pyi
-                    PYTHON_PATH $<TARGET_FILE_DIR:${name}> DEPENDS ${name})
-  install(FILES ${CMAKE_BINARY_DIR}/${name}.pyi DESTINATION gpusvm_native)
+# Type stubs come from importing a module, so only one that runs on any processor can yield them.
+function(write_stubs name)
+  add_custom_command(
+    TARGET ${name} POST_BUILD
+    COMMAND "${Python_EXECUTABLE}" "${NANOBIND_PACKAGE}/stubgen.py" --quiet --recursive
+            --import $<TARGET_FILE_DIR:${name}> --module ${name} --output-dir stubs)
 endfunction()
 
-function(wider_module name level flags)
-  native_module(${name}_${level} ${ARGN})
-  target_compile_options(${name}_${level} PRIVATE ${flags})
-  install(FILES ${CMAKE_BINARY_DIR}/${name}_baseline.pyi DESTINATION gpusvm_native
-          RENAME ${name}_${level}.pyi)
+# One module for each instruction set; a process imports only one of them, and so has one thread
+# pool. Separate libraries keep the linker from sharing an inline function between two sets.
+function(cpu_module level)
+  native_module(cpu_${level} kernels/cpu/module.cpp kernels/cpu/kernels.cpp
+                kernels/cpu/tiles/cosine.cpp kernels/cpu/tiles/coupling.cpp
+                kernels/cpu/linear/linear.cpp kernels/cpu/lssvm/matvec.cpp kernels/text/rows.cpp)
+  target_compile_options(cpu_${level} PRIVATE ${ARGN})
+  install(DIRECTORY ${CMAKE_BINARY_DIR}/stubs/cpu_baseline/ DESTINATION gpusvm_native/cpu_${level}
+          PATTERN __init__.pyi EXCLUDE) # it would import the parts from outside the package
 endfunction()
 
-# One module per instruction set, chosen at import. Separate libraries keep the linker from
-# sharing an inline function between two sets.
-function(simd_modules name)
-  portable_module(${name}_baseline ${ARGN})
-  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    set(avx512 -mavx512f -mavx512cd -mavx512dq -mavx512bw -mavx512vl -mprefer-vector-width=512)
-    wider_module(${name} avx2 "-mavx2;-mfma" ${ARGN})
-    wider_module(${name} avx512 "${avx512};-mfma" ${ARGN})
-  endif()
-endfunction()
+native_module(processor kernels/cpu/core/processor.cpp)
+write_stubs(processor)
+install(FILES ${CMAKE_BINARY_DIR}/stubs/processor.pyi DESTINATION gpusvm_native)
 
-portable_module(processor kernels/cpu/core/processor.cpp)
-portable_module(rows kernels/text/rows.cpp)
-simd_modules(kernels kernels/cpu/kernels.cpp)
-simd_modules(cosine kernels/cpu/tiles/cosine.cpp)
-simd_modules(coupling kernels/cpu/tiles/coupling.cpp)
-simd_modules(linear kernels/cpu/linear/linear.cpp)
-simd_modules(matvec kernels/cpu/lssvm/matvec.cpp)
+native_module(rows kernels/text/rows.cpp)
+target_compile_definitions(rows PRIVATE STANDALONE_PARSER)
+
+cpu_module(baseline)
+write_stubs(cpu_baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  cpu_module(avx2 -mavx2 -mfma)
+  cpu_module(avx512 -mavx512f -mavx512cd -mavx512dq -mavx512bw -mavx512vl -mfma
+             -mprefer-vector-width=512)
+endif()
+# Numbers must be read and written alike under every instruction set.
+set_source_files_properties(kernels/text/rows.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 install(FILES gpusvm/py.typed DESTINATION gpusvm_native)
 install(DIRECTORY kernels/common kernels/cuda DESTINATION gpusvm_native)

@@ -137,8 +137,7 @@ RowList problem_rows(const Array<const std::int32_t, 2>& ids, Index problem, Ind
 
 }  // namespace
 
-NB_MODULE(MODULE_NAME, module) {
-  nb::set_leak_warnings(false);  // a daemon thread may hold a model until the process ends
+void bind_kernels(nb::module_ module) {
   module.def("max_threads", &max_threads);
 
   nb::class_<HeldMatrix>(module, "Matrix")

@@ -143,9 +143,13 @@ nb::bytes format(Input<double, 2> leading, Input<Index> indptr, Input<std::int32
 
 }  // namespace
 
-NB_MODULE(MODULE_NAME, module) {
+void bind_text(nb::module_ module) {
   module.attr("MAX_INDEX") = text::kMaxIndex;
   module.def("parse", parse,
              "(line breaks, fault or None, arrays or None) for whole lines of text");
   module.def("format", format, "The text of the rows");
 }
+
+#ifdef STANDALONE_PARSER
+NB_MODULE(rows, module) { bind_text(module); }
+#endif

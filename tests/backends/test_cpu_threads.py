@@ -17,7 +17,8 @@ from numpy.testing import assert_array_equal
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from gpusvm import SVC, kernel_matmul
-from gpusvm.backends.cpu import CpuBackend, native
+from gpusvm.backends import native
+from gpusvm.backends.cpu import CpuBackend
 
 X, y = blobs(5000, features=8)
 
@@ -33,6 +34,26 @@ def test_threadpoolctl_sets_the_thread_count():
     for limit in (1, 3):
         with threadpool_limits(limit):
             assert module.max_threads() == limit
+
+
+def test_a_process_allowed_four_threads_starts_three_for_all_features():
+    code = """if True:
+        import numpy as np, psutil, scipy.linalg, scipy.sparse
+        from gpusvm import SVC, LinearSVC, LSSVMClassifier
+        from gpusvm.backends import native
+        X = np.random.default_rng(0).normal(size=(4000, 40))
+        y = X[:, :3].argmax(axis=1)
+        before = psutil.Process().num_threads()
+        SVC(probability=True).fit(X[:600], y[:600]).predict_proba(np.tile(X, (2, 1)))
+        LinearSVC().fit(scipy.sparse.csr_array(X), y).predict(X)
+        LSSVMClassifier(solver="stored_cg").fit(X[:1000], y[:1000])
+        native.load("cosine").cosines(X.copy())
+        native.load("text").parse(b"1 1:0.5\\n" * 100_000, 1)
+        print(psutil.Process().num_threads() - before)
+    """
+    environment = os.environ | {"OMP_NUM_THREADS": "4"}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    assert done.stdout.strip() == b"3", done.stderr
 
 
 @pytest.mark.parametrize("limit", [1, 7])

@@ -16,9 +16,9 @@ import numpy as np
 import scipy.linalg
 from scipy.linalg import cython_blas
 
+from .. import native
 from ..csr import SMALL_PRODUCT
 from ..linalg import Linalg
-from . import native
 from .products import is_thin, parts_for, thin_product
 
 # Up to this many vectors, memory bounds a product with a symmetric matrix.

@@ -223,7 +223,7 @@ void try_loss(int kind, double sigma, double epsilon, double bound, In target, I
 }  // namespace
 }  // namespace gpusvm::linear
 
-NB_MODULE(MODULE_NAME, module) {
+void bind_linear(nb::module_ module) {
   using namespace gpusvm;
   using namespace gpusvm::linear;
   nb::class_<Matrix>(module, "Matrix");

@@ -215,7 +215,7 @@ void bind(nb::module_& module) {
 }  // namespace
 }  // namespace gpusvm
 
-NB_MODULE(MODULE_NAME, module) {
+void bind_matvec(nb::module_ module) {
   module.def("is_canonical", &gpusvm::is_canonical);
   gpusvm::bind<float>(module);
   gpusvm::bind<double>(module);

@@ -43,4 +43,6 @@ void cosines(nb::ndarray<double, nb::c_contig, nb::device::cpu> angles) {
 
 }  // namespace
 
-NB_MODULE(MODULE_NAME, module) { module.def("cosines", cosines, nb::arg("angles").noconvert()); }
+void bind_cosine(nb::module_ module) {
+  module.def("cosines", cosines, nb::arg("angles").noconvert());
+}

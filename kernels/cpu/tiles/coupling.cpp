@@ -75,4 +75,4 @@ void couple(nb::ndarray<const double, nb::ndim<3>, nb::c_contig, nb::device::cpu
 
 }  // namespace
 
-NB_MODULE(MODULE_NAME, module) { module.def("couple", couple); }
+void bind_coupling(nb::module_ module) { module.def("couple", couple); }

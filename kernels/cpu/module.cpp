@@ -1,0 +1,22 @@
+// The compiled module for one instruction set. Each part is a translation unit of its own and
+// becomes a submodule. They are linked into one library so that they share its thread pool.
+#include <nanobind/nanobind.h>
+
+namespace nb = nanobind;
+
+void bind_kernels(nb::module_);
+void bind_cosine(nb::module_);
+void bind_coupling(nb::module_);
+void bind_linear(nb::module_);
+void bind_matvec(nb::module_);
+void bind_text(nb::module_);
+
+NB_MODULE(MODULE_NAME, module) {
+  nb::set_leak_warnings(false);  // a daemon thread may hold a model until the process ends
+  bind_kernels(module.def_submodule("kernels"));
+  bind_cosine(module.def_submodule("cosine"));
+  bind_coupling(module.def_submodule("coupling"));
+  bind_linear(module.def_submodule("linear"));
+  bind_matvec(module.def_submodule("matvec"));
+  bind_text(module.def_submodule("text"));
+}
