@@ -79,3 +79,12 @@ def safe_radius2(kernel: Kernel, n_features: int, single: bool) -> float:
     if kernel.name == "poly" and kernel.degree > 0:
         limit = (HUGE32 ** (1 / kernel.degree) - abs(kernel.coef0)) / kernel.gamma
     return min(limit, HUGE32)
+
+
+def float32_error(kernel: Kernel, radius2: float, n_features: int, sum_error: float) -> float:
+    """A bound on the error of a float32 `Expansion`, as a share of ``sum |V| * max K``.
+
+    `sum_error` is what adding up the entries costs, in units of eps. Backends give rows whose
+    entries would err by more than `ALLOWED32` to a more accurate method.
+    """
+    return min(EPS32 * entry_error(kernel, radius2, n_features), ALLOWED32) + EPS32 * sum_error
