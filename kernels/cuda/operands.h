@@ -22,7 +22,7 @@ __device__ __forceinline__ double weight_scale(double largest) {
 }
 
 // The rows of a matrix: packed, CSR, or those of a stored kernel matrix.
-struct Rows {
+struct PackedMatrix {
   const char* data;
   Index stride;     // bytes from one row to the next
   Index is_double;  // stored kernel matrix only
@@ -33,7 +33,7 @@ struct Rows {
 };
 
 // The rows that each problem of a batch takes from a matrix.
-struct Subset {
+struct RowSelection {
   Index size;          // the largest count
   const Index* count;  // per problem; `size` if null
   Index count_stride;  // also that of `begin`

@@ -173,7 +173,8 @@ __device__ __forceinline__ void add_plain(WarpTile<Real, fragments>& tile, const
 
 // The product or distance of two CSR rows, by walking both in the order of their features.
 template <bool differences, int kind>
-__device__ __forceinline__ double merge_rows(const Rows& x, int i, const Rows& y, int j) {
+__device__ __forceinline__ double merge_rows(const PackedMatrix& x, int i, const PackedMatrix& y,
+                                             int j) {
   constexpr int kPastEnd = 0x7fffffff;
   const double* x_values = reinterpret_cast<const double*>(x.data);
   const double* y_values = reinterpret_cast<const double*>(y.data);

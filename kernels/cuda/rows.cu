@@ -5,7 +5,7 @@
 namespace gpusvm {
 
 // A matrix as the caller has it: row-major, or CSR if `indptr` is given.
-struct Source {
+struct RawMatrix {
   const void* data;
   Index is_double, rows, features;
   const Index* indptr;
@@ -15,7 +15,7 @@ struct Source {
 };
 
 // Squared norms outside [low, high] are unsafe, though zero never is.
-struct Screen {
+struct NormCheck {
   double low, high;
   unsigned long long* tally;  // the count of unsafe rows, then the bits of the largest norm
   int* unsafe;                // their numbers, in no fixed order; may be null
@@ -51,7 +51,7 @@ extern "C" __global__ void screen_values(void* values, Index is_double, Index co
 }
 
 // The mean of every `step`-th row. Launch: kRowLanes threads a feature.
-extern "C" __global__ void find_centre(Source x, Index step, double* __restrict__ centre) {
+extern "C" __global__ void find_centre(RawMatrix x, Index step, double* __restrict__ centre) {
   const Index feature = thread_number() / kRowLanes, count = (x.rows + step - 1) / step;
   double sum = 0;
   if (feature < x.features) {
@@ -67,7 +67,7 @@ extern "C" __global__ void find_centre(Source x, Index step, double* __restrict_
 }
 
 // Writes CSR rows into a zeroed matrix of their dtype. Launch: kRowLanes threads a row.
-extern "C" __global__ void fill_dense(Source x, void* out) {
+extern "C" __global__ void fill_dense(RawMatrix x, void* out) {
   const Index row = thread_number() / kRowLanes;
   if (row >= x.rows) return;
 #pragma unroll 1
@@ -81,7 +81,7 @@ extern "C" __global__ void fill_dense(Source x, void* out) {
   }
 }
 
-__device__ __forceinline__ void screen_row(const Screen& screen, Index row, double norm2) {
+__device__ __forceinline__ void screen_row(const NormCheck& screen, Index row, double norm2) {
   if (!(norm2 <= screen.high && (norm2 >= screen.low || norm2 == 0))) {
     const unsigned long long place = atomicAdd(screen.tally, 1ull);
     if (screen.unsafe) screen.unsafe[place] = int(row);
@@ -96,8 +96,9 @@ __device__ __forceinline__ void screen_row(const Screen& screen, Index row, doub
 //
 // A centred row with a squared norm beyond `far` is packed as zeros with an infinite norm, which
 // makes its RBF entries 0 where products would overflow.
-extern "C" __global__ void pack_rows(Source x, Subset subset, const double* __restrict__ centre,
-                                     double far, Screen screen, Index method, Index is_double,
+extern "C" __global__ void pack_rows(RawMatrix x, RowSelection subset,
+                                     const double* __restrict__ centre, double far,
+                                     NormCheck screen, Index method, Index is_double,
                                      char* __restrict__ packed, Index stride, void* terms) {
   const Index position = thread_number() / kRowLanes;
   const int lane = threadIdx.x % kRowLanes;
@@ -146,9 +147,10 @@ extern "C" __global__ void pack_rows(Source x, Subset subset, const double* __re
 
 // Lays out V for the tile kernel, as sums.h says; split if each segment's `largest` are given.
 // Launch: a thread for each (segment, row, column), the columns padded to whole passes.
-extern "C" __global__ void pack_weights(Source v, Subset segments, Index n_segments, Index passes,
-                                        Index width, const double* __restrict__ largest,
-                                        void* packed, Index is_double) {
+extern "C" __global__ void pack_weights(RawMatrix v, RowSelection segments, Index n_segments,
+                                        Index passes, Index width,
+                                        const double* __restrict__ largest, void* packed,
+                                        Index is_double) {
   const Index column = thread_number() % (passes * width),
               rest = thread_number() / (passes * width);
   const Index segment = rest / segments.size, offset = rest % segments.size;
@@ -168,7 +170,7 @@ extern "C" __global__ void pack_weights(Source v, Subset segments, Index n_segme
 
 // Adds up each entry's slabs in order, and undoes the scaling of split weights if there are any.
 // Launch: a thread for each (problem, row, weight).
-extern "C" __global__ void collect_sums(Partials partials, Subset rows, Subset columns,
+extern "C" __global__ void collect_sums(Partials partials, RowSelection rows, RowSelection columns,
                                         Index problems, Index weights,
                                         const double* __restrict__ largest, Target target,
                                         Index is_double) {
@@ -182,7 +184,7 @@ extern "C" __global__ void collect_sums(Partials partials, Subset rows, Subset c
 
 // largest[p, c] = the largest magnitude among x[i * step + c] for problem p's rows i, as bits.
 // Launch: any number of threads along x, and of blocks along y.
-extern "C" __global__ void find_largest(Source x, Subset rows, Index step, Index problems,
+extern "C" __global__ void find_largest(RawMatrix x, RowSelection rows, Index step, Index problems,
                                         Index columns, unsigned long long* largest) {
   for (Index at = blockIdx.y; at < problems * columns; at += gridDim.y) {
     const Index first = rows.begin_of(at / columns) * step + at % columns;

@@ -9,12 +9,12 @@
 
 namespace gpusvm {
 
-using Tile = WarpTile<Real, kFragments>;
+using Accumulators = WarpTile<Real, kFragments>;
 
 constexpr int kTermsPerSum = 128;
 
 // Weights for every position in the subset of columns, by passes of WEIGHTS columns of V.
-struct Weights {
+struct PackedWeights {
   const Real* data;
   Index positions;
 
@@ -23,7 +23,8 @@ struct Weights {
   }
 };
 
-__device__ __forceinline__ double* partial_sums(const Partials& partials, const Job& job, int row) {
+__device__ __forceinline__ double* partial_sums(const Partials& partials, const TileJob& job,
+                                                int row) {
   return partials.at(job.problem, job.split, job.first_row + row) + blockIdx.y * kSums;
 }
 
@@ -34,8 +35,8 @@ struct PlainSums {
 
   Real sums[kLaneRows][kSums] = {};
 
-  static __device__ __forceinline__ void copy(ColumnValues& values, const Weights& weights,
-                                              const Job& job, int first_column) {
+  static __device__ __forceinline__ void copy(ColumnValues& values, const PackedWeights& weights,
+                                              const TileJob& job, int first_column) {
     using Some = Vector<Real, kSums % 2 ? 1 : 2>;
     constexpr int kPerColumn = kSums % 2 ? kSums : kSums / 2;
     const Some* from = reinterpret_cast<const Some*>(weights.of_pass()) +
@@ -48,7 +49,8 @@ struct PlainSums {
     });
   }
 
-  __device__ __forceinline__ void take(Tile& panel, int n, const ColumnValues& values, int column) {
+  __device__ __forceinline__ void take(Accumulators& panel, int n, const ColumnValues& values,
+                                       int column) {
     const auto* pairs = reinterpret_cast<const Vector<Real, 2 * kSums>*>(values.weights);
     const Real* weights = pairs[column / 2 + threadIdx.x % 4 + 4 * n].at;
 #pragma unroll
@@ -62,7 +64,8 @@ struct PlainSums {
   }
 
   // Four lanes hold parts of the same four rows; they trade parts until each has one whole row.
-  __device__ __forceinline__ void flush(const Partials& partials, const Job& job, bool first_time) {
+  __device__ __forceinline__ void flush(const Partials& partials, const TileJob& job,
+                                        bool first_time) {
     const bool odd = threadIdx.x & 1, upper = threadIdx.x & 2;
     const auto trade = [](Real first, Real second, bool keep_second, int distance) {
       return (keep_second ? second : first) +
@@ -93,8 +96,8 @@ struct SplitSums {
   // Tensor cores truncate as they add, so every 32 columns start from zero.
   float sums[2][kRuns][4] = {}, fresh[2][kRuns][4];
 
-  static __device__ __forceinline__ void copy(ColumnValues& values, const Weights& weights,
-                                              const Job& job, int first_column) {
+  static __device__ __forceinline__ void copy(ColumnValues& values, const PackedWeights& weights,
+                                              const TileJob& job, int first_column) {
     using Unit = Vector<Real, kUnitBytes / sizeof(Real)>;
     const Unit* from =
         reinterpret_cast<const Unit*>(weights.of_pass()) + job.column_begin + first_column;
@@ -107,7 +110,8 @@ struct SplitSums {
     });
   }
 
-  __device__ __forceinline__ void take(Tile& panel, int n, const ColumnValues& values, int column) {
+  __device__ __forceinline__ void take(Accumulators& panel, int n, const ColumnValues& values,
+                                       int column) {
     if (n % 2 == 0) return;
     unsigned high[2][4], low[2][4];
 #pragma unroll
@@ -137,7 +141,8 @@ struct SplitSums {
     }
   }
 
-  __device__ __forceinline__ void flush(const Partials& partials, const Job& job, bool first_time) {
+  __device__ __forceinline__ void flush(const Partials& partials, const TileJob& job,
+                                        bool first_time) {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       auto* out = reinterpret_cast<Vector<double, 2>*>(partial_sums(partials, job, own_row(i)));
@@ -154,9 +159,9 @@ struct SplitSums {
     }
   }
 };
-using Sums = SplitSums;
+using WeightedSums = SplitSums;
 #else
-using Sums = PlainSums;
+using WeightedSums = PlainSums;
 #endif
 
 }  // namespace gpusvm

@@ -33,7 +33,7 @@ static_assert(!BATCHES || (WARPS % kGroupWarps == 0 && kPanel % kGroupColumns ==
               "warpgroups take 4 warps and 64 columns at a time");
 static_assert(!kSplitWeights || kPanel % 16 == 0, "split weights take 16 columns at a time");
 
-struct Terms {
+struct RowTerms {
   Real norm2, scale;
 };
 
@@ -48,25 +48,25 @@ struct alignas(kTileAlignment) Stage {
 
 // What finishes a tile. Tiles of several chunks span several stages, so fewer are in flight.
 struct alignas(16) ColumnValues {
-  Vector<Terms, 2> terms[kColumns / 2];
+  Vector<RowTerms, 2> terms[kColumns / 2];
   alignas(16) Real weights[kColumns * kSums];  // laid out as sums.h says
 };
 constexpr int kTilesInFlight = kMethod == kSplitHalves && !kOneChunk ? (kStages + 1) / 2 : kStages;
 
-struct Job {
+struct TileJob {
   unsigned problem, split;
   int first_row, n_rows, first_column, n_columns;
   Index row_begin, column_begin;  // positions in the subsets
 };
 
 // `Variant.shared_bytes` in backends/cuda/variants.py finds its size.
-struct Shared {
+struct SharedMemory {
   Stage stages[kStages];
   char only_chunk[kOneChunk ? kRows * kChunkBytes : 128];
   ColumnValues values[kTilesInFlight];
   RowFactors row_factors[kRows];
   int row_ids[kRows];
-  Job job;  // here, it takes no registers from the tile
+  TileJob job;  // here, it takes no registers from the tile
 
   __device__ __forceinline__ ColumnValues& values_from(unsigned first_column) {
     return values[first_column / kColumns % kTilesInFlight];
@@ -76,10 +76,11 @@ struct Shared {
   }
 };
 
-__device__ __forceinline__ Job job_of_block(const Subset& rows, const Subset& columns,
-                                            const Partials& partials) {
+__device__ __forceinline__ TileJob job_of_block(const RowSelection& rows,
+                                                const RowSelection& columns,
+                                                const Partials& partials) {
   const unsigned splits = partials.splits, row_tiles = (rows.size + kRows - 1) / kRows;
-  Job job;
+  TileJob job;
   job.split = blockIdx.x % splits;
   job.problem = blockIdx.x / splits / row_tiles;
   job.first_row = blockIdx.x / splits % row_tiles * kRows;
@@ -92,7 +93,8 @@ __device__ __forceinline__ Job job_of_block(const Subset& rows, const Subset& co
 }
 
 // Positions past the last column repeat it, with a weight of zero.
-__device__ __forceinline__ unsigned column_id(const Subset& columns, const Job& job, int column) {
+__device__ __forceinline__ unsigned column_id(const RowSelection& columns, const TileJob& job,
+                                              int column) {
   const unsigned inside = min(column, job.n_columns - 1);
   return columns.index ? (columns.index + job.column_begin)[inside] : job.column_begin + inside;
 }
@@ -108,7 +110,7 @@ __device__ __forceinline__ void in_turns(Copy copy) {
 }
 
 template <int count, typename RowId>
-__device__ __forceinline__ void copy_chunk(char* tile, const Rows& matrix, int chunk,
+__device__ __forceinline__ void copy_chunk(char* tile, const PackedMatrix& matrix, int chunk,
                                            RowId row_id) {
   const char* from = matrix.data + (chunk * kChunkBytes + threadIdx.x % 8 * kUnitBytes);
   const unsigned to = shared_address(tile + copy_offset(threadIdx.x)), stride = matrix.stride;
@@ -121,12 +123,13 @@ __device__ __forceinline__ void copy_chunk(char* tile, const Rows& matrix, int c
   });
 }
 
-__device__ __forceinline__ void copy_terms(ColumnValues& to, const Rows& y, const Subset& columns,
-                                           const Job& job, int first_column) {
+__device__ __forceinline__ void copy_terms(ColumnValues& to, const PackedMatrix& y,
+                                           const RowSelection& columns, const TileJob& job,
+                                           int first_column) {
   in_turns<kColumns>([&](int first) {
     const unsigned j = first + threadIdx.x, id = column_id(columns, job, first_column + j);
-    start_copy<sizeof(Terms)>(shared_address(to.terms) + j * sizeof(Terms),
-                              static_cast<const Terms*>(y.terms) + id);
+    start_copy<sizeof(RowTerms)>(shared_address(to.terms) + j * sizeof(RowTerms),
+                                 static_cast<const RowTerms*>(y.terms) + id);
   });
 }
 

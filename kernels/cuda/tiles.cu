@@ -19,7 +19,7 @@ namespace gpusvm {
 
 constexpr bool kIsDistance = kKind == kRbf || kKind == kLaplacian || kKind == kChi2;
 
-struct Formula {
+struct TileFormula {
   const double* gammas;  // per problem; `gamma` if null
   Index gamma_stride;
   double gamma, coef0;
@@ -31,19 +31,19 @@ struct Finisher {
   Real gamma, coef0, decay_rate;
   int degree;
 
-  __device__ __forceinline__ Finisher(const Formula& formula, Index problem) {
+  __device__ __forceinline__ Finisher(const TileFormula& formula, Index problem) {
     const double own =
         formula.gammas ? formula.gammas[problem * formula.gamma_stride] : formula.gamma;
     gamma = own, coef0 = formula.coef0, decay_rate = -kLog2e * own, degree = formula.degree;
   }
 
-  __device__ __forceinline__ RowFactors factors(Terms row) const {
+  __device__ __forceinline__ RowFactors factors(RowTerms row) const {
     const Real scale = kMethod == kSplitHalves ? row.scale : Real(1);
     const Real offset = fma(decay_rate, row.norm2, Real(kSplitWeights ? kEntryBits : 0));
     return {kKind == kRbf ? -2 * decay_rate * scale : scale, offset};
   }
 
-  __device__ __forceinline__ Real operator()(Real sum, RowFactors row, Terms column) const {
+  __device__ __forceinline__ Real operator()(Real sum, RowFactors row, RowTerms column) const {
     if constexpr (kMethod == kLookup) {
       return sum;
     } else if constexpr (kIsDistance && !kUsesTerms) {
@@ -70,9 +70,10 @@ __device__ __forceinline__ void await_copies() {
 }
 
 // A template, so that only the method's own branch is compiled.
-template <typename AnyTile>
-__device__ __forceinline__ void add_chunk(AnyTile& tile, const char* rows, const char* columns,
-                                          int columns_left, int features_left) {
+template <typename AnyAccumulators>
+__device__ __forceinline__ void add_chunk(AnyAccumulators& tile, const char* rows,
+                                          const char* columns, int columns_left,
+                                          int features_left) {
   const int lane = threadIdx.x % 32;
   if constexpr (kBatches > 0) {
     RowHalves<2>(rows, lane).multiply_in_group<false, kBatches>(tile, columns);
@@ -88,9 +89,9 @@ __device__ __forceinline__ void add_chunk(AnyTile& tile, const char* rows, const
 }
 
 // Calls `use(tile, column)` for each panel of a tile, with the panel's first column.
-template <typename AnyTile, typename Use>
-__device__ __forceinline__ void for_each_panel(AnyTile& tile, const char* rows, const char* columns,
-                                               int n_columns, Use use) {
+template <typename AnyAccumulators, typename Use>
+__device__ __forceinline__ void for_each_panel(AnyAccumulators& tile, const char* rows,
+                                               const char* columns, int n_columns, Use use) {
   if constexpr (kOneChunk) {
     const RowHalves<kOneChunk ? STEPS : 1> halves(rows, threadIdx.x % 32);
 #pragma unroll 1
@@ -109,15 +110,17 @@ __device__ __forceinline__ void for_each_panel(AnyTile& tile, const char* rows, 
 }
 
 // A stored matrix is symmetric, and is read along the rows of `y`, where lanes are neighbours.
-__device__ __forceinline__ Real unpacked_entry(const Rows& x, int i, const Rows& y, int j) {
+__device__ __forceinline__ Real unpacked_entry(const PackedMatrix& x, int i, const PackedMatrix& y,
+                                               int j) {
   if constexpr (kMethod == kSparse) return merge_rows<kIsDistance, kKind>(x, i, y, j);
   const char* row = y.data + j * y.stride;
   return y.is_double ? reinterpret_cast<const double*>(row)[i]
                      : reinterpret_cast<const float*>(row)[i];
 }
 
-__device__ __forceinline__ void fetch_tile(Tile& tile, const Rows& x, const int* row_ids,
-                                           const Rows& y, const Subset& columns, const Job& job,
+__device__ __forceinline__ void fetch_tile(Accumulators& tile, const PackedMatrix& x,
+                                           const int* row_ids, const PackedMatrix& y,
+                                           const RowSelection& columns, const TileJob& job,
                                            int first) {
 #pragma unroll
   for (int j = 0; j < 2 * kFragments; ++j) {
@@ -132,15 +135,15 @@ __device__ __forceinline__ void fetch_tile(Tile& tile, const Rows& x, const int*
 
 // Turns the panel's sums into entries of K, and calls `use(n)` once fragment n holds its own.
 template <typename Use>
-__device__ __forceinline__ void finish_panel(Tile& tile, const RowFactors* row_factors,
-                                             const Vector<Terms, 2>* terms, const Finisher& finish,
-                                             Use use) {
+__device__ __forceinline__ void finish_panel(Accumulators& tile, const RowFactors* row_factors,
+                                             const Vector<RowTerms, 2>* terms,
+                                             const Finisher& finish, Use use) {
   RowFactors rows[kLaneRows];
 #pragma unroll
   for (int i = 0; i < kLaneRows; ++i) rows[i] = row_factors[own_row(i)];
 #pragma unroll
   for (int n = 0; n < kFragments; ++n) {
-    const Vector<Terms, 2> pair = terms[4 * n];
+    const Vector<RowTerms, 2> pair = terms[4 * n];
 #pragma unroll
     for (int k = 0; k < 2 * kLaneRows; ++k) {
       const int e = k / kLaneRows, i = k % kLaneRows;
@@ -150,8 +153,8 @@ __device__ __forceinline__ void finish_panel(Tile& tile, const RowFactors* row_f
   }
 }
 
-__device__ __forceinline__ void store_tile(Tile& tile, const Target& target, const Job& job,
-                                           int first) {
+__device__ __forceinline__ void store_tile(Accumulators& tile, const Target& target,
+                                           const TileJob& job, int first) {
   const int column = first + lane_column(threadIdx.x % 32, 0), left = job.n_columns - column;
 #pragma unroll
   for (int i = 0; i < kLaneRows; ++i) {
@@ -174,18 +177,18 @@ __device__ __forceinline__ void store_tile(Tile& tile, const Target& target, con
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
-    kernel_tiles(Rows x, Subset rows, Rows y, Subset columns, Formula formula, Weights weights,
-                 Partials partials, Target target) {
-  extern __shared__ Shared dynamic_memory[];
-  Shared& shared = dynamic_memory[0];
+    kernel_tiles(PackedMatrix x, RowSelection rows, PackedMatrix y, RowSelection columns,
+                 TileFormula formula, PackedWeights weights, Partials partials, Target target) {
+  extern __shared__ SharedMemory dynamic_memory[];
+  SharedMemory& shared = dynamic_memory[0];
 
-  const Job found = job_of_block(rows, columns, partials);
+  const TileJob found = job_of_block(rows, columns, partials);
   if (found.n_rows <= 0 || found.n_columns <= 0) return;
   const int row_id = rows.row_at(found.row_begin + min(int(threadIdx.x), found.n_rows - 1));
   shared.row_ids[threadIdx.x] = row_id;
   if (threadIdx.x == 0) shared.job = found;
   __syncthreads();
-  const Job& job = shared.job;
+  const TileJob& job = shared.job;
 
   const int chunks = kPacked && !kOneChunk ? int(y.stride / kChunkBytes) : 1;
   const auto copy_rows = [&](int stage, int chunk) {
@@ -205,7 +208,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
       if (++next_chunk == chunks) {
         ColumnValues& values = shared.values_from(next_first);
         if constexpr (kUsesTerms) copy_terms(values, y, columns, job, next_first);
-        if constexpr (kWeights > 0) Sums::copy(values, weights, job, next_first);
+        if constexpr (kWeights > 0) WeightedSums::copy(values, weights, job, next_first);
         next_chunk = 0, next_first += kColumns;
       }
 
@@ -219,7 +222,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
 
   const Finisher finish(formula, job.problem);
   if constexpr (kUsesTerms) {
-    shared.row_factors[threadIdx.x] = finish.factors(static_cast<const Terms*>(x.terms)[row_id]);
+    shared.row_factors[threadIdx.x] = finish.factors(static_cast<const RowTerms*>(x.terms)[row_id]);
   }
   const int warp_row = threadIdx.x / 32 * kWarpRows;
   // The warps of a group multiply together or not at all.
@@ -227,11 +230,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
   // Warps w and w + 4 share a tensor core, so one multiplies while the other starts its copies.
   const bool copies_first = WARPS <= 4 || kStages < 3 || threadIdx.x < 4 * 32;
   if (!copies_first) await_copies<kStages - 2>();
-  Sums sums;
+  WeightedSums sums;
   int current = kStages - 1;
 #pragma unroll 1
   for (int first = 0; first < job.n_columns; first += kColumns) {
-    Tile tile = {};
+    Accumulators tile = {};
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk) {
       if (copies_first) await_copies<kStages - 2>();
@@ -252,7 +255,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
     if constexpr (!kPacked) fetch_tile(tile, x, shared.row_ids, y, columns, job, first);
 
     const ColumnValues& values = shared.values_from(first);
-    const auto use_panel = [&](Tile& panel, int column) {
+    const auto use_panel = [&](Accumulators& panel, int column) {
       const auto* terms = values.terms + column / 2 + threadIdx.x % 4;
       finish_panel(panel, shared.row_factors, terms, finish, [&](int n) {
         if constexpr (kWeights > 0) sums.take(panel, n, values, column);
@@ -262,8 +265,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
     const int left = job.n_columns - first, done = first / kColumns + 1;
     for_each_panel(tile, shared.rows(current) + warp_row * kChunkBytes,
                    shared.stages[current].tiles, min(left, kColumns), use_panel);
-    if (kWeights > 0 && (left <= kColumns || done % Sums::kTiles == 0)) {
-      sums.flush(partials, job, done <= Sums::kTiles);
+    if (kWeights > 0 && (left <= kColumns || done % WeightedSums::kTiles == 0)) {
+      sums.flush(partials, job, done <= WeightedSums::kTiles);
     }
   }
 }

@@ -8,11 +8,11 @@ import cupy
 import numpy as np
 
 from ..protocol import Array, Kernel, Matrix
-from .operands import FLOAT32, Engine, Method, Plain, Subset, ceil_div
+from .operands import FLOAT32, Engine, Method, RawMatrix, RowSelection, ceil_div
 from .packing import largest_magnitudes, launch_pass
-from .tiles import Target, Tiles, Weights
+from .tiles import PackedWeights, Target, Tiles
 from .variants import weight_passes
-from .vectors import Built, Route, Vectors
+from .vectors import BuiltOnce, Route, Vectors
 
 if TYPE_CHECKING:
     from . import CudaBackend
@@ -32,12 +32,12 @@ def kernel_block(backend: CudaBackend, kernel: Kernel, X: Matrix, Y: Matrix, dty
     out = cupy.empty((X.shape[0], Y.shape[0]), dtype)
     if out.size == 0:
         return out
-    x, y, workspace = Plain.of(X), Plain.of(Y), backend.tuning.workspace
+    x, y, workspace = RawMatrix.of(X), RawMatrix.of(Y), backend.tuning.workspace
     width = y.n_rows if y.sparse else _part_rows(y.n_rows, 12 * y.n_features + 256, workspace)
     for left in range(0, y.n_rows, width):
         vectors = Vectors(backend, kernel, y.part(left, width))
         route = vectors.route(out.dtype == FLOAT32, x.data.dtype)
-        columns = Subset(vectors.plain.n_rows)
+        columns = RowSelection(vectors.plain.n_rows)
         height = _part_rows(x.n_rows, vectors.row_bytes(x, route), workspace)
         for top in range(0, x.n_rows, height):
             for packed, rows, scatter in vectors.passes(x.part(top, height), route):
@@ -48,13 +48,13 @@ def kernel_block(backend: CudaBackend, kernel: Kernel, X: Matrix, Y: Matrix, dty
     return out
 
 
-class _Plan(NamedTuple):
+class _ExpansionPlan(NamedTuple):
     """How one shape of X is served. For a few rows, planning would take longer than the work."""
 
     key: tuple[Any, ...]
     route: Route
     height: int  # rows in each part of X
-    tiles: dict[Engine, tuple[Tiles, Weights]]
+    tiles: dict[Engine, tuple[Tiles, PackedWeights]]
 
 
 class CudaExpansion:
@@ -67,13 +67,13 @@ class CudaExpansion:
         offsets = np.array([0, n_vectors]) if segments is None else segments
         lengths = np.diff(offsets)
         self._backend, self._V, self._n_segments = backend, V, len(lengths)
-        self._columns = Subset(n_vectors)
+        self._columns = RowSelection(n_vectors)
         if self._n_segments > 1:
             counts, begins = cupy.asarray(np.array([lengths, offsets[:-1]], np.int64))
-            self._columns = Subset(int(lengths.max()), counts, begins=begins)
-        self._built = Built()
-        self._last_plan: _Plan | None = None
-        self._vectors = Vectors(backend, kernel, Plain.of(Y)) if V.size else None
+            self._columns = RowSelection(int(lengths.max()), counts, begins=begins)
+        self._built = BuiltOnce()
+        self._last_plan: _ExpansionPlan | None = None
+        self._vectors = Vectors(backend, kernel, RawMatrix.of(Y)) if V.size else None
         shape = (self._n_segments, self._n_weights)
         self._largest = largest_magnitudes(backend, V, self._columns, self._n_weights, shape)
         largest = self._largest.get()
@@ -86,7 +86,7 @@ class CudaExpansion:
         with backend.device:
             if vectors is None or 0 in shape:
                 return cupy.zeros(shape, X.dtype)
-            x, out = Plain.of(X), cupy.empty(shape, X.dtype)
+            x, out = RawMatrix.of(X), cupy.empty(shape, X.dtype)
             plan, key = self._last_plan, (x.n_rows, X.dtype, x.sparse, backend.tuning)
             if plan is None or plan.key != key:
                 plan = self._last_plan = self._plan(vectors, x, key)
@@ -97,10 +97,10 @@ class CudaExpansion:
                     tiles.multiply(packed, rows, self._columns, self._n_segments, weights, target)
             return out
 
-    def _plan(self, vectors: Vectors, x: Plain, key: tuple[Any, ...]) -> _Plan:
+    def _plan(self, vectors: Vectors, x: RawMatrix, key: tuple[Any, ...]) -> _ExpansionPlan:
         route = vectors.route(x.data.dtype == FLOAT32 and self._single_safe, x.data.dtype)
 
-        def tiles(engine: Engine, n_rows: int) -> tuple[Tiles, Weights]:
+        def tiles(engine: Engine, n_rows: int) -> tuple[Tiles, PackedWeights]:
             weights = self._built.get(engine, lambda: self._pack_weights(vectors.kernel, engine))
             y, shape = vectors.packed(engine), (self._n_segments, n_rows, self._columns.size)
             options = self._n_weights, None, weights.largest is not None
@@ -109,11 +109,11 @@ class CudaExpansion:
         sums = self._n_segments * tiles(route.engine, x.n_rows)[0].sums_per_row
         row_bytes = vectors.row_bytes(x, route) + 8 * sums
         height = _part_rows(x.n_rows, row_bytes, self._backend.tuning.workspace)
-        return _Plan(
+        return _ExpansionPlan(
             key, route, height, {engine: tiles(engine, height) for engine in route.engines}
         )
 
-    def _pack_weights(self, kernel: Kernel, engine: Engine) -> Weights:
+    def _pack_weights(self, kernel: Kernel, engine: Engine) -> PackedWeights:
         # Split entries vanish below 1e-12. That is nothing beside a classifier's margin, but other
         # callers may take ratios of tiny sums.
         split = (
@@ -122,7 +122,7 @@ class CudaExpansion:
             and (kernel.name, engine.method) == ("rbf", Method.SPLIT_HALVES)
         )
         passes, width = weight_passes(self._n_weights, split)
-        V, largest = Plain.of(self._V), self._largest if split else None
+        V, largest = RawMatrix.of(self._V), self._largest if split else None
         packed = cupy.empty((passes, V.n_rows, width), engine.real)
         launch_pass(
             self._backend,
@@ -131,4 +131,4 @@ class CudaExpansion:
             *(V.struct(), self._columns.struct, self._n_segments, passes, width, largest),
             *(packed, int(engine.real != FLOAT32)),
         )
-        return Weights(packed, V.n_rows, largest)
+        return PackedWeights(packed, V.n_rows, largest)

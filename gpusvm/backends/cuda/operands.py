@@ -62,7 +62,7 @@ class Engine(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Subset:
+class RowSelection:
     """The rows that each problem takes from a matrix. Pointers are arrays or addresses."""
 
     size: int
@@ -80,11 +80,11 @@ class Subset:
 
 
 @functools.lru_cache(maxsize=64)
-def first_rows(count: int) -> Subset:
-    return Subset(count)
+def first_rows(count: int) -> RowSelection:
+    return RowSelection(count)
 
 
-class Plain(NamedTuple):
+class RawMatrix(NamedTuple):
     """A matrix as the caller has it. Unlike CuPy's CSR, slicing it never waits for the device."""
 
     data: Array
@@ -94,7 +94,7 @@ class Plain(NamedTuple):
     indices: Array | None = None  # int32
 
     @classmethod
-    def of(cls, X: Matrix) -> Plain:
+    def of(cls, X: Matrix) -> RawMatrix:
         if max(X.shape) >= 2**31:
             raise ValueError(
                 f"A matrix of shape {X.shape} is too large for the CUDA backend, which numbers "
@@ -111,14 +111,14 @@ class Plain(NamedTuple):
     def sparse(self) -> bool:
         return self.indptr is not None
 
-    def part(self, start: int, count: int) -> Plain:
+    def part(self, start: int, count: int) -> RawMatrix:
         count = min(count, self.n_rows - start)
         if count == self.n_rows:
             return self
         if self.indptr is None:
-            return Plain(self.data[start : start + count], count, self.n_features)
+            return RawMatrix(self.data[start : start + count], count, self.n_features)
         indptr = self.indptr[start : start + count + 1]
-        return Plain(self.data, count, self.n_features, indptr, self.indices)
+        return RawMatrix(self.data, count, self.n_features, indptr, self.indices)
 
     def struct(self) -> Struct:
         is_double = self.data.dtype == FLOAT64
@@ -127,7 +127,7 @@ class Plain(NamedTuple):
         )
 
 
-class Packed:
+class PackedMatrix:
     """Rows in the form that an engine reads."""
 
     def __init__(
@@ -145,6 +145,10 @@ class Packed:
         self.struct = by_value(data, stride, data.dtype == FLOAT64, terms, indptr, indices)
 
     @classmethod
-    def stored(cls, K: Array) -> Packed:
+    def stored(cls, K: Array) -> PackedMatrix:
         """A kernel matrix, whose entries are looked up."""
         return cls(Engine(Method.LOOKUP, FLOAT64), 0, K, K.shape[1] * K.itemsize)
+
+
+# The earlier names, until their importers have moved.
+Subset, Packed, Plain = RowSelection, PackedMatrix, RawMatrix

@@ -11,7 +11,17 @@ import numpy as np
 
 from ..precision import HUGE32
 from ..protocol import Array
-from .operands import FLOAT64, Engine, Method, Packed, Plain, Subset, by_value, ceil_div, first_rows
+from .operands import (
+    FLOAT64,
+    Engine,
+    Method,
+    PackedMatrix,
+    RawMatrix,
+    RowSelection,
+    by_value,
+    ceil_div,
+    first_rows,
+)
 
 if TYPE_CHECKING:
     from . import CudaBackend
@@ -23,7 +33,7 @@ _SCREENED_BY_BLOCK = 1 << 12
 _HUGE64 = 1e300
 
 
-class Screen(NamedTuple):
+class NormCheck(NamedTuple):
     """Counts the rows whose squared norms lie outside [low, high], into a zeroed `tally`.
 
     With `unsafe` it lists them there; without, ``tally[1]`` gets the bits of the largest norm.
@@ -35,7 +45,7 @@ class Screen(NamedTuple):
     unsafe: Array | None = None
 
 
-_NO_SCREEN = by_value(*Screen())
+_NO_SCREEN = by_value(*NormCheck())
 
 
 def launch_pass(backend: CudaBackend, name: str, threads: int, *args: Any) -> None:
@@ -58,27 +68,27 @@ def find_faults(
     return flag
 
 
-def centre_of(backend: CudaBackend, X: Plain) -> Array:
+def centre_of(backend: CudaBackend, X: RawMatrix) -> Array:
     centre = cupy.empty(X.n_features, FLOAT64)
     step = max(ceil_div(X.n_rows, _CENTRE_ROWS), 1)
     launch_pass(backend, "find_centre", X.n_features * _ROW_LANES, X.struct(), step, centre)
     return centre
 
 
-def as_dense(backend: CudaBackend, X: Plain) -> Plain:
+def as_dense(backend: CudaBackend, X: RawMatrix) -> RawMatrix:
     if not X.sparse:
         return X
     dense = cupy.zeros((X.n_rows, X.n_features), X.data.dtype)
     launch_pass(backend, "fill_dense", X.n_rows * _ROW_LANES, X.struct(), dense)
-    return Plain(dense, X.n_rows, X.n_features)
+    return RawMatrix(dense, X.n_rows, X.n_features)
 
 
 def measure_rows(
-    backend: CudaBackend, X: Plain, centre: Array | None, limit: float
+    backend: CudaBackend, X: RawMatrix, centre: Array | None, limit: float
 ) -> tuple[float, int]:
     """The largest squared norm, and how many exceed `limit`. Waits for the device."""
     tally = cupy.zeros(2, np.int64)
-    screen = by_value(*Screen(0.0, limit, tally))
+    screen = by_value(*NormCheck(0.0, limit, tally))
     arguments = X.struct(), first_rows(X.n_rows).struct, centre, math.inf, screen
     launch_pass(backend, "pack_rows", X.n_rows * _ROW_LANES, *arguments, 0, 0, None, 0, None)
     found = tally.get()
@@ -87,10 +97,10 @@ def measure_rows(
 
 
 def largest_magnitudes(
-    backend: CudaBackend, A: Array, rows: Subset, step: int, shape: tuple[int, int] = (1, 1)
+    backend: CudaBackend, A: Array, rows: RowSelection, step: int, shape: tuple[int, int] = (1, 1)
 ) -> Array:
     """Entry (p, c) is the largest ``|A.flat[i * step + c]|`` among problem p's `rows` i."""
-    largest, source = cupy.zeros(shape, FLOAT64), Plain.of(A)
+    largest, source = cupy.zeros(shape, FLOAT64), RawMatrix.of(A)
     grid = (min(ceil_div(rows.size, 8 * _THREADS), 256), min(largest.size, 1024))
     arguments = source.struct(), rows.struct, step, *shape, largest
     backend.module("rows.cu").launch("find_largest", grid, _THREADS, *arguments)
@@ -99,17 +109,17 @@ def largest_magnitudes(
 
 def pack(
     backend: CudaBackend,
-    X: Plain,
+    X: RawMatrix,
     engine: Engine,
     centre: Array | None,
-    screen: Screen | None = None,
-    subset: Subset | None = None,
-) -> Packed:
+    screen: NormCheck | None = None,
+    subset: RowSelection | None = None,
+) -> PackedMatrix:
     """X, or the rows of it in `subset`, as `engine` reads them."""
     if engine.method == Method.SPARSE:
-        X = X if X.sparse else Plain.of(cupyx.scipy.sparse.csr_matrix(X.data))
+        X = X if X.sparse else RawMatrix.of(cupyx.scipy.sparse.csr_matrix(X.data))
         values = X.data.astype(FLOAT64, copy=False)
-        return Packed(engine, X.n_features, values, 0, None, X.indptr, X.indices)
+        return PackedMatrix(engine, X.n_features, values, 0, None, X.indptr, X.indices)
     X = as_dense(backend, X)
     is_double, stride = engine.real == FLOAT64, engine.row_bytes(X.n_features)
     if stride >= 2**32:
@@ -134,4 +144,4 @@ def pack(
         stride,
         terms,
     )
-    return Packed(engine, X.n_features, packed, stride, terms)
+    return PackedMatrix(engine, X.n_features, packed, stride, terms)

@@ -13,9 +13,9 @@ from .operands import (
     CHUNK_BYTES,
     FLOAT64,
     Method,
-    Packed,
+    PackedMatrix,
+    RowSelection,
     Struct,
-    Subset,
     by_value,
     ceil_div,
 )
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _LEAST_STEPS, _GOOD_STEPS = 4, 16
 
 
-class Weights:
+class PackedWeights:
     """Columns of V for so many `positions`, laid out for the kernel as sums.h says.
 
     If they are split in halves, `largest` has each segment's and column's, before scaling.
@@ -48,7 +48,7 @@ class Target(NamedTuple):
     scatter: Array | None = None
 
 
-_NO_TARGET, _NO_WEIGHTS = by_value(*Target(None, 0, 0)), Weights(None, 0)
+_NO_TARGET, _NO_WEIGHTS = by_value(*Target(None, 0, 0)), PackedWeights(None, 0)
 
 
 class Tiles:
@@ -61,7 +61,7 @@ class Tiles:
         self,
         backend: CudaBackend,
         kernel: Kernel,
-        y: Packed,
+        y: PackedMatrix,
         shape: tuple[int, int, int],
         n_weights: int = 0,
         stored: np.dtype | None = None,
@@ -107,13 +107,13 @@ class Tiles:
 
     def bind(
         self,
-        x: Packed,
-        rows: Subset,
-        columns: Subset,
+        x: PackedMatrix,
+        rows: RowSelection,
+        columns: RowSelection,
         problems: int,
         *,
         gammas: tuple[Any, int] | None = None,
-        weights: Weights = _NO_WEIGHTS,
+        weights: PackedWeights = _NO_WEIGHTS,
         partials: Struct | None = None,
         target: Target | None = None,
     ) -> functools.partial[None]:
@@ -136,11 +136,11 @@ class Tiles:
 
     def multiply(
         self,
-        x: Packed,
-        rows: Subset,
-        columns: Subset,
+        x: PackedMatrix,
+        rows: RowSelection,
+        columns: RowSelection,
         problems: int,
-        weights: Weights,
+        weights: PackedWeights,
         target: Target,
         gammas: tuple[Any, int] | None = None,
     ) -> None:
@@ -155,3 +155,6 @@ class Tiles:
             *(partials, rows.struct, columns.struct, problems, self._n_weights, weights.largest),
             *(by_value(*target), int(target.array.dtype == FLOAT64)),
         )
+
+
+Weights = PackedWeights  # the earlier name, until its importers have moved

@@ -12,8 +12,17 @@ import numpy as np
 
 from ..precision import HUGE32, TINY32, safe_radius2
 from ..protocol import Array, Kernel
-from .operands import FLOAT32, FLOAT64, Engine, Method, Packed, Plain, Subset, first_rows
-from .packing import Screen, as_dense, centre_of, measure_rows, pack
+from .operands import (
+    FLOAT32,
+    FLOAT64,
+    Engine,
+    Method,
+    PackedMatrix,
+    RawMatrix,
+    RowSelection,
+    first_rows,
+)
+from .packing import NormCheck, as_dense, centre_of, measure_rows, pack
 
 if TYPE_CHECKING:
     from . import CudaBackend
@@ -46,7 +55,7 @@ class Route(NamedTuple):
         return [self.engine] if self.fallback is None else [self.engine, self.fallback]
 
 
-class Built:
+class BuiltOnce:
     """Device data built once and waited for, and then read from any thread and stream."""
 
     def __init__(self) -> None:
@@ -63,7 +72,7 @@ class Built:
 class Vectors:
     """Rows Y of ``K(., Y)``. Making them waits for the device once."""
 
-    def __init__(self, backend: CudaBackend, kernel: Kernel, Y: Plain) -> None:
+    def __init__(self, backend: CudaBackend, kernel: Kernel, Y: RawMatrix) -> None:
         dense_limit = max(_DENSE_PER_STORED * Y.data.size, _ALWAYS_DENSE_FEATURES * Y.n_rows)
         if Y.n_rows * Y.n_features <= dense_limit:
             Y = as_dense(backend, Y)
@@ -71,12 +80,14 @@ class Vectors:
         self._centre = centre_of(backend, Y) if kernel.name == "rbf" and not Y.sparse else None
         limit = self._limit(kernel, single=True)
         self.radius2, self._n_unsafe = measure_rows(backend, Y, self._centre, limit)
-        self._built = Built()
+        self._built = BuiltOnce()
 
-    def packed(self, engine: Engine) -> Packed:
+    def packed(self, engine: Engine) -> PackedMatrix:
         return self._built.get(engine, lambda: pack(self.backend, self.plain, engine, self._centre))
 
-    def passes(self, X: Plain, route: Route) -> Iterator[tuple[Packed, Subset, Array | None]]:
+    def passes(
+        self, X: RawMatrix, route: Route
+    ) -> Iterator[tuple[PackedMatrix, RowSelection, Array | None]]:
         """X packed for each engine of `route`: its rows, and where each one's result belongs.
 
         The fallback's rows are counted on the device, so nothing waits for it.
@@ -86,13 +97,13 @@ class Vectors:
             return
         X = as_dense(self.backend, X)
         count, unsafe = cupy.zeros(1, np.int64), cupy.empty(X.n_rows, np.int32)
-        screen = Screen(route.low, route.high, count, unsafe)
+        screen = NormCheck(route.low, route.high, count, unsafe)
         yield pack(self.backend, X, route.engine, self._centre, screen), first_rows(X.n_rows), None
-        redone = Subset(X.n_rows, count, count_stride=0)
+        redone = RowSelection(X.n_rows, count, count_stride=0)
         gathered = replace(redone, rows=unsafe)
         yield pack(self.backend, X, route.fallback, None, subset=gathered), redone, unsafe
 
-    def row_bytes(self, X: Plain, route: Route) -> int:
+    def row_bytes(self, X: RawMatrix, route: Route) -> int:
         """The memory that `passes` takes for each row of X."""
         if self.plain.sparse:
             return 1 if X.sparse else 24 * X.n_features

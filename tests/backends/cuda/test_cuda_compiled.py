@@ -65,7 +65,7 @@ def compile_without_spills(source, macros, arch):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
 def test_tile_kernel_has_its_instructions_and_no_spills(case):
     arch, variant = case[0], variant_of(*case)
-    size_check = f"static_assert(sizeof(gpusvm::Shared) == {variant.shared_bytes()});"
+    size_check = f"static_assert(sizeof(gpusvm::SharedMemory) == {variant.shared_bytes()});"
     compiled = compile_without_spills(source_text("tiles.cu") + size_check, variant.macros(), arch)
 
     method, ptx = variant.engine.method, compiled.ptx

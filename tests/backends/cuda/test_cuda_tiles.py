@@ -182,18 +182,25 @@ def test_another_stream_waits_for_the_packed_vectors(cuda):
 
 def test_offsets_beyond_32_bits(cuda):
     """Addresses are moved back so that only the far end of a huge array needs to exist."""
-    from gpusvm.backends.cuda.operands import FLOAT64, Engine, Method, Plain, Subset, by_value
+    from gpusvm.backends.cuda.operands import (
+        FLOAT64,
+        Engine,
+        Method,
+        RawMatrix,
+        RowSelection,
+        by_value,
+    )
     from gpusvm.backends.cuda.packing import pack
     from gpusvm.backends.cuda.tiles import Target, Tiles
 
     far, kernel, X = 2**30, Kernel("rbf", 0.1), draw(5, 19)
     x, ids = cupy.asarray(X), cupy.arange(far, far + 5, dtype=np.int32)
 
-    class Moved(Plain):
+    class Moved(RawMatrix):
         def struct(self):
             return by_value(x.data.ptr - far * 19 * 8, True, far + 5, 19, None, None)
 
-    rows = Subset(5, rows=ids)
+    rows = RowSelection(5, rows=ids)
     packed = pack(cuda, Moved(x, 5, 19), Engine(Method.DIFFERENCES, FLOAT64), None, subset=rows)
     packed.struct = by_value(packed.data.data.ptr - far * packed.stride, packed.stride, 0, 0, 0, 0)
     out = cupy.empty((5, 5))
