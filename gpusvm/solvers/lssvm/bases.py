@@ -10,9 +10,9 @@ import numpy as np
 
 from ...backends import is_sparse
 from ...backends.csr import times
-from ...backends.linalg import column_dots
 from ...backends.precision import EPS64
 from ...backends.protocol import Array, Backend, Matrix
+from ..pivoted_cholesky import GreedyCholesky
 from .krylov import column_norms
 from .system import KernelMatrix, as_dtype, fits_float32, is_definite
 from .triangle import Factor, Triangle, add_to_diagonal
@@ -146,33 +146,12 @@ class Centres:
         backend, K, xp = self.backend, self.K, self.backend.xp
         if not self._singular:
             return np.arange(K.n)
-        from scipy.linalg import lapack, solve_triangular
-
-        diagonal, random = backend.to_host(K.diagonal()), np.random.default_rng(0)
+        diagonal = backend.to_host(K.diagonal())
         scale = 1 / np.sqrt(np.where(diagonal > 0, diagonal, np.inf))
-        unexplained, kept = diagonal * scale**2, np.empty(0, int)
-        F = xp.empty((0, K.n), dtype=xp.float64, device=backend.device)
-        while (worst := unexplained.max()) > DEPENDENT:
-            # Pivots far below the largest would make the factor unstable.
-            least = max(DEPENDENT, 0.01 * worst)
-            drawn = random.permutation(np.flatnonzero(unexplained > least))
-            drawn = drawn[: backend.linalg.tile // 2]
-            index = backend.asarray(drawn)
-            rows = K.rows(drawn, xp.float64) * backend.asarray(scale[drawn, None] * scale)
-            if len(kept):
-                backend.linalg.accumulate(rows, xp.take(F, index, axis=1).T, F, -1.0)
-            corner = backend.to_host(xp.take(rows, index, axis=1))
-            root, order, rank, _ = lapack.dpstrf(corner, tol=least / 2, lower=True)
-            chosen = order[: max(rank, 1)] - 1
-            if rank:
-                inverse = solve_triangular(root[:rank, :rank], np.eye(rank), lower=True)
-                new = backend.linalg.multiply(
-                    backend.asarray(inverse), xp.take(rows, backend.asarray(chosen), axis=0)
-                )
-                unexplained -= backend.to_host(column_dots(new, new, xp))
-                F, kept = xp.concat([F, new]), np.append(kept, drawn[chosen])
-            unexplained[drawn[chosen]] = 0.0
-        return np.sort(kept) if len(kept) else np.zeros(1, int)
+        entries = K.scaled_entries(scale, xp.float64)
+        cholesky = GreedyCholesky(entries, diagonal * scale**2, backend, tol=DEPENDENT)
+        cholesky.grow(K.n)
+        return np.sort(cholesky.pivots or [0])
 
     def prepare(self, X: Matrix, dtype: Any) -> Matrix:
         xp = self.backend.xp

@@ -259,7 +259,7 @@ def _krylov(
     single = dtype == xp.float32
 
     def correct(estimate: Estimate) -> Array:
-        iterates = method(centred_product, precondition, estimate.residual, xp, True)
+        iterates = method(centred_product, precondition, estimate.residual, system.backend, True)
         return budget.run(iterates, estimate.error, REACH32 if single else REACH64, tol)
 
     exact = None if single or H is None else product

@@ -1,6 +1,6 @@
 """Preconditioned Krylov iterations on all columns at once, and refinement around them.
 
-The iterations are endless generators of ``(solution, error)``; the caller decides when to stop.
+The iterations are generators of ``(solution, error)``; the caller decides when to stop.
 `error` is the worst column's residual, in the Euclidean norm or the preconditioner's.
 """
 
@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ...backends.linalg import column_dots
-from ...backends.protocol import Array
+import numpy as np
 
-Operator = Callable[[Array], Array]
+from ...backends.linalg import column_dots
+from ...backends.protocol import Array, Backend
+from ..conjugate_gradients import Operator, iterates
+
 Iterates = Iterator[tuple[Array, float]]
 # Called now and then with the stage of the work and a figure for it.
 Progress = Callable[[str, float], None]
@@ -37,40 +39,34 @@ def ratio(top: Array, bottom: Array, xp: Any) -> Array:
 
 
 def conjugate_gradients(
-    product: Operator, precondition: Operator, rhs: Array, xp: Any, euclidean: bool
+    product: Operator, precondition: Operator, rhs: Array, backend: Backend, euclidean: bool
 ) -> Iterates:
-    """For definite systems. Polak and Ribière's update tolerates a float32 preconditioner.
+    """For definite systems, with a preconditioner that may work in float32.
 
     The Euclidean residuals can rise for a long while, so each iterate is blended with the best
     one so far (minimal residual smoothing).
     """
-    solution = smooth_solution = xp.zeros_like(rhs)
-    residual = smooth_residual = rhs
-    direction = scaled = precondition(residual)
-    energy = column_dots(residual, scaled, xp)
-    while True:
-        image = product(direction)
-        step = ratio(energy, column_dots(direction, image, xp), xp)
-        solution, residual = solution + step * direction, residual - step * image
-        if euclidean:
-            change = residual - smooth_residual
-            share = -ratio(
-                column_dots(smooth_residual, change, xp), column_dots(change, change, xp), xp
-            )
-            smooth_residual = smooth_residual + share * change
-            smooth_solution = smooth_solution + share * (solution - smooth_solution)
-            yield smooth_solution, float(xp.max(column_norms(smooth_residual, xp)))
-        scaled = precondition(residual)
-        turn = ratio(-step * column_dots(image, scaled, xp), energy, xp)
-        direction, energy = scaled + turn * direction, column_dots(residual, scaled, xp)
+    xp, solution, residual = backend.xp, 0.0, rhs
+
+    def dots(A: Array, B: Array) -> np.ndarray:
+        return backend.to_host(column_dots(A, B, xp))
+
+    for state in iterates(product, precondition, rhs, dots, backend.asarray, flexible=True):
         if not euclidean:
-            yield solution, math.sqrt(float(xp.max(xp.abs(energy))))
+            yield state.solution, math.sqrt(np.abs(state.energy).max())
+            continue
+        change = state.residual - residual
+        share = -ratio(column_dots(residual, change, xp), column_dots(change, change, xp), xp)
+        solution = solution + share * (state.solution - solution)
+        residual = residual + share * change
+        yield solution, float(xp.max(column_norms(residual, xp)))
 
 
 def minimal_residuals(
-    product: Operator, precondition: Operator, rhs: Array, xp: Any, euclidean: bool
+    product: Operator, precondition: Operator, rhs: Array, backend: Backend, euclidean: bool
 ) -> Iterates:
     """MINRES (Paige and Saunders, 1975), for any symmetric system and a definite preconditioner."""
+    xp = backend.xp
 
     def normalised(vector: Array) -> tuple[Array, Array, Array]:
         scaled = precondition(vector)
@@ -118,13 +114,13 @@ class Budget:
     spent: int = 0
     exhausted: bool = False
 
-    def run(self, iterates: Iterates, start: float, reach: float, tol: float) -> Array:
+    def run(self, steps: Iterates, start: float, reach: float, tol: float) -> Array:
         """Iterate from the error `start` until it is `tol`, or `reach` times what it was."""
         goal = max(0.7 * tol, reach * start)
-        best, least, milestone, reached = None, math.inf, start, 0
-        for count, (solution, error) in enumerate(iterates, 1):
+        best, least, milestone, reached = 0.0, math.inf, start, 0
+        for count, (solution, error) in enumerate(steps, 1):
             self.spent += 1
-            if best is None or error < least:
+            if error < least:
                 best, least = solution, error
             if error < milestone / 2:
                 milestone, reached = error, count

@@ -13,6 +13,7 @@ import numpy as np
 
 from ...backends import require_memory
 from ...backends.protocol import Array
+from ..pivoted_cholesky import PartialCholesky
 from .krylov import Progress
 from .system import System
 from .triangle import Factor, Triangle, add_to_diagonal
@@ -40,7 +41,7 @@ class LowRank:
                 progress("rank", partial.rank)
         self._F = None
         if partial.rank:
-            self._F, signs = partial.F[: partial.rank, :], partial.signs[: partial.rank]
+            self._F, signs = partial.factor, self.backend.asarray(partial.signs)
             self._basis, self._shrink = self._invert_core(self._F, signs)
 
     def _invert_core(self, F: Array, signs: Array) -> tuple[Array, Array | float]:
@@ -62,7 +63,7 @@ class LowRank:
         kept = xp.astype(values > 1e-4 + xp.finfo(self.dtype).eps * values[-1], xp.float64)
         lengths = xp.sqrt(xp.abs(values) + (1 - kept))
         root = vectors * (kept * lengths)
-        values, rotation = linalg.eigh(linalg.multiply(root.T * xp.astype(signs, xp.float64), root))
+        values, rotation = linalg.eigh(linalg.multiply(root.T * signs, root))
         basis = linalg.multiply(vectors * (kept / lengths), rotation)
         return basis.T, 1 - 1 / xp.clip(xp.abs(1 + values), 0.01, None)[:, None]
 
@@ -78,12 +79,12 @@ class LowRank:
         return R * self._scale
 
 
-class _PartialFactor:
+class _PartialFactor(PartialCholesky):
     """``F' diag(signs) F`` approaches K, which is scaled here so that the ridge is the identity."""
 
     def __init__(self, system: System, dtype: Any, product_cost: float) -> None:
-        self.K, self.backend = system.K, system.backend
-        backend, xp, n = self.backend, self.backend.xp, system.K.n
+        K, backend = system.K, system.backend
+        xp, n = backend.xp, K.n
         itemsize, self._eps = xp.finfo(dtype).bits // 8, float(xp.finfo(dtype).eps)
         self._width = min(backend.linalg.tile // 4, n)
         # What a rank of 1 costs, in products; the cost grows as the square.
@@ -97,28 +98,23 @@ class _PartialFactor:
             f"The preconditioner for {n:,} rows",
             "Set n_centers to fit an approximation.",
         )
-        self.F = xp.empty((limit, n), dtype=dtype, device=backend.device)
-        self.signs = xp.zeros(limit, dtype=dtype, device=backend.device)
-        self.rank = self._drawn = 0
-        self._scale = xp.astype(1 / xp.sqrt(system.ridge), dtype)
         weight = backend.to_host(1 / system.ridge)
-        self.unexplained = backend.to_host(self.K.diagonal()) * weight
-        self._noise = self._eps * self.K.largest * weight + 1e-300
+        entries = K.scaled_entries(np.sqrt(weight), dtype)
+        super().__init__(entries, backend.to_host(K.diagonal()) * weight, backend, dtype)
+        self.reserve(limit)
+        self._limit, self._drawn = limit, 0
+        self._noise = self._eps * K.largest * weight + 1e-300
         self._random = np.random.default_rng(0)
 
     def extend(self) -> bool:
         """Add rows for a block of pivots, unless they hold nothing but rounding error."""
-        backend, F, rank, width = self.backend, self.F, self.rank, self._width
+        backend, width = self.backend, self._width
         xp, linalg = backend.xp, backend.linalg
-        keys = self._random.exponential(size=self.K.n) / (np.abs(self.unexplained) + self._noise)
+        chances = np.abs(self.remaining) + self._noise
+        keys = self._random.exponential(size=len(chances)) / chances
         pivots = np.sort(np.argpartition(keys, width - 1)[:width])
-        index = backend.asarray(pivots)
-        rows, at_pivots = self.K.rows(pivots, F.dtype), xp.take(self._scale, index)[:, None]
-        rows *= self._scale
-        if rank:
-            overlap = xp.take(F[:rank, :], index, axis=1).T * self.signs[:rank] / at_pivots
-            linalg.accumulate(rows, overlap, F[:rank, :], -1.0)
-        corner = xp.astype(xp.take(rows, index, axis=1) * at_pivots, xp.float64)
+        rows = self.schur(pivots)
+        corner = xp.astype(xp.take(rows, backend.asarray(pivots), axis=1), xp.float64)
         values, vectors = linalg.eigh((corner + corner.T) / 2)
         sizes = xp.abs(values)
         floor = 30 * float(self._noise[pivots].max()) + self._eps * float(xp.max(sizes))
@@ -129,23 +125,16 @@ class _PartialFactor:
         if not kept.shape[0]:
             return False
         mix = xp.take(vectors / xp.sqrt(sizes + floor), kept, axis=1)
-        self.rank += kept.shape[0]
-        block, signs = F[rank : self.rank, :], xp.astype(xp.sign(xp.take(values, kept)), F.dtype)
-        block[...] = 0.0
-        linalg.accumulate(block, xp.astype(mix.T, F.dtype) * at_pivots.T, rows)
-        self.signs[rank : self.rank] = signs
-        squares = rows[: kept.shape[0], :]
-        squares[...] = block
-        squares *= block
-        self.unexplained -= backend.to_host(linalg.multiply(squares.T, signs[:, None]))[:, 0]
+        signs = np.sign(backend.to_host(xp.take(values, kept)))
+        self.append(xp.astype(mix.T, rows.dtype), rows, signs)
         # The newest rows show how large the eigenvalues that remain are.
-        self._remaining = float(xp.sum(squares)) / width
+        self._next_eigenvalue = float(xp.sum(rows[: len(signs), :])) / width
         self._drawn += width
         return True
 
     def worth_extending(self) -> bool:
         """Whether the factor has cost little so far, beside the iterations that it leaves."""
-        if self._drawn + self._width > self.F.shape[0] or not self._remaining > 0.01:
+        if self._drawn + self._width > self._limit or not self._next_eigenvalue > 0.01:
             return False
-        iterations = 8 / math.log1p(2 / math.sqrt(self._remaining))
+        iterations = 8 / math.log1p(2 / math.sqrt(self._next_eigenvalue))
         return self._unit_cost * (self._drawn + self._width) ** 2 < 0.4 * iterations

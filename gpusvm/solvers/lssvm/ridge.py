@@ -232,7 +232,7 @@ class Ridge:
 
             def correct(estimate: Estimate) -> Array:
                 rhs = estimate.residual / self._lengths
-                iterates = method(product, self.precondition, rhs, xp, False)
+                iterates = method(product, self.precondition, rhs, self.backend, False)
                 return budget.run(iterates, estimate.error, reach, tol) * self._lengths
 
             return correct

@@ -14,6 +14,7 @@ from ...backends.csr import is_mostly_empty, times, transposed, without_empty_co
 from ...backends.linalg import column_dots
 from ...backends.precision import EPS32, largest_entry
 from ...backends.protocol import Array, Backend, Kernel, Matrix
+from ..pivoted_cholesky import Entries
 from .krylov import Estimate, Operator, ratio
 from .triangle import Triangle, add_to_diagonal, spans
 
@@ -107,13 +108,27 @@ class KernelMatrix:
             return self.backend.linalg.copy(self.X[rows, columns], dtype)
         return self.backend.kernel_block(self.kernel, self._rows(rows), self._rows(columns), dtype)
 
-    def rows(self, indices: np.ndarray, dtype: Any) -> Array:
-        """The rows at these host indices, as a new array."""
-        index, X = self.backend.asarray(indices), self.X
-        picked = X[index] if is_sparse(X) else self.backend.xp.take(X, index, axis=0)
-        if self.given:
-            return as_dtype(picked, dtype, self.backend)
-        return self.backend.kernel_block(self.kernel, picked, X, dtype)
+    def scaled_entries(self, scale: np.ndarray, dtype: Any) -> Entries:
+        """The entries of ``diag(scale) K diag(scale)``, for a pivoted Cholesky factor."""
+        backend, xp = self.backend, self.backend.xp
+
+        def picked(X: Matrix, index: np.ndarray | slice, axis: int = 0) -> Matrix:
+            if isinstance(index, slice):
+                return X
+            index = backend.asarray(index)
+            return X[index] if is_sparse(X) else xp.take(X, index, axis=axis)
+
+        def entries(rows: np.ndarray, columns: np.ndarray | slice) -> Array:
+            X = picked(self.X, rows)
+            if self.given:
+                values = backend.linalg.copy(picked(X, columns, 1), dtype)
+            else:
+                values = backend.kernel_block(self.kernel, X, picked(self.X, columns), dtype)
+            values *= backend.asarray(scale[columns], dtype)
+            values *= backend.asarray(scale[rows, None], dtype)
+            return values
+
+        return entries
 
     def diagonal(self) -> Array:
         xp = self.backend.xp
