@@ -5,12 +5,14 @@ from __future__ import annotations
 import io
 import itertools
 import pickle
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 import numpy as np
 from dask.delayed import Delayed
+from dask.sizeof import sizeof
 
 from ..backends.arrays import floating_dtype, is_foreign, is_sparse, to_numpy
 from ..backends.dispatch import cpu_backend
@@ -18,40 +20,53 @@ from ..backends.memory import finish_work
 from ..backends.protocol import Array, Backend, Matrix
 from ..backends.values import check_real
 from . import dask_tasks
-from .dask_tasks import Recipe, node
+from .dask_alignment import AlignedBlocks, verify
+from .dask_tasks import Recipe, argument
 from .matrix import InputMatrix, check_shape
 
 
-def _height(block: Any) -> int:
-    return int(block.shape[0])
+class _BlockReader(NamedTuple):
+    """What a worker must know to read one block."""
 
+    span: slice  # the block's rows within X
+    checksum: int | None
+    device: str
+    kernel: str | None
 
-def _on_host(
-    block: Any, device: str, kernel: str | None, call: Callable[..., Any], *more: Any
-) -> Any:
-    rows = InputMatrix(block, device, training=True, kernel=kernel)
-    with rows.origin.computing(rows.backend), np.errstate(all="ignore"):
-        return _leaving(call(rows, *more))
+    def read(self, block: Any) -> InputMatrix:
+        verify(block, self.checksum)
+        return InputMatrix(block, self.device, training=True, kernel=self.kernel)
 
 
 class DaskMatrix(InputMatrix):
-    """Each block is computed where it lies, or on `device`; `backend` serves what is summed."""
+    """Each block is computed where it lies, or on `device`. Sums are on the host's `backend`.
+
+    `per_row` holds y and the weights. They may be Dask collections, and must then be given here to
+    stay aligned with X. The attribute of the same name has them on the host.
+    """
 
     gathered = False
 
-    def __init__(self, X: Any, device: str, kernel: str | None) -> None:
+    def __init__(
+        self, X: Any, device: str, kernel: str | None, per_row: Sequence[Any] = ()
+    ) -> None:
         X = dask_tasks.row_blocks(X)
         check_real(X.dtype, "X")
-        self.name, self._kernel, self._device = "X", kernel, device
-        self.dtype, self.sparse = floating_dtype(X.dtype), is_sparse(X._meta)
+        self.name, self.dtype = "X", floating_dtype(X.dtype)
         self.home = self.backend = cpu_backend()
-        blocks, heights = dask_tasks.kept(list(X.to_delayed()[:, 0])), X.chunks[0]
-        if np.isnan(X.shape[0]):
-            heights = dask_tasks.each([dask.delayed(_height)(block) for block in blocks])
-        self._blocks = list(itertools.compress(blocks, heights))
-        ends = [0, *itertools.accumulate(filter(None, heights))]
-        self._spans = list(itertools.starmap(slice, itertools.pairwise(ends)))
-        self.shape = (ends[-1], X.shape[1])
+        self._aligned = aligned = AlignedBlocks(X, per_row, keep=True)
+        self.per_row = aligned.per_row
+        self._blocks: list[tuple[Delayed, _BlockReader]] = []
+        start = 0
+        for block, (height, sparse, checksum) in zip(
+            aligned.blocks, aligned.summaries, strict=True
+        ):
+            if height:
+                reader = _BlockReader(slice(start, start + height), checksum, device, kernel)
+                self._blocks.append((block, reader))
+                self.sparse |= sparse  # the array's meta may say otherwise
+                start += height
+        self.shape = (start, X.shape[1])
         check_shape(self.shape, "X")
 
     def slice(self, start: int, stop: int) -> Matrix:
@@ -62,40 +77,48 @@ class DaskMatrix(InputMatrix):
 
     def take(self, indices: np.ndarray) -> Matrix:
         order = np.argsort(indices, kind="stable")
-        starts = [span.start for span in self._spans[1:]]
-        groups = np.split(indices[order], indices[order].searchsorted(starts))
-        parts = dask_tasks.each(
-            [
-                dask.delayed(_on_host)(
-                    block, "auto", self._kernel, InputMatrix.take, node(group - span.start)
-                )
-                for block, span, group in zip(self._blocks, self._spans, groups, strict=True)
-                if len(group)
-            ]
-        )
+        starts = [reader.span.start for _, reader in self._blocks]
+        groups = np.split(indices[order], indices[order].searchsorted(starts[1:]))
+        tasks = [
+            self._task(
+                _call, block, reader._replace(device="auto"), [group - start], InputMatrix.take
+            )
+            for (block, reader), start, group in zip(self._blocks, starts, groups, strict=True)
+            if len(group)
+        ]
+        parts = dask_tasks.each(tasks)
         if not self.sparse:
             return np.concatenate(parts)[np.argsort(order)]
         import scipy.sparse
 
-        return InputMatrix(scipy.sparse.vstack(parts, format="csr")).take(np.argsort(order))
+        stacked = scipy.sparse.vstack(list(map(scipy.sparse.csr_matrix, parts)), format="csr")
+        return InputMatrix(stacked).take(np.argsort(order))
 
-    def _tasks(self, call: Callable[..., Any], *per_row: np.ndarray) -> list[Delayed]:
-        shared = self._device, self._kernel, node(call)
-        return [
-            dask.delayed(_on_host)(block, *shared, *(node(values[span]) for values in per_row))
-            for block, span in zip(self._blocks, self._spans, strict=True)
-        ]
-
-    def each(self, function: Callable[[Matrix, Backend], Any]) -> list[Any]:
-        return list(
-            itertools.chain(*dask_tasks.each(self._tasks(lambda rows: rows.each(function))))
+    def _task(
+        self, run: Callable[..., Any], block: Delayed, reader: _BlockReader, own: Any, shared: Any
+    ) -> Delayed:
+        return dask.delayed(run, pure=False)(
+            block, argument((reader, own), len(self._blocks)), shared
         )
 
+    def _tasks(self, run: Callable[..., Any], shared: Any, per_row: Sequence[Any]) -> list[Delayed]:
+        """For each block, ``run(block, (its reader, its part of per_row), shared)``."""
+        shared, tasks = argument(shared), []
+        for block, reader in self._blocks:
+            own = [None if values is None else values[reader.span] for values in per_row]
+            tasks.append(self._task(run, block, reader, own, shared))
+        return tasks
+
+    def each(self, function: Callable[[Matrix, Backend], Any]) -> list[Any]:
+        tasks = self._tasks(_call, lambda rows: rows.each(function), ())
+        return list(itertools.chain(*dask_tasks.each(tasks)))
+
     def map(self, function: Callable[[Matrix, Backend], Array], *_: Any, **__: Any) -> np.ndarray:
-        return np.concatenate(dask_tasks.each(self._tasks(lambda rows: rows.map(function))))
+        tasks = self._tasks(_call, lambda rows: rows.map(function), ())
+        return np.concatenate(dask_tasks.each(tasks))
 
     def total(self, function: Callable[..., Any], *per_row: np.ndarray) -> Any:
-        return dask_tasks.total(self._tasks(function, *per_row))
+        return dask_tasks.total(self._tasks(_call, function, per_row))
 
     def portable(self, value: Any) -> Recipe:
         """An object whose arrays are all `backend`'s, for a worker to remake on its own backend."""
@@ -111,16 +134,16 @@ class DaskMatrix(InputMatrix):
         Packer(buffer).dump(value)
         return Recipe(_remade, buffer.getvalue(), arrays)
 
-    def spread(
+    def distribute(
         self, build: Callable[..., Any], shared: Any, per_row: Sequence[np.ndarray | None]
     ) -> Shards:
         """An object beside each block: ``build(rows, first row, shared, *its part of per_row)``."""
-        common, tasks = node(shared), []
-        for block, span in zip(self._blocks, self._spans, strict=True):
-            own = [None if values is None else values[span] for values in per_row]
-            details = node((self._device, self._kernel, build, span.start, own))
-            tasks.append(dask.delayed(Recipe)(_shard, block, details, common))
-        return Shards(dask_tasks.kept(tasks))
+        shards = self._tasks(_Shard, (build, shared), per_row)
+        if dask_tasks.current_client():
+            shards = list(dask.persist(*shards, optimize_graph=False))
+        return Shards(self, shards)
+
+    spread = distribute
 
 
 def _remade(pickled: bytes, arrays: list[Matrix], backend: Backend) -> Any:
@@ -135,44 +158,74 @@ def _remade(pickled: bytes, arrays: list[Matrix], backend: Backend) -> Any:
     return value
 
 
-def _shard(block: Any, details: tuple[Any, ...], shared: Any) -> tuple[InputMatrix, Any]:
-    device, kernel, build, start, own = details
-    rows = InputMatrix(block, device, training=True, kernel=kernel)
-    with rows.origin.computing(rows.backend):
-        built = build(rows, start, _arrived(shared, rows.backend), *own)
-        finish_work(rows.backend)
-    return rows, built
-
-
-def _arrived(value: Any, backend: Backend) -> Any:
+def _to_backend(value: Any, backend: Backend) -> Any:
     if isinstance(value, Recipe):
         return value.made(backend)
     return backend.asarray(value) if isinstance(value, np.ndarray) else value
 
 
-def _leaving(value: Any) -> Any:
+def _to_host(value: Any) -> Any:
     if isinstance(value, tuple | list):
-        return [_leaving(each) for each in value]
+        return [_to_host(each) for each in value]
     return to_numpy(value) if is_foreign(value) else value
 
 
-def _pass_over_block(shard: Recipe, method: str, arguments: tuple[Any, ...]) -> Any:
-    rows, built = shard.made()
+def _call(block: Any, details: tuple[_BlockReader, list[Any]], function: Callable[..., Any]) -> Any:
+    rows = details[0].read(block)
+    with rows.origin.computing(rows.backend), np.errstate(all="ignore"):
+        return _to_host(function(rows, *details[1]))
+
+
+class _Shard:
+    """The object that a solver keeps beside one block, built on first use.
+
+    Dask is told only of the per-row values, since it counts and spills the block under the block's
+    own key. The two are always used together, so Dask evicts them together. The constructor takes
+    the block only so that it runs on the block's worker.
+    """
+
+    def __init__(self, _block: Any, details: tuple[Any, ...], common: tuple[Any, ...]) -> None:
+        self._details, self._common, self._lock = details, common, threading.Lock()
+        self._built: tuple[Any, ...] = (None,)  # the block, its InputMatrix and the object
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Shard, (None, self._details, self._common)
+
+    def __sizeof__(self) -> int:
+        return sizeof(self._details[1])
+
+    def built_on(self, block: Any) -> tuple[Any, ...]:
+        (reader, own), (build, shared) = self._details, self._common
+        with self._lock:
+            if self._built[0] is not block:
+                rows = reader.read(block)
+                with rows.origin.computing(rows.backend):
+                    built = build(rows, reader.span.start, _to_backend(shared, rows.backend), *own)
+                    finish_work(rows.backend)
+                self._built = block, rows, built
+            return self._built[1:]
+
+
+def _pass_over_block(block: Any, shard: _Shard, method: str, arguments: tuple[Any, ...]) -> Any:
+    rows, built = shard.built_on(block)
     # The solvers look for overflow in the sums themselves.
     with rows.origin.computing(rows.backend), np.errstate(all="ignore"):
-        result = getattr(built, method)(*(_arrived(each, rows.backend) for each in arguments))
-        return _leaving(result)
+        result = getattr(built, method)(*(_to_backend(each, rows.backend) for each in arguments))
+        return _to_host(result)
 
 
 class Shards:
     """Calls a method of each block's object. Arrays move to its device, and back to the host."""
 
-    def __init__(self, shards: list[Delayed]) -> None:
-        self._shards = shards
+    def __init__(self, rows: DaskMatrix, shards: list[Delayed]) -> None:
+        self._rows, self._shards = rows, shards
 
     def _tasks(self, method: str, arguments: tuple[Any, ...]) -> list[Delayed]:
-        shared = node(arguments)
-        return [dask.delayed(_pass_over_block)(shard, method, shared) for shard in self._shards]
+        shared = argument(arguments)
+        return [
+            dask.delayed(_pass_over_block, pure=False)(block, shard, method, shared)
+            for (block, _), shard in zip(self._rows._blocks, self._shards, strict=True)
+        ]
 
     def total(self, method: str, *arguments: Any) -> Any:
         return dask_tasks.total(self._tasks(method, arguments))

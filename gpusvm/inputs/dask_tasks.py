@@ -10,7 +10,6 @@ import hashlib
 import pickle
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import cloudpickle
@@ -18,6 +17,7 @@ import dask
 import dask.array
 from dask.delayed import Delayed
 from dask.sizeof import sizeof
+from dask.utils import parse_bytes
 
 from ..backends.arrays import to_numpy
 from ..backends.protocol import Array
@@ -48,17 +48,57 @@ class Recipe:
         return sum(map(sizeof, self._ingredients))
 
 
-def node(value: Any, name: str | None = None) -> Delayed:
-    """One key of a graph, which a worker fetches once for all the tasks that use it."""
+def current_client() -> Any:
+    """The client of the cluster that Dask computes on, or None if it computes locally."""
+    owner = getattr(dask.base.get_scheduler(), "__self__", None)
+    return owner if hasattr(owner, "scheduler_info") else None
+
+
+def _graph_budget() -> int:
+    """How many bytes of data one graph may carry, well below the size that Dask warns of."""
+    return parse_bytes(dask.config.get("distributed.admin.large-graph-warning-threshold")) // 4
+
+
+def _unpickled(*pieces: bytes) -> Any:
+    return pickle.loads(b"".join(pieces))
+
+
+def _submitted(client: Any, payload: bytes) -> Any:
+    """A future of a pickled value. Unlike scattered data, it survives the loss of any worker."""
+    step = max(_graph_budget(), 1 << 16)
+    starts = range(0, len(payload), step)
+    pieces = [client.submit(bytes, payload[i : i + step], pure=False) for i in starts]
+    return client.submit(_unpickled, *pieces, pure=False)
+
+
+def on_every_worker(client: Any, value: Any) -> Any:
+    """A future of `value`, which is sent to the cluster once and copied to each worker."""
+    future = _submitted(client, cloudpickle.dumps(value))
+    client.replicate(future)
+    return future
+
+
+def argument(value: Any, siblings: int = 1) -> Any:
+    """`value` as an argument for tasks, which a worker fetches once for all that use it.
+
+    `siblings` is how many such values the graph will carry. Large ones travel ahead of it.
+    """
+    if client := current_client():
+        payload = cloudpickle.dumps(value)
+        if len(payload) * siblings > _graph_budget():
+            return _submitted(client, payload)
+    return _literal(value)
+
+
+def _literal(value: Any, name: str | None = None) -> Delayed:
     return dask.delayed(value, name=name, pure=False, traverse=False)
 
 
-def frozen(function: Callable[..., Any]) -> Delayed:
+def _snapshot(function: Callable[..., Any]) -> Delayed:
     """A `Recipe` for the function as it is now, whatever later happens to what it refers to."""
     payload = cloudpickle.dumps(function)
-    return node(
-        Recipe(pickle.loads, payload), f"gpusvm-model-{hashlib.sha256(payload).hexdigest()}"
-    )
+    name = f"gpusvm-model-{hashlib.sha256(payload).hexdigest()}"
+    return _literal(Recipe(pickle.loads, payload), name)
 
 
 def row_blocks(X: dask.array.Array, name: str = "X") -> dask.array.Array:
@@ -83,33 +123,12 @@ def map_rows(function: Callable[[Any], Array], X: dask.array.Array, example: Arr
     return dask.array.blockwise(
         _apply,
         "ik"[: example.ndim],
-        *(X, "ij", frozen(function), None, node(empty), None),
+        *(X, "ij", _snapshot(function), None, _literal(empty), None),
         new_axes={"k": example.shape[1]} if example.ndim == 2 else None,
         concatenate=True,
         token="gpusvm-predict",
         meta=empty,
     )
-
-
-def _large_graphs() -> AbstractContextManager[Any]:
-    # Labels go in the graph on purpose: unlike scattered data, they outlive a worker.
-    return dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"})
-
-
-def kept(tasks: Sequence[Delayed]) -> list[Delayed]:
-    """Results that stay on a cluster's workers. Without a cluster, each use computes them anew."""
-    if not hasattr(getattr(dask.base.get_scheduler(), "__self__", None), "scheduler_info"):
-        return list(tasks)
-    with _large_graphs():
-        return list(dask.persist(*tasks))
-
-
-def on_every_worker(client: Any, value: Any) -> Any:
-    """A future of `value`, sent to the cluster once. The scheduler can replace a lost copy."""
-    with _large_graphs():
-        future = client.submit(pickle.loads, cloudpickle.dumps(value), pure=False)
-    client.replicate(future)
-    return future
 
 
 def _added(*terms: Any) -> Any:
@@ -127,5 +146,4 @@ def total(tasks: Sequence[Delayed]) -> Any:
 
 
 def each(tasks: Sequence[Delayed]) -> list[Any]:
-    with _large_graphs():
-        return list(dask.compute(*tasks, optimize_graph=False))
+    return list(dask.compute(*tasks, optimize_graph=False))
