@@ -56,7 +56,7 @@ class CpuDirections(Directions):
     """The same from one compiled pass."""
 
     def _survey(self, duals: Duals) -> None:
-        from .cpu import native
+        from . import native
 
         self.rising, self.falling = np.empty(duals.coef.shape), np.empty(duals.coef.shape)
         table = np.empty((4, 1 if self.second is None else 2, len(duals.sizes)))

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import precision
+from .. import native, precision
 from ..csr import without_empty_columns
 from ..protocol import Array, Duals, Effort, Kernel, Matrix
-from . import native
 
 # The extension's ways to compute kernel values: Accuracy in kernels/cpu/rows.h.
 SINGLE, DOUBLE, DIRECT = range(3)
@@ -101,6 +100,9 @@ class CpuExpansion(_Packed):
         offsets = [0, Y.shape[0]] if segments is None else segments.tolist()
         self._expansion = self._module.Expansion(self._formula, self._store, V, offsets)
         self._n_outputs = (len(offsets) - 1) * V.shape[1]
+        # A tile's sum has two runs of 32 terms, each of which passes 16 roundings on average.
+        depth = precision.worst_depth_in_runs(self._store.row_cost)
+        self.float32_error = precision.float32_error(kernel, self._store.radius, depth, 20)
         if not 1e-12 < max(V.max(initial=0.0), -V.min(initial=0.0)) < 1e12:
             self._safe = self._limits(np.float64)  # float32 sums could overflow or vanish
 

@@ -11,8 +11,8 @@ import cupy
 import numpy as np
 
 from ..protocol import Array, Duals, Effort, Kernel
-from .operands import FLOAT64, Packed, Subset, by_value, ceil_div
-from .tiles import Target, Tiles, Weights
+from .operands import FLOAT64, PackedMatrix, RowSelection, by_value, ceil_div
+from .tiles import PackedWeights, Target, Tiles
 
 if TYPE_CHECKING:
     from . import CudaBackend
@@ -55,7 +55,7 @@ class Rounds:
         self,
         backend: CudaBackend,
         kernel: Kernel,
-        packed: Packed,
+        packed: PackedMatrix,
         duals: Duals,
         effort: Effort,
         chosen: np.ndarray,
@@ -111,9 +111,11 @@ class Rounds:
         self._survey()
         self._choose(self._round)
 
-    def _all_rows(self, table: Array, size: int, count: str) -> Subset:
+    def _all_rows(self, table: Array, size: int, count: str) -> RowSelection:
         """Each problem's own rows, as many as its field `count` says."""
-        return Subset(size, *_field(table, count), _field(table, "begin")[0], 0, self._duals.rows)
+        return RowSelection(
+            size, *_field(table, count), _field(table, "begin")[0], 0, self._duals.rows
+        )
 
     def _sets(self, group: slice) -> np.ndarray:
         arrays = [None, None] if self.whole else [array[group] for array in self._set_arrays]
@@ -147,8 +149,10 @@ class Rounds:
         sums = self._sums = cupy.empty(count * size * tiles.sums_per_row, FLOAT64)
         rows = self._all_rows(table, size, "size")
         capacity = self.capacity
-        moved = Subset(capacity, *_field(table, "moved"), stride=capacity, rows=self._moved_rows)
-        gammas, changes = _field(table, "gamma"), Weights(self._changes, self._changes.size)
+        moved = RowSelection(
+            capacity, *_field(table, "moved"), stride=capacity, rows=self._moved_rows
+        )
+        gammas, changes = _field(table, "gamma"), PackedWeights(self._changes, self._changes.size)
         partials = tiles.partials(sums, size)
         update = tiles.bind(
             self._packed, rows, moved, count, gammas=gammas, weights=changes, partials=partials

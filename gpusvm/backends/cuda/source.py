@@ -9,10 +9,10 @@ import cupy
 import numpy as np
 
 from ..protocol import Array, Duals, Effort, Kernel, Matrix
-from .operands import CHUNK_BYTES, FLOAT64, Engine, Method, Packed, Plain, Subset
+from .operands import CHUNK_BYTES, FLOAT64, Engine, Method, PackedMatrix, RawMatrix, RowSelection
 from .packing import as_dense, largest_magnitudes
 from .rounds import Rounds
-from .tiles import Target, Tiles, Weights
+from .tiles import PackedWeights, Target, Tiles
 from .vectors import Vectors
 
 if TYPE_CHECKING:
@@ -44,14 +44,14 @@ class CudaDualSource:
         self._cache_bytes = cache_bytes
         self._vectors: Vectors | None = None
         # The whole kernel matrix, and the engine and gamma that it stands in for.
-        self._stored: Packed | None = None
+        self._stored: PackedMatrix | None = None
         self._stored_for: tuple[Engine, float] | None = None
         if kernel.name == "precomputed":
-            K = as_dense(backend, Plain.of(X)).data
-            self._stored = Packed.stored(K)
-            self.radius2 = largest_magnitudes(backend, K, Subset(len(K)), len(K) + 1).item()
+            K = as_dense(backend, RawMatrix.of(X)).data
+            self._stored = PackedMatrix.stored(K)
+            self.radius2 = largest_magnitudes(backend, K, RowSelection(len(K)), len(K) + 1).item()
         else:
-            self._vectors = Vectors(backend, kernel, Plain.of(X))
+            self._vectors = Vectors(backend, kernel, RawMatrix.of(X))
             self.radius2 = self._vectors.radius2
 
     def product(
@@ -72,9 +72,11 @@ class CudaDualSource:
             words = [n_rows, n_columns, np.array(gamma, FLOAT64).view(np.int64)]
             row_counts, column_counts, gammas = cupy.asarray(np.array(words, np.int64))
             rows, columns = (cupy.ascontiguousarray(side, np.int32) for side in (rows, columns))
-            left = Subset(int(n_rows.max()), row_counts, 1, None, rows.shape[1], rows)
-            right = Subset(int(n_columns.max()), column_counts, 1, None, columns.shape[1], columns)
-            flat = Weights(cupy.ascontiguousarray(weights, packed.engine.real), weights.size)
+            left = RowSelection(int(n_rows.max()), row_counts, 1, None, rows.shape[1], rows)
+            right = RowSelection(
+                int(n_columns.max()), column_counts, 1, None, columns.shape[1], columns
+            )
+            flat = PackedWeights(cupy.ascontiguousarray(weights, packed.engine.real), weights.size)
             tiles = Tiles(self._backend, self._kernel, packed, (len(out), left.size, right.size), 1)
             target = Target(out, out.shape[1], 1)
             tiles.multiply(packed, left, right, len(out), flat, target, (gammas, 1))
@@ -113,7 +115,7 @@ class CudaDualSource:
                 break
         return problems["steps"]
 
-    def _packed(self, gamma: np.ndarray, precise: bool) -> Packed:
+    def _packed(self, gamma: np.ndarray, precise: bool) -> PackedMatrix:
         if self._vectors is not None:
             engine = self._vectors.training_engine(gamma, precise)
             if self._stored_for != (engine, gamma[0]) or (gamma != gamma[0]).any():
@@ -121,7 +123,7 @@ class CudaDualSource:
         assert self._stored is not None
         return self._stored
 
-    def _entry_work(self, packed: Packed) -> float:
+    def _entry_work(self, packed: PackedMatrix) -> float:
         method = packed.engine.method
         if method == Method.LOOKUP:
             return _LOOKUP_WORK
@@ -129,7 +131,9 @@ class CudaDualSource:
             return _WORK_PER_STORED * (1 + packed.data.size / self._n_rows)
         return _CHUNK_WORK[method] * (1 + packed.stride / CHUNK_BYTES)
 
-    def _store_if_it_pays(self, sizes: np.ndarray, gamma: np.ndarray, effort: Effort) -> Packed:
+    def _store_if_it_pays(
+        self, sizes: np.ndarray, gamma: np.ndarray, effort: Effort
+    ) -> PackedMatrix:
         """Keep the whole kernel matrix if entries are dear and the batch will use most of them."""
         n, packed = self._n_rows, self._packed(gamma, effort.precise)
         if (
@@ -142,6 +146,6 @@ class CudaDualSource:
         self._stored = self._stored_for = None
         K = cupy.empty((n, n), packed.engine.real)
         tiles = Tiles(self._backend, replace(self._kernel, gamma=gamma[0]), packed, (1, n, n))
-        tiles.bind(packed, Subset(n), Subset(n), 1, target=Target(K, 0, n))()
-        self._stored, self._stored_for = Packed.stored(K), (packed.engine, gamma[0])
+        tiles.bind(packed, RowSelection(n), RowSelection(n), 1, target=Target(K, 0, n))()
+        self._stored, self._stored_for = PackedMatrix.stored(K), (packed.engine, gamma[0])
         return self._stored

@@ -10,15 +10,17 @@ The dense algebra is small and runs on the host.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import scipy.linalg
 import scipy.optimize
 
 from ...backends import is_sparse
+from ...backends.dispatch import cpu_backend
 from ...backends.precision import EPS64
 from ...backends.protocol import Backend, Duals, DualSource, Kernel, Matrix
+from ..pivoted_cholesky import GreedyCholesky
 
 _MAX_RANK = 1200
 _MAX_FACTOR_ENTRIES = 1 << 25
@@ -81,15 +83,31 @@ def improve(
         )
         return np.asarray(backend.to_host(values))[0]
 
-    def factor(rows: np.ndarray, rank: int) -> np.ndarray | None:
-        on_device, ones = backend.asarray(rows[:, None]), np.ones(len(rows), np.int64)
-        unit, gamma = (
-            backend.asarray(np.ones((len(rows), 1))),
-            np.full(len(rows), duals.gamma[index]),
+    def entries(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """``K(rows[p], columns[p, :])`` for each p."""
+        count, ones = len(rows), np.ones(len(rows), np.int64)
+        values = source.product(
+            backend.asarray(np.ascontiguousarray(columns)),
+            ones * columns.shape[1],
+            backend.asarray(rows[:, None]),
+            ones,
+            backend.asarray(np.ones((count, 1))),
+            np.full(count, duals.gamma[index]),
+            True,
         )
-        diagonal = source.product(on_device, ones, on_device, ones, unit, gamma, True)
-        diagonal = np.array(backend.to_host(diagonal))[:, 0]
-        return _pivoted_cholesky(diagonal, lambda i: times(rows, rows[i : i + 1], np.ones(1)), rank)
+        return np.array(backend.to_host(values))
+
+    def factor(rows: np.ndarray, rank: int) -> np.ndarray | None:
+        """G with ``G G'`` equal to the kernel matrix up to rounding, if `rank` columns will do."""
+        cholesky = GreedyCholesky(
+            lambda i, j: entries(rows[i], np.tile(rows[j], (len(i), 1))),
+            entries(rows, rows[:, None])[:, 0],
+            cpu_backend(),
+            pool=64,
+        )
+        cholesky.reserve(min(rank + 16, len(rows)))
+        cholesky.grow(rank + 1)
+        return None if cholesky.rank > rank else np.ascontiguousarray(cholesky.factor.T)
 
     rank = int(min(150 * effort ** (1 / 3) + 50, _MAX_RANK))
     members, problem = np.arange(size), whole
@@ -128,25 +146,6 @@ def improve(
         for old, new in ((duals.coef, moved), (duals.gradient, gradient + response))
     )
     return True
-
-
-def _pivoted_cholesky(
-    diagonal: np.ndarray, column: Callable[[int], np.ndarray], max_rank: int
-) -> np.ndarray | None:
-    """G with ``G G'`` equal to the matrix up to rounding, or None if that takes over `max_rank`."""
-    noise = 16 * EPS64 * np.abs(diagonal)
-    factor = np.empty((min(max_rank, len(diagonal)), len(diagonal)))
-    for rank in range(len(factor) + 1):
-        remaining = np.where(diagonal > noise * (rank + 1), diagonal, 0)
-        pivot = int(remaining.argmax())
-        if not remaining[pivot]:
-            return np.ascontiguousarray(factor[:rank].T)
-        if rank < len(factor):
-            factor[rank] = column(pivot) - factor[:rank, pivot] @ factor[:rank]
-            factor[rank] /= np.sqrt(diagonal[pivot])
-            diagonal = diagonal - factor[rank] ** 2
-            diagonal[pivot] = 0
-    return None
 
 
 def _proximal_points(problem: _Problem, G: np.ndarray, tol: float) -> np.ndarray:
