@@ -28,8 +28,8 @@ def run(options: Options) -> None:
     if not format_name:
         raise UsageError(f"add --format and one of {', '.join(FORMATS)}")
     refuse_overwrite(options.output_file, options.model_file)
-    predictor, _ = read_model(source(options.model_file))
+    fitted, _ = read_model(source(options.model_file))
     if options.features:
-        predictor = with_n_features(predictor, options.features)
+        fitted = with_n_features(fitted, options.features)
     extras = {"dtype": options.dtype, "name": options.name}
-    write_model(predictor, sink(options.output_file), format_name, **extras)
+    write_model(fitted, sink(options.output_file), format_name, **extras)

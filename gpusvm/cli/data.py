@@ -141,8 +141,8 @@ class Tally:
             print(f"Cross Validation Accuracy = {self.accuracy:g}%")
 
 
-def predictions(predictor: FittedModel, values: np.ndarray) -> np.ndarray:
+def predictions(fitted: FittedModel, values: np.ndarray) -> np.ndarray:
     """Labels or quantities, from decision values on the host."""
-    if predictor.labels is None:
+    if fitted.labels is None:
         return values[:, 0]
-    return predictor.labels[predictor.winners(values, select_backend("cpu", None))]
+    return fitted.labels[fitted.winners(values, select_backend("cpu", None))]

@@ -23,9 +23,9 @@ def _listed(items: list[Any]) -> str:
 
 
 def run(options: Options) -> None:
-    predictor, format_name = read_model(source(options.model_file))
-    model, shown = predictor.model, ("kernel", "gamma", "degree", "coef0")
-    facts: dict[str, Any] = {"format": format_name, "estimator": predictor.estimator}
+    fitted, format_name = read_model(source(options.model_file))
+    model, shown = fitted.model, ("kernel", "gamma", "degree", "coef0")
+    facts: dict[str, Any] = {"format": format_name, "estimator": fitted.estimator}
     if isinstance(model, KernelModel):
         facts["kernel"] = model.kernel.name
         facts |= {k: getattr(model.kernel, k) for k in KERNEL_PARAMETERS.get(model.kernel.name, ())}
@@ -34,15 +34,17 @@ def run(options: Options) -> None:
         facts["Fourier features"] = len(model.phases)
     elif isinstance(model, TableModel):
         facts["table cells"] = len(model.table)
-    facts["features"] = predictor.n_features or f"any number, of which it uses {predictor.width}"
-    facts["first index"] = predictor.first_index
-    if predictor.feature_names is not None:
-        facts["feature names"] = _listed(predictor.feature_names)
-    if predictor.classes is not None:
-        facts["classes"] = _listed(predictor.classes.tolist())
-    calibrated = predictor.has_probabilities or predictor.noise_scale is not None
+    facts["features"] = fitted.n_features or f"any number, of which it uses {fitted.width}"
+    facts["first index"] = fitted.first_index
+    if fitted.feature_names is not None:
+        facts["feature names"] = _listed(fitted.feature_names)
+    if fitted.classes is not None:
+        facts["classes"] = _listed(fitted.classes.tolist())
+    calibrated = fitted.has_probabilities or fitted.noise_scale is not None
     facts["probabilities"] = "yes" if calibrated else "no"
-    if others := [f"{k}={v!r}" for k, v in predictor.parameters.items() if k not in shown]:
+    if fitted.estimator == "LogisticRegression" and model.n_outputs > 1:
+        facts["probabilities"] = "multinomial" if fitted.multinomial else "one-vs-rest"
+    if others := [f"{k}={v!r}" for k, v in fitted.parameters.items() if k not in shown]:
         facts["parameters"] = ", ".join(others)
     for name, value in facts.items():
         print(f"{name}: {value}")

@@ -51,20 +51,20 @@ def add_options(parser: Parser) -> None:
 class Aligner:
     """Lays a file's entries over the model's features."""
 
-    def __init__(self, predictor: FittedModel, name: str, options: Options, from_liblinear: bool):
-        self.predictor, self.name, self.width = predictor, name, predictor.width
-        model = predictor.model
+    def __init__(self, fitted: FittedModel, name: str, options: Options, from_liblinear: bool):
+        self.fitted, self.name, self.width = fitted, name, fitted.width
+        model = fitted.model
         self.kernel = model.kernel.name if isinstance(model, KernelModel) else None
-        self.first = 0 if options.zero_based else predictor.first_index
+        self.first = 0 if options.zero_based else fitted.first_index
         # svm-predict takes index 0 for one more feature. To other models it means "from zero".
-        self._as_libsvm = bool(self.kernel) and predictor.n_features is None and not from_liblinear
+        self._as_libsvm = bool(self.kernel) and fitted.n_features is None and not from_liblinear
         self._blocks, self._small = 0, small_matrix(options)
         self._warned = False
         self._wider: Any = None
 
     def __call__(self, rows: ParsedRows) -> tuple[Any, Matrix]:
         """A model, and a matrix that fits it."""
-        model: Any = self.predictor.model
+        model: Any = self.fitted.model
         self._blocks += 1
         if self.kernel == "precomputed":
             needed = len(model.coef) if model.indices is None else model.indices.max(initial=-1) + 1
@@ -121,15 +121,15 @@ class Aligner:
 class Columns:
     """The numbers of each output line: the prediction, or its index, and what the options add."""
 
-    def __init__(self, predictor: FittedModel, options: Options) -> None:
-        self.predictor = predictor
-        self.classifies = predictor.labels is not None
+    def __init__(self, fitted: FittedModel, options: Options) -> None:
+        self.fitted = fitted
+        self.classifies = fitted.labels is not None
         self.probability = bool(options.probability) and self.classifies
         self.decision_values = options.decision_values and self.classifies
         if self.classifies:
-            order = np.array([1, 0]) if predictor.rule == "one-class" else predictor.listed_order
+            order = np.array([1, 0]) if fitted.rule == "one-class" else fitted.listed_order
             self.order = order
-            if predictor.rule == "one-vs-one":
+            if fitted.rule == "one-vs-one":
                 self.outputs, self.signs = reordered_pairs(order)
             elif len(order) == 2:
                 self.outputs, self.signs = np.zeros(1, int), np.array([2.0 * order[0] - 1])
@@ -137,7 +137,7 @@ class Columns:
                 self.outputs, self.signs = order, np.ones(len(order))
 
     def heading(self) -> bytes:
-        if self.predictor.rule == "one-class":
+        if self.fitted.rule == "one-class":
             return b"label normal outlier\n" if self.probability else b""
         if not (self.probability or self.decision_values):
             return b""
@@ -147,19 +147,19 @@ class Columns:
         """The labels as words; a string that is not one word is quoted."""
         words = (
             json.dumps(x) if isinstance(x, str) and (x.split() != [x] or x[0] == '"') else str(x)
-            for x in self.predictor.labels.tolist()  # type: ignore[union-attr]
+            for x in self.fitted.labels.tolist()  # type: ignore[union-attr]
         )
         return [word.encode(errors="backslashreplace") for word in words]
 
     def __call__(self, values: Array, backend: Backend) -> Array:
         if not self.classifies:
             return values
-        xp, predictor = backend.xp, self.predictor
-        winners, parts = predictor.winners(values, backend), []
+        xp, fitted = backend.xp, self.fitted
+        winners, parts = fitted.winners(values, backend), []
         if self.probability:
             order = backend.asarray(self.order)
-            parts.append(xp.take(predictor.probabilities(values, backend), order, axis=1))
-            if predictor.platt is not None or predictor.sigmoids is not None:
+            parts.append(xp.take(fitted.probabilities(values, backend), order, axis=1))
+            if fitted.platt is not None or fitted.sigmoids is not None:
                 winners = xp.take(order, xp.argmax(parts[0], axis=1))
         if self.decision_values:
             picked = xp.take(values, backend.asarray(self.outputs), axis=1)
@@ -167,7 +167,7 @@ class Columns:
         return xp.concat([xp.astype(winners, values.dtype)[:, None], *parts], axis=1)
 
     def write(self, table: np.ndarray, true: np.ndarray, stream: Any, tally: Tally) -> None:
-        labels = self.predictor.labels
+        labels = self.fitted.labels
         digits = 6 if self.probability and not self.decision_values else 17
         if labels is None:
             text = ParsedRows.of_matrix(table).text(17, 17, trailing_space=False)
@@ -189,22 +189,22 @@ class Columns:
 def run(options: Options) -> None:
     refuse_overwrite(options.output_file, options.test_file, options.model_file)
     select_backend(options.device, None)
-    predictor, format_name = read_model(options.model_file, small_matrix(options))
+    fitted, format_name = read_model(options.model_file, small_matrix(options))
     say, from_liblinear = printer(options, options.output_file), format_name == "liblinear"
-    calibrated = predictor.has_probabilities or predictor.noise_scale is not None
+    calibrated = fitted.has_probabilities or fitted.noise_scale is not None
     if options.probability and not calibrated:
         advice = "train-linear -s 0, 6 or 7" if from_liblinear else "train -b 1"
         raise UsageError(f"{options.model_file} has no probability estimates; {advice} gives them")
     if calibrated and not options.probability and not from_liblinear:
         say("Model supports probability estimates, but disabled in prediction.")
-    if options.probability and predictor.noise_scale is not None:
-        say(f"{NOISE_NOTE}{predictor.noise_scale:g}")
+    if options.probability and fitted.noise_scale is not None:
+        say(f"{NOISE_NOTE}{fitted.noise_scale:g}")
 
-    columns, tally, n_rows = Columns(predictor, options), Tally(), 0
-    wide = options.probability or options.decision_values or predictor.labels is None
-    step = max(1, PIECE_NUMBERS // (predictor.model.n_outputs + 3 if wide else 1))
+    columns, tally, n_rows = Columns(fitted, options), Tally(), 0
+    wide = options.probability or options.decision_values or fitted.labels is None
+    step = max(1, PIECE_NUMBERS // (fitted.model.n_outputs + 3 if wide else 1))
     with reading(source(options.test_file)) as reader, writing(sink(options.output_file)) as stream:
-        align = Aligner(predictor, reader.name, options, from_liblinear)
+        align = Aligner(fitted, reader.name, options, from_liblinear)
         stream.write(columns.heading())
         for rows in read_blocks(reader):
             model, X = align(rows)
@@ -215,7 +215,7 @@ def run(options: Options) -> None:
                 columns.write(table, rows.leading[start : start + step, 0], stream, tally)
         if not n_rows:
             raise FormatError("the file has no rows", reader.name)
-    if tally.count and predictor.labels is None:
+    if tally.count and fitted.labels is None:
         say(f"Mean squared error = {tally.mean_squared_error:g} (regression)")
         say(f"Squared correlation coefficient = {tally.squared_correlation:g} (regression)")
     elif tally.count:

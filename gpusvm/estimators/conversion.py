@@ -100,7 +100,7 @@ def from_sklearn(estimator: Any) -> Any:
         if "C" not in parameters:
             parameters["C"] = 1 / estimator.alpha if estimator.alpha else np.inf
     names = state.get("feature_names_in_")
-    predictor = FittedModel(
+    fitted = FittedModel(
         name,
         model,
         classes,
@@ -111,7 +111,7 @@ def from_sklearn(estimator: Any) -> Any:
         parameters=parameters,
         details={key: copy.copy(state[f"{key}_"]) for key in DETAILS if f"{key}_" in state},
     )
-    converted = estimator_of(predictor)
+    converted = estimator_of(fitted)
     if TRAINING_ROWS in state:
         converted._keep_kernel(state[TRAINING_ROWS])
     return converted
@@ -180,26 +180,26 @@ def to_sklearn(
     >>> gpusvm.to_sklearn(ours).predict([[0.9]]).tolist()
     ['yes']
     """
-    predictor = with_default_ties(predictor_of(model, allow_callable=True))
-    _check_convertible(predictor, allow_other_ties, allow_rough_probabilities)
-    kind = COUNTERPARTS[predictor.estimator]
-    parameters = _shared_parameters(predictor.parameters, kind)
-    state = {f"{k}_": copy.copy(v) for k, v in predictor.details.items() if k in DETAILS[:4]}
+    fitted = with_default_ties(predictor_of(model, allow_callable=True))
+    _check_convertible(fitted, allow_other_ties, allow_rough_probabilities)
+    kind = COUNTERPARTS[fitted.estimator]
+    parameters = _shared_parameters(fitted.parameters, kind)
+    state = {f"{k}_": copy.copy(v) for k, v in fitted.details.items() if k in DETAILS[:4]}
     function = getattr(model, "_function", None)
     if function is None:
-        state["n_features_in_"] = predictor.width
-    if predictor.classes is not None:
-        state["classes_"] = predictor.classes.copy()
-    if predictor.feature_names is not None:
-        state["feature_names_in_"] = np.array(predictor.feature_names, dtype=object)
-    plain = predictor.model
+        state["n_features_in_"] = fitted.width
+    if fitted.classes is not None:
+        state["classes_"] = fitted.classes.copy()
+    if fitted.feature_names is not None:
+        state["feature_names_in_"] = np.array(fitted.feature_names, dtype=object)
+    plain = fitted.model
     if isinstance(plain, LinearModel):
         state["coef_"] = _dense(plain.weights.T if "classes_" in state else plain.weights[:, 0])
         has_intercept = parameters["fit_intercept"] or plain.intercept.any()
         state["intercept_"] = _dense(plain.intercept) if has_intercept else 0.0
-        if predictor.estimator == "LogisticRegression":
+        if fitted.estimator == "LogisticRegression":
             _spell_penalty(
-                parameters, public_class(predictor.estimator)().get_params() | predictor.parameters
+                parameters, public_class(fitted.estimator)().get_params() | fitted.parameters
             )
     else:
         assert isinstance(plain, KernelModel)
@@ -208,8 +208,8 @@ def to_sklearn(
             state[TRAINING_ROWS] = copy.deepcopy(
                 to_numpy(rows) if hasattr(rows, "device") else rows
             )
-            predictor = replace(predictor, n_features=predictor.details["shape_fit"][0])
-        state = _libsvm_state(predictor, plain) | state
+            fitted = replace(fitted, n_features=fitted.details["shape_fit"][0])
+        state = _libsvm_state(fitted, plain) | state
         kernel = plain.kernel
         parameters |= {"kernel": function or kernel.name, "degree": kernel.degree}
         parameters["coef0"] = kernel.coef0
@@ -238,8 +238,8 @@ def _spell_penalty(parameters: dict[str, Any], ours: dict[str, Any]) -> None:
             parameters.pop(name, None)
 
 
-def _check_convertible(predictor: FittedModel, allow_other_ties: bool, allow_rough: bool) -> None:
-    model, name = predictor.model, predictor.estimator
+def _check_convertible(fitted: FittedModel, allow_other_ties: bool, allow_rough: bool) -> None:
+    model, name = fitted.model, fitted.estimator
     if name not in COUNTERPARTS:
         raise ValueError(f"scikit-learn has no {name}. Use save(..., format='libsvm' or 'onnx').")
     if not isinstance(model, KernelModel | LinearModel):
@@ -248,18 +248,18 @@ def _check_convertible(predictor: FittedModel, allow_other_ties: bool, allow_rou
         )
     if isinstance(model, KernelModel) and model.kernel.name not in KERNELS.values():
         raise ValueError(f"scikit-learn's {name} has no {model.kernel.name} kernel.")
-    if predictor.classes is not None and len(predictor.classes) == 1:
+    if fitted.classes is not None and len(fitted.classes) == 1:
         raise ValueError("scikit-learn cannot hold a classifier with one class.")
     if name == "LogisticRegression" and model.n_outputs > 1:
         raise ValueError(MULTINOMIAL)
-    if predictor.order is not None and not allow_other_ties:
-        assert predictor.classes is not None
+    if fitted.order is not None and not allow_other_ties:
+        assert fitted.classes is not None
         raise ValueError(
-            f"The model breaks ties in the order {predictor.classes[predictor.order].tolist()} and "
+            f"The model breaks ties in the order {fitted.classes[fitted.order].tolist()} and "
             "scikit-learn in ascending order, so some predictions would change. To accept that, "
             "pass allow_other_ties=True."
         )
-    exact_sigmoid = predictor.platt is not None and not predictor.couples_two
+    exact_sigmoid = fitted.platt is not None and not fitted.couples_two
     if exact_sigmoid and model.n_outputs == 1 and not allow_rough:
         raise ValueError(
             "scikit-learn approximates the probabilities of two classes, so they would move by up "
@@ -268,11 +268,11 @@ def _check_convertible(predictor: FittedModel, allow_other_ties: bool, allow_rou
         )
 
 
-def _libsvm_state(predictor: FittedModel, model: KernelModel) -> dict[str, Any]:
+def _libsvm_state(fitted: FittedModel, model: KernelModel) -> dict[str, Any]:
     """The attributes that scikit-learn's own fit leaves."""
     n_vectors, n_columns = model.coef.shape
     # Dense vectors would refuse sparse rows, which a model from a text file is likely to get.
-    from_text = predictor.n_features is None and model.vectors is not None
+    from_text = fitted.n_features is None and model.vectors is not None
     sparse = (is_sparse(model.vectors) or from_text) and n_vectors > 0
     coef: Any = np.array(model.coef.T, np.float64, order="C")
     if sparse:
@@ -286,8 +286,8 @@ def _libsvm_state(predictor: FittedModel, model: KernelModel) -> dict[str, Any]:
     counts = [n_vectors] * 2 if model.segments is None else np.diff(model.segments)
     sign = -1.0 if model.segments is not None and len(counts) == 2 else 1.0
     rows = np.arange(n_vectors) if model.indices is None else model.indices
-    slope, offset = np.empty((2, 0)) if predictor.platt is None else predictor.platt
-    n_rows = predictor.width if model.vectors is None else int(rows.max(initial=0)) + 1
+    slope, offset = np.empty((2, 0)) if fitted.platt is None else fitted.platt
+    n_rows = fitted.width if model.vectors is None else int(rows.max(initial=0)) + 1
     state = {
         "_sparse": sparse,
         "_gamma": model.kernel.gamma,
@@ -296,17 +296,17 @@ def _libsvm_state(predictor: FittedModel, model: KernelModel) -> dict[str, Any]:
         "_n_support": np.array(counts, np.int32),
         "_probA": slope.copy(),
         "_probB": offset.copy(),
-        "_effective_probability": predictor.platt is not None,
+        "_effective_probability": fitted.platt is not None,
         "support_": rows.astype(np.int32),
         "support_vectors_": vectors,
         "dual_coef_": coef * sign,
         "intercept_": _dense(model.intercept) * sign,
         "fit_status_": 0,
-        "shape_fit_": (n_rows, predictor.width),
+        "shape_fit_": (n_rows, fitted.width),
     }
-    if predictor.classes is not None:
+    if fitted.classes is not None:
         state["class_weight_"] = np.ones(len(counts))
-    if predictor.rule == "one-class":
+    if fitted.rule == "one-class":
         state["offset_"] = -state["_intercept_"]
     return state
 

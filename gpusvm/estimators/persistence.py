@@ -75,10 +75,10 @@ def load(path: File, *, n_features: int | None = None) -> Any:
     >>> gpusvm.load(io.StringIO(text)).predict([[1.0], [-1.0]]).tolist()
     [1, 0]
     """
-    predictor, _ = read_model(path)
+    fitted, _ = read_model(path)
     if n_features is not None:
-        predictor = with_n_features(predictor, n_features)
+        fitted = with_n_features(fitted, n_features)
     try:
-        return estimator_of(predictor)
+        return estimator_of(fitted)
     except ValueError as error:
         raise FormatError(str(error), name_of(path)) from error

@@ -59,9 +59,9 @@ def _array(name: str, array: np.ndarray) -> Iterator[bytes]:
     yield b"};\n"
 
 
-def _model_constants(predictor: FittedModel) -> tuple[dict[str, Any], dict[str, Any]]:
+def _model_constants(fitted: FittedModel) -> tuple[dict[str, Any], dict[str, Any]]:
     """The macros and arrays that predict.c needs to find decision values."""
-    model = predictor.model
+    model = fitted.model
     if isinstance(model, TableModel):
         starts, levels = np.cumsum([0, *model.counts]), model.levels.astype(np.float32)
         return {"TERM": "TABLE"}, {"starts": starts, "levels": levels, "table": model.table}
@@ -88,52 +88,51 @@ def _model_constants(predictor: FittedModel) -> tuple[dict[str, Any], dict[str, 
     return macros, arrays
 
 
-def write(
-    predictor: FittedModel, stream: Any, dtype: Any = np.float64, name: str = "model"
-) -> None:
-    real = "float" if checked_dtype(predictor, dtype, "c") == np.float32 else "double"
+def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64, name: str = "model") -> None:
+    real = "float" if checked_dtype(fitted, dtype, "c") == np.float32 else "double"
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w{0,39}", name, re.ASCII)):
         raise ValueError(f"name={name!r} must be a C identifier: a letter, then at most 39 more.")
-    labels = export_labels(predictor, "c")
-    macros, arrays = _model_constants(predictor)
+    labels = export_labels(fitted, "c")
+    macros, arrays = _model_constants(fitted)
     n_classes = 0 if labels is None else len(labels)
     macros |= {
         "REAL": real,
         "PREDICT": f"{name}_predict",
-        "RULE": predictor.rule.upper().replace("-", "_"),
-        "N_FEATURES": predictor.width,
+        "RULE": fitted.rule.upper().replace("-", "_"),
+        "N_FEATURES": fitted.width,
         "N_CLASSES": n_classes,
-        "N_VALUES": predictor.model.n_outputs,
-        "N_SCORES": n_classes if predictor.scores_by_votes else predictor.model.n_outputs,
+        "N_VALUES": fitted.model.n_outputs,
+        "N_SCORES": n_classes if fitted.scores_by_votes else fitted.model.n_outputs,
         "N_MARKS": N_DENSITY_MARKS,
-        "PAIR_SCORES": not predictor.scores_by_votes,
-        "BREAK_TIES": predictor.breaks_ties,
-        "COUPLES": n_classes > 2 or predictor.couples_two,
-        "SIGMOIDS": predictor.sigmoids is not None,
-        "PROBABILITIES": predictor.has_probabilities,
+        "PAIR_SCORES": not fitted.scores_by_votes,
+        "BREAK_TIES": fitted.breaks_ties,
+        "COUPLES": n_classes > 2 or fitted.couples_two,
+        "SIGMOIDS": fitted.sigmoids is not None,
+        "SOFTMAX": fitted.multinomial and fitted.model.n_outputs > 1,
+        "PROBABILITIES": fitted.has_probabilities,
     }
     public = [
         f"const long {name}_n_features = N_FEATURES, {name}_n_scores = N_SCORES;\n".encode(),
         f"const long {name}_n_probabilities = PROBABILITIES ? N_CLASSES : 0;\n".encode(),
     ]
     if labels is not None:
-        arrays["order"] = predictor.listed_order
+        arrays["order"] = fitted.listed_order
         kind, spell = {
             "i": ("long long", lambda n: f"{n}LL" if n >= 0 else f"{n + 1}LL - 1"),
             "f": ("double", repr),
             "U": ("char *const", _string),
         }[labels.dtype.kind]
         public.append(_listing(f"const {kind} {name}_labels", map(spell, labels.tolist())))
-    if predictor.feature_names is not None:
+    if fitted.feature_names is not None:
         declaration = f"const char *const {name}_feature_names"
-        public.append(_listing(declaration, map(_string, predictor.feature_names)))
-    for terms in (predictor.platt, predictor.sigmoids):
+        public.append(_listing(declaration, map(_string, fitted.feature_names)))
+    for terms in (fitted.platt, fitted.sigmoids):
         if terms is not None:
             arrays["slope"], arrays["offset"] = terms
-    if predictor.density_marks is not None:
-        arrays |= {"marks": predictor.density_marks, "mark_levels": density_levels()}
+    if fitted.density_marks is not None:
+        arrays |= {"marks": fitted.density_marks, "mark_levels": density_levels()}
 
-    stream.write(OPENING.format(estimator=predictor.estimator, name=name, real=real).encode())
+    stream.write(OPENING.format(estimator=fitted.estimator, name=name, real=real).encode())
     for macro, value in macros.items():
         stream.write(
             f"#define {macro} {int(value) if isinstance(value, bool) else value}\n".encode()

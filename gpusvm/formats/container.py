@@ -13,7 +13,7 @@ import numpy as np
 from .files import FormatError, Reader
 
 MAGIC = b"\x89GPUSVM\n"
-VERSION = 1
+VERSION = 2
 PREAMBLE = struct.Struct("<8sIIQQ")  # magic, version, checksum, bytes of JSON, bytes of arrays
 ALIGNMENT = 64
 MAX_JSON_BYTES = 1 << 28
@@ -62,8 +62,8 @@ def write(document: dict[str, Any], stream: Any) -> None:
         stream.write(block)
 
 
-def read(reader: Reader) -> Any:
-    """The document, with its arrays in place."""
+def read(reader: Reader) -> tuple[int, Any]:
+    """The format's version, and the document with its arrays in place."""
 
     def take(size: int) -> bytes:
         data = reader.read_exactly(size)
@@ -72,9 +72,9 @@ def read(reader: Reader) -> Any:
         return data
 
     _, version, checksum, text_size, data_size = PREAMBLE.unpack(take(PREAMBLE.size))
-    if version != VERSION:
-        message = f"format version {version}, but this release reads version {VERSION}"
-        raise FormatError(message + ("; upgrade gpusvm" if version > VERSION else ""), reader.name)
+    if version > VERSION:
+        message = f"format version {version}, but this release reads 1 to {VERSION}; upgrade gpusvm"
+        raise FormatError(message, reader.name)
     if text_size > MAX_JSON_BYTES:
         raise FormatError(f"damaged: it claims a description of {text_size} bytes", reader.name)
     text, data = take(text_size), take(data_size)
@@ -95,12 +95,10 @@ def read(reader: Reader) -> Any:
         if offset < used or (used := offset + count * stored.itemsize) > len(data):
             raise ValueError("an array lies outside its part of the file")
         array = np.frombuffer(data, stored, count, offset)
-        if stored.kind == "f" and not np.isfinite(array).all():
-            raise ValueError("an array is not finite")
         with np.errstate(all="raise"):
             return array.astype(wanted.name).reshape(shape)
 
     try:
-        return json.loads(text, object_hook=resolve)
+        return version, json.loads(text, object_hook=resolve)
     except (ValueError, TypeError, KeyError, RecursionError, FloatingPointError) as error:
         raise FormatError(f"damaged: {error}", reader.name) from error

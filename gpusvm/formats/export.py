@@ -46,26 +46,26 @@ def terms_of(model: KernelModel | LinearModel | FourierModel) -> Terms:
     return Terms(model.kernel, model.vectors, model.coef, model.intercept, segments, None, columns)
 
 
-def checked_dtype(predictor: FittedModel, dtype: Any, format_name: str) -> np.dtype:
+def checked_dtype(fitted: FittedModel, dtype: Any, format_name: str) -> np.dtype:
     """The type of the exported model's rows and scores, if the model can be exported at all."""
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise ValueError(f"dtype={np.dtype(dtype)} cannot be exported: use float32 or float64.")
-    if predictor.classes is not None and len(predictor.classes) == 1:
+    if fitted.classes is not None and len(fitted.classes) == 1:
         raise cannot_hold(format_name, "a classifier with one class")
     return np.dtype(dtype)
 
 
-def export_labels(predictor: FittedModel, format_name: str) -> np.ndarray | None:
+def export_labels(fitted: FittedModel, format_name: str) -> np.ndarray | None:
     """The labels as int64, float64 or strings."""
-    if predictor.labels is None:
+    if fitted.labels is None:
         return None
-    listed = predictor.labels.tolist()
+    listed = fitted.labels.tolist()
     labels = np.array(listed)
     # NumPy drops a string's final NULs, and rounds integers that share no integer type.
     for label, kept in zip(listed, labels.tolist(), strict=True):
         if label != kept:
             raise cannot_hold(format_name, f"the label {label!r}, which would become {kept!r}")
-    if predictor.labels.dtype.kind in "Mm" or labels.dtype.kind not in "bifU":
-        what = f"labels such as {predictor.labels[-1]!r}"
+    if fitted.labels.dtype.kind in "Mm" or labels.dtype.kind not in "bifU":
+        what = f"labels such as {fitted.labels[-1]!r}"
         raise cannot_hold(format_name, what, "64-bit signed numbers or strings")
     return labels.astype(np.int64) if labels.dtype.kind == "b" else labels

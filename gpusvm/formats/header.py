@@ -129,13 +129,15 @@ def cannot_hold(format_name: str, what: str, way_out: str = "format='native'") -
     return ValueError(f"The {format_name} format cannot hold {what}. Use {way_out}.")
 
 
-def whole_labels(predictor: FittedModel, format_name: str) -> np.ndarray:
+def whole_labels(fitted: FittedModel, format_name: str) -> np.ndarray:
     """The classes as the C ints that both tools read."""
-    assert predictor.classes is not None
-    for label in predictor.classes.tolist():
+    assert fitted.classes is not None
+    for label in fitted.classes.tolist():
         if isinstance(label, str | bytes):
             raise cannot_hold(format_name, f"string labels, such as {label!r}")
         in_range = isinstance(label, int | float) and INT32.min <= label <= INT32.max
         if not in_range or label != int(label):
             raise cannot_hold(format_name, f"the label {label!r}, which is not a 32-bit integer")
-    return predictor.classes.astype(np.int64)
+    if len(set(fitted.classes.tolist())) < len(fitted.classes):
+        raise cannot_hold(format_name, "two classes with the same label")
+    return fitted.classes.astype(np.int64)

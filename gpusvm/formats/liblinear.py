@@ -94,36 +94,44 @@ def linear_predictor(
     parameters["fit_intercept"] = bias > 0
     if bias > 0:
         parameters["intercept_scaling"] = bias
+    if solver.estimator == "LogisticRegression" and classes is not None and len(classes) > 1:
+        parameters["solver"] = "liblinear"
     model = AnyWidthLinearModel(weights, intercept)
     return FittedModel(solver.estimator, model, classes, order, parameters=parameters)
 
 
-def _solver_name(predictor: FittedModel) -> str:
+def _solver_name(fitted: FittedModel) -> str:
     """The solver of the same kind that shares the most parameters, the first among equals."""
-    logistic = predictor.estimator == "LogisticRegression"
-    rule = predictor.rule.replace("one-vs-one", "one-vs-rest")
-    if predictor.parameters.get("multi_class") == "crammer_singer":
+    logistic = fitted.estimator == "LogisticRegression"
+    rule = fitted.rule.replace("one-vs-one", "one-vs-rest")
+    if fitted.parameters.get("multi_class") == "crammer_singer":
         return "MCSVM_CS"
+    own = fitted.parameters | ({"penalty": "l1"} if fitted.parameters.get("l1_ratio") == 1 else {})
 
     def likeness(name: str) -> tuple[bool, ...]:
         _, estimator, parameters = SOLVERS[name]
         kind = RULES[estimator] == rule and (estimator == "LogisticRegression") == logistic
         keys = "penalty", "loss", "dual"
-        same = (predictor.parameters.get(key) == parameters.get(key) for key in keys)
+        same = (own.get(key) == parameters.get(key) for key in keys)
         return kind and name != "MCSVM_CS", *same
 
     return max(SOLVERS, key=likeness)
 
 
-def _linear_form(predictor: FittedModel) -> LinearModel:
-    model = predictor.model
-    if predictor.has_probabilities and predictor.estimator != "LogisticRegression":
+def _linear_form(fitted: FittedModel) -> LinearModel:
+    model = fitted.model
+    if fitted.multinomial and model.n_outputs > 1:
+        what = "a multinomial model, as it would turn the softmax into one-vs-rest sigmoids"
+        raise cannot_hold("liblinear", what, "format='native', or fit with solver='liblinear'")
+    if fitted.sigmoids is not None and fitted.estimator == "LogisticRegression":
+        raise cannot_hold("liblinear", "a multinomial model of two classes")
+    if fitted.has_probabilities and fitted.estimator != "LogisticRegression":
         raise cannot_hold("liblinear", "calibrated probabilities", "format='libsvm'")
-    if predictor.rule == "one-vs-one" and model.n_outputs != 1:
+    if fitted.rule == "one-vs-one" and model.n_outputs != 1:
         raise cannot_hold("liblinear", "a one-vs-one classifier", "format='libsvm'")
-    if predictor.rule == "regression" and model.n_outputs != 1:
+    if fitted.rule == "regression" and model.n_outputs != 1:
         raise cannot_hold("liblinear", f"a regressor with {model.n_outputs} targets")
-    if predictor.first_index == 0:
+    if fitted.first_index == 0:
         raise cannot_hold("liblinear", "feature index 0", "indices from 1, or format='native'")
     if isinstance(model, KernelModel):
         if model.kernel.name != "linear":
@@ -134,22 +142,22 @@ def _linear_form(predictor: FittedModel) -> LinearModel:
     return model
 
 
-def write(predictor: FittedModel, stream: Any) -> None:
-    if predictor.rule == "one-class":
-        predictor = with_default_ties(predictor)
-    model, name = _linear_form(predictor), _solver_name(predictor)
+def write(fitted: FittedModel, stream: Any) -> None:
+    if fitted.rule == "one-class":
+        fitted = with_default_ties(fitted)
+    model, name = _linear_form(fitted), _solver_name(fitted)
     table, labels, rho, bias = np.asarray(model.weights, np.float64), None, None, -1.0
     if name == "ONECLASS_SVM":
         rho = -model.intercept
-    elif predictor.parameters.get("fit_intercept") or model.intercept.any():
-        scaling = predictor.parameters.get("intercept_scaling")
+    elif fitted.parameters.get("fit_intercept") or model.intercept.any():
+        scaling = fitted.parameters.get("intercept_scaling")
         bias = float(scaling) if isinstance(scaling, Real) and 0 < float(scaling) < np.inf else 1.0
         table = np.vstack([table, model.intercept / bias])
-    if predictor.classes is not None:
-        order = predictor.listed_order
-        labels = whole_labels(predictor, "liblinear")[order]
+    if fitted.classes is not None:
+        order = fitted.listed_order
+        labels = whole_labels(fitted, "liblinear")[order]
         if len(order) == 2:
-            favoured = 0 if predictor.rule == "one-vs-one" else 1
+            favoured = 0 if fitted.rule == "one-vs-one" else 1
             table = table * (1 if order[0] == favoured else -1)
             table = np.hstack([table, -table]) if name == "MCSVM_CS" else table
         else:

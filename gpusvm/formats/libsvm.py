@@ -91,8 +91,8 @@ def read(reader: Reader, small: int = SMALL) -> FittedModel:
     parameters = {"kernel": name, **settings}
     if "platt" in found:
         parameters["probability"] = True
-    predictor = FittedModel(estimator, model, parameters=parameters, **found)
-    return _renumbered(predictor, np.argsort(found["order"])) if classifies else predictor
+    fitted = FittedModel(estimator, model, parameters=parameters, **found)
+    return _renumbered(fitted, np.argsort(found["order"])) if classifies else fitted
 
 
 def serial_numbers(rows: ParsedRows, n_rows: int, name: str) -> np.ndarray:
@@ -107,36 +107,36 @@ def serial_numbers(rows: ParsedRows, n_rows: int, name: str) -> np.ndarray:
     return serials.astype(np.int64) - 1
 
 
-def _renumbered(predictor: FittedModel, order: np.ndarray) -> FittedModel:
+def _renumbered(fitted: FittedModel, order: np.ndarray) -> FittedModel:
     """Move the old class ``order[i]`` to place i, in the model and its sigmoids only."""
-    assert isinstance(predictor.model, KernelModel)
+    assert isinstance(fitted.model, KernelModel)
     if (np.diff(order) > 0).all():
-        return predictor
-    platt = predictor.platt
+        return fitted
+    platt = fitted.platt
     if platt is not None:
         pairs, flips = reordered_pairs(order)
         platt = np.stack([platt[0, pairs], platt[1, pairs] * flips])
-    return replace(predictor, model=predictor.model.with_classes(order), platt=platt)
+    return replace(fitted, model=fitted.model.with_classes(order), platt=platt)
 
 
-def _as_pairs(predictor: FittedModel) -> FittedModel:
+def _as_pairs(fitted: FittedModel) -> FittedModel:
     """A one-vs-rest kernel model in one-vs-one form.
 
     With ``f_i - f_j`` as the value of each pair, the largest f wins all of its votes. A pair's sum
     runs over its own two classes, so every class but the last gets a copy of all the vectors.
     """
-    model: Any = predictor.model
-    assert predictor.classes is not None
-    k, n_vectors = len(predictor.classes), len(model.coef)
+    model: Any = fitted.model
+    assert fitted.classes is not None
+    k, n_vectors = len(fitted.classes), len(model.coef)
     indices = np.arange(n_vectors) if model.indices is None else model.indices
     if k == 2:
         rows = np.argsort(model.coef[:, 0] > 0, kind="stable")
         coef, intercept = -model.coef[rows], -model.intercept
         segments = np.array([0, np.sum(model.coef <= 0), n_vectors])
-        order = predictor.listed_order
-        if predictor.sigmoids is not None:
-            predictor = replace(predictor, platt=predictor.sigmoids * [[-1], [1]])
-    elif predictor.sigmoids is not None:
+        order = fitted.listed_order
+        if fitted.sigmoids is not None:
+            fitted = replace(fitted, platt=fitted.sigmoids * [[-1], [1]])
+    elif fitted.sigmoids is not None:
         raise cannot_hold("libsvm", "one-vs-rest probabilities of more than two classes")
     else:
         rows = np.tile(np.arange(n_vectors), k - 1)
@@ -146,52 +146,52 @@ def _as_pairs(predictor: FittedModel) -> FittedModel:
         intercept = model.intercept[first] - model.intercept[second]
         segments = np.minimum(np.arange(k + 1), k - 1) * n_vectors
         # A pair value of zero goes to the class listed later.
-        order = predictor.listed_order[::-1]
+        order = fitted.listed_order[::-1]
     vectors = None if model.vectors is None else model.vectors[rows]
     paired = KernelModel(model.kernel, vectors, coef, intercept, segments, indices[rows])
-    return replace(predictor, estimator="SVC", model=paired, order=order)
+    return replace(fitted, estimator="SVC", model=paired, order=order)
 
 
-def write(predictor: FittedModel, stream: Any) -> None:
-    if not isinstance(predictor.model, KernelModel):
-        linear = hasattr(predictor.model, "weights")
+def write(fitted: FittedModel, stream: Any) -> None:
+    if not isinstance(fitted.model, KernelModel):
+        linear = hasattr(fitted.model, "weights")
         way_out = f"format={'liblinear' if linear else 'native'!r}"
         raise cannot_hold("libsvm", "a model without support vectors", way_out)
-    kernel = predictor.model.kernel
+    kernel = fitted.model.kernel
     if kernel.name not in KERNELS.values():
         raise cannot_hold("libsvm", f"the {kernel.name} kernel")
-    if predictor.breaks_ties:
+    if fitted.breaks_ties:
         raise cannot_hold("libsvm", "break_ties=True", "set_params(break_ties=False) first")
     labels = None
-    if predictor.classes is not None:
-        labels = whole_labels(predictor, "libsvm")
-        if predictor.rule == "one-vs-rest" and len(labels) > 1:
-            predictor = _as_pairs(predictor)
-        labels = labels[predictor.listed_order]
-        predictor = _renumbered(predictor, predictor.listed_order)
-    elif predictor.model.n_outputs > 1:
-        raise cannot_hold("libsvm", f"a regressor with {predictor.model.n_outputs} targets")
+    if fitted.classes is not None:
+        labels = whole_labels(fitted, "libsvm")
+        if fitted.rule == "one-vs-rest" and len(labels) > 1:
+            fitted = _as_pairs(fitted)
+        labels = labels[fitted.listed_order]
+        fitted = _renumbered(fitted, fitted.listed_order)
+    elif fitted.model.n_outputs > 1:
+        raise cannot_hold("libsvm", f"a regressor with {fitted.model.n_outputs} targets")
     else:
-        predictor = with_default_ties(predictor)
+        fitted = with_default_ties(fitted)
 
-    model: Any = predictor.model
+    model: Any = fitted.model
     types = {estimator: name for name, estimator in ESTIMATORS.items()}
-    platt = predictor.platt
+    platt = fitted.platt
     entries = {
-        "svm_type": types.get(predictor.estimator, "epsilon_svr"),
+        "svm_type": types.get(fitted.estimator, "epsilon_svr"),
         "kernel_type": next(key for key, name in KERNELS.items() if name == kernel.name),
         **{key: getattr(kernel, key) for key in KERNEL_PARAMETERS.get(kernel.name, ())},
         "nr_class": 2 if labels is None else len(labels),
         "total_sv": len(model.coef),
         "rho": 0.0 - model.intercept,
         "label": labels,
-        "probA": predictor.noise_scale if platt is None else platt[0],
+        "probA": fitted.noise_scale if platt is None else platt[0],
         "probB": None if platt is None else platt[1],
-        "prob_density_marks": predictor.density_marks,
+        "prob_density_marks": fitted.density_marks,
         "nr_sv": None if labels is None else np.diff(model.segments),
     }
     stream.write(header_text(entries, "SV"))
-    vectors, first_index = model.vectors, predictor.first_index
+    vectors, first_index = model.vectors, fitted.first_index
     if vectors is None:
         indices = np.arange(len(model.coef)) if model.indices is None else model.indices
         vectors, first_index = indices[:, None] + 1.0, 0

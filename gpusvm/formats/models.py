@@ -36,7 +36,7 @@ def read_model(file: File, small: int = SMALL) -> tuple[FittedModel, str]:
     raise FormatError(f"not a gpusvm, LIBSVM or LIBLINEAR model: {cause}", reader.name)
 
 
-def write_model(predictor: FittedModel, file: File, format: str, **options: Any) -> None:
+def write_model(fitted: FittedModel, file: File, format: str, **options: Any) -> None:
     """Options that are None take their defaults."""
     if format not in FORMATS:
         raise ValueError(f"format={format!r} is not one of {', '.join(map(repr, FORMATS))}.")
@@ -45,4 +45,4 @@ def write_model(predictor: FittedModel, file: File, format: str, **options: Any)
         raise ValueError(f"The {format} format takes no {key}.")
     writer = importlib.import_module(f".{format}", __package__)
     with writing(file, text=format not in ("native", "onnx")) as stream:
-        writer.write(predictor, stream, **options)
+        writer.write(fitted, stream, **options)

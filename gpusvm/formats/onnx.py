@@ -123,31 +123,31 @@ def _first_largest(g: Graph, merit: Value, order: np.ndarray) -> Value:
     return g.Gather(order, g.ArgMax(merit.take(order, 1), axis=1, keepdims=0))
 
 
-def _vote(g: Graph, values: Value, predictor: FittedModel) -> tuple[Value, Value]:
+def _vote(g: Graph, values: Value, fitted: FittedModel) -> tuple[Value, Value]:
     """The winners, and the scores."""
-    k, rank = predictor.voting.n_classes, predictor.voting.rank
+    k, rank = fitted.voting.n_classes, fitted.voting.rank
     first, second = class_pairs(k)
     takes_zero = (rank[first] > rank[second]) * 1.0
     won = (values > 0.0).cast() * (1 - takes_zero) + (values >= 0.0).cast() * takes_zero
     merit = _by_class(g, won, 1.0 - won, k).sum(2)
     scores = values if k > 2 else g.Neg(values)
-    if predictor.scores_by_votes:
+    if fitted.scores_by_votes:
         balance = _by_class(g, values, g.Neg(values), k).sum(2)
         # As in scikit-learn, the scores count a value of zero for the first class.
         won = (values >= 0.0).cast()
         scores = _by_class(g, won, 1.0 - won, k).sum(2) + balance / (3.0 * (g.Abs(balance) + 1.0))
-    merit = scores if predictor.breaks_ties else merit
-    return _first_largest(g, merit, predictor.listed_order), scores
+    merit = scores if fitted.breaks_ties else merit
+    return _first_largest(g, merit, fitted.listed_order), scores
 
 
-def _coupled(g: Graph, values: Value, predictor: FittedModel) -> Value:
+def _coupled(g: Graph, values: Value, fitted: FittedModel) -> Value:
     """The iteration of backends/coupling.py."""
-    assert predictor.platt is not None
-    k, order, (slope, offset) = predictor.voting.n_classes, predictor.listed_order, predictor.platt
+    assert fitted.platt is not None
+    k, order, (slope, offset) = fitted.voting.n_classes, fitted.listed_order, fitted.platt
     limit = np.log(1 / MIN_PROBABILITY - 1)
     odds = g.Exp(g.Max(g.Min(values * slope + offset, limit), -limit))
     first = 1.0 / (1.0 + odds)
-    if k == 2 and not predictor.couples_two:
+    if k == 2 and not fitted.couples_two:
         return g.Concat(first, odds * first, axis=1)
     r, identity = _by_class(g, first, odds * first, k), g.constant(np.eye(k))
     diagonal = (r * r).sum(1)
@@ -176,25 +176,27 @@ def _coupled(g: Graph, values: Value, predictor: FittedModel) -> Value:
     return g.loop(max(100, k), [diagonal * 0.0 + 1 / k], sweep)[0]
 
 
-def _probabilities(g: Graph, values: Value, predictor: FittedModel) -> Value:
-    if predictor.platt is not None:
-        return _coupled(g, values, predictor)
-    if predictor.density_marks is not None:
-        reached = (values >= predictor.density_marks).cast(np.int64).sum(1, keep=True)
+def _probabilities(g: Graph, values: Value, fitted: FittedModel) -> Value:
+    if fitted.platt is not None:
+        return _coupled(g, values, fitted)
+    if fitted.density_marks is not None:
+        reached = (values >= fitted.density_marks).cast(np.int64).sum(1, keep=True)
         inlier = g.Gather(density_levels(), reached)
         return g.Concat(1.0 - inlier, inlier, axis=1)
-    if predictor.sigmoids is not None:
-        values = values * predictor.sigmoids[0] + predictor.sigmoids[1]
-    if predictor.model.n_outputs == 1:
+    if fitted.sigmoids is not None:
+        values = values * fitted.sigmoids[0] + fitted.sigmoids[1]
+    if fitted.model.n_outputs == 1:
         values = g.Concat(g.Neg(values), values, axis=1)
+    elif fitted.multinomial:
+        return g.Softmax(values, axis=1)
     # Each sigmoid, times a factor common to the row that keeps the largest from vanishing.
     below = g.Min(values, 0.0)
     shares = g.Exp(below - below.max(1, keep=True)) / (1.0 + g.Exp(g.Neg(g.Abs(values))))
     return shares / shares.sum(1, keep=True)
 
 
-def _values(predictor: FittedModel, dtype: np.dtype) -> tuple[Graph, Value]:
-    model = predictor.model
+def _values(fitted: FittedModel, dtype: np.dtype) -> tuple[Graph, Value]:
+    model = fitted.model
     if isinstance(model, TableModel):
         _require_room(model.table.size)
         g = Graph(np.float64)
@@ -217,21 +219,21 @@ def _require_room(n_numbers: int) -> None:
         raise cannot_hold("onnx", what, "compress, or format='c', which keeps vectors sparse")
 
 
-def write(predictor: FittedModel, stream: Any, dtype: Any = np.float64) -> None:
-    dtype, labels = checked_dtype(predictor, dtype, "onnx"), export_labels(predictor, "onnx")
-    g, values = _values(predictor, dtype)
+def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64) -> None:
+    dtype, labels = checked_dtype(fitted, dtype, "onnx"), export_labels(fitted, "onnx")
+    g, values = _values(fitted, dtype)
     outputs, notes = [], {}
 
     def output(name: str, value: Value, dtype: Any, *shape: int) -> None:
         (named,) = g.Identity(value, outputs=[g.value(name)])
         outputs.append(declare(named, dtype, ["rows", *shape]))
 
-    scores, n_scores = values, predictor.model.n_outputs
+    scores, n_scores = values, fitted.model.n_outputs
     if labels is not None:
-        order = predictor.listed_order
-        if predictor.rule == "one-vs-one":
-            winners, scores = _vote(g, values, predictor)
-            n_scores = len(labels) if predictor.scores_by_votes else n_scores
+        order = fitted.listed_order
+        if fitted.rule == "one-vs-one":
+            winners, scores = _vote(g, values, fitted)
+            n_scores = len(labels) if fitted.scores_by_votes else n_scores
         elif n_scores == 1:
             winners = (values > 0.0 if order[0] == 1 else values >= 0.0).cast(np.int64).take(0, 1)
         else:
@@ -243,11 +245,9 @@ def write(predictor: FittedModel, stream: Any, dtype: Any = np.float64) -> None:
         output("scores", scores.take(0, 1).cast(dtype), dtype)
     else:
         output("scores", scores.cast(dtype), dtype, n_scores)
-    if labels is not None and predictor.has_probabilities:
-        output(
-            "probabilities", _probabilities(g, values, predictor).cast(dtype), dtype, len(labels)
-        )
-    if predictor.feature_names is not None:
-        notes["feature_names"] = json.dumps(predictor.feature_names)
-    rows = declare(g.value("X"), dtype, ["rows", predictor.width])
-    stream.write(g.serialized(predictor.estimator, [rows], outputs, notes))
+    if labels is not None and fitted.has_probabilities:
+        output("probabilities", _probabilities(g, values, fitted).cast(dtype), dtype, len(labels))
+    if fitted.feature_names is not None:
+        notes["feature_names"] = json.dumps(fitted.feature_names)
+    rows = declare(g.value("X"), dtype, ["rows", fitted.width])
+    stream.write(g.serialized(fitted.estimator, [rows], outputs, notes))

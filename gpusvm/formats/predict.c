@@ -191,7 +191,7 @@ static void find_probabilities(double* values, REAL* probabilities) {
 
 #elif PROBABILITIES
 
-/* Each class's sigmoid over their sum, in logarithms so that the sum cannot vanish. */
+/* Each class's exponential or sigmoid over their sum, in logarithms so that the sum is in range. */
 static void find_probabilities(double* values, REAL* probabilities) {
   double logs[N_CLASSES], largest = -HUGE_VAL, total = 0;
   long i;
@@ -200,7 +200,7 @@ static void find_probabilities(double* values, REAL* probabilities) {
 #endif
   for (i = 0; i < N_CLASSES; ++i) {
     const double value = N_VALUES > 1 ? values[i % N_VALUES] : i ? values[0] : -values[0];
-    logs[i] = fmin(value, 0) - log1p(exp(-fabs(value)));
+    logs[i] = SOFTMAX ? value : fmin(value, 0) - log1p(exp(-fabs(value)));
     largest = fmax(largest, logs[i]);
   }
   for (i = 0; i < N_CLASSES; ++i) total += exp(logs[i] - largest);

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from gpusvm_native import rows as native
 
+from ..backends import native
 from .files import File, FormatError, Reader, reading
 
-MAX_INDEX: int = native.MAX_INDEX
+MAX_INDEX = 2**31 - 2  # kMaxIndex in kernels/text/parse.h
 MAX_LINE_BYTES = 1 << 28
 BLOCK_BYTES = 1 << 22
 # Entries of a matrix that is dense however few are stored. A command allows more, since it fills
@@ -132,7 +132,8 @@ class ParsedRows:
         arrays = self.leading, self.indptr, self.indices, self.values
         dtypes = np.float64, np.int64, np.int32, np.float64
         leading, indptr, indices, values = map(np.ascontiguousarray, arrays, dtypes)
-        return native.format(leading, indptr, indices, values, first_digits, digits, trailing_space)
+        text_of = native.load("text").format
+        return text_of(leading, indptr, indices, values, first_digits, digits, trailing_space)
 
 
 def quoted(token: bytes) -> str:
@@ -199,7 +200,7 @@ def read_blocks(
     for block in _whole_lines(reader, block_bytes):
         if block is None:
             raise FormatError(f"longer than the limit of {MAX_LINE_BYTES} bytes", reader.name, line)
-        n_lines, fault, arrays = native.parse(block, n_leading)
+        n_lines, fault, arrays = native.load("text").parse(block, n_leading)
         if fault:
             raise FormatError(_explain(block, n_lines, fault, start), reader.name, line + n_lines)
         leading, ends, indices, values, lines = arrays

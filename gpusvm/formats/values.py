@@ -73,6 +73,6 @@ def decode_labels(entry: dict[str, Any]) -> np.ndarray:
         raise ValueError(f"the labels take more than {MAX_LABEL_CHARACTERS} characters")
     with np.errstate(all="raise"):
         classes = np.array(labels, dtype=kind)
-    if classes.tolist() != labels or not (classes[:-1] < classes[1:]).all():
-        raise ValueError("the labels are not ascending values of their type")
+    if classes.tolist() != labels:
+        raise ValueError("the labels are not values of their type")
     return classes

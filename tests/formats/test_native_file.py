@@ -142,7 +142,7 @@ def parts(data):
     return data[32 : 32 + size], data[32 + size :]
 
 
-def sealed(text, arrays, version=1):
+def sealed(text, arrays, version=2):
     """A file laid out as docs/formats.md says, with a correct checksum."""
     sizes = struct.pack("<IIQQ", version, zlib.crc32(text + arrays), len(text), len(arrays))
     return b"\x89GPUSVM\n" + sizes + text + arrays
@@ -160,7 +160,7 @@ def test_the_documented_layout_is_enough_to_read_the_weights():
 def test_newer_truncated_flipped_and_foreign_files_are_explained():
     data = saved_bytes(fitted("svc")[0])
     for damaged, cause in [
-        (sealed(*parts(data), version=2), "version 2.*upgrade gpusvm"),
+        (sealed(*parts(data), version=3), "version 3.*upgrade gpusvm"),
         (data[:-1], "1 bytes are missing"),
         (data[:24] + struct.pack("<Q", 10**15) + data[32:], "cut short"),
         (data[:-70] + bytes([data[-70] ^ 1]) + data[-69:], "checksum"),
@@ -177,8 +177,8 @@ def test_newer_truncated_flipped_and_foreign_files_are_explained():
 def test_tampered_files_with_good_checksums_are_refused_or_work(name):
     text, arrays = parts((SAVED / f"{name}.gpusvm").read_bytes())
     X = np.array(json.loads((SAVED / "expected.json").read_text())[name]["X"])
-    files = [sealed(mutant, arrays) for mutant in mutants(text, 120)]
-    files += [sealed(text, mutant.ljust(len(arrays))) for mutant in mutants(arrays, 40)]
+    files = [sealed(mutant, arrays, 1) for mutant in mutants(text, 120)]
+    files += [sealed(text, mutant.ljust(len(arrays)), 1) for mutant in mutants(arrays, 40)]
     refused = 0
     for data in files:
         try:
