@@ -32,9 +32,27 @@ GPUSVM_INLINE void balance(const T* values, Index k, Share&& share, T* __restric
   }
 }
 
-// `scratch` holds k values.
+// Whether `best` stays ahead when it loses, and each rival wins, every pair within `error` of zero.
 template <typename T>
-Index winner(const T* values, Index k, const std::int32_t* rank, T* scratch) {
+bool leads_surely(const T* values, Index k, const std::int32_t* rank, Index best, T error) {
+  const auto wins = [&](Index own, auto&& counts) {
+    Index count = 0, pair = own - 1;
+    for (Index other = 0; other < own; pair += k - 2 - other++) count += counts(-values[pair]);
+    for (Index other = own + 1; other < k; ++other) count += counts(values[++pair]);
+    return count;
+  };
+  const Index sure = wins(best, [&](T lead) { return lead > error; });
+  for (Index rival = 0; sure < k - 1 && rival < k; ++rival) {
+    const Index possible =
+        rival == best ? -1 : wins(rival, [&](T lead) { return !(lead < -error); });
+    if (possible * k - rank[rival] >= sure * k - rank[best]) return false;
+  }
+  return true;
+}
+
+// -1 if an `error` above zero in each value could change it. `scratch` holds k values.
+template <typename T>
+Index winner(const T* values, Index k, const std::int32_t* rank, T* scratch, double error = 0) {
   const auto won = [&](T value, Index i, Index j) {
     return (value > 0) | ((value == 0) & (rank[i] > rank[j])) ? T(1) : T(0);
   };
@@ -44,7 +62,7 @@ Index winner(const T* values, Index k, const std::int32_t* rank, T* scratch) {
     const Index key = (Index(scratch[c]) + c + 1) * k - rank[c];
     best = key > most ? c : best, most = std::max(most, key);
   }
-  return best;
+  return error == 0 || leads_surely(values, k, rank, best, T(error + 1e-37)) ? best : -1;
 }
 
 template <typename T>
