@@ -14,7 +14,7 @@ def show_versions() -> None:
     """Print what gpusvm runs on here.
 
     That is the versions of its dependencies, the instruction set and threads of the CPU backend,
-    and CuPy, the driver and the cards; or, if CUDA cannot be used, why not and what to install.
+    and CuPy, the driver and the GPUs; or, if CUDA cannot be used, why not and what to install.
 
     Examples
     --------

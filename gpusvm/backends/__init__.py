@@ -1,15 +1,18 @@
-"""The devices that can compute, and which of them serves an array."""
+"""The devices that can compute, behind the one protocol in `protocol.py`."""
 
-from .arrays import is_sparse, numpy_dtype, to_numpy
-from .dispatch import backend_of, select_backend
-from .memory import require_memory, using
+from .arrays import is_sparse, numpy_dtype
+from .dispatch import backend_of, cpu_backend, select_backend, times
+from .memory import require_memory
 
 __all__ = [
     "backend_of",
+    "cpu_backend",
     "is_sparse",
     "numpy_dtype",
     "require_memory",
     "select_backend",
-    "to_numpy",
-    "using",
+    "times",
 ]
+
+
+from .moved import __getattr__  # noqa  # TRANSITIONAL

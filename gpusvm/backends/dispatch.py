@@ -1,31 +1,31 @@
-"""Chooses the backend for an array. Each is imported on first use and built once a device."""
+"""Finds the backend of an array or a device name. Each is imported and built on first use."""
 
 from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from types import ModuleType
 from typing import Any
 
 import array_api_compat as compat
 import numpy as np
 
-from .arrays import detached, is_cupy, is_foreign
-from .protocol import Backend
+from .arrays import is_cupy_sparse
+from .diagnostics import require_cuda
+from .protocol import Array, Backend, Matrix
 
 DEVICE_PATTERN = re.compile(r"auto|cpu|cuda(:[0-9]+)?")
-_DLPACK_CUDA = 2
 
-_built: dict[Any, Backend] = {}
+_built: dict[Hashable, Backend] = {}
 _building = threading.RLock()
 
 
-def _once(key: Any, build: Callable[..., Backend], *args: Any) -> Backend:
-    if key not in _built:
-        with _building:
-            if key not in _built:
-                _built[key] = build(*args)
-    return _built[key]
+def _once(key: Hashable, build: Callable[..., Backend], *args: Any) -> Backend:
+    with _building:
+        if key not in _built:
+            _built[key] = build(*args)
+        return _built[key]
 
 
 def _build_cpu() -> Backend:
@@ -35,85 +35,59 @@ def _build_cpu() -> Backend:
 
 
 def _build_cuda(device_id: int) -> Backend:
-    from .cuda import CudaBackend
-
-    count = _cupy().cuda.runtime.getDeviceCount()
+    count = require_cuda().cuda.runtime.getDeviceCount()
     if device_id >= count:
         raise ValueError(f"There is no CUDA device {device_id}: {count} are visible.")
+    from .cuda import CudaBackend
+
     return CudaBackend(device_id)
 
 
-def _build_generic(xp: Any, device: Any) -> Backend:
+def _build_generic(xp: ModuleType, device: object) -> Backend:
     from .generic import GenericBackend
 
-    return GenericBackend(xp, device)
-
-
-def _cupy() -> Any:
-    """CuPy, with at least one card behind it."""
-    try:
-        import cupy
-    except ImportError as error:
-        raise RuntimeError(
-            "Computing on a CUDA device needs CuPy, which cannot be imported. Install "
-            "gpusvm[cuda12] or gpusvm[cuda13], or use host arrays with device='cpu'."
-        ) from error
-    if not cupy.cuda.is_available():
-        raise RuntimeError(
-            "Computing on CUDA needs a card, but no CUDA device is visible. Check the driver and "
-            "CUDA_VISIBLE_DEVICES, or use device='cpu'."
-        )
-    return cupy
+    return GenericBackend(xp, device, cpu_backend())
 
 
 def cpu_backend() -> Backend:
+    """The backend of host arrays."""
     return _built.get("cpu") or _once("cpu", _build_cpu)
 
 
-def cuda_backend(device_id: int | None = None) -> Backend:
-    """The backend of one card, by default the current one."""
-    if device_id is None:
-        device_id = _cupy().cuda.Device().id
-    if backend := _built.get(("cuda", device_id)):
-        return backend
-    _cupy()
-    return _once(("cuda", device_id), _build_cuda, device_id)
+def _cuda_backend(device_id: int) -> Backend:
+    return _built.get(device_id) or _once(device_id, _build_cuda, device_id)
 
 
-def location(array: Any) -> tuple[str, Any]:
-    """Where it lies: ``("cpu", None)``, ``("cuda", id)`` or ``("generic", (xp, device))``."""
-    if not is_foreign(array):
-        return "cpu", None
-    if is_cupy(array):
-        return "cuda", (array if compat.is_cupy_array(array) else array.data).device.id
-    if compat.is_torch_array(array):
-        if array.device.type in ("cpu", "cuda"):
-            return array.device.type, array.device.index if array.is_cuda else None
-    elif compat.is_jax_array(array):
-        array = detached(array)
-        if array.device.platform == "cpu":
-            return "cpu", None
-        if array.device.platform == "gpu":
-            kind, device_id = array.__dlpack_device__()
-            if kind == _DLPACK_CUDA:
-                return "cuda", device_id
-    return "generic", (compat.array_namespace(array), compat.device(array))
+def backend_of(array: Array) -> Backend:
+    """The backend whose own array this is. `inputs.kinds.unwrap` makes one of a user's array."""
+    if type(array) is np.ndarray:
+        return cpu_backend()
+    if compat.is_cupy_array(array):
+        return _cuda_backend(array.device.id)
+    if is_cupy_sparse(array):
+        return _cuda_backend(array.data.device.id)
+    if compat.is_numpy_array(array) or not compat.is_array_api_obj(array):
+        return cpu_backend()
+    xp, device = compat.array_namespace(array), compat.device(array)
+    key = xp.__name__, repr(device)
+    return _built.get(key) or _once(key, _build_generic, xp, device)
 
 
-def backend_of(array: Any) -> Backend:
-    """The backend of the device on which `array` lies."""
-    return cpu_backend() if type(array) is np.ndarray else select_backend("auto", array)
+def select_backend(device: str, home: Backend | None = None) -> Backend:
+    """The backend that `device` names, for data that lies on `home` (by default, the host).
 
-
-def select_backend(device: str, X: Any) -> Backend:
-    """The backend named by `device`: "cpu", "cuda", "cuda:N", or "auto" to follow X."""
+    "auto" is `home` itself. "cuda" is `home` if that is a GPU, and otherwise the current GPU.
+    """
     if not (isinstance(device, str) and DEVICE_PATTERN.fullmatch(device)):
         raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N'. Got {device!r}.")
-    kind, where = location(X)
-    if device.startswith("cuda:"):
-        return cuda_backend(int(device.removeprefix("cuda:")))
-    if device == "cuda" or (device == "auto" and kind == "cuda"):
-        return cuda_backend(where if kind == "cuda" else None)
-    if device == "cpu" or kind == "cpu":
+    if home is not None and device in ("auto", home.name):
+        return home
+    if device in ("auto", "cpu"):
         return cpu_backend()
-    return _once((where[0].__name__, repr(where[1])), _build_generic, *where)
+    number = device.partition(":")[2]
+    return _cuda_backend(int(number) if number else require_cuda().cuda.runtime.getDevice())
+
+
+def times(A: Matrix, B: Array) -> Array:
+    """`Backend.times` on the backend that holds B."""
+    return backend_of(B).times(A, B)

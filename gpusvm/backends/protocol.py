@@ -8,13 +8,24 @@ be read-only and is never changed. The two matrices of one call may differ in dt
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Protocol
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+if TYPE_CHECKING:
+    from .linalg import Linalg
+    from .linear import Design
+
+# The array API standard publishes no static types for arrays and dtypes.
 Array = Any
 Matrix = Any
+DType = Any  # NumPy's, or one of the backend's `xp`
+# The number of some values, their mean, and the sum of their squared distances from it.
+Moments = tuple[int, float, float]
 
 # In the order of KernelKind in kernels/common/formulas.h.
 KERNEL_NAMES = ("linear", "poly", "rbf", "sigmoid", "laplacian", "chi2", "precomputed")
@@ -128,30 +139,99 @@ class Expansion(Protocol):
         """
 
 
+class VoteCounter(Protocol):
+    """One-vs-one bookkeeping for a fixed set of classes, in the order of `class_pairs`."""
+
+    def pair_values(self, sums: Array, intercept: Array) -> Array:
+        """Each pair's decision value, in the intercept's dtype, from an expansion by class."""
+
+    def winners(self, values: Array) -> Array:
+        """The index of the class that wins each row's vote."""
+
+    def scores(self, values: Array) -> Array:
+        """scikit-learn's one-vs-rest scores."""
+
+
+class RowStreamer(Protocol):
+    """Passes dense host rows through a device, copying some chunks while it computes another."""
+
+    def __call__(
+        self,
+        read: Callable[[int, int], np.ndarray],
+        n_rows: int,
+        step: int,
+        function: Callable[[Matrix], Array],
+        dtype: np.dtype,
+        lowest: float,
+    ) -> Generator[np.ndarray | None]:
+        """`function` of each chunk of `step` rows, on the host; None for a chunk of bad values.
+
+        ``read(start, stop)`` gives host rows, which travel in their own dtype and become `dtype` on
+        the device. Values must be finite and at least `lowest`. A result is overwritten after the
+        next is asked for. The backend must stay activated until the iterator is closed.
+        """
+
+
 class Backend(Protocol):
-    """One device. Backends for the same device are the same object, so they can key a cache."""
+    """One device. Backends for the same device are the same object, so they can key a cache.
 
-    name: str  # "cpu", "cuda" or "generic"
-    xp: Any  # the array-API namespace
-    device: Any  # what `xp` takes as ``device=``
-    has_float64: bool
-    # Entries in the widest intermediate array of a prediction. Fixed, so that results do not depend
-    # on free memory.
+    Each backend subclasses this, so that mypy checks it and it inherits the defaults below.
+    """
+
+    name: str  # for messages and for the `device` parameter; code asks the members below instead
+    xp: ModuleType  # the array-API namespace
+    device: object  # what `xp` takes as ``device=``
+    on_host: bool = False  # whether its arrays are NumPy's and SciPy's
+    has_float64: bool = True
+    has_sparse: bool = True
+    writable: bool = True  # whether its arrays can be changed in place
+    # The working memory for one chunk of rows. Fixed, so that results do not depend on free memory.
+    chunk_bytes: int
     chunk_entries: int
+    # The multiply-adds from which a float32 prediction repays checking it and redoing some rows.
+    float32_from: float
+    stream_rows: RowStreamer | None = None
 
-    def asarray(self, values: Any, dtype: Any = None) -> Array:
-        """A host array or SciPy CSR matrix, or one of this backend's own, on this backend."""
+    def activated(self) -> AbstractContextManager[None]:
+        """The context for all work here, in which arrays that `xp` makes lie on this device."""
+        return nullcontext()
 
-    def to_host(self, values: Array) -> Any:
+    def synchronize(self) -> None:
+        """Wait for this thread's queued work, so that other threads and streams may read it."""
+        return None
+
+    def free_memory(self) -> int:
+        """Bytes that can still be allocated."""
+
+    def asarray(self, values: Array, dtype: DType = None) -> Array:
+        """Host values, or an array of this backend's library on any device, on this backend."""
+
+    def contiguous(self, values: Array, dtype: np.dtype) -> Array:
+        """One of this backend's dense arrays, C-contiguous and in `dtype`; itself if it is so."""
+
+    def to_host(self, values: Array) -> Array:
         """A NumPy array or SciPy CSR matrix, which may share memory with `values`."""
 
     def scatter(self, values: Array, indices: Array, updates: Array) -> Array:
         """``values[indices] = updates`` on a vector, for increasing indices. May work in place."""
 
-    def free_memory(self) -> int:
-        """Bytes that can still be allocated."""
+    def all_finite(self, values: Array) -> bool:
+        """Whether a contiguous float32 or float64 array is free of NaN and infinity."""
 
-    def kernel_block(self, kernel: Kernel, X: Matrix, Y: Matrix, dtype: Any) -> Array:
+    def is_canonical(self, indices: Array, indptr: Array, n_columns: int) -> bool:
+        """Whether CSR indices are integers in range that rise along each row. Trusts `indptr`."""
+        raise TypeError(f"The {self.name} backend has no sparse matrices.")
+
+    def moments(self, values: Array) -> list[Moments]:
+        """Those of each block of an array, in float64. Equal values have a sum of exactly zero."""
+
+    def times(self, A: Matrix, B: Array) -> Array:
+        """``A @ B`` for a dense B. A may be CSR or its transpose. Equal input gives equal bits.
+
+        Sums are taken in the wider of the two dtypes, with no large copy of A.
+        """
+
+    def kernel_block(self, kernel: Kernel, X: Matrix, Y: Matrix, dtype: DType) -> Array:
         """``K(X, Y)`` as a new C-contiguous array of `dtype`, which is the only large allocation.
 
         Entries are as accurate as an `Expansion` promises for `dtype`. Not for "precomputed".
@@ -170,11 +250,11 @@ class Backend(Protocol):
         """Pack training rows for the SMO solver, which may keep `cache_bytes` of kernel values."""
 
     @property
-    def linalg(self) -> Any:
-        """The steps of dense factorisations, as a `backends.linalg.Linalg`."""
+    def linalg(self) -> Linalg:
+        """The steps of dense factorisations."""
 
-    def tally(self, rank: np.ndarray, dtype: Any) -> Any:
-        """One-vs-one bookkeeping for classes of these ranks, as a `backends.tally.Tally`."""
+    def tally(self, rank: np.ndarray, dtype: DType) -> VoteCounter:
+        """Votes on values of `dtype`. A tie goes to the class of the lowest `rank`."""
 
     def couple(self, pairwise: Array) -> Array:
         """Class probabilities from pairwise ones, as `coupling.couple` defines them."""
@@ -182,5 +262,5 @@ class Backend(Protocol):
     def cosine(self, angles: Array) -> Array:
         """The cosines of an array of the widest floating dtype, which may be overwritten."""
 
-    def linear(self, X: Matrix, bias: float) -> Any:
-        """Training rows for the linear models, as a `backends.linear.Design`."""
+    def linear(self, X: Matrix, bias: float) -> Design:
+        """Training rows for the linear models."""

@@ -13,19 +13,28 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from ..backends.arrays import detached, is_cupy, is_exotic, is_foreign, is_sparse, to_numpy, widened
-from ..backends.dispatch import cuda_backend, location, select_backend
-from ..backends.memory import using
+from ..backends import backend_of, cpu_backend, is_sparse, select_backend
 from ..backends.protocol import Array, Backend
+from .arrays import detached, is_exotic, is_foreign, to_numpy, widened
+
+_DLPACK_CUDA = 2
 
 
 class ArrayKind:
-    """NumPy, which also answers for lists, data frames and SciPy. It holds no data."""
+    """An array type and a device, without any data.
 
-    backend: Backend | None = None  # a device's backend whose arrays are the caller's own type
+    This base class is NumPy's kind, which also stands for lists, data frames and SciPy matrices.
+    """
+
+    backend: Backend | None = None  # a device's backend whose arrays are of this very kind
+
+    @property
+    def home(self) -> Backend:
+        """The backend of the device on which such arrays lie."""
+        return self.backend or cpu_backend()
 
     def borrow(self, values: Any) -> Any:
-        """`values` as an array of the backend on whose device it lies; a copy only if exotic."""
+        """`values` as an array of `home`, which is a copy only if NumPy lacks the dtype."""
         return values
 
     def restore(self, values: Array) -> Array:
@@ -34,7 +43,7 @@ class ArrayKind:
 
     def computing(self, backend: Backend) -> AbstractContextManager[None]:
         """The context for all work on behalf of the caller."""
-        return using(backend)
+        return backend.activated()
 
     def holds(self, labels: np.ndarray) -> bool:
         """Whether the caller's array type can hold these host values exactly."""
@@ -60,7 +69,7 @@ def _host() -> ArrayKind:
     return HOST
 
 
-class _Namespace(ArrayKind):
+class _Native(ArrayKind):
     """CuPy, or any library that the generic backend serves directly."""
 
     backend: Backend
@@ -72,41 +81,43 @@ class _Namespace(ArrayKind):
         return self.backend.has_float64
 
     def restore(self, values: Array) -> Array:
-        if self.backend.name == "generic" and is_sparse(values):
+        if is_sparse(values) and not self.backend.has_sparse:
             return to_numpy(values)
-        with using(self.backend):
-            return move(values, self.backend)
+        return move(values, self.backend)
 
 
-native_to: Callable[[Backend], ArrayKind] = functools.cache(_Namespace)  # type: ignore[assignment]
+native_to: Callable[[Backend], ArrayKind] = functools.cache(_Native)  # type: ignore[assignment]
 
 
 class _Bridged(ArrayKind):
     """A library whose CPU arrays are computed as NumPy's and whose CUDA arrays as CuPy's."""
 
-    def __init__(self, device: Any, cuda_id: int | None) -> None:
-        self.device, self.cuda_id = device, cuda_id
+    def __init__(self, device: object, home: Backend) -> None:
+        self.device, self._home = device, home
+
+    @property
+    def home(self) -> Backend:
+        return self._home
 
     def borrow(self, values: Any) -> Any:
-        if self.cuda_id is None:
+        if self.home.on_host:
             return to_numpy(values)
         # DLPack makes CuPy's current stream wait for whatever is still writing the values.
-        with using(cuda_backend(self.cuda_id)):
+        with self.computing(self.home):
             return sys.modules["cupy"].from_dlpack(widened(values))
 
     def restore(self, values: Array) -> Array:
         if is_sparse(values):
             return values
-        if self.cuda_id is None or not is_cupy(values):
+        if self.home.on_host or not compat.is_cupy_array(values):
             return self._from_host(to_numpy(values))
-        backend = cuda_backend(self.cuda_id)
-        with self.computing(backend):
-            return self._from_card(sys.modules["cupy"].ascontiguousarray(move(values, backend)))
+        with self.computing(self.home):
+            return self._from_gpu(self.home.contiguous(move(values, self.home), values.dtype))
 
     def _from_host(self, values: np.ndarray) -> Array:
         raise NotImplementedError
 
-    def _from_card(self, values: Array) -> Array:
+    def _from_gpu(self, values: Array) -> Array:
         raise NotImplementedError
 
 
@@ -114,20 +125,25 @@ class _Torch(_Bridged):
     def _from_host(self, values: np.ndarray) -> Array:
         return sys.modules["torch"].from_numpy(np.require(values, None, ["C", "W"])).to(self.device)
 
-    def _from_card(self, values: Array) -> Array:
+    def _from_gpu(self, values: Array) -> Array:
         return sys.modules["torch"].from_dlpack(values)
 
     def computing(self, backend: Backend) -> AbstractContextManager[None]:
-        on_own_card = backend.name == "cuda" and int(backend.device) == self.cuda_id
-        return self._on_torch_stream(backend) if on_own_card else using(backend)
+        return backend.activated() if self.home.on_host else self._on_torch_stream(backend)
 
     @contextlib.contextmanager
     def _on_torch_stream(self, backend: Backend) -> Iterator[None]:
         # Both memory pools reuse a block as soon as its own stream is done with it, so arrays
-        # that the two libraries share are safe only if all the work is on one stream.
-        handle = sys.modules["torch"].cuda.current_stream(self.device).cuda_stream
+        # that the two libraries share are safe only if all work on their GPU is on one stream.
+        torch, cupy = sys.modules["torch"], sys.modules["cupy"]
+        handle = torch.cuda.current_stream(self.device).cuda_stream
         stream = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
-        with using(backend), sys.modules["cupy"].cuda.Stream.from_external(stream):
+        with (
+            torch.cuda.device(self.device),  # PyTorch exports tensors from no other device
+            self.home.activated(),
+            cupy.cuda.Stream.from_external(stream),
+            backend.activated(),
+        ):
             yield
 
 
@@ -138,32 +154,46 @@ class _Jax(_Bridged):
     def _from_host(self, values: np.ndarray) -> Array:
         return sys.modules["jax"].device_put(values, self.device)
 
-    def _from_card(self, values: Array) -> Array:
-        # JAX reads on a stream of its own, which CuPy's pool knows nothing of: it gets a copy.
-        return sys.modules["jax"].numpy.from_dlpack(values, copy=True).block_until_ready()
+    def _from_gpu(self, values: Array) -> Array:
+        # JAX reads on a stream of its own, which CuPy's pool knows nothing of, so it gets a copy.
+        # `from_dlpack(copy=True)` cannot make it: that reads the GPU's memory as if it were the
+        # host's, and crashes.
+        jnp = sys.modules["jax"].numpy
+        return jnp.array(jnp.from_dlpack(values), copy=True).block_until_ready()
+
+
+def _bridged_kind(values: Array) -> ArrayKind | None:
+    """The kind of a PyTorch or JAX array on the CPU or a CUDA device; None for any other."""
+    is_torch, is_jax = bool(compat.is_torch_array(values)), bool(compat.is_jax_array(values))
+    device: Any = values.device if is_torch or is_jax else None
+    if is_torch and device.type in ("cpu", "cuda"):
+        return _Torch(device, select_backend("cpu" if device.type == "cpu" else str(device)))
+    if is_jax and device.platform == "cpu":
+        return _Jax(device, cpu_backend())
+    if is_jax and device.platform == "gpu":
+        device_type, number = values.__dlpack_device__()
+        if device_type == _DLPACK_CUDA:
+            return _Jax(device, select_backend(f"cuda:{number}"))
+    return None
 
 
 def unwrap(values: Any) -> tuple[Any, ArrayKind]:
-    """`values` as an array of a backend, and where it came from.
+    """`values` as an array of a backend, and the kind that it was.
 
-    What is no array is left as it is. So is one whose dtype is exotic, which borrowing would copy.
+    Lists and data frames are left as they are. So is an array whose dtype NumPy lacks, because
+    borrowing would copy all of it: pass its parts to the kind's `borrow`.
     """
     if not is_foreign(values):
         return values, HOST
     values = detached(values)
-    kind, where = location(values)
-    origin: ArrayKind
-    if kind == "generic" or is_cupy(values):
-        origin = native_to(select_backend("auto", values))
-    else:
-        origin = (_Torch if compat.is_torch_array(values) else _Jax)(values.device, where)
-    return (values if is_exotic(values) else origin.borrow(values)), origin
+    kind = _bridged_kind(values) or native_to(backend_of(values))
+    return (values if is_exotic(values) else kind.borrow(values)), kind
 
 
 def move(values: Array, backend: Backend) -> Array:
     """An array of any backend, on `backend`; narrowed if the device lacks its dtype."""
-    if location(values)[0] != "cpu" and select_backend("auto", values) is backend:
+    source = backend_of(values)
+    if source is backend:
         return values
-    if backend.name == "cuda" and compat.is_cupy_array(values):
-        return values.copy()  # from another card to the current one
-    return backend.asarray(to_numpy(values))
+    direct = source.xp is backend.xp and backend.has_float64
+    return backend.asarray(values if direct else source.to_host(values))

@@ -8,35 +8,29 @@ import sys
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
-import array_api_compat as compat
 import numpy as np
 
-from ..backends import csr
-from ..backends.arrays import (
-    FLOAT32,
-    FLOAT64,
-    floating_dtype,
-    is_cupy_array,
-    is_dask,
-    is_exotic,
-    is_foreign,
+from ..backends import (
+    backend_of,
+    cpu_backend,
     is_sparse,
     numpy_dtype,
-    to_numpy,
+    require_memory,
+    select_backend,
 )
-from ..backends.dispatch import backend_of, cpu_backend, cuda_backend, select_backend
-from ..backends.memory import require_memory, using
+from ..backends.arrays import FLOAT32, FLOAT64, is_cupy_array
 from ..backends.protocol import Array, Backend, Matrix
-from ..backends.values import check_finite, check_not_negative, check_real, host_floats
+from .arrays import floating_dtype, is_dask, is_exotic, is_foreign, to_numpy, widened
+from .checks import check_finite, check_not_negative, check_real, check_shape, host_floats
 from .kinds import HOST, ArrayKind, move, native_to, unwrap
+from .sparse import as_csr, canonical_rows
 
 T = TypeVar("T")
 # Takes the results of the chunks and the number of rows in all, and yields the same results.
 Progress = Callable[[Iterator[Array], int], Iterator[Array]]
 
-# Working memory for one chunk. It is fixed, so that results never depend on what is free.
-CHUNK_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20, "generic": 64 << 20}
-# Streamed chunks are this many times smaller: several are under way, on the host and the card.
+CHUNK_BYTES: dict[str, int] = {}  # TRANSITIONAL: tests now set `backend.chunk_bytes`
+# Streamed chunks are this many times smaller: several are under way, on the host and the device.
 _STREAM_SHARE = 8
 # Up to this many values, checking on the host is quicker than waiting for a device's answer.
 _CHECKED_BEFORE_UPLOAD = 1 << 16
@@ -44,26 +38,6 @@ _CHECKED_BEFORE_UPLOAD = 1 << 16
 
 def _is_frame(X: Any, library: str) -> bool:
     return library in sys.modules and isinstance(X, sys.modules[library].DataFrame)
-
-
-def check_shape(shape: tuple[int, ...], name: str) -> None:
-    if len(shape) < 2:
-        raise ValueError(
-            f"Expected 2D array for {name}, got {'1D' if shape else 'scalar'} array instead, of "
-            f"shape {shape}. Reshape your data with reshape(-1, 1) if it has a single feature, or "
-            "reshape(1, -1) if it is a single row."
-        )
-    if len(shape) > 2:
-        raise ValueError(
-            f"Found array with dim {len(shape)} for {name} (shape={shape}), while dim <= 2 is "
-            "required. Flatten each sample into one row."
-        )
-    if 0 in shape:
-        what = "feature(s)" if shape[0] else "sample(s)"
-        raise ValueError(
-            f"Found array with 0 {what} (shape={shape}) while a minimum of 1 is required. "
-            f"{name} must not be empty."
-        )
 
 
 class InputMatrix:
@@ -84,7 +58,7 @@ class InputMatrix:
     """
 
     home: Backend  # where the values lie; `backend` is where they are computed with
-    origin: ArrayKind = HOST
+    kind: ArrayKind = HOST
     sparse = False
     gathered = True  # whether this process can read the rows
     _needs_copy = False  # a data frame, or a dtype that the backends lack
@@ -104,8 +78,8 @@ class InputMatrix:
             self.dtype: np.dtype = X.dtype
             self.home = cpu_backend()
         elif is_cupy_array(X) and X.dtype in (FLOAT32, FLOAT64):
-            self.dtype, self.home = X.dtype, cuda_backend(X.device.id)
-            self.origin = native_to(self.home)
+            self.dtype, self.home = X.dtype, backend_of(X)
+            self.kind = native_to(self.home)
         else:
             X = self._inspect(X)
         self._source = X
@@ -113,12 +87,11 @@ class InputMatrix:
         if len(self.shape) != 2 or 0 in self.shape:
             check_shape(self.shape, name)
         if backend is None:
-            backend = self.home if device == "auto" else select_backend(device, X)
-        if backend.name == "generic":
-            if training and not (backend.has_float64 and compat.is_writeable_array(X)):
-                backend = cpu_backend()
-            elif not backend.has_float64:
-                self.dtype = FLOAT32
+            backend = self.home if device == "auto" else select_backend(device, self.home)
+        if training and not (backend.has_float64 and backend.writable):
+            backend = cpu_backend()
+        elif not backend.has_float64:
+            self.dtype = FLOAT32
         self.backend: Backend = backend
         if self.sparse:
             if kernel == "precomputed":
@@ -126,18 +99,18 @@ class InputMatrix:
                     "Sparse precomputed kernels are not supported: a kernel matrix has few zeros. "
                     "Call toarray() on it."
                 )
-            with using(self.home):
-                self._source = csr.as_csr(X, name)
+            with self.home.activated():
+                self._source = as_csr(X, name)
 
     def _inspect(self, X: Any) -> Any:
-        """Note the origin, dtype and layout of anything but a plain NumPy or CuPy float array."""
+        """Note the kind, dtype and layout of anything but a plain NumPy or CuPy float array."""
         if is_dask(X):
             raise TypeError(
                 f"{self.name} is a Dask {type(X).__name__}, but is needed here in one place. Call "
                 "compute() on it, or on a sample of it. Estimators predict on Dask arrays, and "
                 "to_dask_array() makes one of a data frame."
             )
-        X, self.origin = unwrap(X)
+        X, self.kind = unwrap(X)
         self.sparse = is_sparse(X)
         is_frame = _is_frame(X, "pandas") or _is_frame(X, "polars")
         self._needs_copy = is_frame or is_exotic(X)
@@ -153,8 +126,12 @@ class InputMatrix:
             dtype = numpy_dtype(X)
         check_real(dtype, self.name)
         self.dtype = floating_dtype(dtype)
-        self.home = backend_of(X)
+        self.home = self.kind.home
         return X
+
+    @property
+    def origin(self) -> ArrayKind:  # TRANSITIONAL
+        return self.kind
 
     def _is_ready(self) -> bool:
         """Whether slices of the source are matrices as they stand."""
@@ -164,38 +141,36 @@ class InputMatrix:
         if type(X) is np.ndarray:
             flags = X.flags
             return X.dtype == self.dtype and flags.c_contiguous and flags.aligned
-        return self.home.name == "cuda" and X.dtype == self.dtype and X.flags.c_contiguous
+        return is_cupy_array(X) and X.dtype == self.dtype and X.flags.c_contiguous
 
     def _floats(self, part: Any) -> Matrix:
         """Dense rows of the source, in `dtype` and contiguous, on whichever side can hold them."""
         home = self.home
         if self._needs_copy and is_exotic(part):
-            part = self.origin.borrow(part)
+            part = self.kind.borrow(part)
         if _is_frame(part, "pandas") and np.asarray(part.head(1)).dtype.kind == "O":
             # Mixed and nullable columns: pandas converts whole numeric columns at once.
             numeric = all(dtype.kind in "biuf" for dtype in part.dtypes)
             part = part.to_numpy(self.dtype if numeric else object, na_value=np.nan)
-        if home.name == "cpu":
+        if home.on_host:
             return host_floats(np.asarray(part), self.dtype, self.name)
-        if home.name == "cuda":
-            return home.xp.ascontiguousarray(part, self.dtype)
-        if home is not self.backend:
-            return host_floats(home.to_host(part), self.dtype, self.name)
-        return home.xp.astype(part, getattr(home.xp, self.dtype.name), copy=False)
+        if home.has_float64 or home is self.backend:
+            return home.contiguous(part, self.dtype)
+        return host_floats(home.to_host(widened(part)), self.dtype, self.name)
 
     def _check(self, matrix: Matrix, backend: Backend) -> None:
-        values, xp = matrix.data if self.sparse else matrix, backend.xp
-        if backend.name != "cuda" or not backend.all_finite(values):  # type: ignore[attr-defined]
-            check_finite(values, xp, self.name)
+        values = matrix.data if self.sparse else matrix
+        if not backend.all_finite(values):
+            check_finite(values, self.name)
         if self._kernel == "chi2":
-            check_not_negative(values, xp, self.name)
+            check_not_negative(values, self.name)
 
     def _deliver(self, matrix: Matrix) -> Matrix:
         backend = self.backend
         if self.home is backend:
             self._check(matrix, backend)
             return matrix
-        early = self.home.name == "cpu" and matrix.size <= _CHECKED_BEFORE_UPLOAD
+        early = self.home.on_host and matrix.size <= _CHECKED_BEFORE_UPLOAD
         if early:
             self._check(matrix, self.home)
         matrix = move(matrix, backend)
@@ -209,9 +184,9 @@ class InputMatrix:
         stop = min(stop, n_rows)
         if self._whole is not None and stop - start == n_rows:
             return self._whole
-        with using(self.home):
+        with self.home.activated():
             if self.sparse:
-                X = csr.canonical_rows(X, start, stop, self.dtype, self.name)
+                X = canonical_rows(X, start, stop, self.dtype, self.name)
             else:
                 if stop - start < n_rows:
                     X = getattr(X, "iloc", X)[start:stop, :]
@@ -221,11 +196,11 @@ class InputMatrix:
     def take(self, indices: np.ndarray) -> Matrix:
         """The rows at the given host indices."""
         X, home = self._source, self.home
-        with using(home):
+        with home.activated():
             if self.sparse:
                 X = X[home.asarray(indices)]  # follows `indptr` only, which has been checked
-                X = csr.canonical_rows(X, 0, len(indices), self.dtype, self.name)
-            elif home.name == "cpu" or self._needs_copy:
+                X = canonical_rows(X, 0, len(indices), self.dtype, self.name)
+            elif home.on_host or self._needs_copy:
                 X = self._floats(getattr(X, "iloc", X)[indices, :])
             else:
                 X = self._floats(home.xp.take(X, home.asarray(indices), axis=0))
@@ -244,7 +219,7 @@ class InputMatrix:
         what = f"A {self.dtype} copy of {self.name}, with shape {self.shape},"
         way_out = "Pass fewer rows, or a C-contiguous float32 array on the device that computes."
         require_memory(self.backend, n_bytes, what, way_out)
-        if self.sparse or n_bytes <= CHUNK_BYTES[self.backend.name]:
+        if self.sparse or n_rows <= self._chunk_rows(self._row_bytes()):
             return self.slice(0, n_rows)
         return self._join((chunk for _, chunk in self.chunks()), self.backend)
 
@@ -254,10 +229,12 @@ class InputMatrix:
         return self.dtype.itemsize * self.shape[1]
 
     def _chunk_rows(self, row_bytes: int) -> int:
-        return max(1, CHUNK_BYTES[self.backend.name] // max(row_bytes, 1))
+        return max(
+            1, CHUNK_BYTES.get(self.backend.name, self.backend.chunk_bytes) // max(row_bytes, 1)
+        )
 
     def chunks(self, n_rows: int | None = None) -> Iterator[tuple[int, Matrix]]:
-        """Each chunk's first row and its matrix; by default as many rows as `CHUNK_BYTES` holds."""
+        """Each chunk's first row and its matrix; by default as many rows as fit in a chunk."""
         step = n_rows or self._chunk_rows(self._row_bytes())
         for start in range(0, self.shape[0], step):
             yield start, self.slice(start, start + step)
@@ -284,44 +261,36 @@ class InputMatrix:
         passes on the results of the chunks, if there are several.
         """
         n_rows, backend = self.shape[0], self.backend
-        streamed = backend.name == "cuda" and self.home.name == "cpu" and not self.sparse
+        streamed = backend.stream_rows is not None and self.home.on_host and not self.sparse
         step = self._chunk_rows(
             (8 * width + self._row_bytes()) * (_STREAM_SHARE if streamed else 1)
         )
-        if n_rows <= step and self.origin is HOST and self._is_ready():
+        if n_rows <= step and self.kind is HOST and self._is_ready():
             result = function(self._deliver(self._source), backend)
             return result if table is None else table[result]
-        with self.origin.computing(backend):
+        with self.kind.computing(backend):
             if n_rows <= step:
                 X = self._deliver(self._source) if self._is_ready() else self.slice(0, n_rows)
                 result = function(X, backend)
                 if table is not None:
                     return table[to_numpy(result)]
-                return result if self.origin.backend is backend else self.origin.restore(result)
+                return result if self.kind.backend is backend else self.kind.restore(result)
             results = (self._streamed if streamed else self._in_turn)(function, step)
             with contextlib.closing(results):
                 parts = progress(results, n_rows) if progress else results
                 if table is not None:
                     return self._join((table[to_numpy(part)] for part in parts), cpu_backend())
-                return self.origin.restore(self._join(parts, self.home))
+                return self.kind.restore(self._join(parts, self.home))
 
     def _in_turn(self, function: Callable[..., Array], step: int) -> Generator[Array]:
         return (function(chunk, self.backend) for _, chunk in self.chunks(step))
 
     def _streamed(self, function: Callable[..., Array], step: int) -> Generator[Array]:
-        """The results for host rows that a card computes, each valid until the next is taken."""
-        from ..backends.cuda.streaming import stream_rows
-
-        backend: Any = self.backend
+        """The results for host rows that a device computes, each valid until the next is taken."""
         lowest = 0.0 if self._kernel == "chi2" else -math.inf
-        results = stream_rows(
-            backend,
-            self._read,
-            self.shape[0],
-            step,
-            lambda X: function(X, backend),
-            self.dtype,
-            lowest,
+        assert self.backend.stream_rows is not None
+        results = self.backend.stream_rows(
+            self._read, self.shape[0], step, lambda X: function(X, self.backend), self.dtype, lowest
         )
         with contextlib.closing(results):
             for index, result in enumerate(results):
@@ -338,16 +307,17 @@ class InputMatrix:
 
     def _join(self, parts: Iterator[Array], backend: Backend) -> Array:
         """One array on `backend`, from parts that each hold the next rows."""
-        if backend.name == "generic":
+        if not backend.writable:
             return backend.xp.concat([move(part, backend) for part in parts], axis=0)
         joined, start = None, 0
         for part in parts:
-            with using(backend):
+            with backend.activated():
+                part = move(part, backend)
                 if joined is None:
-                    shape, dtype = (self.shape[0], *part.shape[1:]), numpy_dtype(part)
+                    shape, itemsize = (self.shape[0], *part.shape[1:]), numpy_dtype(part).itemsize
                     what, way_out = f"An array of shape {shape}", "Pass fewer rows at a time."
-                    require_memory(backend, math.prod(shape) * dtype.itemsize, what, way_out)
-                    joined = backend.xp.empty(shape, dtype=dtype)
-                joined[start : start + part.shape[0]] = move(part, backend)
+                    require_memory(backend, math.prod(shape) * itemsize, what, way_out)
+                    joined = backend.xp.empty(shape, dtype=part.dtype, device=backend.device)
+                joined[start : start + part.shape[0], ...] = part
             start += part.shape[0]
         return joined

@@ -1,6 +1,5 @@
 """The generic backend beyond array-api-strict's small cases."""
 
-import array_api_compat as compat
 import numpy as np
 import pytest
 import sklearn.svm
@@ -8,9 +7,9 @@ from helpers import blobs, to_device, to_host
 from numpy.testing import assert_allclose
 
 import gpusvm
-from gpusvm.backends import backend_of, dispatch
+from gpusvm.backends import dispatch
 from gpusvm.backends.generic.smo import WORKING_SET
-from gpusvm.inputs import kinds as origin
+from gpusvm.inputs import kinds
 
 
 @pytest.mark.parametrize("name", ["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"])
@@ -50,16 +49,8 @@ def test_torch_and_jax_on_a_device_that_only_they_can_reach(library, name, param
     """Their CPU stands in for Apple's GPUs and for TPUs."""
     X, y = blobs(45, classes=3)
     given = library.asarray(X.astype("float32"))
-    locate = dispatch.location
-
-    def elsewhere(array):
-        if isinstance(array, type(given)):
-            return "generic", (compat.array_namespace(array), compat.device(array))
-        return locate(array)
-
-    monkeypatch.setattr(dispatch, "location", elsewhere)
-    monkeypatch.setattr(origin, "location", elsewhere)
-    assert backend_of(given).name == "generic"
+    monkeypatch.setattr(kinds, "_bridged_kind", lambda values: None)
+    assert kinds.unwrap(given)[1].home.name == "generic"
 
     ours = getattr(gpusvm, name)(tol=1e-6, **parameters).fit(given, y)
     on_host = getattr(gpusvm, name)(tol=1e-6, **parameters).fit(X, y)

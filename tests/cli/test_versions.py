@@ -8,7 +8,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import gpusvm
-from gpusvm.backends.cpu import native
+from gpusvm.backends import native
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.multiclass import OneVsRestClassifier
 
 import gpusvm
+from gpusvm.backends import cpu_backend
 from gpusvm.inputs import matrix as rows
 
 ESTIMATORS = ["SVC", "SVR", "OneClassSVM", "LSSVMClassifier", "LSSVMRegressor", "LinearSVC"]
@@ -82,7 +83,7 @@ HOST_FORMS = {
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(rows, "CHUNK_BYTES", dict.fromkeys(rows.CHUNK_BYTES, 700))
+    monkeypatch.setattr(rows.InputMatrix, "_chunk_rows", lambda self, size: max(700 // size, 1))
 
 
 @two_families
@@ -332,7 +333,7 @@ def test_sparse_parts_of_unequal_length_are_refused(form, part):
 
 @pytest.mark.parametrize("form", ["mapped", "strided", "uint8", "bfloat16", "pandas"])
 def test_prediction_memory_does_not_grow_with_the_batch(form, tmp_path, monkeypatch):
-    monkeypatch.setitem(rows.CHUNK_BYTES, "cpu", 1 << 18)
+    monkeypatch.setattr(cpu_backend(), "chunk_bytes", 1 << 18)
     model = make("SVC").fit(np.tile(X, 50), y)
     big = np.lib.format.open_memmap(tmp_path / "X.npy", "w+", "float32", (20_000, 200))
     big[:] = np.tile(X, (445, 50))[:20_000]

@@ -12,6 +12,7 @@ from helpers import blobs, kernel_oracle, require_cuda, to_host
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpusvm import SVC, LogisticRegression, kernel_matrix
+from gpusvm.backends import cpu_backend, select_backend
 from gpusvm.inputs import matrix as rows
 
 X, CODES = blobs(90, classes=3)
@@ -26,9 +27,12 @@ def cupy():
 
 
 @pytest.fixture
-def small_chunks(monkeypatch):
-    monkeypatch.setitem(rows.CHUNK_BYTES, "cpu", CHUNK_ROWS * Z[0].nbytes)
-    monkeypatch.setitem(rows.CHUNK_BYTES, "cuda", CHUNK_ROWS * Z[0].nbytes * rows._STREAM_SHARE)
+def small_chunks(monkeypatch, request):
+    monkeypatch.setattr(cpu_backend(), "chunk_bytes", CHUNK_ROWS * Z[0].nbytes)
+    if request.node.get_closest_marker("gpu"):
+        require_cuda()
+        n_bytes = CHUNK_ROWS * Z[0].nbytes * rows._STREAM_SHARE
+        monkeypatch.setattr(select_backend("cuda"), "chunk_bytes", n_bytes)
 
 
 def mapped(values, folder):
@@ -41,7 +45,7 @@ def mapped(values, folder):
 def test_a_memory_map_is_scored_in_memory_that_does_not_grow_with_it(
     monkeypatch, tmp_path, dtype, method
 ):
-    monkeypatch.setitem(rows.CHUNK_BYTES, "cpu", 1 << 16)
+    monkeypatch.setattr(cpu_backend(), "chunk_bytes", 1 << 16)
     score = getattr(SVC().fit(X, CODES.astype(np.int8)), method)
     many = mapped(np.tile(np.abs(Z), (1000, 1)).astype(dtype), tmp_path)
     expected = np.concatenate([score(many[: len(Z)])] * 1000)
@@ -125,13 +129,13 @@ def test_the_card_finds_bad_values_and_never_computes_with_them(
 
 @pytest.mark.gpu
 def test_valid_rows_get_no_pass_on_the_host(cupy, small_chunks, monkeypatch):
-    monkeypatch.setattr(rows, "check_finite", lambda *_: pytest.fail("checked"))
+    monkeypatch.setattr(cpu_backend(), "all_finite", lambda *_: pytest.fail("checked"))
     assert_array_equal(rows.InputMatrix(Z, "cuda").map(lambda chunk, backend: chunk[:, 0]), Z[:, 0])
 
 
 @pytest.mark.gpu
 def test_a_batch_larger_than_the_memory_allowed_is_scored(cupy, monkeypatch):
-    monkeypatch.setitem(rows.CHUNK_BYTES, "cuda", 1 << 20)
+    monkeypatch.setattr(select_backend("cuda"), "chunk_bytes", 1 << 20)
     model, many = LogisticRegression().fit(X, CODES), np.tile(Z, (1300, 1))
     expected, pool = model.predict_proba(many), cupy.get_default_memory_pool()
     pool.free_all_blocks()

@@ -3,39 +3,53 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..arrays import is_scipy_sparse
-from ..protocol import Array, DualSource, Expansion, Kernel, Matrix
-from .kernels import Block, CpuDualSource, CpuExpansion, free_memory
+from ..native import load
+from ..protocol import Array, Backend, DType, DualSource, Expansion, Kernel, Matrix, VoteCounter
+from . import memory, products, summaries
+from .kernels import Block, CpuDualSource, CpuExpansion
+from .linear import CpuDesign
 from .tally import CpuTally
 
+if TYPE_CHECKING:
+    from ..linalg import Linalg
 
-class CpuBackend:
+
+class CpuBackend(Backend):
     name = "cpu"
-    chunk_entries = 1 << 22
-    xp: Any = np
+    xp = np
     device = "cpu"
-    has_float64 = True
+    on_host = True
+    chunk_bytes = 16 << 20
+    float32_from = 2e5
+    chunk_entries = 1 << 22
 
-    def asarray(self, values: Any, dtype: Any = None) -> Array:
+    free_memory = staticmethod(memory.free_memory)
+    all_finite = staticmethod(summaries.all_finite)
+    is_canonical = staticmethod(summaries.is_canonical)
+    moments = staticmethod(summaries.moments)
+    times = staticmethod(products.times)
+
+    def asarray(self, values: Array, dtype: DType = None) -> Array:
         if type(values) is not np.ndarray and is_scipy_sparse(values):
             return values if dtype is None else values.astype(dtype, copy=False)
         return np.asarray(values, dtype)
 
-    def to_host(self, values: Array) -> Any:
+    def contiguous(self, values: Array, dtype: np.dtype) -> Array:
+        return np.require(values, dtype, ["C", "A", "E"])
+
+    def to_host(self, values: Array) -> Array:
         return values
 
     def scatter(self, values: Array, indices: Array, updates: Array) -> Array:
         values[indices] = updates
         return values
 
-    def free_memory(self) -> int:
-        return free_memory()
-
-    def kernel_block(self, kernel: Kernel, X: Matrix, Y: Matrix, dtype: Any) -> Array:
+    def kernel_block(self, kernel: Kernel, X: Matrix, Y: Matrix, dtype: DType) -> Array:
         return Block(kernel, X)(Y, np.empty((X.shape[0], Y.shape[0]), dtype))
 
     def expansion(
@@ -47,27 +61,21 @@ class CpuBackend:
         return CpuDualSource(kernel, X, cache_bytes)
 
     @functools.cached_property
-    def linalg(self) -> Any:
-        from .linalg import CpuLinalg
+    def linalg(self) -> Linalg:
+        from .linalg import CpuLinalg  # it imports scipy.linalg, which is slow
 
         return CpuLinalg()
 
-    def tally(self, rank: np.ndarray, dtype: Any) -> Any:
+    def tally(self, rank: np.ndarray, dtype: DType) -> VoteCounter:
         return CpuTally(rank)
 
     def couple(self, pairwise: Array) -> Array:
-        from .native import load
-
         load("coupling").couple(np.ascontiguousarray(pairwise), out := np.empty(pairwise.shape[1:]))
         return out
 
     def cosine(self, angles: Array) -> Array:
-        from .native import load
-
         load("cosine").cosines(angles := np.ascontiguousarray(angles))
         return angles
 
-    def linear(self, X: Matrix, bias: float) -> Any:
-        from .linear import CpuDesign
-
+    def linear(self, X: Matrix, bias: float) -> CpuDesign:
         return CpuDesign(self, X, bias)

@@ -1,12 +1,16 @@
-"""Passes over a stored matrix that memory bounds, on our own threads and without SciPy."""
+"""Matrix products whose speed is limited by memory, on our own threads and without SciPy."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from ..native import load
 from ..protocol import Matrix
 from .linear import native_view
-from .native import load
+
+# Below this many multiplications a product runs on one thread, and NumPy is cheaper to call.
+SMALL_PRODUCT = 1 << 16
+_CACHED_ENTRIES = 1 << 16
 
 
 def parts_for(entries: int) -> int:
@@ -28,9 +32,21 @@ def thin_product(matrix: np.ndarray, transposed: bool, B: np.ndarray) -> np.ndar
     return (sums.sum(axis=0) if summed else sums[0]).T
 
 
+def _widened_product(A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    """``A @ B`` in B's dtype, to which A is converted a cached block at a time."""
+    out, step = np.empty((len(A), B.shape[1]), B.dtype), max(_CACHED_ENTRIES // A.shape[1], 1)
+    for start in range(0, len(A), step):
+        np.matmul(A[start : start + step].astype(B.dtype), B, out=out[start : start + step])
+    return out
+
+
 def times(A: Matrix, B: np.ndarray) -> np.ndarray:
     """``A @ B``, where A is dense, CSR or CSC."""
+    if A.size * B.shape[1] < SMALL_PRODUCT:
+        return A @ B
     if isinstance(A, np.ndarray):
+        if A.itemsize < B.itemsize:
+            return _widened_product(A, B)
         stored = A if A.flags.c_contiguous else A.T
         plain = stored.flags.c_contiguous and A.dtype == B.dtype
         if plain and B.shape[1] <= 8 and is_thin(stored, B.shape[1]) and stored.shape[1] >= 16:
@@ -42,14 +58,3 @@ def times(A: Matrix, B: np.ndarray) -> np.ndarray:
     view, _kept = native_view(A.data, A.indices, A.indptr, A.shape[:: -1 if transposed else 1], 0.0)
     load("linear").sparse_times(view, transposed, np.ascontiguousarray(B, np.float64), out)
     return out.astype(np.result_type(A.dtype, B.dtype), copy=False)
-
-
-def all_finite(values: np.ndarray) -> bool:
-    """For a contiguous array."""
-    return bool(load("matvec").all_finite(values.reshape(-1)))
-
-
-def is_canonical(indices: np.ndarray, indptr: np.ndarray, n_columns: int) -> bool:
-    """Whether int32 indices are in range and rise along each row of a sound `indptr`."""
-    fits = indices.dtype == indptr.dtype == np.int32
-    return fits and bool(load("matvec").is_canonical(indices, indptr, n_columns))

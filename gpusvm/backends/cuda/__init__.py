@@ -10,10 +10,15 @@ import cupyx.scipy.sparse
 import numpy as np
 import scipy.sparse
 
+from .. import csr
 from ..coupling import couple
-from ..protocol import Array, DualSource, Expansion, Kernel, Matrix
-from . import namespace
+from ..linalg import Linalg
+from ..linear import Design
+from ..protocol import Array, Backend, DType, DualSource, Expansion, Kernel, Matrix, Moments
+from . import memory, namespace, streaming, summaries
+from .context import Activation
 from .expansion import CudaExpansion, kernel_block
+from .linear import CudaDesign, cuda_design
 from .modules import Module
 from .packing import find_faults
 from .source import CudaDualSource
@@ -21,12 +26,14 @@ from .tally import CudaTally
 from .tuning import Tuning
 
 
-class CudaBackend:
+class CudaBackend(Backend):
     """One CUDA device. Work goes to the caller's current stream and memory pool."""
 
     name = "cuda"
-    xp: Any = namespace.xp
-    has_float64 = True
+    xp = namespace.xp
+    device: cupy.cuda.Device
+    chunk_bytes = 256 << 20
+    float32_from = 1e8  # the check waits for the GPU once
     chunk_entries = 1 << 25
 
     def __init__(self, device_id: int) -> None:
@@ -38,6 +45,7 @@ class CudaBackend:
         # Older compilers refuse sm_90a beside the sm_90 that CuPy asks for.
         self.has_warpgroups = self.arch == 90 and cupy.cuda.nvrtc.getVersion() >= (12, 9)
         self.tuning = Tuning()
+        self.stream_rows = functools.partial(streaming.stream_rows, self)
         self._modules: dict[tuple[Any, ...], Module] = {}
 
     def module(self, file: str, **macros: Any) -> Module:
@@ -47,15 +55,36 @@ class CudaBackend:
             self._modules[key] = Module(file, macros)
         return self._modules[key]
 
-    def asarray(self, values: Any, dtype: Any = None) -> Array:
+    def activated(self) -> Activation:
+        return Activation(self.device.id)
+
+    def synchronize(self) -> None:
         with self.device:
-            if scipy.sparse.issparse(values):
+            cupy.cuda.get_current_stream().synchronize()
+
+    def free_memory(self) -> int:
+        with self.device:
+            return memory.free_memory()
+
+    def asarray(self, values: Array, dtype: DType = None) -> Array:
+        with self.device:
+            if isinstance(values, cupy.ndarray):
+                values = memory.to_current_device(values)
+            elif cupyx.scipy.sparse.issparse(values) and values.data.device != self.device:
+                parts = values.data, values.indices, values.indptr
+                values = type(values)(tuple(map(memory.to_current_device, parts)), values.shape)
+            elif scipy.sparse.issparse(values):
+                csr.require_cupy_indices(values.shape, values.nnz)
                 values = cupyx.scipy.sparse.csr_matrix(values)
             if cupyx.scipy.sparse.issparse(values):
                 return values if dtype in (None, values.dtype) else values.astype(dtype)
             return cupy.asarray(values, dtype=dtype)
 
-    def to_host(self, values: Array) -> Any:
+    def contiguous(self, values: Array, dtype: np.dtype) -> Array:
+        with self.device:
+            return cupy.ascontiguousarray(values, dtype)
+
+    def to_host(self, values: Array) -> Array:
         with self.device:
             return values.get() if cupyx.scipy.sparse.issparse(values) else cupy.asnumpy(values)
 
@@ -65,11 +94,28 @@ class CudaBackend:
         return values
 
     def all_finite(self, values: Array) -> bool:
-        """Whether a floating array is free of NaN and infinity. Waits for the device."""
         with self.device:
             return not find_faults(self, cupy.ascontiguousarray(values)).get()
 
-    def kernel_block(self, kernel: Kernel, X: Matrix, Y: Matrix, dtype: Any) -> Array:
+    def is_canonical(self, indices: Array, indptr: Array, n_columns: int) -> bool:
+        with self.device:
+            return csr.is_canonical(indices, indptr, n_columns, cupy)
+
+    def moments(self, values: Array) -> list[Moments]:
+        with self.device:
+            return summaries.moments(values, self)
+
+    def times(self, A: Matrix, B: Array) -> Array:
+        dense, dtype = isinstance(A, cupy.ndarray), np.result_type(A.dtype, B.dtype)
+        if dense and A.dtype == dtype:
+            return A @ B
+        if 0 in A.shape:
+            return cupy.zeros((A.shape[0], B.shape[1]), dtype)
+        # Our own kernels: CuPy would widen all of a dense A, and cuSPARSE's bits may vary.
+        design = CudaDesign(self, A, 0.0) if dense else self.linear(A.tocsr(), 0.0)
+        return design.forward(B.T).T.astype(dtype, order="C", copy=False)
+
+    def kernel_block(self, kernel: Kernel, X: Matrix, Y: Matrix, dtype: DType) -> Array:
         with self.device:
             return kernel_block(self, kernel, X, Y, dtype)
 
@@ -83,20 +129,13 @@ class CudaBackend:
         with self.device:
             return CudaDualSource(self, kernel, X, cache_bytes)
 
-    def free_memory(self) -> int:
-        with self.device:
-            pool = cupy.get_default_memory_pool()
-            free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
-            limit = pool.get_limit()
-            return int(min(free, limit - pool.used_bytes()) if limit else free)
-
     @functools.cached_property
-    def linalg(self) -> Any:
+    def linalg(self) -> Linalg:
         from .linalg import CudaLinalg
 
         return CudaLinalg(self.device)
 
-    def tally(self, rank: np.ndarray, dtype: Any) -> CudaTally:
+    def tally(self, rank: np.ndarray, dtype: DType) -> CudaTally:
         return CudaTally(self, rank)
 
     def couple(self, pairwise: Array) -> Array:
@@ -105,7 +144,5 @@ class CudaBackend:
     def cosine(self, angles: Array) -> Array:
         return cupy.cos(angles, out=angles)
 
-    def linear(self, X: Any, bias: float) -> Any:
-        from .linear import cuda_design
-
+    def linear(self, X: Matrix, bias: float) -> Design:
         return cuda_design(self, X, bias)

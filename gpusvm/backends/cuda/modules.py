@@ -13,7 +13,7 @@ from gpusvm_native import processor
 SOURCES = Path(processor.__file__).parent
 _INCLUDE = re.compile(r'^#include "(?:[^"]*/)?([^"/]+)"$', re.MULTILINE)
 _DEFAULT_SHARED_LIMIT = 48 << 10
-_SPREAD_BLOCK = 128
+_DEFAULT_BLOCK = 128
 
 
 @functools.cache
@@ -37,7 +37,8 @@ def source_text(file: str) -> str:
 
 def compiler_options(macros: dict[str, Any]) -> tuple[str, ...]:
     options = ("--std=c++17", *(f"-D{name}={_literal(macros[name])}" for name in sorted(macros)))
-    return (*options, "-arch=sm_90a") if macros.get("BATCHES") else options
+    needs_hopper = macros.get("BATCHES") or macros.get("COPY_WARPS")
+    return (*options, "-arch=sm_90a") if needs_hopper else options
 
 
 def _literal(value: Any) -> str:
@@ -77,6 +78,8 @@ class Module:
             self._kernels[name] = kernel
         kernel(grid, (block,), args, shared_mem=shared)
 
-    def spread(self, name: str, threads: int, *args: Any) -> None:
-        """Queue a kernel with at least so many threads, which need no blocks in particular."""
-        self.launch(name, -(-threads // _SPREAD_BLOCK), _SPREAD_BLOCK, *args)
+    def launch_threads(self, name: str, threads: int, *args: Any) -> None:
+        """Queue a kernel with at least so many threads, for which any block size would do."""
+        self.launch(name, -(-threads // _DEFAULT_BLOCK), _DEFAULT_BLOCK, *args)
+
+    spread = launch_threads  # TRANSITIONAL

@@ -1,6 +1,6 @@
 """CuPy's array-API namespace, with the functions replaced that are slow at the solvers' shapes.
 
-CuPy gives each result of a reduction along an axis one thread block. That leaves the card idle
+CuPy gives each result of a reduction along an axis one thread block. That leaves the GPU idle
 for a few long rows, and starts millions of blocks for an axis of length one. Its `vecdot` is a
 batch of matrix products, and `clip` waits for the device four times.
 
@@ -21,11 +21,11 @@ from ..protocol import Array
 
 Reduction = Callable[..., Array]
 
-# An axis is folded in pieces if it is this long and there are too few results to fill a card.
+# An axis is folded in pieces if it is this long and there are too few results to fill a GPU.
 _LONG, _FEW_RESULTS, _PIECE = 1 << 16, 1 << 10, 1 << 11
 
 
-def _spread(reduce: Reduction) -> Reduction:
+def _in_pieces(reduce: Reduction) -> Reduction:
     """A sum, minimum or maximum over many blocks, in an order fixed by the shape."""
 
     def reduction(x: Array, axis: Any = None, keepdims: bool = False, **options: Any) -> Array:
@@ -47,7 +47,7 @@ def _spread(reduce: Reduction) -> Reduction:
     return reduction
 
 
-_sum = _spread(cupy.sum)
+_sum = _in_pieces(cupy.sum)
 
 
 def _count_nonzero(x: Array, **options: Any) -> Array:
@@ -72,8 +72,8 @@ xp = ModuleType(__name__)
 vars(xp).update(
     {name: value for name, value in vars(array_api_compat.cupy).items() if name[0] != "_"},
     sum=_sum,
-    min=_spread(cupy.min),
-    max=_spread(cupy.max),
+    min=_in_pieces(cupy.min),
+    max=_in_pieces(cupy.max),
     count_nonzero=_count_nonzero,
     any=lambda x, **options: _count_nonzero(x, **options) > 0,
     all=lambda x, **options: _count_nonzero(cupy.logical_not(x), **options) == 0,

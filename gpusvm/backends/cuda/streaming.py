@@ -80,12 +80,7 @@ def stream_rows(
     dtype: np.dtype,
     lowest: float,
 ) -> Generator[np.ndarray | None]:
-    """`function` of each chunk of `step` rows, on the host; None for a chunk of invalid values.
-
-    ``read(start, stop)`` gives host rows, which travel in their own dtype and become `dtype` on the
-    device. Values are valid if finite and at least `lowest`. A result is overwritten after the next
-    is asked for. The backend's device must be current until the iterator is closed.
-    """
+    """The `RowStreamer` of a GPU."""
     n_chunks, first = ceil_div(n_rows, step), read(0, 1)
     slots = [_Slot((step, first.shape[1]), first.dtype) for _ in range(min(_SLOTS, n_chunks))]
     work, copies = cupy.cuda.get_current_stream(), cupy.cuda.Stream(non_blocking=True)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import cupy
 import numpy as np
 
 from ..directions import Directions
-from ..protocol import Array, Duals
+from ..protocol import Array, Duals, Moments
 from .operands import FLOAT64, by_value, ceil_div
+
+if TYPE_CHECKING:
+    from . import CudaBackend
 
 _THREADS = 256  # kThreads in summaries.cu
 _LEAST_SPAN, _MOST_SPANS = 1 << 12, 1 << 9
@@ -19,8 +22,7 @@ def _span(count: int) -> int:
     return max(ceil_div(count, _MOST_SPANS), _LEAST_SPAN)
 
 
-def moments(values: Array, backend: Any) -> list[tuple[int, float, float]]:
-    """As `backends.values.moments`, in one launch."""
+def moments(values: Array, backend: CudaBackend) -> list[Moments]:
     count, span = values.size, _span(values.size)
     table = cupy.empty((ceil_div(count, span), 2))
     arguments = cupy.ascontiguousarray(values), int(values.dtype == FLOAT64), count, span, table
@@ -32,7 +34,7 @@ def moments(values: Array, backend: Any) -> list[tuple[int, float, float]]:
 class CudaDirections(Directions):
     """The same from one launch and one wait."""
 
-    backend: Any
+    backend: CudaBackend
 
     def _survey(self, duals: Duals) -> None:
         problems, width = duals.coef.shape

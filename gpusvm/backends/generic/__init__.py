@@ -3,39 +3,47 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+import math
+from types import ModuleType
 
 import array_api_compat as compat
 import numpy as np
 
-from ..arrays import is_foreign, is_sparse, to_numpy
+from ..arrays import is_sparse
 from ..coupling import couple
-from ..dispatch import cpu_backend
+from ..linalg import Linalg
+from ..linear import Design
 from ..memory import require_memory
-from ..protocol import Array, DualSource, Expansion, Kernel, Matrix
+from ..protocol import Array, Backend, DType, DualSource, Expansion, Kernel, Matrix, Moments
 from ..tally import Tally
+from . import summaries
 from .kernels import GenericExpansion, kernel_block
 from .source import GenericSource
 
 
-class GenericBackend:
-    """One device of one array library. It computes in float64 wherever the device can."""
+class GenericBackend(Backend):
+    """One device of one array library. It computes in float64 wherever the device can.
+
+    Where it cannot, `host` computes the kernel values for which float32 will not do.
+    """
 
     name = "generic"
+    has_sparse = False
+    chunk_bytes = 64 << 20
     chunk_entries = 1 << 22
 
-    def __init__(self, xp: Any, device: Any) -> None:
-        self.xp, self.device = xp, device
+    def __init__(self, xp: ModuleType, device: object, host: Backend) -> None:
+        self.xp, self.device, self.host = xp, device, host
         self._dtypes = xp.__array_namespace_info__().dtypes(device=device)
         self.has_float64 = "float64" in self._dtypes
+        self.float32_from = math.inf if self.has_float64 else 0.0
+        self.writable = compat.is_writeable_array(xp.empty(1, dtype=xp.float32, device=device))
 
     @functools.cached_property
-    def linalg(self) -> Any:
-        from ..linalg import Linalg
-
+    def linalg(self) -> Linalg:
         return Linalg(self.xp)
 
-    def _supported(self, dtype: Any) -> str:
+    def _supported(self, dtype: DType) -> str:
         """The name of a NumPy or `xp` dtype, or of the 32-bit one that stands in for it here."""
         if not isinstance(dtype, np.dtype | str | type):
             names = ("float64", "int64", "uint64", *self._dtypes)
@@ -43,21 +51,28 @@ class GenericBackend:
         dtype = np.dtype(dtype)
         return dtype.name if dtype.name in self._dtypes else np.dtype(f"{dtype.kind}4").name
 
-    def asarray(self, values: Any, dtype: Any = None) -> Array:
+    def asarray(self, values: Array, dtype: DType = None) -> Array:
         if is_sparse(values):
             n_bytes = values.shape[0] * values.shape[1] * values.dtype.itemsize
             what = f"This device has no sparse matrices, and a dense one of shape {values.shape}"
             require_memory(self, n_bytes, what, "Use device='cpu'.")
             values = values.toarray()
-        if is_foreign(values):
+        if compat.is_array_api_obj(values) and not compat.is_numpy_array(values):
             wanted = values.dtype if dtype is None else self._dtypes[self._supported(dtype)]
             return self.xp.astype(compat.to_device(values, self.device), wanted, copy=False)
         values = np.asarray(values)
         name = self._supported(values.dtype if dtype is None else dtype)
         return self.xp.asarray(np.require(values, name, ["C", "W"]), device=self.device)
 
-    def to_host(self, values: Array) -> Any:
-        return to_numpy(values)
+    def contiguous(self, values: Array, dtype: np.dtype) -> Array:
+        return self.asarray(values, dtype)  # the array API has no notion of layout
+
+    def to_host(self, values: Array) -> Array:
+        try:
+            return np.from_dlpack(values, device="cpu")
+        except (BufferError, RuntimeError, TypeError, ValueError):
+            # Many libraries cannot yet leave their device through DLPack, as the standard asks.
+            return np.asarray(values.cpu() if hasattr(values, "cpu") else values)
 
     def scatter(self, values: Array, indices: Array, updates: Array) -> Array:
         xp, count = self.xp, indices.shape[0]
@@ -70,9 +85,19 @@ class GenericBackend:
 
     def free_memory(self) -> int:
         """The host's: the array API has no way to ask a device."""
-        return cpu_backend().free_memory()
+        return self.host.free_memory()
 
-    def kernel_block(self, kernel: Kernel, X: Matrix, Y: Matrix, dtype: Any) -> Array:
+    def all_finite(self, values: Array) -> bool:
+        return summaries.all_finite(values, self.xp)
+
+    def moments(self, values: Array) -> list[Moments]:
+        return summaries.moments(values, self.xp)
+
+    def times(self, A: Matrix, B: Array) -> Array:
+        dtype = self.xp.result_type(A.dtype, B.dtype)
+        return self.xp.astype(A, dtype, copy=False) @ self.xp.astype(B, dtype, copy=False)
+
+    def kernel_block(self, kernel: Kernel, X: Matrix, Y: Matrix, dtype: DType) -> Array:
         return kernel_block(self, kernel, X, Y, self._dtypes[self._supported(dtype)])
 
     def expansion(
@@ -83,7 +108,7 @@ class GenericBackend:
     def dual_source(self, kernel: Kernel, X: Matrix, cache_bytes: int = 0) -> DualSource:
         return GenericSource(self, kernel, X)
 
-    def tally(self, rank: np.ndarray, dtype: Any) -> Tally:
+    def tally(self, rank: np.ndarray, dtype: DType) -> Tally:
         return Tally(self, rank, dtype)
 
     def couple(self, pairwise: Array) -> Array:
@@ -92,7 +117,5 @@ class GenericBackend:
     def cosine(self, angles: Array) -> Array:
         return self.xp.cos(angles)
 
-    def linear(self, X: Matrix, bias: float) -> Any:
-        from ..linear import Design
-
+    def linear(self, X: Matrix, bias: float) -> Design:
         return Design(self, X, bias)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-import array_api_compat as compat
 import numpy as np
 
-from ..dispatch import cpu_backend
-from ..precision import HUGE32, RUN, TINY32, safe_radius2, worst_depth_in_runs
-from ..protocol import Array, Backend, Kernel, Matrix
+from ..precision import ALLOWED32, EPS32, HUGE32, RUN, TINY32, safe_radius2, worst_depth_in_runs
+from ..protocol import Array, DType, Kernel, Matrix
+
+if TYPE_CHECKING:
+    from . import GenericBackend
 
 TILE_VALUES = 1 << 19  # in any one temporary array
 TILE_COLUMNS = 1024
@@ -31,23 +33,23 @@ def tile_shape(n_columns: int, n_features: int) -> tuple[int, int]:
     return max(1, TILE_VALUES // max(columns, n_features)), columns
 
 
-def squared_norms(xp: Any, rows: Array) -> Array:
+def squared_norms(xp: ModuleType, rows: Array) -> Array:
     return xp.sum(rows * rows, axis=-1)
 
 
-def _dots(xp: Any, X: Array, Y: Array) -> Array:
+def _dots(xp: ModuleType, X: Array, Y: Array) -> Array:
     """Float32 sums are taken in short runs, as one long sum of like terms would drift."""
     if X.dtype != xp.float32:
         return X @ xp.matrix_transpose(Y)
     return sum(X[..., run] @ xp.matrix_transpose(Y[..., run]) for run in spans(0, X.shape[-1], RUN))
 
 
-def _safe_radius2(xp: Any, kernel: Kernel, X: Array) -> float:
+def _safe_radius2(xp: ModuleType, kernel: Kernel, X: Array) -> float:
     single, depth = X.dtype == xp.float32, X.shape[-1]
     return safe_radius2(kernel, worst_depth_in_runs(depth) if single else depth, single)
 
 
-def _direct_distances(xp: Any, name: str, X: Array, Y: Array) -> Array:
+def _direct_distances(xp: ModuleType, name: str, X: Array, Y: Array) -> Array:
     n_entries = math.prod(X.shape[:-1]) * Y.shape[-2]
     total: Array = 0.0
     for features in spans(0, X.shape[-1], TILE_VALUES // n_entries):
@@ -61,7 +63,7 @@ def _direct_distances(xp: Any, name: str, X: Array, Y: Array) -> Array:
     return total
 
 
-def _distances(xp: Any, kernel: Kernel, X: Array, Y: Array) -> Array:
+def _distances(xp: ModuleType, kernel: Kernel, X: Array, Y: Array) -> Array:
     if kernel.name == "rbf":
         # |x|^2 + |y|^2 - 2 x.y is one matrix product, but cancels badly far from the centre.
         centre = xp.mean(Y, axis=-2, keepdims=True)
@@ -73,7 +75,9 @@ def _distances(xp: Any, kernel: Kernel, X: Array, Y: Array) -> Array:
     return _direct_distances(xp, kernel.name, X, Y)
 
 
-def entries(xp: Any, kernel: Kernel, X: Array, Y: Array, gamma: Array | None = None) -> Array:
+def entries(
+    xp: ModuleType, kernel: Kernel, X: Array, Y: Array, gamma: Array | None = None
+) -> Array:
     """``K(X, Y)`` for matrices of one dtype, or for stacks of them.
 
     `gamma`, if given, holds a value for each matrix of the stack, none above the kernel's own.
@@ -91,20 +95,20 @@ def entries(xp: Any, kernel: Kernel, X: Array, Y: Array, gamma: Array | None = N
         return xp.tanh(inner) if kernel.name == "sigmoid" else inner ** int(kernel.degree)
 
 
-def _working_dtype(backend: Backend) -> Any:
+def _working_dtype(backend: GenericBackend) -> DType:
     return backend.xp.float64 if backend.has_float64 else backend.xp.float32
 
 
-def _tile(backend: Backend, kernel: Kernel, X: Matrix, Y: Matrix) -> Array:
+def _tile(backend: GenericBackend, kernel: Kernel, X: Matrix, Y: Matrix) -> Array:
     xp, dtype = backend.xp, _working_dtype(backend)
     X, Y = xp.astype(X, dtype, copy=False), xp.astype(Y, dtype, copy=False)
     if backend.has_float64 or _float32_suffices(xp, kernel, X, Y):
         return entries(xp, kernel, X, Y)
-    on_host = cpu_backend().kernel_block(kernel, backend.to_host(X), backend.to_host(Y), np.float32)
+    on_host = backend.host.kernel_block(kernel, backend.to_host(X), backend.to_host(Y), np.float32)
     return backend.asarray(on_host)
 
 
-def _float32_suffices(xp: Any, kernel: Kernel, X: Array, Y: Array) -> bool:
+def _float32_suffices(xp: ModuleType, kernel: Kernel, X: Array, Y: Array) -> bool:
     with np.errstate(all="ignore"):
         radius2 = float(xp.maximum(xp.max(squared_norms(xp, X)), xp.max(squared_norms(xp, Y))))
     if kernel.name in DISTANCE_KERNELS:
@@ -113,7 +117,7 @@ def _float32_suffices(xp: Any, kernel: Kernel, X: Array, Y: Array) -> bool:
 
 
 def _stack_rows(
-    backend: Backend, parts: Iterator[Array], shape: tuple[int, int], dtype: Any
+    backend: GenericBackend, parts: Iterator[Array], shape: tuple[int, int], dtype: DType
 ) -> Array:
     """Join blocks of rows, in place if the library allows it, so that they are held only once."""
     xp = backend.xp
@@ -121,7 +125,7 @@ def _stack_rows(
     if 0 in shape:
         return joined
     with np.errstate(over="ignore"):
-        if not compat.is_writeable_array(joined):
+        if not backend.writable:
             return xp.concat([xp.astype(part, dtype) for part in parts], axis=0)
         start = 0
         for part in parts:
@@ -130,7 +134,9 @@ def _stack_rows(
     return joined
 
 
-def kernel_block(backend: Backend, kernel: Kernel, X: Matrix, Y: Matrix, dtype: Any) -> Array:
+def kernel_block(
+    backend: GenericBackend, kernel: Kernel, X: Matrix, Y: Matrix, dtype: DType
+) -> Array:
     n_rows, n_columns = X.shape[0], Y.shape[0]
     height, width = tile_shape(n_columns, X.shape[1])
 
@@ -144,10 +150,16 @@ def kernel_block(backend: Backend, kernel: Kernel, X: Matrix, Y: Matrix, dtype: 
 
 class GenericExpansion:
     def __init__(
-        self, backend: Backend, kernel: Kernel, Y: Matrix, V: Array, segments: np.ndarray | None
+        self,
+        backend: GenericBackend,
+        kernel: Kernel,
+        Y: Matrix,
+        V: Array,
+        segments: np.ndarray | None,
     ) -> None:
         self.backend, self.kernel, self.Y = backend, kernel, Y
         self.V = backend.xp.astype(V, _working_dtype(backend))
+        self.float32_error = 2 * EPS32 if backend.has_float64 else 2 * ALLOWED32
         self.segments = [0, Y.shape[0]] if segments is None else segments.tolist()
 
     def __call__(self, X: Matrix) -> Array:

@@ -33,7 +33,7 @@ def test_reductions_match_numpy(cuda, name, shape, axis, keepdims):
 
 
 def test_no_block_reduces_a_long_axis_alone(cuda):
-    from gpusvm.backends.cuda.namespace import _spread
+    from gpusvm.backends.cuda.namespace import _in_pieces
 
     lengths = []
 
@@ -41,7 +41,7 @@ def test_no_block_reduces_a_long_axis_alone(cuda):
         lengths.append(x.shape[axis])
         return cupy.sum(x, axis=axis, **options)
 
-    assert _spread(total)(cupy.ones((1, 10**6)), axis=1).get() == 10**6
+    assert _in_pieces(total)(cupy.ones((1, 10**6)), axis=1).get() == 10**6
     assert max(lengths) <= 2048
 
 
@@ -127,10 +127,10 @@ def test_sparse_linear_models_use_no_cusparse_products(cuda, monkeypatch, model,
 def test_a_fit_leaves_nothing_queued(cuda, monkeypatch):
     # PyTorch's rows are fitted on its stream, and the model is saved or copied on CuPy's.
     finished = []
-    monkeypatch.setattr("gpusvm.estimators.base.finish_work", finished.append)
+    monkeypatch.setattr(type(cuda), "synchronize", lambda self: finished.append(self))
     X, y = blobs()
     SVC().fit(cupy.asarray(X), y)
-    assert [backend.name for backend in finished] == ["cuda"]
+    assert {backend.name for backend in finished} == {"cuda"}
 
 
 def test_a_first_fit_needs_no_reduction_that_is_slow_to_compile(cuda, monkeypatch):
