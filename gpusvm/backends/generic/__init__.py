@@ -17,7 +17,7 @@ from ..memory import require_memory
 from ..protocol import Array, Backend, DType, DualSource, Expansion, Kernel, Matrix, Moments
 from ..tally import Tally
 from . import summaries
-from .kernels import GenericExpansion, kernel_block
+from .expansion import GenericExpansion, kernel_block
 from .source import GenericSource
 
 
