@@ -55,9 +55,6 @@ native_module(processor kernels/cpu/core/processor.cpp)
 write_stubs(processor)
 install(FILES ${CMAKE_BINARY_DIR}/stubs/processor.pyi DESTINATION gpusvm_native)
 
-native_module(rows kernels/text/rows.cpp)
-target_compile_definitions(rows PRIVATE STANDALONE_PARSER)
-
 cpu_module(baseline)
 write_stubs(cpu_baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

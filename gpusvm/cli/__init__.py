@@ -21,6 +21,7 @@ COMMANDS = {
     "convert": "write a model in another format",
     "info": "describe a model file",
     "versions": "show versions, the instruction set and any GPU",
+    "selftest": "check and time the CPU and every GPU, and print a report",
 }
 
 

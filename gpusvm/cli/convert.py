@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import os
-
-from ..formats.models import FORMATS, read_model, write_model
+from ..formats.models import FORMATS, SUFFIXES, format_of, read_model, write_model
 from ..models.fitted import with_n_features
 from .options import Options, Parser, UsageError, refuse_overwrite, sink, source, whole
-
-SUFFIXES = {".gpusvm": "native", ".onnx": "onnx", ".c": "c"}
 
 
 def add_options(parser: Parser) -> None:
@@ -24,7 +20,7 @@ def add_options(parser: Parser) -> None:
 
 
 def run(options: Options) -> None:
-    format_name = options.format or SUFFIXES.get(os.path.splitext(options.output_file)[1].lower())
+    format_name = options.format or format_of(options.output_file)
     if not format_name:
         raise UsageError(f"add --format and one of {', '.join(FORMATS)}")
     refuse_overwrite(options.output_file, options.model_file)

@@ -47,14 +47,14 @@ class Dataset:
 
 
 def small_matrix(options: Options) -> int:
-    """The `small` of `ParsedRows.to_matrix`."""
+    """Up to how many entries a matrix is made dense, however few of them are stored."""
     return SMALL_IN_A_COMMAND if options.device == "cpu" else SMALL
 
 
 def read_training_set(
     options: Options, classifies: bool, precomputed: bool = False, keeps_layout: bool = False
 ) -> Dataset:
-    """With `keeps_layout`, sparse rows stay so, for the sake of the solver or the model's file."""
+    """With `keeps_layout`, sparse rows stay sparse even where a dense matrix would be small."""
     rows, name = read_data(source(options.training_set_file))
     labels, first, largest = rows.leading[:, 0], rows.first_index, rows.largest_index
     if precomputed:
@@ -65,7 +65,7 @@ def read_training_set(
         K = np.ascontiguousarray(K if isinstance(K, np.ndarray) else K.toarray())
         data = Dataset(K, labels, 1, largest, serials=serials)
     else:
-        # Many fits would each read the zeros again.
+        # With many fits, working through the zeros costs more than importing SciPy.
         many = (options.folds or 0) > 5 or vars(options).get("search") or "log2c" in vars(options)
         small = SMALL if keeps_layout or many else small_matrix(options)
         X = rows.to_matrix(first, max(largest + 1 - first, 1), small)
@@ -86,7 +86,7 @@ def read_training_set(
     if options.weights:
         data.class_weight = np.ones(len(classes))
         for label, weight in options.weights:
-            if weight < 0:
+            if weight < 0 and vars(options).get("svm_type") != 1:  # nu-SVC ignores weights
                 raise ValueError(f"the weight {weight:g} of class {label:g} is negative")
             if label not in classes:
                 warn(f"class label {label:g} specified in weight is not found")
@@ -94,8 +94,8 @@ def read_training_set(
     return data
 
 
-class Tally:
-    """Sums over predictions, a batch at a time."""
+class RunningScores:
+    """Accuracy and regression scores, summed over one batch of predictions at a time."""
 
     def __init__(self) -> None:
         self.count = self.correct = 0
@@ -103,10 +103,10 @@ class Tally:
         self._origin: np.ndarray | None = None
         self._sums, self._products = np.zeros(2), np.zeros((2, 2))
 
-    def add(self, predicted: np.ndarray, true: np.ndarray) -> Tally:
+    def add(self, predicted: np.ndarray, true: np.ndarray) -> RunningScores:
         both = np.stack([predicted, true]).astype(np.float64)
         if self._origin is None:
-            # Moments about a point in the data do not cancel.
+            # Sums are taken about the first point, so that a large offset costs no digits.
             self._origin = both[:, :1].copy()
         self.count += len(true)
         self.correct += int(np.count_nonzero(predicted == true))
@@ -139,6 +139,9 @@ class Tally:
             )
         else:
             print(f"Cross Validation Accuracy = {self.accuracy:g}%")
+
+
+Tally = RunningScores
 
 
 def predictions(fitted: FittedModel, values: np.ndarray) -> np.ndarray:

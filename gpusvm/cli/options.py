@@ -85,11 +85,26 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawTextHelpFormatter,
         )
         self.add_argument("--help", action="store_true", help="show this message")
+        self._default_format: str | None = None
+        self._conditional: list[tuple[str, str, Any, Any, Callable[[Options], bool]]] = []
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see '{self.prog} --help'")
 
-    def option(self, flag: str, name: str, read: Any, default: Any, text: str, **more: Any) -> None:
+    def option(
+        self,
+        flag: str,
+        name: str,
+        read: Any,
+        default: Any,
+        text: str,
+        used: Callable[[Options], bool] | None = None,
+        **more: Any,
+    ) -> None:
+        """Where `used` says that the other options make this one idle, any value is accepted."""
+        if used:
+            self._conditional.append((flag, name, read, default, used))
+            read = None
         if default is not None:
             first, newline, rest = text.partition("\n")
             text = f"{first} (default {default}){newline}{rest}"
@@ -103,6 +118,14 @@ class Parser(argparse.ArgumentParser):
         self.switch("-q", "quiet", "quiet mode")
         self.option("--device", "device", str, "cpu", "cpu, cuda or cuda:N")
 
+    def add_numbering(self, owner: str) -> None:
+        group = self.add_mutually_exclusive_group()
+        for flag, first in ("--zero-based", 0), ("--one-based", 1):
+            text = f"the data's index {first} is the first feature of the {owner}"
+            group.add_argument(
+                flag, dest="first_index", action="store_const", const=first, help=text
+            )
+
     def add_training(self) -> None:
         text = "written as -wi, such as -w1 2 -w-1 0.5: multiply C for the class labelled i"
         pair = {"nargs": 2, "action": "append", "metavar": ("i", "weight")}
@@ -113,8 +136,10 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("training_set_file", help="'-' reads standard input")
 
     def add_model_output(self, formats: tuple[str, ...]) -> None:
-        text = f"one of {', '.join(formats)}"
-        self.option("--format", "format", str, formats[0], text, choices=formats)
+        """The first of `formats` is for a model file whose suffix names none."""
+        self._default_format = formats[0]
+        text = f"one of {', '.join(formats)}\n(default: by the suffix, or else {formats[0]})"
+        self.option("--format", "format", str, None, text, choices=formats)
         self.add_argument("model_file", nargs="?", help="default: the data's name and .model, here")
 
     def read(self, arguments: list[str]) -> Options | None:
@@ -129,7 +154,20 @@ class Parser(argparse.ArgumentParser):
             else:
                 # A leading space keeps argparse from taking -1e-3 or -5,15,2 for a flag.
                 spelled.append(f" {argument}" if re.match(r"-[\d.]", argument) else argument)
-        return self.parse_intermixed_args(spelled)
+        options = self.parse_intermixed_args(spelled)
+        for flag, name, read, default, used in self._conditional:
+            given = getattr(options, name)
+            try:
+                setattr(
+                    options, name, read(given) if used(options) and given != default else default
+                )
+            except argparse.ArgumentTypeError as error:
+                self.error(f"argument {flag}: {error}")
+        if self._default_format and not options.format:
+            from ..formats.models import format_of  # here, so that the overview needs no NumPy
+
+            options.format = format_of(options.model_file or "") or self._default_format
+        return options
 
 
 def model_path(options: Options) -> Any:

@@ -16,8 +16,10 @@ from ..inputs.matrix import InputMatrix
 from ..models.fitted import FittedModel
 from ..models.kernel import KernelModel, reordered_pairs
 from ..models.linear import LinearModel
+from ..models.one_vs_rest import best_class
 from ..models.widths import DISTANCE_POWERS, resized
-from .data import Tally, small_matrix
+from .data import RunningScores, small_matrix
+from .numbering import Numbering, seen_columns
 from .options import (
     SWITCH,
     Options,
@@ -27,7 +29,6 @@ from .options import (
     refuse_overwrite,
     sink,
     source,
-    warn,
 )
 
 NOISE_NOTE = (
@@ -41,7 +42,7 @@ PIECE_NUMBERS = 1 << 21
 def add_options(parser: Parser) -> None:
     parser.option("-b", "probability", SWITCH, 0, "whether to write probabilities, 0 or 1")
     parser.switch("--decision-values", "decision_values", "write decision values after each label")
-    parser.switch("--zero-based", "zero_based", "the data's index 0 is the model's first feature")
+    parser.add_numbering("model")
     parser.add_common()
     parser.add_argument("test_file", help="'-' reads standard input")
     parser.add_argument("model_file", help="native, LIBSVM or LIBLINEAR")
@@ -49,31 +50,27 @@ def add_options(parser: Parser) -> None:
 
 
 class Aligner:
-    """Lays a file's entries over the model's features."""
+    """Turns blocks of a file into matrices with the model's columns."""
 
-    def __init__(self, fitted: FittedModel, name: str, options: Options, from_liblinear: bool):
-        self.fitted, self.name, self.width = fitted, name, fitted.width
-        model = fitted.model
-        self.kernel = model.kernel.name if isinstance(model, KernelModel) else None
-        self.first = 0 if options.zero_based else fitted.first_index
-        # svm-predict takes index 0 for one more feature. To other models it means "from zero".
-        self._as_libsvm = bool(self.kernel) and fitted.n_features is None and not from_liblinear
-        self._blocks, self._small = 0, small_matrix(options)
-        self._warned = False
+    def __init__(self, fitted: FittedModel, name: str, options: Options) -> None:
+        self.model: Any = fitted.model
+        self.name, self.width = name, fitted.width
+        self.kernel = self.model.kernel.name if isinstance(self.model, KernelModel) else None
+        own, given = fitted.first_index, options.first_index
+        if self.kernel == "precomputed" and given is None:
+            given = own  # index 0 holds a row's serial number
+        width = fitted.n_features if own == 1 else None
+        self._numbering = Numbering(name, seen_columns(fitted), own, given, width, may_shift=True)
+        self._small = small_matrix(options)
         self._wider: Any = None
 
     def __call__(self, rows: ParsedRows) -> tuple[Any, Matrix]:
         """A model, and a matrix that fits it."""
-        model: Any = self.fitted.model
-        self._blocks += 1
-        if self.kernel == "precomputed":
-            needed = len(model.coef) if model.indices is None else model.indices.max(initial=-1) + 1
-            if rows.largest_index + 1 - self.first < needed:
-                message = f"the model needs kernel values up to index {needed - 1 + self.first}"
-                raise FormatError(message, self.name, rows.line_of(0))
-        elif rows.first_index < self.first:
-            self._meet_index_zero(rows)
-        columns = rows.indices - self.first
+        model, first = self.model, self._numbering.first_index(rows)
+        if self.kernel == "precomputed" and rows.largest_index < self.width - 1 + first:
+            message = f"the model needs kernel values up to index {self.width - 1 + first}"
+            raise FormatError(message, self.name, rows.line_of(0))
+        columns = rows.indices - first
         known = (columns >= 0) & (columns < self.width)
         unknown = ~known & (rows.values != 0)
         if unknown.any() and not isinstance(model, KernelModel | LinearModel):
@@ -81,7 +78,7 @@ class Aligner:
             message = f"index {rows.indices[entry]} is beyond the model's {self.width} features"
             raise FormatError(message, self.name, rows.line_of_entry(entry))
         if not (unknown.any() and self.kernel in DISTANCE_POWERS):
-            return model, self._matrix(rows.where(known), self.first, self.width)
+            return model, self._matrix(rows.where(known), first, self.width)
 
         # Features that no vector has still add to distances: one more column stands for them all.
         power, rest = DISTANCE_POWERS[self.kernel], rows.where(unknown)
@@ -95,30 +92,19 @@ class Aligner:
         folded = ParsedRows(
             rows.leading,
             rows.indptr + np.arange(len(rows) + 1),
-            np.insert(rows.indices - self.first, ends, self.width),
+            np.insert(rows.indices - first, ends, self.width),
             np.insert(rows.values, ends, lengths ** (1 / power)),
         )
         self._wider = self._wider or resized(model, self.width + 1)
         return self._wider, self._matrix(folded, 0, self.width + 1)
 
     def _matrix(self, rows: ParsedRows, first: int, width: int) -> Matrix:
-        """All blocks share the allowance of dense entries."""
+        """The limit on entries of a small dense matrix counts over all blocks."""
         small, self._small = self._small, self._small - len(rows) * width
         return rows.to_matrix(first, width, small)
 
-    def _meet_index_zero(self, rows: ParsedRows) -> None:
-        advice = "if the file counts features from 0, add --zero-based"
-        if not self._as_libsvm and self._blocks > 1:
-            line = rows.line_of_entry(rows.indices.argmin())
-            raise FormatError(f"index 0 first occurs here; {advice}", self.name, line)
-        if not self._as_libsvm:
-            self.first = 0
-        elif not self._warned:
-            self._warned = True
-            warn(f"{self.name} has index 0, which the model lacks; {advice}")
 
-
-class Columns:
+class OutputColumns:
     """The numbers of each output line: the prediction, or its index, and what the options add."""
 
     def __init__(self, fitted: FittedModel, options: Options) -> None:
@@ -157,29 +143,32 @@ class Columns:
         xp, fitted = backend.xp, self.fitted
         winners, parts = fitted.winners(values, backend), []
         if self.probability:
-            order = backend.asarray(self.order)
-            parts.append(xp.take(fitted.probabilities(values, backend), order, axis=1))
+            probabilities = fitted.probabilities(values, backend)
+            parts.append(xp.take(probabilities, backend.asarray(self.order), axis=1))
             if fitted.platt is not None or fitted.sigmoids is not None:
-                winners = xp.take(order, xp.argmax(parts[0], axis=1))
+                # With -b 1, svm-predict gives the likeliest class rather than the vote's winner.
+                winners = best_class(probabilities, backend, self.order)
         if self.decision_values:
             picked = xp.take(values, backend.asarray(self.outputs), axis=1)
             parts.append(picked * backend.asarray(self.signs))
         return xp.concat([xp.astype(winners, values.dtype)[:, None], *parts], axis=1)
 
-    def write(self, table: np.ndarray, true: np.ndarray, stream: Any, tally: Tally) -> None:
+    def write(
+        self, table: np.ndarray, true: np.ndarray, stream: Any, scores: RunningScores
+    ) -> None:
         labels = self.fitted.labels
         digits = 6 if self.probability and not self.decision_values else 17
         if labels is None:
             text = ParsedRows.of_matrix(table).text(17, 17, trailing_space=False)
             if table.shape[1] == 1:
-                tally.add(table[:, 0], true)
+                scores.add(table[:, 0], true)
         else:
             winners = table[:, 0].astype(np.intp)
             exact = labels.dtype.kind in "biuf" and np.abs(labels.astype(float)).max() < 2**53
             table[:, 0] = labels[winners] if exact else 0
             text = ParsedRows.of_matrix(table).text(17, digits, trailing_space=False)
             if exact:
-                tally.add(table[:, 0], true)
+                scores.add(table[:, 0], true)
             else:
                 names, lines = self.names(), text.splitlines(keepends=True)
                 text = b"".join(names[i] + line[1:] for i, line in zip(winners, lines, strict=True))
@@ -200,30 +189,32 @@ def run(options: Options) -> None:
     if options.probability and fitted.noise_scale is not None:
         say(f"{NOISE_NOTE}{fitted.noise_scale:g}")
 
-    columns, tally, n_rows = Columns(fitted, options), Tally(), 0
+    columns, scores, n_rows = OutputColumns(fitted, options), RunningScores(), 0
     wide = options.probability or options.decision_values or fitted.labels is None
     step = max(1, PIECE_NUMBERS // (fitted.model.n_outputs + 3 if wide else 1))
     with reading(source(options.test_file)) as reader, writing(sink(options.output_file)) as stream:
-        align = Aligner(fitted, reader.name, options, from_liblinear)
+        align = Aligner(fitted, reader.name, options)
         stream.write(columns.heading())
-        for rows in read_blocks(reader):
+        for rows in read_blocks(reader, finite=False):
             model, X = align(rows)
             n_rows += len(rows)
             for start in range(0, len(rows), step):
                 part = X if step >= len(rows) else X[start : start + step]
                 table = _evaluate(model, part, columns, options.device, align.kernel)
-                columns.write(table, rows.leading[start : start + step, 0], stream, tally)
+                columns.write(table, rows.leading[start : start + step, 0], stream, scores)
         if not n_rows:
             raise FormatError("the file has no rows", reader.name)
-    if tally.count and fitted.labels is None:
-        say(f"Mean squared error = {tally.mean_squared_error:g} (regression)")
-        say(f"Squared correlation coefficient = {tally.squared_correlation:g} (regression)")
-    elif tally.count:
+    if scores.count and fitted.labels is None:
+        say(f"Mean squared error = {scores.mean_squared_error:g} (regression)")
+        say(f"Squared correlation coefficient = {scores.squared_correlation:g} (regression)")
+    elif scores.count:
         note = "" if from_liblinear else " (classification)"
-        say(f"Accuracy = {tally.accuracy:g}% ({tally.correct}/{tally.count}){note}")
+        say(f"Accuracy = {scores.accuracy:g}% ({scores.correct}/{scores.count}){note}")
 
 
-def _evaluate(model: Any, X: Matrix, columns: Columns, device: str, kernel: Any) -> np.ndarray:
+def _evaluate(
+    model: Any, X: Matrix, columns: OutputColumns, device: str, kernel: Any
+) -> np.ndarray:
     def table(rows: Matrix, backend: Backend) -> Array:
         return model.values(rows, backend, then=lambda values: columns(values, backend))
 

@@ -6,13 +6,15 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..formats.files import FormatError, name_of, reading
 from ..formats.ranges import Ranges, find_ranges, read_ranges, scale, write_ranges
-from ..formats.rows import ParsedRows, read_blocks
+from ..formats.rows import MAX_INDEX, ParsedRows, read_blocks
+from .numbering import Numbering
 from .options import FINITE, Options, Parser, UsageError, refuse_overwrite, source, warn
 
 BLOCK_BYTES = 1 << 20  # so that the arrays of a block stay in cache
@@ -25,6 +27,7 @@ def add_options(parser: Parser) -> None:
     parser.option("-y", "label_limits", FINITE, None, "scale labels too", nargs=2, metavar=limits)
     parser.option("-s", "save_filename", str, None, "save the ranges")
     parser.option("-r", "restore_filename", str, None, "use saved ranges")
+    parser.add_numbering("ranges of -r")
     parser.add_argument("data_filename", help="'-' reads standard input")
 
 
@@ -44,7 +47,7 @@ def run(options: Options) -> None:
     with _rereadable(data) as data:
         found = find_ranges(_blocks(data, name), options.lower, options.upper, options.label_limits)
         if ranges:
-            found = Ranges(**{**vars(ranges), "label": found.label})
+            found = replace(ranges, label=found.label)
         if options.save_filename:
             write_ranges(found, options.save_filename)
         if not isinstance(data, str):
@@ -71,7 +74,7 @@ def _blocks(data: Any, name: str) -> Iterator[ParsedRows]:
     rows = None
     with reading(data) as reader:
         reader.name = name
-        for rows in read_blocks(reader, block_bytes=BLOCK_BYTES):
+        for rows in read_blocks(reader, block_bytes=BLOCK_BYTES, finite=False):
             yield rows
     if rows is None:
         raise FormatError("the file has no rows", name)
@@ -80,9 +83,14 @@ def _blocks(data: Any, name: str) -> Iterator[ParsedRows]:
 def _write_scaled(blocks: Iterator[ParsedRows], ranges: Ranges, options: Options) -> None:
     n_before = n_after = 0
     unseen = np.empty(0, np.int32)
+    own = int(ranges.indices.min(initial=1))
+    numbering = Numbering(options.data_filename, ranges.indices - own, own, options.first_index)
     for rows in blocks:
         n_before += len(rows.values)
         if options.restore_filename:
+            if shift := own - numbering.first_index(rows):
+                rows = rows.where((rows.indices >= -shift) & (rows.indices <= MAX_INDEX - shift))
+                rows = replace(rows, indices=rows.indices + shift)
             new = (rows.places_in(ranges.indices) < 0) & (rows.values != 0)
             unseen = np.union1d(unseen, rows.indices[new]) if new.any() else unseen
         for piece in scale(rows, ranges):

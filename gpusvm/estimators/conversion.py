@@ -16,9 +16,10 @@ import sklearn.linear_model
 import sklearn.svm
 from sklearn.utils.validation import check_is_fitted
 
-from ..backends import is_sparse, to_numpy
+from ..backends import is_sparse
 from ..backends.protocol import Kernel
 from ..formats.libsvm import KERNELS
+from ..inputs.arrays import to_numpy
 from ..models.fitted import RULES, FittedModel, with_default_ties
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel

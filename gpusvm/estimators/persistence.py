@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from ..formats.files import File, FormatError, name_of
-from ..formats.models import read_model, write_model
+from ..formats.models import format_of, read_model, write_model
 from ..models.fitted import with_n_features
 from .predictors import estimator_of, predictor_of
 
 
 def save(
-    model: Any, path: File, format: str = "native", *, dtype: Any = None, name: str | None = None
+    model: Any, path: File, format: str | None = None, *, dtype: Any = None, name: str | None = None
 ) -> None:
     """Write a fitted estimator to a file.
 
@@ -21,9 +21,11 @@ def save(
     path : path or file object
         A path is replaced only once the whole model is written. A suffix of ``.gz`` or ``.bz2``
         compresses it.
-    format : {"native", "libsvm", "liblinear", "onnx", "c"}, default="native"
+    format : {"native", "libsvm", "liblinear", "onnx", "c"}, optional
         "native" holds the whole estimator. "libsvm" and "liblinear" are the text files of those
-        tools. "onnx" and "c" are for prediction elsewhere, and cannot be loaded back.
+        tools. "onnx" and "c" are for prediction elsewhere, and cannot be loaded back. By
+        default a suffix of ``.libsvm``, ``.liblinear``, ``.onnx`` or ``.c`` decides, and any
+        other name is "native".
     dtype : {numpy.float64, numpy.float32}, optional
         For "onnx" and "c", the type of rows and scores. The default is float64.
     name : str, optional
@@ -43,6 +45,7 @@ def save(
     >>> gpusvm.load(io.BytesIO(file.getvalue())).predict([[0.9]]).tolist()
     ['yes']
     """
+    format = format_of(path) or "native" if format is None else format
     write_model(predictor_of(model), path, format, dtype=dtype, name=name)
 
 

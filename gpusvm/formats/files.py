@@ -7,7 +7,9 @@ import importlib
 import io
 import os
 import re
+import signal
 import stat
+import threading
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any
@@ -17,6 +19,8 @@ File = str | os.PathLike[str] | IO[Any]
 COMPRESSORS = {".gz": "gzip", ".bz2": "bz2"}
 MAX_HEADER_LINES = 1000
 MAX_HEADER_LINE_BYTES = 1 << 28
+
+_scratch_files: set[str] = set()
 
 
 class FormatError(ValueError):
@@ -36,6 +40,12 @@ def name_of(file: Any) -> str:
     return os.fsdecode(name) if is_path(name) else "<stream>"  # type: ignore[arg-type]
 
 
+def suffix_of(file: Any) -> str:
+    """The suffix of a file's name in lower case, passing over one that asks for compression."""
+    stem, suffix = os.path.splitext(name_of(file).lower())
+    return os.path.splitext(stem)[1] if suffix in COMPRESSORS else suffix
+
+
 def _compressor(path: Any) -> Any:
     module = COMPRESSORS.get(os.path.splitext(os.fsdecode(path))[1].lower())
     return importlib.import_module(module) if module else None
@@ -49,6 +59,7 @@ class Reader:
         self._stream = stream
         self.line = 1  # where `words` has got to
         self.open_end = b""  # the last row, if it has no line break
+        self.tail = b""  # the last bytes of the rows read so far, comments included
         self._returned = b""
 
     def read(self, size: int) -> bytes:
@@ -129,7 +140,11 @@ def writing(file: Any, *, text: bool = True) -> Iterator[Any]:
     if is_path(file):
         with _replacing(os.fsdecode(file)) as stream:
             compressor = _compressor(file)
-            with compressor.open(stream, "wb") if compressor else stream as sink:
+            with (
+                compressor.open(stream, "wb")
+                if compressor
+                else contextlib.nullcontext(stream) as sink
+            ):
                 yield sink
     elif not hasattr(file, "write"):
         raise TypeError(f"Expected a path or an open file, got {type(file).__name__}.")
@@ -155,21 +170,51 @@ def _replacing(path: str) -> Iterator[IO[bytes]]:
     if old and not os.access(path, os.W_OK):
         raise PermissionError(13, os.strerror(13), path)
     target = os.path.realpath(path)
-    scratch = os.path.join(os.path.dirname(target), f".gpusvm-{os.urandom(8).hex()}")
-    try:
-        mode = stat.S_IMODE(old.st_mode) if old else 0o666
-        descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
-    try:
-        if old:
-            os.fchmod(descriptor, mode)
-        with open(descriptor, "wb", closefd=False) as stream:
+    with _scratch_path(os.path.dirname(target)) as scratch:
+        try:
+            mode = stat.S_IMODE(old.st_mode) if old else 0o666
+            descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, path) from None
+        with open(descriptor, "wb") as stream:
+            if old:
+                os.fchmod(descriptor, mode)
             yield stream
-        os.fsync(descriptor)
+            stream.flush()
+            os.fsync(descriptor)
         os.replace(scratch, target)
-    except BaseException:
-        os.unlink(scratch)
-        raise
+
+
+@contextlib.contextmanager
+def _scratch_path(folder: str) -> Iterator[str]:
+    """A new name in `folder`. Its file is removed when the block or the process ends."""
+    # These signals end a process without unwinding it. Only the main thread may catch them.
+    stops = [
+        each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL
+    ]
+    if threading.current_thread() is not threading.main_thread():
+        stops = []
+    path = os.path.join(folder, f".gpusvm-{os.urandom(8).hex()}")
+    try:
+        _scratch_files.add(path)
+        for each in stops:
+            signal.signal(each, _clean_up_and_stop)
+        yield path
     finally:
-        os.close(descriptor)
+        _remove(path)
+        for each in stops:
+            signal.signal(each, signal.SIG_DFL)
+
+
+def _remove(scratch: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(scratch)
+    _scratch_files.discard(scratch)
+
+
+def _clean_up_and_stop(number: int, _: object) -> None:
+    for path in list(_scratch_files):
+        _remove(path)
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    os._exit(128 + number)  # the first process of a container ignores the signal

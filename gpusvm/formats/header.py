@@ -19,9 +19,13 @@ class Header:
     def __init__(self, reader: Reader, keys: Collection[str], last: str) -> None:
         self._reader = reader
         self._entries: dict[str, tuple[int, list[str]]] = {}
-        for line, (key, *words) in reader.words():
+        key = None
+        for line, (first, *words) in reader.words():
+            previous, key = key, first
             if key == last and not words:
                 return
+            if previous == "coef":
+                continue  # ThunderSVM's line of linear weights, which follow from the vectors
             if key not in keys or key in self._entries:
                 cause = "occurs twice" if key in keys else f"is not a key, and precedes {last!r}"
                 raise FormatError(f"{quoted(key.encode())} {cause}", reader.name, line)
@@ -45,17 +49,18 @@ class Header:
 
     def choice(self, key: str, names: Collection[str]) -> str:
         (word,) = self._words(key, 1)
-        if word not in names:
-            self.refuse(key, f"is {quoted(word.encode())}, not one of {', '.join(names)}")
-        return word
+        for name in names:
+            if name.lower() == word.lower():  # SVM.NET writes capitals
+                return name
+        self.refuse(key, f"is {quoted(word.encode())}, not one of {', '.join(names)}")
 
-    def numbers(self, key: str, count: int) -> np.ndarray:
+    def numbers(self, key: str, count: int, may_be_infinite: bool = False) -> np.ndarray:
         words = self._words(key, count)
         try:
             numbers = np.array(words, dtype=np.float64)
         except ValueError:
             self.refuse(key, f"must hold numbers, not {quoted(' '.join(words).encode())}")
-        if not np.isfinite(numbers).all():
+        if (np.isnan(numbers) if may_be_infinite else ~np.isfinite(numbers)).any():
             self.refuse(key, "is not finite")
         return numbers
 

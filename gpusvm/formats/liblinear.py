@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -43,6 +44,8 @@ SOLVERS = {
 }
 KEYS = ("solver_type", "nr_class", "label", "nr_feature", "bias", "rho")
 MAX_CLASSES = 1 << 20
+# The format has no index 0. LIBLINEAR stops reading at the last weight, so a note may follow that.
+ZERO_BASED_NOTE = b"# the first weight is for feature index 0"
 
 
 def read(reader: Reader) -> FittedModel:
@@ -74,10 +77,11 @@ def read(reader: Reader) -> FittedModel:
     weights = (
         np.ascontiguousarray(table[:n_features]) if n_features else np.zeros((1, len(intercept)))
     )
-    return linear_predictor(SOLVERS[name], weights, intercept, bias, classes, order)
+    fitted = liblinear_model(SOLVERS[name], weights, intercept, bias, classes, order)
+    return replace(fitted, first_index=0) if ZERO_BASED_NOTE in reader.tail else fitted
 
 
-def linear_predictor(
+def liblinear_model(
     solver: Solver,
     weights: np.ndarray,
     intercept: np.ndarray,
@@ -98,6 +102,9 @@ def linear_predictor(
         parameters["solver"] = "liblinear"
     model = AnyWidthLinearModel(weights, intercept)
     return FittedModel(solver.estimator, model, classes, order, parameters=parameters)
+
+
+linear_predictor = liblinear_model
 
 
 def _solver_name(fitted: FittedModel) -> str:
@@ -131,8 +138,6 @@ def _linear_form(fitted: FittedModel) -> LinearModel:
         raise cannot_hold("liblinear", "a one-vs-one classifier", "format='libsvm'")
     if fitted.rule == "regression" and model.n_outputs != 1:
         raise cannot_hold("liblinear", f"a regressor with {model.n_outputs} targets")
-    if fitted.first_index == 0:
-        raise cannot_hold("liblinear", "feature index 0", "indices from 1, or format='native'")
     if isinstance(model, KernelModel):
         if model.kernel.name != "linear":
             raise cannot_hold("liblinear", f"the {model.kernel.name} kernel", "format='libsvm'")
@@ -172,3 +177,5 @@ def write(fitted: FittedModel, stream: Any) -> None:
     }
     stream.write(header_text(entries, "w"))
     stream.write(ParsedRows.of_matrix(table + 0.0).text())
+    if fitted.first_index == 0:
+        stream.write(ZERO_BASED_NOTE + b"\n")

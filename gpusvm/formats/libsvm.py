@@ -40,15 +40,18 @@ KERNEL_PARAMETERS = {
 }
 KEYS = (
     *("svm_type", "kernel_type", "degree", "gamma", "coef0", "nr_class", "total_sv", "rho"),
-    *("label", "probA", "probB", "prob_density_marks", "nr_sv"),
+    *("label", "probA", "probB", "prob_density_marks", "nr_sv", "coef"),
 )
+# LIBSVM's rho is infinite where a class had no weight, or with nu = 1. This stands for it in the
+# model: it outweighs every sum of kernel values, yet keeps scores and probabilities finite.
+HUGE_RHO = 1e30
 WRITTEN_ENTRIES = 1 << 21
 
 
 def read(reader: Reader, small: int = SMALL) -> FittedModel:
     header = Header(reader, KEYS, "SV")
     estimator = ESTIMATORS[header.choice("svm_type", ESTIMATORS)]
-    name = KERNELS[header.choice("kernel_type", KERNELS)]
+    name = KERNELS.get(word := header.choice("kernel_type", [*KERNELS, "poly"]), word)
     settings: dict[str, Any] = {
         key: header.integer(key) if key == "degree" else header.number(key)
         for key in KERNEL_PARAMETERS.get(name, ())
@@ -58,7 +61,8 @@ def read(reader: Reader, small: int = SMALL) -> FittedModel:
     classifies = estimator.endswith("SVC")
     k = header.integer("nr_class", *((1, MAX_CLASSES) if classifies else (2, 2)))
     n_vectors, n_pairs = header.integer("total_sv", 0, MAX_INDEX * (k > 1)), k * (k - 1) // 2
-    intercept = -header.numbers("rho", n_pairs)
+    rho = header.numbers("rho", n_pairs, may_be_infinite=True)
+    intercept = -np.nan_to_num(rho, posinf=HUGE_RHO, neginf=-HUGE_RHO)
 
     found: dict[str, Any] = {}
     segments = None
@@ -69,14 +73,17 @@ def read(reader: Reader, small: int = SMALL) -> FittedModel:
             header.refuse("nr_sv", f"adds up to {segments[-1]}, but total_sv is {n_vectors}")
         if "probA" in header or "probB" in header:
             found["platt"] = np.stack([header.numbers(key, n_pairs) for key in ("probA", "probB")])
-    elif "label" in header or "nr_sv" in header:
+            # LIBSVM fails to fit a sigmoid to infinite values, and leaves it flat.
+            found["platt"][0, np.isinf(rho)] = -1.0
+    # R's e1071 gives the other types lines of zeros for label, nr_sv, probA and probB.
+    elif any(key in header and header.numbers(key, 2).any() for key in ("label", "nr_sv")):
         header.refuse("svm_type", "is not a classifier's, but the header lists classes")
     elif estimator == "OneClassSVM" and "prob_density_marks" in header:
         found["density_marks"] = header.numbers("prob_density_marks", N_DENSITY_MARKS)
         if (np.diff(found["density_marks"]) < 0).any():
             header.refuse("prob_density_marks", "is not ascending")
     elif estimator != "OneClassSVM" and "probA" in header:
-        found["noise_scale"] = header.number("probA")
+        found["noise_scale"] = header.number("probA") or None
 
     rows = header.body("total_sv", n_vectors, k - 1)
     vectors = indices = None
@@ -176,14 +183,14 @@ def write(fitted: FittedModel, stream: Any) -> None:
 
     model: Any = fitted.model
     types = {estimator: name for name, estimator in ESTIMATORS.items()}
-    platt = fitted.platt
+    platt, rho = fitted.platt, 0.0 - model.intercept
     entries = {
         "svm_type": types.get(fitted.estimator, "epsilon_svr"),
         "kernel_type": next(key for key, name in KERNELS.items() if name == kernel.name),
         **{key: getattr(kernel, key) for key in KERNEL_PARAMETERS.get(kernel.name, ())},
         "nr_class": 2 if labels is None else len(labels),
         "total_sv": len(model.coef),
-        "rho": 0.0 - model.intercept,
+        "rho": np.where(abs(rho) == HUGE_RHO, np.copysign(np.inf, rho), rho),
         "label": labels,
         "probA": fitted.noise_scale if platt is None else platt[0],
         "probB": None if platt is None else platt[1],

@@ -8,10 +8,11 @@ from typing import Any
 
 from ..models.fitted import FittedModel
 from . import container, liblinear, libsvm, native
-from .files import File, FormatError, reading, writing
+from .files import File, FormatError, reading, suffix_of, writing
 from .rows import SMALL, foreign_content
 
 FORMATS = ("native", "libsvm", "liblinear", "onnx", "c")
+SUFFIXES = {".gpusvm": "native"} | {f".{name}": name for name in FORMATS[1:]}
 OPTIONS = {"onnx": ("dtype",), "c": ("dtype", "name")}
 
 
@@ -34,6 +35,11 @@ def read_model(file: File, small: int = SMALL) -> tuple[FittedModel, str]:
     elif re.match(r"\s*[-+\d.]+\s+(qid|\d+):", text):
         cause = "it looks like a data file"
     raise FormatError(f"not a gpusvm, LIBSVM or LIBLINEAR model: {cause}", reader.name)
+
+
+def format_of(file: File) -> str | None:
+    """The format that a file's name asks for, if any."""
+    return SUFFIXES.get(suffix_of(file))
 
 
 def write_model(fitted: FittedModel, file: File, format: str, **options: Any) -> None:

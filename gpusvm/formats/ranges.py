@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .files import File, FormatError, reading, writing
-from .rows import MAX_INDEX, ParsedRows, read_blocks
+from .rows import MAX_INDEX, ParsedRows, distinct, read_blocks
 
 PIECE_ENTRIES = 1 << 17
 
@@ -29,8 +29,8 @@ def _stretch(x: np.ndarray, lower: float, upper: float, low: object, high: objec
     with np.errstate(all="ignore"):
         scaled = lower + (upper - lower) * (x - low) / np.subtract(high, low)  # type: ignore[call-overload]
     scaled[x == high], scaled[x == low] = upper, lower
-    if not np.isfinite(scaled).all():
-        raise ValueError(f"Scaling the value {x[~np.isfinite(scaled)][0]:g} overflows.")
+    if (overflows := np.isfinite(x) & ~np.isfinite(scaled)).any():
+        raise ValueError(f"Scaling the value {x[overflows][0]:g} overflows.")
     return scaled
 
 
@@ -42,8 +42,7 @@ def find_ranges(
     low, high = np.empty(0), np.empty(0)
     n_rows, label_low, label_high = 0, np.inf, -np.inf
     for rows in blocks:
-        merged = np.sort(np.concatenate([indices, rows.used_indices()]))
-        merged = merged[np.diff(merged, prepend=-1) > 0]  # `np.unique` would import `numpy.ma`
+        merged = distinct(np.concatenate([indices, distinct(rows.indices)]))
         old, places = np.searchsorted(merged, indices), rows.places_in(merged)
         before = counts, low, high
         counts = np.bincount(places, minlength=len(merged))
@@ -53,8 +52,10 @@ def find_ranges(
         np.minimum.at(low, places, rows.values)
         np.maximum.at(high, places, rows.values)
         indices, n_rows = merged, n_rows + len(rows)
-        label_low = min(label_low, rows.leading.min())
-        label_high = max(label_high, rows.leading.max())
+        labels = rows.leading[np.isfinite(rows.leading)]
+        label_low, label_high = labels.min(initial=label_low), labels.max(initial=label_high)
+    if label_limits and label_low > label_high:
+        raise ValueError("No row has a finite label, so the labels cannot be scaled.")
     gaps = counts < n_rows
     low[gaps], high[gaps] = np.minimum(low[gaps], 0), np.maximum(high[gaps], 0)
     varies = low != high

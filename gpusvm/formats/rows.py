@@ -16,8 +16,9 @@ from .files import File, FormatError, Reader, reading
 MAX_INDEX = 2**31 - 2  # kMaxIndex in kernels/text/parse.h
 MAX_LINE_BYTES = 1 << 28
 BLOCK_BYTES = 1 << 22
-# Entries of a matrix that is dense however few are stored. A command allows more, since it fills
-# and reads that many in a fraction of the time that importing SciPy takes.
+TAIL_BYTES = 100
+# A matrix of up to this many entries is dense, however few are stored. The command allows more,
+# because filling and reading that many takes less time than importing SciPy.
 SMALL, SMALL_IN_A_COMMAND = 1 << 16, 1 << 23
 
 CAUSES = {
@@ -37,6 +38,8 @@ SIGNATURES = {
     b"\xff\xfe": "this is UTF-16 text; save it as UTF-8 or ASCII",
     b"\xfe\xff": "this is UTF-16 text; save it as UTF-8 or ASCII",
     b"\x89GPUSVM\n": "this is a model file, but a data file belongs here",
+    b"SVM-light Version": "this is an SVMlight model, which gpusvm does not read; train it again",
+    b"SVM-multiclass Version": "this is a model of SVMlight's SVM-multiclass; train it again",
     b"\x80": "this looks like a pickle, which gpusvm never reads",
 }
 
@@ -92,11 +95,6 @@ class ParsedRows:
             np.int32
         )
 
-    def used_indices(self) -> np.ndarray:
-        if self.largest_index <= 8 * len(self.indices):
-            return np.flatnonzero(np.bincount(self.indices)).astype(np.int32)
-        return np.unique(self.indices)
-
     def to_csr(self, first_index: int, n_features: int) -> Any:
         from scipy.sparse import csr_matrix
 
@@ -136,12 +134,21 @@ class ParsedRows:
         return text_of(leading, indptr, indices, values, first_digits, digits, trailing_space)
 
 
+def distinct(indices: np.ndarray) -> np.ndarray:
+    """The feature indices that occur, ascending."""
+    if indices.max(initial=0) <= 8 * len(indices):
+        return np.flatnonzero(np.bincount(indices)).astype(np.int32)
+    # `np.unique` would import `numpy.ma`, which takes as long as a short command.
+    ordered = np.sort(indices)
+    return ordered[np.diff(ordered, prepend=-1) > 0]
+
+
 def quoted(token: bytes) -> str:
     return repr(token[:40].decode(errors="replace")) + ("..." if len(token) > 40 else "")
 
 
 def foreign_content(start: bytes) -> str | None:
-    """What a file is, if its first bytes show that it is not text."""
+    """What a file is, if its first bytes show that it is in another format."""
     for signature, message in SIGNATURES.items():
         if start.startswith(signature):
             return message
@@ -194,8 +201,12 @@ def read_blocks(
     *,
     start: str = "a label",
     block_bytes: int = BLOCK_BYTES,
+    finite: bool = True,
 ) -> Iterator[ParsedRows]:
-    """The rest of a file, some rows at a time. `start` names the leading numbers in errors."""
+    """The rest of a file, some rows at a time.
+
+    `start` names the leading numbers in errors. Unless `finite`, those may be NaN or infinite.
+    """
     line = reader.line
     for block in _whole_lines(reader, block_bytes):
         if block is None:
@@ -204,6 +215,10 @@ def read_blocks(
         if fault:
             raise FormatError(_explain(block, n_lines, fault, start), reader.name, line + n_lines)
         leading, ends, indices, values, lines = arrays
+        if finite and (bad := ~np.isfinite(leading)).any():
+            message = f"{leading[bad][0]} is not finite, but a row starts with {start}"
+            raise FormatError(message, reader.name, line + lines[bad.argmax() // n_leading])
+        reader.tail = block[-TAIL_BYTES:]
         if len(lines) and lines[-1] == n_lines:
             reader.open_end = block.splitlines()[-1]
         if len(ends):
@@ -226,10 +241,10 @@ def join(blocks: Iterable[ParsedRows], n_leading: int = 1) -> ParsedRows:
     )
 
 
-def read_data(file: File) -> tuple[ParsedRows, str]:
+def read_data(file: File, finite: bool = True) -> tuple[ParsedRows, str]:
     """All rows of a data file, and its name."""
     with reading(file) as reader:
-        rows = join(read_blocks(reader))
+        rows = join(read_blocks(reader, finite=finite))
     if not len(rows):
         raise FormatError("the file has no rows", reader.name)
     return rows, reader.name
@@ -249,10 +264,11 @@ def load_data(
     file : path or file object
         A path that ends in ``.gz`` or ``.bz2`` is decompressed.
     n_features : int, optional
-        The number of columns. The default is as many as the file's largest index needs, so give
-        the training set's count when reading a test set.
+        The number of columns. The default is as many as the file's largest index needs. For a
+        test set, give the training set's count, and `zero_based`.
     zero_based : bool or "auto", default="auto"
-        Whether the first column has index 0, not 1. "auto" means so if index 0 occurs.
+        Whether the first column has index 0, not 1. "auto" means so if index 0 occurs. It
+        refuses a dense file that is one column short of `n_features`, which could be either.
     dtype : {numpy.float64, numpy.float32}, default=numpy.float64
         The type of the entries of X.
 
@@ -260,6 +276,7 @@ def load_data(
     -------
     X : scipy.sparse.csr_matrix of shape (n_samples, n_features)
     y : ndarray of shape (n_samples,)
+        NaN where the file has ``nan`` for an unknown label.
 
     Raises
     ------
@@ -279,7 +296,7 @@ def load_data(
         raise ValueError(f"dtype={np.dtype(dtype)} is not supported: use float32 or float64.")
     if n_features is not None and not 0 < operator.index(n_features) <= MAX_INDEX + 1:
         raise ValueError(f"n_features={n_features} is not between 1 and {MAX_INDEX + 1}.")
-    rows, name = read_data(file)
+    rows, name = read_data(file, finite=False)
 
     def refuse(bad: np.ndarray, cause: str) -> None:
         if bad.any():
@@ -289,6 +306,14 @@ def load_data(
             )
 
     first = rows.first_index if zero_based == "auto" else 1 - int(zero_based)
+    # Sparse test sets often lack their last feature, so those keep the format's own numbering.
+    is_dense = 4 * len(rows.values) >= len(rows) * rows.largest_index > 0
+    if zero_based == "auto" and first and is_dense and n_features == rows.largest_index + 1:
+        message = (
+            f"neither index 0 nor index {n_features} occurs, so the empty one of the {n_features} "
+            "columns could be the first or the last; pass zero_based=True or zero_based=False"
+        )
+        raise FormatError(message, name)
     refuse(rows.indices < first, "cannot occur with zero_based=False")
     if n_features is None:
         n_features = max(rows.largest_index + 1 - first, 1)

@@ -15,13 +15,13 @@ namespace gpusvm::text {
 // One less than INT32_MAX, so that the count of columns fits 32 bits even with index 0.
 constexpr std::uint64_t kMaxIndex = 2147483646;
 
-// The names are the keys of CAUSES in gpusvm/formats/rows.py.
+// The causes are the keys of CAUSES in gpusvm/formats/rows.py.
 struct Fault {
   const char* cause = nullptr;
   std::string_view token;
 };
 
-struct Rows {
+struct ParsedRows {
   std::vector<double> leading, values;
   std::vector<std::int32_t> indices;
   std::vector<std::int64_t> ends;   // of each row in `indices`
@@ -36,7 +36,7 @@ inline bool ends_token(char c) { return is_blank(c) || is_break(c) || c == '#'; 
 
 class Parser {
  public:
-  Parser(std::string_view text, std::int64_t n_leading, Rows& rows)
+  Parser(std::string_view text, std::int64_t n_leading, ParsedRows& rows)
       : at_(text.data()), end_(text.data() + text.size()), n_leading_(n_leading), rows_(rows) {}
 
   void run() {
@@ -79,10 +79,10 @@ class Parser {
       return fail(cause);
     }
     at_ = parsed.ptr;
-    if (at_ < end_ && !ends_token(*at_)) return fail(cause);
-    return std::isfinite(value) || fail("not finite");
+    return at_ == end_ || ends_token(*at_) || fail(cause);
   }
 
+  // Leading numbers may be NaN or infinite, as the labels of a test file may; values may not.
   bool read_row() {
     double value;
     for (std::int64_t i = 0; i < n_leading_; ++i) {
@@ -103,6 +103,7 @@ class Parser {
       if (parsed.ec != std::errc() || index > kMaxIndex) return fail("index");
       at_ = parsed.ptr + 1;
       if (!read_number(value, "value")) return false;
+      if (!std::isfinite(value)) return fail("not finite");
       sorted &= std::int64_t(index) > previous;
       previous = index;
       rows_.indices.push_back(std::int32_t(index));
@@ -132,7 +133,7 @@ class Parser {
 
   const char *at_, *end_, *token_ = nullptr;
   std::int64_t n_leading_;
-  Rows& rows_;
+  ParsedRows& rows_;
   std::vector<std::pair<std::int32_t, double>> pairs_;
 };
 

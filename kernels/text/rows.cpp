@@ -10,7 +10,7 @@
 
 namespace nb = nanobind;
 using namespace gpusvm;
-using text::Rows;
+using text::ParsedRows;
 
 namespace {
 
@@ -23,13 +23,14 @@ using Input = nb::ndarray<const T, nb::ndim<ndim>, nb::c_contig, nb::device::cpu
 
 // One member of every piece, end to end; `offset(piece)` is added to each piece's entries.
 template <typename T, typename Offset>
-auto joined(const std::vector<Rows>& pieces, std::vector<T> Rows::* member, Offset offset) {
+auto joined(const std::vector<ParsedRows>& pieces, std::vector<T> ParsedRows::* member,
+            Offset offset) {
   std::size_t size = 0;
-  for (const Rows& piece : pieces) size += (piece.*member).size();
+  for (const ParsedRows& piece : pieces) size += (piece.*member).size();
   T* data = new T[size + 1];
   nb::capsule owner(data, [](void* p) noexcept { delete[] static_cast<T*>(p); });
   T *out = data, shift = 0;
-  for (const Rows& piece : pieces) {
+  for (const ParsedRows& piece : pieces) {
     for (T entry : piece.*member) *out++ = shift ? entry + shift : entry;
     shift += T(offset(piece));
   }
@@ -38,16 +39,16 @@ auto joined(const std::vector<Rows>& pieces, std::vector<T> Rows::* member, Offs
 
 nb::tuple parse(nb::bytes data, Index n_leading) {
   const auto texts = text::split_pieces({data.c_str(), data.size()}, kPieceBytes);
-  std::vector<Rows> pieces(texts.size());
+  std::vector<ParsedRows> pieces(texts.size());
   run_released([&](Job& job) {
     job.parallel_for(texts.size(), max_threads(), [&](Index i, int) {
-      Rows rows;  // local, or neighbouring threads would share cache lines
+      ParsedRows rows;  // local, or neighbouring threads would share cache lines
       text::Parser(texts[i], n_leading, rows).run();
       pieces[i] = std::move(rows);
     });
   });
   Index n_lines = 0;
-  for (const Rows& piece : pieces) {
+  for (const ParsedRows& piece : pieces) {
     n_lines += piece.n_lines;
     if (const auto [cause, token] = piece.fault; cause) {
       const int index = piece.indices.empty() ? 0 : piece.indices.back();
@@ -55,13 +56,14 @@ nb::tuple parse(nb::bytes data, Index n_leading) {
           n_lines, nb::make_tuple(cause, nb::bytes(token.data(), token.size()), index), nb::none());
     }
   }
-  const auto none = [](const Rows&) { return 0; };
+  const auto none = [](const ParsedRows&) { return 0; };
   return nb::make_tuple(
       n_lines, nb::none(),
-      nb::make_tuple(joined(pieces, &Rows::leading, none),
-                     joined(pieces, &Rows::ends, [](const Rows& r) { return r.indices.size(); }),
-                     joined(pieces, &Rows::indices, none), joined(pieces, &Rows::values, none),
-                     joined(pieces, &Rows::lines, [](const Rows& r) { return r.n_lines; })));
+      nb::make_tuple(
+          joined(pieces, &ParsedRows::leading, none),
+          joined(pieces, &ParsedRows::ends, [](const ParsedRows& r) { return r.indices.size(); }),
+          joined(pieces, &ParsedRows::indices, none), joined(pieces, &ParsedRows::values, none),
+          joined(pieces, &ParsedRows::lines, [](const ParsedRows& r) { return r.n_lines; })));
 }
 
 // %.{digits}g for the numbers that need no exponent and are not near a tie. Null for the others.
@@ -144,12 +146,7 @@ nb::bytes format(Input<double, 2> leading, Input<Index> indptr, Input<std::int32
 }  // namespace
 
 void bind_text(nb::module_ module) {
-  module.attr("MAX_INDEX") = text::kMaxIndex;
   module.def("parse", parse,
              "(line breaks, fault or None, arrays or None) for whole lines of text");
   module.def("format", format, "The text of the rows");
 }
-
-#ifdef STANDALONE_PARSER
-NB_MODULE(rows, module) { bind_text(module); }
-#endif

@@ -1,12 +1,15 @@
 """The command, against LIBSVM's and LIBLINEAR's own where they are installed."""
 
 import functools
+import gzip
 import io
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +62,12 @@ def tool(line):
     if not shutil.which(line.split()[0]):
         pytest.skip(f"no {line.split()[0]}")
     return subprocess.run(line.split(), capture_output=True, text=True, check=True).stdout
+
+
+def child_environment():
+    """For a Python process that must import this gpusvm from another folder."""
+    roots = [str(Path(gpusvm.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, roots))}
 
 
 def assert_same_text(ours, theirs, atol):
@@ -269,6 +278,46 @@ def test_native_models_take_either_base_and_keep_string_labels(run, small_blocks
     assert "line 61" in run.errors and not Path("out").exists()
 
 
+@pytest.mark.parametrize("command", ["predict {} model -", "scale -r range {}"])
+def test_unknown_labels_are_read_as_libsvm_reads_them(run, command):
+    run("train three model")
+    run("scale -s range three")
+    Path("test").write_text("nan 1:1 4:2\nNaN 2:-1 3:1\ninf 4:1\n7 1:2\n")
+    ours = run(command.format("test"))
+    theirs = tool("svm-" + command.format("test").replace(" -", " out", command.endswith("-")))
+    assert ours == (Path("out").read_text() if "predict" in command else theirs)
+    assert "scale" in command or run.errors == theirs
+    run("train test", status=1)
+    assert "line 1: nan is not finite" in run.errors
+
+
+@pytest.mark.parametrize("command", ["train three", "train-linear three", "convert model"])
+def test_the_suffix_of_the_output_decides_its_format(run, command):
+    Path("model").write_bytes(SMALL)
+    for name, start in [("m.gpusvm", b"\x89GPUSVM"), ("m.C", b"/* A "), ("m.c.gz", b"/* A ")]:
+        run(f"{command} {name}")
+        content = Path(name).read_bytes()
+        assert (gzip.decompress(content) if name.endswith(".gz") else content).startswith(start)
+    run(f"{command} --format native m.c")
+    assert "format: native" in run("info m.c")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
+def test_a_stopped_command_leaves_the_old_output_and_no_scratch_file(run, stop):
+    Path("model").write_bytes(SMALL)
+    Path("out").write_text("old")
+    before = set(Path().iterdir())
+    command = [sys.executable, "-m", "gpusvm", "predict", "-", "model", "out"]
+    options = {"env": child_environment(), "stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+    default = functools.partial(signal.signal, stop, signal.SIG_DFL)  # undoes a nohup around pytest
+    with subprocess.Popen(command, preexec_fn=default, **options) as child:
+        while child.poll() is None and set(Path().iterdir()) == before:
+            time.sleep(0.01)
+        child.send_signal(stop)
+        assert child.wait(60) == -stop
+    assert set(Path().iterdir()) == before and Path("out").read_text() == "old"
+
+
 def test_a_file_with_one_class_trains_and_predicts(run):
     Path("one").write_text("4 1:1\n4 1:2\n")
     for command in "train -b 1", "train -s 1", "train -s 5", "train-linear":
@@ -374,12 +423,9 @@ def test_the_command_imports_only_what_it_needs(run):
     """
     Path("model").write_bytes(SMALL)
     dump("sparse", scipy.sparse.random(200, 900, 0.02, "csr", random_state=0), np.arange(200) % 2)
-    root = [
-        str(Path(gpusvm.__file__).parents[1]),
-        *os.environ.get("PYTHONPATH", "").split(os.pathsep),
-    ]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, root))}
-    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=child_environment(), capture_output=True
+    )
     assert done.returncode == 0, done.stderr.decode()
 
 

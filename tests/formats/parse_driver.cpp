@@ -14,11 +14,13 @@ int main() {
     bool faulty = false;
     for (const int n_leading : {1, 3}) {
       for (const auto piece : split_pieces({text.get(), size}, 40)) {
-        Rows rows;
+        ParsedRows rows;
         Parser(piece, n_leading, rows).run();
         const auto token = rows.fault.token;
         if (std::count(token.begin(), token.end(), '\n')) return 1;
-        faulty |= n_leading == 1 && rows.fault.cause;
+        const auto is_finite = [](double label) { return std::isfinite(label); };
+        const bool finite = std::all_of(rows.leading.begin(), rows.leading.end(), is_finite);
+        faulty |= n_leading == 1 && (rows.fault.cause || !finite);
       }
     }
     accepted += !faulty;

@@ -6,6 +6,7 @@ import io
 import math
 import re
 import shutil
+import signal
 import struct
 import subprocess
 from pathlib import Path
@@ -149,6 +150,21 @@ def test_width_base_and_dtype_options():
             load_data(io.StringIO(text), **options)
 
 
+def test_unknown_labels_are_nan():
+    assert_array_equal(load_data(io.StringIO("nan 1:1\n-NaN 1:2\n3 1:3"))[1], [np.nan, np.nan, 3])
+
+
+def test_a_dense_file_that_is_one_column_short_needs_its_base_named():
+    text = "1 1:5 2:6\n2 1:7 2:8\n"
+    with pytest.raises(ValueError, match=r"neither index 0 nor index 3.*zero_based=True"):
+        load_data(io.StringIO(text), 3)
+    for zero_based, row in (True, [0, 5, 6]), (False, [5, 6, 0]):
+        assert_array_equal(
+            load_data(io.StringIO(text), 3, zero_based=zero_based)[0].toarray()[0], row
+        )
+    assert load_data(io.StringIO("1 1:5\n2 9:7\n"), 10)[0][0, 0] == 5
+
+
 def test_written_numbers_round_trip_and_match_printf():
     rng = np.random.default_rng(1)
     X = rng.normal(size=(900, 30)) * 10.0 ** rng.integers(-320, 300, (900, 30))
@@ -162,6 +178,7 @@ def test_a_failed_write_leaves_the_old_file_and_a_good_one_keeps_its_mode(tmp_pa
     path, link = tmp_path / "file", tmp_path / "link"
     path.write_bytes(b"old")
     path.chmod(0o600)
+    handler = signal.getsignal(signal.SIGTERM)
     link.symlink_to(path)
     with pytest.raises(KeyboardInterrupt), writing(path) as stream:
         stream.write(b"half")
@@ -169,16 +186,19 @@ def test_a_failed_write_leaves_the_old_file_and_a_good_one_keeps_its_mode(tmp_pa
     assert path.read_bytes() == b"old" and len(list(tmp_path.iterdir())) == 2
     with writing(link) as stream:
         stream.write(b"new")
+    assert signal.getsignal(signal.SIGTERM) == handler
     assert path.read_bytes() == b"new" and path.stat().st_mode & 0o777 == 0o600
 
 
 def reference_rows(data):
     """The grammar, in Python. Raises ValueError for what the parser must refuse."""
 
-    def number(text):
+    def number(text, finite=True):
+        if not finite and re.fullmatch(rb"(?i)[-+]?(nan|inf|infinity)", text):
+            return float(text)
         if not re.fullmatch(rb"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
             raise ValueError
-        if not math.isfinite(float(text)):
+        if finite and not math.isfinite(float(text)):
             raise ValueError
         return float(text)
 
@@ -186,7 +206,7 @@ def reference_rows(data):
     for line in data.splitlines():
         words = re.findall(rb"[^ \t]+", line.removeprefix(b"\xef\xbb\xbf").split(b"#")[0])
         if words[1:] and words[1].startswith(b"qid:"):
-            number(words.pop(1)[4:])
+            number(words.pop(1)[4:], finite=False)
         entries = {}
         for word in words[1:]:
             index, value = word.split(b":")

@@ -174,6 +174,75 @@ def test_any_width_and_any_backend_will_do(text, tmp_path, put):
         gpusvm.load(tmp_path / "model", n_features=7).predict(X)
 
 
+PLAIN = "kernel_type rbf\ngamma 0.5\nnr_class 2\ntotal_sv 2\nrho 0.25\nSV\n1.5 1:1 \n-1.5 2:2 \n"
+
+
+@pytest.mark.parametrize("svm_type", ["one_class", "epsilon_svr", "nu_svr"])
+@pytest.mark.parametrize("probabilities", ["", "probA 0\nprobB 0\n"])
+def test_e1071s_lines_of_zeros_mean_nothing(svm_type, probabilities, tmp_path):
+    text, X = f"svm_type {svm_type}\n{PLAIN}", blobs(9, features=2)[0]
+    (tmp_path / "plain").write_text(text)
+    model = gpusvm.load(io.StringIO(text.replace("SV", f"label 0 0\n{probabilities}nr_sv 0 0\nSV")))
+    assert_same_outputs(outputs(model, X), official(tmp_path / "plain", X), 1e-12)
+    assert not hasattr(model, "noise_scale_")
+    with pytest.raises(ValueError, match="lists classes"):
+        gpusvm.load(io.StringIO(text.replace("SV", "label 1 -1\nnr_sv 1 1\nSV")))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "changes"),
+    [
+        (b"rbf", {b"c_svc": b"C_SVC", b"rbf": b"RBF", b"0.5\n": b"0.500000\n"}),
+        (b"polynomial\ndegree 2\ncoef0 1", {b"c_svc": b"NU_SVC", b"polynomial": b"POLY"}),
+        (b"linear", {b"SV\n": b"coef \n0.5 -1e-05 2 \nSV \n"}),
+        (b"linear", {b"SV\n": b"coef \n\nSV \n"}),
+        (b"rbf", {b"nr_sv 1 1 1\n": b"", b"probA": b"nr_sv 1 1 1 \nprobA"}),
+    ],
+    ids=["svm.net", "svm.net-poly", "thundersvm-linear", "thundersvm-no-weights", "thundersvm"],
+)
+def test_models_of_svm_net_and_thundersvm_load(kernel, changes, tmp_path):
+    text, X = SMALL.replace(b"rbf", kernel), blobs(9, features=3)[0]
+    (tmp_path / "plain").write_bytes(text)
+    for old, new in changes.items():
+        text = text.replace(old, new)
+    model = gpusvm.load(io.BytesIO(text)).set_params(decision_function_shape="ovo")
+    assert_same_outputs(outputs(model, X), official(tmp_path / "plain", X), 1e-9)
+
+
+@pytest.mark.parametrize("tool", ["light", "multiclass"])
+def test_svmlight_is_named_when_its_model_is_refused(tool):
+    with pytest.raises(ValueError, match="SVMlight"):
+        gpusvm.load(io.StringIO(f"SVM-{tool} Version V6.02\n0 # kernel type\n"))
+
+
+@pytest.mark.parametrize(
+    ("options", "k"), [("-w0 0", 2), ("-w2 0", 3), ("-w0 0 -b 1", 3), ("-s 2 -n 1", 2)]
+)
+def test_an_infinite_rho_loads_and_is_written_back(options, k, tmp_path):
+    X, y = blobs(classes=k)
+    trained = svmutil.svm_train(y.tolist(), as_dicts(X), f"-q {options}")
+    svmutil.svm_save_model(str(path := tmp_path / "model"), trained)
+    gpusvm.save(gpusvm.load(path), tmp_path / "m.gpusvm")
+    found = outputs(model := gpusvm.load(tmp_path / "m.gpusvm"), X)
+    assert_array_equal(found["predict"], svmutil.svm_predict([], as_dicts(X), trained, "-q")[0])
+    assert all(np.isfinite(values).all() for values in found.values())
+    if "-b" in options:
+        assert_allclose(found["predict_proba"], official(path, X)["predict_proba"], atol=1e-9)
+    gpusvm.save(model, copy := tmp_path / "copy.libsvm")
+    ours, theirs = (re.search("rho (.*)", each.read_text())[1].split() for each in (copy, path))
+    assert "inf" in str(theirs) and list(map(float, ours)) == list(map(float, theirs))
+
+
+def test_a_liblinear_model_remembers_index_zero_where_liblinear_does_not_look(tmp_path):
+    model = gpusvm.load(
+        io.StringIO("svm_type epsilon_svr\n" + PLAIN.replace("rbf", "linear").replace("1:1", "0:1"))
+    )
+    gpusvm.save(model, path := tmp_path / "m.liblinear")
+    assert gpusvm.load(path).first_index_ == 0
+    X = blobs(9, features=3)[0]
+    assert_same_outputs(official(path, X), outputs(model, X), 1e-12)
+
+
 def test_tied_votes_go_to_the_first_label_listed(tmp_path):
     for rho in b"rho -1 1 -1", b"rho 0 0 0":
         (tmp_path / "model").write_bytes(re.sub(rb"rho .*", rho, SMALL))

@@ -93,6 +93,21 @@ def test_paths_may_be_compressed(suffix, tmp_path):
     assert_array_equal(gpusvm.load(path).predict(Z), model.predict(Z))
 
 
+@pytest.mark.parametrize("format_name", ["libsvm", "liblinear", "onnx", "c"])
+def test_the_suffix_decides_the_format_unless_one_is_named(format_name, tmp_path):
+    if format_name == "onnx":
+        pytest.importorskip("onnx")
+    model, path, named = fitted("svc-linear")[0], tmp_path / f"m.{format_name}", io.BytesIO()
+    gpusvm.save(model, named, format_name)
+    gpusvm.save(model, path)
+    assert path.read_bytes() == named.getvalue()
+    with open(path, "wb") as file:
+        gpusvm.save(model, file)
+    assert path.read_bytes() == named.getvalue()
+    gpusvm.save(model, path, "native")
+    assert path.read_bytes() == saved_bytes(model)
+
+
 def test_unusual_parameters_survive_but_the_device_is_left_behind():
     X, y = blobs(separation=9)
     model = gpusvm.SVC(C=np.inf, gamma=np.float32(0.5), random_state=np.random.RandomState(3))

@@ -1,0 +1,126 @@
+"""Decides whether a data file counts its features from 0 or from 1.
+
+Zeros are left out of a file, so the absence of index 0 proves nothing. The evidence is how the
+entries fit the features that the model saw in training. Where it leaves doubt, the command stops.
+"""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+import numpy as np
+
+from ..formats.files import FormatError
+from ..formats.rows import ParsedRows, distinct
+from ..models.fitted import FittedModel
+from ..models.kernel import KernelModel
+from ..models.linear import LinearModel
+
+SAMPLE_ROWS = 1000
+# A numbering is ruled out if it puts this many times more entries on unseen features than the
+# other does, and beyond those, one in every second row and at least so many.
+MISFIT_RATIO, MIN_MISFITS = 4, 20
+
+
+def seen_columns(fitted: FittedModel) -> np.ndarray:
+    """The ascending columns that the model shows were not always zero. Empty if it cannot tell."""
+    model, parameters = fitted.model, fitted.parameters
+    if isinstance(model, KernelModel) and (vectors := model.vectors) is not None:
+        if isinstance(vectors, np.ndarray):
+            return np.flatnonzero(vectors.any(axis=0))
+        return distinct(vectors.indices[vectors.data != 0])
+    # Under an L1 penalty, a weight of zero says nothing about the data.
+    has_l1 = parameters.get("penalty") == "l1" or parameters.get("l1_ratio")
+    if isinstance(model, LinearModel) and not has_l1:
+        return np.flatnonzero(model.weights.any(axis=1))
+    return np.empty(0, np.int64)
+
+
+class Numbering:
+    """The index in one data file of the first feature of a model, or of scaling ranges.
+
+    `own` is that index in the file that the model was made from. A model made from arrays has no
+    such file, but a known `width`. `given` is the user's option. With `may_shift`, index 0 and
+    clear evidence suffice to depart from `own`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        seen: np.ndarray,
+        own: int,
+        given: int | None,
+        width: int | None = None,
+        may_shift: bool = False,
+    ) -> None:
+        self._name, self._seen, self._own, self._given = name, seen, own, given
+        self._width, self._may_shift = width, may_shift
+        self._first: int | None = None
+        self._is_settled = False
+
+    def first_index(self, rows: ParsedRows) -> int:
+        """The first block decides. A later one that casts doubt on that raises FormatError."""
+        if self._first is None:
+            fit = self._clear_fit(rows)
+            self._first = self._decide(rows, fit)
+            self._is_settled = self._given is not None or (fit == 1 and self._width is None)
+        elif rows.first_index < self._first and not self._is_settled:
+            self._stop("index 0 first occurs here", rows.line_of_entry(rows.indices.argmin()))
+        return self._first
+
+    def _decide(self, rows: ParsedRows, fit: int | None) -> int:
+        own, width, has_zero = self._own, self._width, rows.first_index == 0
+        if self._given is not None:
+            if width is None and fit == own != self._given:
+                cause = "its indices match those of the training file as they are"
+                option = "--one-based" if self._given else "--zero-based"
+                raise FormatError(f"{cause}, and {option} would shift them; drop it", self._name)
+            return self._given
+        if width is not None:
+            has_last = rows.largest_index >= width
+            if has_zero != has_last:
+                return int(has_last)
+            if has_zero:
+                self._stop(f"it has index 0, and also more than the model's {width} features")
+            if fit is None:
+                self._stop(f"its first rows have neither index 0 nor index {width}")
+            return fit
+        if has_zero and own == 1:
+            if fit is None or (fit == 0 and not self._may_shift):
+                self._stop("it has index 0, which did not occur in training")
+            return fit
+        if not has_zero and fit == 1 - own:
+            self._stop("its entries match the features seen in training only when shifted by one")
+        return own
+
+    def _clear_fit(self, rows: ParsedRows) -> int | None:
+        """The first index under which the rows fit the seen features far better, if either."""
+        n_rows = min(len(rows), SAMPLE_ROWS)
+        sample = slice(rows.indptr[n_rows])
+        indices, seen = rows.indices[sample][rows.values[sample] != 0], self._seen
+        if not (len(indices) and len(seen)):
+            return None
+
+        def misfits(columns: np.ndarray) -> int:
+            nearest = seen.take(np.searchsorted(seen, columns), mode="clip")
+            return int(np.count_nonzero(nearest != columns))
+
+        for first in 0, 1:
+            columns = indices[indices >= first] - first
+            # A few rows suffice if they have just the seen features, or if they reach the last
+            # one under the numbering of the training file.
+            same = len(seen) > 1 and np.array_equal(distinct(columns), seen)
+            is_usual = first == self._own and self._width is None
+            least = 1 if same or (is_usual and indices.max() - first == seen[-1]) else MIN_MISFITS
+            excess = misfits(indices - (1 - first)) - MISFIT_RATIO * misfits(columns)
+            if excess >= max(n_rows / 2, least):
+                return first
+        return None
+
+    def _stop(self, cause: str, line: int | None = None) -> NoReturn:
+        message = (
+            f"cannot tell whether the file counts features from 0 or from 1: {cause}. Add "
+            "--zero-based if its index 0 is the first feature that was trained on, or --one-based "
+            "if its index 1 is"
+        )
+        raise FormatError(message, self._name, line)

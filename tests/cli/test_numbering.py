@@ -1,0 +1,145 @@
+"""A data file that counts features from 0 or from 1 is read rightly, or the command stops."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose
+from sklearn.datasets import dump_svmlight_file, load_digits
+
+import gpusvm
+from gpusvm.cli import main
+
+DOUBT = "cannot tell whether the file counts features from 0 or from 1"
+BASES = pytest.mark.parametrize("zero_based", [True, False])
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def rows(empty=(), n=60, seed=0):
+    """Dense rows whose `empty` columns are zero, and a target that depends on the others."""
+    X = np.random.default_rng(seed).normal(size=(n, 5)).round(3)
+    X[:, list(empty)] = 0
+    return X, X @ [0.1, 1, -2, 3, 0.2]
+
+
+def dump(name, X, y=None, zero_based=True):
+    dump_svmlight_file(X, np.zeros(X.shape[0]) if y is None else y, name, zero_based=zero_based)
+
+
+def predicted(options=""):
+    """The command's predictions, or None if it stopped."""
+    Path("out").unlink(missing_ok=True)
+    status = main(f"predict -q {options} test model out".split())
+    assert Path("out").exists() == (status == 0)
+    return None if status else np.loadtxt("out")
+
+
+def linear():
+    return gpusvm.LinearSVR(loss="squared_epsilon_insensitive")
+
+
+@BASES
+@pytest.mark.parametrize("empty", [(), (0,), (4,)])
+@pytest.mark.parametrize("n_rows", [1, 60])
+@pytest.mark.parametrize("estimator", [gpusvm.SVR, linear])
+def test_a_model_from_arrays_shows_which_column_is_empty(estimator, n_rows, empty, zero_based):
+    model, (X, _) = estimator().fit(*rows(empty)), rows(empty, n_rows, seed=1)
+    gpusvm.save(model, "model")
+    dump("test", X, zero_based=zero_based)
+    assert_allclose(predicted(), model.predict(X))
+
+
+@BASES
+@pytest.mark.parametrize("trained_empty", [(), (0, 4)])
+def test_without_evidence_the_command_asks(trained_empty, zero_based, capsys):
+    model, (X, _) = gpusvm.SVR().fit(*rows(trained_empty)), rows((0, 4), seed=1)
+    X[:, 1:4] *= [1, 0, 1] if not trained_empty else [0, 1, 0]
+    gpusvm.save(model, "model")
+    dump("test", X, zero_based=zero_based)
+    assert predicted() is None and DOUBT in capsys.readouterr().err
+    assert_allclose(predicted("--zero-based" if zero_based else "--one-based"), model.predict(X))
+
+
+def test_weights_that_an_l1_penalty_made_zero_are_no_evidence():
+    X, y = rows()
+    model = gpusvm.LinearSVC(penalty="l1", C=0.1).fit(X, X[:, 1:].sum(axis=1) > 0)
+    assert (model.coef_[0] != 0).tolist() == [False, True, True, True, True]
+    gpusvm.save(model, "model")
+    dump("test", rows((4,))[0], y, zero_based=False)
+    assert predicted() is None
+
+
+def sparse_words():
+    """Frequent features among unused ones, as after hashing; none at either end."""
+    rng = np.random.default_rng(0)
+    X = np.zeros((300, 500))
+    X[:, rng.choice(np.arange(5, 495), 80, replace=False)] = rng.random((300, 80)) < 0.1
+    return scipy.sparse.csr_matrix(X), X @ rng.normal(size=500)
+
+
+@BASES
+@pytest.mark.parametrize(
+    "data", [lambda: rows((0,), 300), sparse_words, lambda: load_digits(return_X_y=True)]
+)
+@pytest.mark.parametrize("format_name", ["native", "libsvm", "liblinear"])
+def test_no_format_shifts_a_file_without_index_zero(format_name, data, zero_based, capsys):
+    X, y = data()
+    model = (linear() if format_name == "liblinear" else gpusvm.SVR()).fit(X[:200], y[:200])
+    gpusvm.save(model, "model", format_name)
+    dump("test", X[200:300], zero_based=zero_based)
+    found = predicted()
+    if zero_based and format_name != "native":
+        assert found is None and DOUBT in capsys.readouterr().err
+        found = predicted("--zero-based")
+    assert_allclose(found, model.predict(X[200:300]), atol=1e-9)
+
+
+TRAINERS = pytest.mark.parametrize("command", ["train -s 3", "train-linear -s 11 --format native"])
+
+
+@TRAINERS
+@pytest.mark.parametrize(("in_training", "in_test"), [((), (0,)), ((0,), ()), ((0,), (0,))])
+def test_a_model_from_the_command_keeps_its_files_numbering(command, in_training, in_test, capsys):
+    X, _ = rows(in_test, seed=1)
+    found = []
+    for zero_based in False, True:
+        dump("train", *rows(in_training), zero_based)
+        dump("test", X, zero_based=zero_based)
+        assert main(f"{command} -q -e 1e-9 train model".replace("-s 3", "-s 3 -g 0.2").split()) == 0
+        found.append(predicted())
+    assert_allclose(*found, atol=1e-6)
+    if in_training:
+        assert predicted("--zero-based") is None and "drop it" in capsys.readouterr().err
+
+
+@TRAINERS
+@BASES
+def test_a_file_numbered_unlike_the_training_file_is_not_shifted(command, zero_based, capsys):
+    dump("train", *rows(), zero_based)
+    assert main(f"{command} -q train model".split()) == 0
+    dump("test", rows(seed=1)[0], zero_based=zero_based)
+    expected = predicted()
+    dump("test", rows(seed=1)[0], zero_based=not zero_based)
+    found = predicted()
+    if zero_based:
+        assert found is None and DOUBT in capsys.readouterr().err
+        found = predicted("--one-based")
+    assert_allclose(found, expected)
+
+
+@BASES
+def test_scale_applies_ranges_to_the_features_that_they_came_from(zero_based, capsys):
+    dump("train", *rows(), zero_based)
+    dump("test", *rows(), not zero_based)
+    assert main(["scale", "-s", "range", "train"]) == 0
+    expected = capsys.readouterr().out
+    assert main(["scale", "-r", "range", "test"]) == 1 and DOUBT in capsys.readouterr().err
+    assert (
+        main(["scale", "-r", "range", "--one-based" if zero_based else "--zero-based", "test"]) == 0
+    )
+    assert capsys.readouterr().out == expected
