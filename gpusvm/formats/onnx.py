@@ -1,4 +1,7 @@
-"""A model as an ONNX graph of standard operators."""
+"""A model as an ONNX graph of standard operators.
+
+Every graph computes in float64. With float32 rows and scores, it only converts at either end.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.precision import EPS32, HUGE32, TINY32, largest_entry, safe_radius2
+from ..backends.precision import safe_radius2
 from ..backends.tally import class_pairs, pair_slots
-from ..models.approximate import TableModel
+from ..models.approximate import FourierModel, TableModel
 from ..models.arrays import is_sparse
 from ..models.fitted import FittedModel, density_levels
+from ..models.kernel import KernelModel
+from ..models.linear import LinearModel
 from ..models.probability import MIN_PROBABILITY
 from .export import Terms, checked_dtype, export_labels, terms_of
 from .header import cannot_hold
@@ -27,25 +32,10 @@ def _dense_vectors(terms: Terms) -> np.ndarray:
     return np.asarray(vectors.toarray() if is_sparse(vectors) else vectors, np.float64)
 
 
-def _expansion_is_safe(terms: Terms, vectors: np.ndarray, single: bool) -> bool:
-    centred = vectors - vectors.mean(axis=0) if terms.kernel.name == "rbf" else vectors
-    radius2 = float(np.einsum("ij,ij->i", centred, centred).max())
-    if single:
-        mass = np.abs(terms.coef).sum(axis=0).max()  # type: ignore[arg-type]
-        if mass * largest_entry(terms.kernel, radius2) * EPS32 > 1e-2 or radius2 < TINY32:
-            return False
-    return radius2 <= safe_radius2(terms.kernel, vectors.shape[1], single)
-
-
-def _float32_suffices(terms: Terms, vectors: np.ndarray | None) -> bool:
-    if vectors is None or terms.kernel.name == "fourier":
-        return False
-    if terms.coef is None:
-        # A large intercept cancels a large product.
-        return np.abs(terms.intercept).max() < 100 and TINY32 < np.abs(vectors).max() < HUGE32
-    if terms.kernel.name in ("laplacian", "chi2") and (vectors.astype(np.float32) != vectors).any():
-        return False
-    return _expansion_is_safe(terms, vectors, single=True)
+def _may_expand(terms: Terms, vectors: np.ndarray) -> bool:
+    """Whether RBF distances keep enough digits as ``|x|^2 - 2 x.y + |y|^2`` about the mean."""
+    radius2 = np.square(vectors - vectors.mean(axis=0)).sum(axis=1).max()
+    return bool(radius2 <= safe_radius2(terms.kernel, vectors.shape[1], False))
 
 
 def _distances(g: Graph, X: Value, vectors: np.ndarray, kernel: str) -> Value:
@@ -56,7 +46,7 @@ def _distances(g: Graph, X: Value, vectors: np.ndarray, kernel: str) -> Value:
         x, y = columns.take(feature, 1), transposed.take(feature, 0)
         apart = x - y
         if kernel == "chi2":
-            return None, [total + apart * (apart / g.Max(x + y, np.finfo(g.real).tiny))]
+            return None, [total + apart * (apart / g.Max(x + y, np.finfo(float).tiny))]
         return None, [total + (g.Abs(apart) if kernel == "laplacian" else apart * apart)]
 
     zeros = X.take([0], 1) * np.zeros(len(vectors))
@@ -67,8 +57,8 @@ def _terms(g: Graph, X: Value, terms: Terms, vectors: np.ndarray | None) -> Valu
     name, gamma = terms.kernel.name, float(terms.kernel.gamma)
     if vectors is None:
         return X.take(terms.columns, 1)
-    if name == "rbf" and _expansion_is_safe(terms, vectors, single=False):
-        centre = vectors.mean(axis=0).astype(g.real)
+    if name == "rbf" and _may_expand(terms, vectors):
+        centre = vectors.mean(axis=0)
         X, vectors = X - centre, vectors - centre
         exponent = X @ (2 * gamma * vectors.T) - gamma * (vectors * vectors).sum(axis=1)
         return g.Exp(g.Min(exponent - (X * X).sum(1, keep=True) * gamma, 0.0))
@@ -98,8 +88,9 @@ def _sums(g: Graph, K: Value, terms: Terms) -> Value:
     return sums.take(first, 1) + sums.take(second, 1)
 
 
-def _looked_up(g: Graph, X: Value, model: TableModel) -> Value:
-    """Rows outside the table get NaN."""
+def _looked_up(g: Graph, X: Value, model: TableModel) -> tuple[Value, Value]:
+    """The values, and whether each row is on the table's grid."""
+    _require_room(model.table.size)
     X, cell, found = X.cast(np.float32), None, None
     for feature, axis in enumerate(model.axes()):
         matches = g.Equal(X.take([feature], 1), g.constant(axis, np.float32)).cast(np.int32)
@@ -107,8 +98,7 @@ def _looked_up(g: Graph, X: Value, model: TableModel) -> Value:
         cell = place if cell is None else cell * len(axis) + place
         found = hit if found is None else found * hit
     assert found is not None
-    table = g.constant(np.vstack([model.table, np.full(model.n_outputs, np.nan)]))
-    return table.take(g.Where(found.cast(bool), cell, len(model.table)), 0)
+    return g.constant(model.table).take(cell, 0), found.cast(bool)
 
 
 def _by_class(g: Graph, first: Value, second: Value, k: int) -> Value:
@@ -195,22 +185,21 @@ def _probabilities(g: Graph, values: Value, fitted: FittedModel) -> Value:
     return shares / shares.sum(1, keep=True)
 
 
-def _values(fitted: FittedModel, dtype: np.dtype) -> tuple[Graph, Value]:
-    model = fitted.model
-    if isinstance(model, TableModel):
-        _require_room(model.table.size)
-        g = Graph(np.float64)
-        return g, _looked_up(g, g.value("X"), model)
+def _weighted_sums(g: Graph, X: Value, model: KernelModel | LinearModel | FourierModel) -> Value:
     terms, vectors = terms_of(model), None
     if terms.vectors is not None:
         n_terms, width = terms.vectors.shape
         _require_room(n_terms * (width + 1) + (0 if terms.coef is None else terms.coef.size))
         vectors = _dense_vectors(terms)
-    with np.errstate(over="ignore"):
-        g = Graph(
-            dtype if dtype == np.float32 and _float32_suffices(terms, vectors) else np.float64
-        )
-    return g, _sums(g, _terms(g, g.value("X").cast(), terms, vectors), terms) + terms.intercept
+    return _sums(g, _terms(g, X.cast(), terms, vectors), terms) + terms.intercept
+
+
+def _no_label(labels: np.ndarray) -> Any:
+    """What a row off a table's grid gets for a label."""
+    missing = {"i": np.iinfo(np.int64).min, "f": np.nan, "U": ""}[labels.dtype.kind]
+    if missing in labels.tolist():
+        raise cannot_hold("onnx", f"a table with the label {missing!r}, which marks unknown rows")
+    return missing
 
 
 def _require_room(n_numbers: int) -> None:
@@ -221,10 +210,18 @@ def _require_room(n_numbers: int) -> None:
 
 def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64) -> None:
     dtype, labels = checked_dtype(fitted, dtype, "onnx"), export_labels(fitted, "onnx")
-    g, values = _values(fitted, dtype)
+    g, model, on_grid = Graph(), fitted.model, None
+    if isinstance(model, TableModel):
+        values, on_grid = _looked_up(g, g.value("X"), model)
+    else:
+        values = _weighted_sums(g, g.value("X"), model)
     outputs, notes = [], {}
 
     def output(name: str, value: Value, dtype: Any, *shape: int) -> None:
+        if name != "label":
+            if on_grid is not None:
+                value = g.Where(g.Unsqueeze(on_grid, [1]) if shape else on_grid, value, np.nan)
+            value = value.cast(dtype)
         (named,) = g.Identity(value, outputs=[g.value(name)])
         outputs.append(declare(named, dtype, ["rows", *shape]))
 
@@ -238,15 +235,18 @@ def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64) -> None:
             winners = (values > 0.0 if order[0] == 1 else values >= 0.0).cast(np.int64).take(0, 1)
         else:
             winners = _first_largest(g, values, order)
+        notes["classes"], listed = json.dumps(labels.tolist()), labels
+        if on_grid is not None:
+            winners = g.Where(on_grid, winners, len(labels))
+            listed = np.append(labels, _no_label(labels))
         kind = object if labels.dtype.kind == "U" else labels.dtype
-        output("label", g.Gather(g.constant(labels, kind), winners), kind)
-        notes["classes"] = json.dumps(labels.tolist())
+        output("label", g.Gather(g.constant(listed, kind), winners), kind)
     if n_scores == 1:
-        output("scores", scores.take(0, 1).cast(dtype), dtype)
+        output("scores", scores.take(0, 1), dtype)
     else:
-        output("scores", scores.cast(dtype), dtype, n_scores)
+        output("scores", scores, dtype, n_scores)
     if labels is not None and fitted.has_probabilities:
-        output("probabilities", _probabilities(g, values, fitted).cast(dtype), dtype, len(labels))
+        output("probabilities", _probabilities(g, values, fitted), dtype, len(labels))
     if fitted.feature_names is not None:
         notes["feature_names"] = json.dumps(fitted.feature_names)
     rows = declare(g.value("X"), dtype, ["rows", fitted.width])

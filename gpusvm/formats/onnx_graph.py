@@ -45,8 +45,8 @@ class Value:
     def max(self, axis: int, keep: bool = False) -> Value:
         return self.graph.ReduceMax(self, axes=[axis], keepdims=int(keep))
 
-    def cast(self, dtype: Any = None) -> Value:
-        return self.graph.Cast(self, to=tensor_type(dtype or self.graph.real))
+    def cast(self, dtype: Any = np.float64) -> Value:
+        return self.graph.Cast(self, to=tensor_type(dtype))
 
 
 def tensor_type(dtype: Any) -> int:
@@ -58,10 +58,9 @@ def declare(value: Value, dtype: Any, shape: Sequence[int | str] | None = None) 
 
 
 class Graph:
-    """``graph.Exp(x)`` adds a node. Floating constants become `real`, and whole ones int64."""
+    """``graph.Exp(x)`` adds a node. Floating constants become float64, and whole ones int64."""
 
-    def __init__(self, real: Any) -> None:
-        self.real = np.dtype(real)
+    def __init__(self) -> None:
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
         self._names: Iterator[str] = (f"t{i}" for i in itertools.count())
@@ -74,7 +73,7 @@ class Graph:
 
     def constant(self, array: Any, dtype: Any = None) -> Value:
         array, value = np.asarray(array), self.value()
-        dtype = dtype or {"f": self.real, "i": np.int64, "U": object}.get(array.dtype.kind, bool)
+        dtype = dtype or {"f": np.float64, "i": np.int64, "U": object}.get(array.dtype.kind, bool)
         self.constants.append(numpy_helper.from_array(array.astype(dtype), value.name))
         return value
 
@@ -96,8 +95,8 @@ class Graph:
             self.nodes,
             next(self._names),
             [declare(turn, np.int64, []), declare(going, bool, [])]
-            + [declare(x, self.real) for x in inputs],
-            [declare(go_on, bool, [])] + [declare(x, self.real) for x in results],
+            + [declare(x, np.float64) for x in inputs],
+            [declare(go_on, bool, [])] + [declare(x, np.float64) for x in results],
         )
         self.nodes = outer
         return self.Loop(count, True, *state, body=body, outputs=[self.value() for _ in state])

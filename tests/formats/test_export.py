@@ -60,7 +60,7 @@ def run_c(model, X, tmp_path):
     result = {"scores": scores[:, 0] if n_scores == 1 else scores}
     if hasattr(model, "decision_function"):
         classes = getattr(model, "classes_", np.array([-1, 1]))
-        kind = {"i": ctypes.c_longlong, "f": ctypes.c_double}.get(
+        kind = {"b": ctypes.c_longlong, "i": ctypes.c_longlong, "f": ctypes.c_double}.get(
             classes.dtype.kind, ctypes.c_char_p
         )
         labels = (kind * len(classes)).in_dll(library, "exported_labels")
@@ -119,6 +119,7 @@ def special(name):
     text = {
         "listed": SMALL,
         "tied": SMALL.replace(b"0.1 -0.2 0.3", b"0 0 0"),
+        "infinite": SMALL.replace(b"0.1 -0.2 0.3", b"inf -inf 0.3"),
         "listed-linear": SMALL_LINEAR.replace(b"nr_feature 2\nbias 2", b"nr_feature 3\nbias -1"),
         "marks": b"svm_type one_class\nkernel_type rbf\ngamma .5\nnr_class 2\ntotal_sv 1\n" + marks,
     }[name]
@@ -128,7 +129,19 @@ def special(name):
 @RUNNERS
 @pytest.mark.parametrize(
     "name",
-    "far farther far-sparse fourier table from-sklearn listed tied listed-linear marks".split(),  # noqa: SIM905
+    [
+        "far",
+        "farther",
+        "far-sparse",
+        "fourier",
+        "table",
+        "from-sklearn",
+        "listed",
+        "tied",
+        "infinite",
+        "listed-linear",
+        "marks",
+    ],
 )
 @pytest.mark.filterwarnings("ignore:.*probability.*:FutureWarning")
 def test_unscaled_compressed_and_loaded_models_export_too(run, name, tmp_path):
@@ -136,11 +149,62 @@ def test_unscaled_compressed_and_loaded_models_export_too(run, name, tmp_path):
         assert_reproduces(run, *special(name), dtype, tmp_path)
 
 
+@functools.cache
+def ill_conditioned(name):
+    """Models on float32 rows whose sums, taken in float32, would have few digits left."""
+    rng = np.random.default_rng(0)
+    Z = rng.normal(size=(300, 2))
+    y = (Z[:, 0] + 0.3 * Z[:, 1] ** 2 > 0.3) * 1
+    places = ([40.75, -73.98] + 0.01 * Z).astype(np.float32)
+    if name == "small-targets":
+        X, y = Z.astype(np.float32), 1e-3 * (np.sin(Z[:, 0]) + 0.1 * rng.normal(size=300))
+        return gpusvm.LSSVMRegressor(C=1e6).fit(X, y), X
+    if name == "year":
+        X = np.column_stack([Z, np.full(300, 2024)]).astype(np.float32)
+        return gpusvm.SVC(kernel="poly", degree=2, probability=True).fit(X[:80], y[:80]), X
+    if name == "meters":
+        first, step = rng.integers(5_000_000, 10_000_000, 300), rng.integers(-5, 6, 300)
+        X = np.column_stack([first, first + step]).astype(np.float32)
+        return gpusvm.LogisticRegression(solver="liblinear").fit(X, step + Z[:, 0] > 0), X
+    if name == "places-one-class":
+        return gpusvm.OneClassSVM().fit(places[:150], y[:150]), places[150:]
+    if name == "places-fourier":
+        model = gpusvm.SVC(gamma=3e3).fit(places, y)
+        return gpusvm.compress(model, places, "fourier", size=200), places
+    return gpusvm.SVC(probability=True).fit(places, y), places
+
+
 @RUNNERS
-def test_rows_outside_a_table_get_no_score(run, tmp_path):
-    model, X = special("table")
-    scores = run(model, np.vstack([X[0], X[0] + 0.01]), tmp_path)["scores"]
-    assert np.isnan(scores).tolist() == [False, True]
+@pytest.mark.parametrize(
+    "name", ["places", "places-one-class", "places-fourier", "year", "meters", "small-targets"]
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_float32_exports_give_float64s_answers_on_unscaled_data(run, name, tmp_path):
+    model, X = ill_conditioned(name)
+    found, expected = run(model, X, tmp_path), outputs(model, X.astype(np.float64))
+    scores = expected.get("decision_function", expected["predict"])
+    # The relative part is the rounding of the result to float32.
+    assert_allclose(found["scores"], scores, rtol=1.2e-7, atol=1e-3 * scores.std())
+    if "label" in found:
+        assert_array_equal(found["label"], expected["predict"])
+    if "probabilities" in found:
+        assert_allclose(found["probabilities"], expected["predict_proba"], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("labels", "missing"), [([3, 4, 5], -(2**63)), ([0.0, 1.0], np.nan), (["a", "b"], "")]
+)
+def test_rows_outside_a_table_get_no_label_score_or_probability(labels, missing, tmp_path):
+    X, y = blobs(80, classes=len(labels), features=3)
+    X = X.round()
+    model = gpusvm.SVC(probability=True).fit(X, np.take(labels, y))
+    table, rows = gpusvm.compress(model, X, "table"), np.vstack([X[0], X[0] + [0, 0.01, 0]])
+    found = run_onnx(table, rows, tmp_path)
+    assert_array_equal(found["label"], [table.predict(X[:1])[0], missing])
+    for name in "scores", "probabilities":
+        assert np.isfinite(found[name][0]).all() and np.isnan(found[name][1]).all()
+    predict = compiled(table, np.float64, tmp_path).exported_predict
+    assert [predict(row.ctypes, None, None) >= 0 for row in rows] == [True, False]
 
 
 @RUNNERS
