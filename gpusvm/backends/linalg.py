@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,9 @@ class Linalg:
     kernel_cost = 1.0
     # Up to this many dense, and sparse, columns, `Design.gram` beats products of blocks.
     summed_columns = (0, 0)
+    # A context for short calls of the array library's own linear algebra, whose threads would
+    # compete with ours. `multiply` and `accumulate` use all threads even inside it.
+    one_thread: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
 
     def __init__(self, xp: Any) -> None:
         self.xp = xp

@@ -124,7 +124,8 @@ class GreedyCholesky(PartialCholesky):
                 return
             ranked = useful[np.argsort(-gains[useful], kind="stable")]
             pool, outside = ranked[: self._pool], gains[ranked[self._pool :]].max(initial=0.0)
-            self._add_round(pool, max(outside / PIVOT_SLACK, self._negligible))
+            with self.backend.linalg.one_thread:
+                self._add_round(pool, max(outside / PIVOT_SLACK, self._negligible))
 
     def _floor(self, pending: int) -> float:
         """The share of its diagonal that a pivot must have left. Rounding grows with the rank."""

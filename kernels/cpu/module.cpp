@@ -5,6 +5,7 @@
 namespace nb = nanobind;
 
 void bind_kernels(nb::module_);
+void bind_blas(nb::module_);
 void bind_cosine(nb::module_);
 void bind_coupling(nb::module_);
 void bind_linear(nb::module_);
@@ -14,6 +15,7 @@ void bind_text(nb::module_);
 NB_MODULE(MODULE_NAME, module) {
   nb::set_leak_warnings(false);  // a daemon thread may hold a model until the process ends
   bind_kernels(module.def_submodule("kernels"));
+  bind_blas(module.def_submodule("blas"));
   bind_cosine(module.def_submodule("cosine"));
   bind_coupling(module.def_submodule("coupling"));
   bind_linear(module.def_submodule("linear"));

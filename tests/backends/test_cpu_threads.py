@@ -13,10 +13,10 @@ import joblib
 import numpy as np
 import pytest
 from helpers import blobs
-from numpy.testing import assert_array_equal
-from threadpoolctl import threadpool_info, threadpool_limits
+from numpy.testing import assert_allclose, assert_array_equal
+from threadpoolctl import ThreadpoolController, threadpool_info, threadpool_limits
 
-from gpusvm import SVC, kernel_matmul
+from gpusvm import SVC, LSSVMClassifier, kernel_matmul
 from gpusvm.backends import native
 from gpusvm.backends.cpu import CpuBackend
 
@@ -54,6 +54,63 @@ def test_a_process_allowed_four_threads_starts_three_for_all_features():
     environment = os.environ | {"OMP_NUM_THREADS": "4"}
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
     assert done.stdout.strip() == b"3", done.stderr
+
+
+def blas_threads():
+    return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+
+@pytest.fixture
+def held_blas():
+    linalg = CpuBackend().linalg
+    with threadpool_limits(3):
+        with linalg.one_thread:
+            if blas_threads() != {1}:
+                pytest.skip("this BLAS keeps its own threads")
+        yield linalg
+
+
+@pytest.mark.parametrize("threads", [2, 6, 7])
+@pytest.mark.parametrize(
+    "shape", [(1001, 170, 75), (35, 170, 2003), (45, 9001, 35), (220, 1900, 230)]
+)
+def test_a_product_is_right_however_it_is_shared_out(shape, threads):
+    rows, depth, columns = shape
+    rng, linalg = np.random.default_rng(0), CpuBackend().linalg
+    A, B = rng.normal(size=(rows, depth + 1)), rng.normal(size=(depth, columns + 2))
+    for order in "CF":
+        out = np.ones((rows, columns + 3))
+        left, right = np.array(A, order=order)[:, 1:], np.array(B, order=order)[:, 2:]
+        with threadpool_limits(threads):
+            linalg.accumulate(out[:, 3:], left, right, -2.0)
+        assert_allclose(out[:, 3:], 1 - 2 * left @ right, atol=1e-10)
+        assert_array_equal(out[:, :3], 1)
+
+
+def test_blas_gets_its_threads_back_after_concurrent_fits_and_errors(held_blas):
+    def fit(_):
+        return LSSVMClassifier(leave_one_out=True).fit(X[:600], y[:600]).loo_residuals_
+
+    with ThreadPoolExecutor(4) as pool:
+        for residuals in pool.map(fit, range(8)):
+            assert_array_equal(residuals, fit(None))
+    with pytest.raises(ValueError, match="square"):
+        held_blas.eigh(np.ones((2, 3)))
+    assert blas_threads() == {3}
+
+
+def test_a_thread_count_that_is_set_meanwhile_stays(held_blas):
+    with held_blas.one_thread:
+        for library in ThreadpoolController().select(user_api="blas").lib_controllers:
+            library.set_num_threads(2)
+    assert blas_threads() == {2}
+
+
+def test_a_child_forked_during_a_product_has_its_blas_threads(held_blas):
+    with held_blas.one_thread, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.apply_async(blas_threads).get(timeout=120) == {3}
 
 
 @pytest.mark.parametrize("limit", [1, 7])

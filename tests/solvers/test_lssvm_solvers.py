@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Ridge
 
 from gpusvm import LSSVMClassifier, LSSVMRegressor
+from gpusvm.backends.cpu.products import thin_product
 from gpusvm.backends.csr import times
 from gpusvm.solvers.lssvm.triangle import Factor, Triangle
 
@@ -381,3 +382,12 @@ def test_threaded_products_match_numpy(layout, count, dtype):
         found = times(given, B)
         assert found.dtype == dtype
         assert_allclose(found, dense.astype(float) @ B, atol=5e3 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("width", [3, 16, 21, 520, 1031])
+def test_float32_rows_are_multiplied_in_float64(width):
+    rng = np.random.default_rng(0)
+    A = rng.normal(size=(301, width)).astype(np.float32)
+    for count in (1, 2, 7, 8):
+        B = rng.normal(size=(width, count))
+        assert_allclose(thin_product(A, False, B), A.astype(float) @ B, atol=1e-12, rtol=0)

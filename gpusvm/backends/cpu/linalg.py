@@ -1,19 +1,15 @@
-"""BLAS on strided views, in place and without the GIL.
-
-Threaded BLAS calls go to SciPy's library. NumPy ships a second one, and the idle threads of
-either would take the cores from the other.
-"""
+"""BLAS on strided views, in place and without the GIL. kernels/cpu/core/blas.cpp says how."""
 
 from __future__ import annotations
 
 import ctypes
-import functools
-from collections.abc import Callable
+import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import scipy.linalg
+import threadpoolctl
 from scipy.linalg import cython_blas
 
 from .. import native
@@ -25,34 +21,27 @@ from .products import is_thin, parts_for, thin_product
 _FEW_VECTORS = 32
 # Up to this size an eigendecomposition takes a fraction of a second.
 _BRIEF_EIGH = 1200
-_PREFIX = {4: "s", 8: "d"}
-_REAL = {4: ctypes.c_float, 8: ctypes.c_double}
-
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
-@functools.cache
-def _routine(name: str) -> Callable[..., None]:
-    capsule = cython_blas.__pyx_capi__[name]
-    return ctypes.CFUNCTYPE(None)(_capsule_address(capsule, _capsule_name(capsule)))
+def _hold_openblas() -> Any:
+    """A context in which the loaded copies of OpenBLAS use one thread.
+
+    A BLAS that runs on OpenMP or on the system's threads is left to share its work out itself.
+    """
+    context = native.load("blas").OneBlasThread()
+    libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
+    if all(
+        each.internal_api == "openblas" and each.threading_layer != "openmp" for each in libraries
+    ):
+        for library in libraries:
+            name = next(name for name in library.check_symbols if hasattr(library.dynlib, name))
+            functions = (library.dynlib[each] for each in (name, name.replace("_get_", "_set_")))
+            context.add_library(*(ctypes.cast(each, ctypes.c_void_p).value for each in functions))
+    os.register_at_fork(after_in_child=context.reset)
+    return context
 
 
-def _call(name: str, itemsize: int, *arguments: Any) -> None:
-    """Call a Fortran routine, which takes everything by address."""
-
-    def address(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            return ctypes.c_void_p(value.ctypes.data)
-        if isinstance(value, bytes):
-            return value
-        return ctypes.byref((ctypes.c_int if isinstance(value, int) else _REAL[itemsize])(value))
-
-    _routine(_PREFIX[itemsize] + name)(*map(address, arguments))
+_ONE_THREAD = _hold_openblas()
 
 
 def _row_stride(A: np.ndarray) -> int:
@@ -65,13 +54,13 @@ def _row_stride(A: np.ndarray) -> int:
     return down // A.itemsize if down >= columns * A.itemsize and down % A.itemsize == 0 else 0
 
 
-def _operand(A: np.ndarray) -> tuple[bytes, np.ndarray, int]:
-    """The flag, storage and leading dimension under which Fortran sees ``A.T``."""
+def _operand(A: np.ndarray) -> tuple[np.ndarray, bool, int]:
+    """An array with contiguous rows, whether A is its transpose, and its `_row_stride`."""
     if stride := _row_stride(A):
-        return b"N", A, stride
+        return A, False, stride
     if stride := _row_stride(A.T):
-        return b"T", A.T, stride
-    return b"N", np.ascontiguousarray(A), A.shape[1]
+        return A.T, True, stride
+    return np.ascontiguousarray(A), False, A.shape[1]
 
 
 def _product(out: np.ndarray, A: np.ndarray, B: np.ndarray, scale: float) -> None:
@@ -81,18 +70,21 @@ def _product(out: np.ndarray, A: np.ndarray, B: np.ndarray, scale: float) -> Non
         raise ValueError(f"cannot put {A.shape} @ {B.shape} into the rows of {out.shape}")
     if not out.dtype == A.dtype == B.dtype:
         raise TypeError(f"cannot put {A.dtype} @ {B.dtype} into {out.dtype}")
-    flag, a, lda = _operand(A)
+    a, a_transposed, a_stride = _operand(A)
     if is_thin(a, columns):
-        total = thin_product(a, flag == b"T", B)
+        total = thin_product(a, a_transposed, B)
         out += total if scale == 1 else scale * total
         return
-    flag_b, b, ldb = _operand(B)
-    sizes = (columns, rows, depth)
-    _call("gemm", a.itemsize, flag_b, flag, *sizes, scale, b, ldb, a, lda, 1.0, out, stride)
+    b, b_transposed, b_stride = _operand(B)
+    gemm = cython_blas.__pyx_capi__["sgemm" if out.itemsize == 4 else "dgemm"]
+    strides = stride, a_stride, b_stride
+    with _ONE_THREAD:
+        _ONE_THREAD.accumulate(gemm, out, a, a_transposed, b, b_transposed, strides, scale)
 
 
 class CpuLinalg(Linalg):
     summed_columns = (600, 3000)
+    one_thread = _ONE_THREAD
 
     def __init__(self) -> None:
         super().__init__(np)
@@ -133,7 +125,8 @@ class CpuLinalg(Linalg):
 
     def eigh(self, A: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if len(A) <= _BRIEF_EIGH:
-            return scipy.linalg.eigh(A, driver="evd", check_finite=False)
+            with _ONE_THREAD:
+                return scipy.linalg.eigh(A, driver="evd", check_finite=False)
         # Ctrl-C cannot end the call, but it can end the wait. Only NumPy's releases the GIL.
         pool = ThreadPoolExecutor(1)
         try:
@@ -142,7 +135,9 @@ class CpuLinalg(Linalg):
             pool.shutdown(wait=False)
 
     def orthonormal(self, A: np.ndarray) -> np.ndarray:
-        return scipy.linalg.qr(A, mode="economic", check_finite=False)[0]
+        with _ONE_THREAD:
+            return scipy.linalg.qr(A, mode="economic", check_finite=False)[0]
 
     def svd(self, A: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return scipy.linalg.svd(A, check_finite=False, lapack_driver="gesvd")
+        with _ONE_THREAD:
+            return scipy.linalg.svd(A, check_finite=False, lapack_driver="gesvd")

@@ -35,6 +35,8 @@ constexpr Index kStripBytes = 2048;
 
 // Which products an entry a(i, j) enters: sums[i] += a v[j], sums[j] += a v[i], or both.
 enum Sides { kPlain = 1, kTransposed = 2, kBoth = 3 };
+// How many sums the registers hold at once.
+constexpr int kAccumulators = kLanes<float> == 16 ? 16 : 8;
 
 template <typename T>
 struct Operands {
@@ -52,8 +54,67 @@ struct Block {
   Index stride, row, column, height, width;
 };
 
-template <Sides S, int Rows, typename T>
-GPUSVM_INLINE void add_rows(const Block<T>& a, const T* vector, T* sums) {
+// A vector of T from entries that may be narrower.
+template <typename T, typename Entry>
+GPUSVM_INLINE Vec<T> load_as(const Entry* from) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(Entry) < sizeof(T)) return _mm512_cvtps_pd(_mm256_loadu_ps(from));
+#elif defined(__AVX__)
+  if constexpr (sizeof(Entry) < sizeof(T)) return _mm256_cvtps_pd(_mm_loadu_ps(from));
+#endif
+  return Vec<T>::load_unaligned(from);
+}
+
+// The plain product of `Rows` rows from row `top` with `Count` vectors from vector `first`.
+template <int Rows, int Count, typename Entry, typename T>
+GPUSVM_INLINE void add_dots(const Block<Entry>& a, Index top, const Operands<T>& with,
+                            Index first) {
+  constexpr int L = kLanes<T>;
+  const Entry* entries = a.entries + top * a.stride;
+  const T* vectors = with.vectors + first * with.vector_length + a.column;
+  Vec<T> dots[Rows][Count];
+  std::fill_n(&dots[0][0], Rows * Count, Vec<T>(0));
+  const auto add_lanes = [&](Index j, auto masked) {
+    Vec<T> along[Count];
+    for (int v = 0; v < Count; ++v) along[v] = masked(load(vectors + v * with.vector_length + j));
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i) {
+      const Vec<T> values = load_as<T>(entries + i * a.stride + j);
+      __builtin_prefetch(entries + (i + kRows) * a.stride + j);
+#pragma GCC unroll 4
+      for (int v = 0; v < Count; ++v) dots[i][v] = xsimd::fma(values, along[v], dots[i][v]);
+    }
+  };
+  for (Index j = 0; j + L <= a.width; j += L) add_lanes(j, [](Vec<T> all) { return all; });
+  if (a.width % L) {
+    // The last lanes overlap those before them, and count only the entries that are new.
+    const auto fresh =
+        Vec<T>::batch_bool_type::from_mask(((1 << L) - 1) & -(1 << (L - a.width % L)));
+    add_lanes(a.width - L, [&](Vec<T> all) { return xsimd::select(fresh, all, Vec<T>(0)); });
+  }
+#pragma GCC unroll 4
+  for (int v = 0; v < Count; ++v) {
+    T* sums = with.sums + (first + v) * with.sum_length + a.row + top;
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i) sums[i] += xsimd::reduce_add(dots[i][v]);
+  }
+}
+
+// The plain product of a.height rows, which are `kRows` or one, with vectors `Count` at a time.
+template <int Count = 4, typename Entry, typename T>
+void add_plain(const Block<Entry>& a, const Operands<T>& with, Index first = 0) {
+  constexpr int Rows = std::min(kRows, kAccumulators / Count);
+  for (; first + Count <= with.count; first += Count) {
+    if (a.height == 1) add_dots<1, Count>(a, 0, with, first);
+    for (Index top = 0; top + Rows <= a.height; top += Rows) {
+      add_dots<Rows, Count>(a, top, with, first);
+    }
+  }
+  if constexpr (Count > 1) add_plain<Count / 2>(a, with, first);
+}
+
+template <Sides S, int Rows, typename Entry, typename T>
+GPUSVM_INLINE void add_rows(const Block<Entry>& a, const T* vector, T* sums) {
   Vec<T> dots[Rows];
   T factors[Rows];
   for (int i = 0; i < Rows; ++i) {
@@ -66,7 +127,7 @@ GPUSVM_INLINE void add_rows(const Block<T>& a, const T* vector, T* sums) {
     Vec<T> across(0);
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
-      const Vec<T> values = load(a.entries + i * a.stride + j);
+      const Vec<T> values = load_as<T>(a.entries + i * a.stride + j);
       if (S & kPlain) dots[i] = xsimd::fma(values, along, dots[i]);
       if (S & kTransposed) across = xsimd::fma(values, Vec<T>(factors[i]), across);
     }
@@ -83,15 +144,19 @@ GPUSVM_INLINE void add_rows(const Block<T>& a, const T* vector, T* sums) {
   }
 }
 
-template <Sides S, typename T>
-void add_block(const Block<T>& a, const Operands<T>& with) {
-  const Index strip = with.count > 1 ? kStripBytes / Index(sizeof(T)) : a.width;
+template <Sides S, typename Entry, typename T>
+void add_block(const Block<Entry>& a, const Operands<T>& with) {
+  const Index strip = with.count > 1 ? kStripBytes / Index(sizeof(Entry)) : a.width;
   for (Index i = 0; i < a.height;) {
     const bool full = i + kRows <= a.height;
     for (Index j = 0; j < a.width; j += strip) {
       const Index width = std::min(strip, a.width - j);
-      const Block<T> rows{
-          a.entries + i * a.stride + j, a.stride, a.row + i, a.column + j, 0, width};
+      const Block<Entry> rows{
+          a.entries + i * a.stride + j, a.stride, a.row + i, a.column + j, full ? kRows : 1, width};
+      if (S == kPlain && width >= kLanes<T>) {
+        add_plain(rows, with);
+        continue;
+      }
       for (Index v = 0; v < with.count; ++v) {
         const T* vector = with.vectors + v * with.vector_length;
         T* sums = with.sums + v * with.sum_length;
@@ -128,13 +193,13 @@ void for_each_part(Index parts, Input<T> vectors, Sums<T> sums, Body body) {
   });
 }
 
-// The rows of `matrix` are contiguous.
-template <typename T>
-void product(Strided<T> matrix, bool transposed, Index parts, Input<T> vectors, Sums<T> sums) {
-  const Block<T> whole{matrix.data(),          matrix.stride(0),      0, 0,
-                       Index(matrix.shape(0)), Index(matrix.shape(1))};
+// The rows of `matrix` are contiguous. Its entries may be narrower than the vectors'.
+template <typename Entry, typename T>
+void product(Strided<Entry> matrix, bool transposed, Index parts, Input<T> vectors, Sums<T> sums) {
+  const Block<Entry> whole{matrix.data(),          matrix.stride(0),      0, 0,
+                           Index(matrix.shape(0)), Index(matrix.shape(1))};
   for_each_part(parts, vectors, sums, [&](Index part, const Operands<T>& with) {
-    const Block<T> own = share(whole, part, parts);
+    const Block<Entry> own = share(whole, part, parts);
     transposed ? add_block<kTransposed>(own, with) : add_block<kPlain>(own, with);
   });
 }
@@ -202,12 +267,18 @@ bool is_canonical(Flat<std::int32_t> indices, Flat<std::int32_t> starts, Index l
   return sound;
 }
 
+template <typename Entry, typename T>
+void bind_product(nb::module_& module) {
+  using namespace nb::literals;
+  module.def("product", &product<Entry, T>, "matrix"_a.noconvert(), "transposed"_a, "parts"_a,
+             "vectors"_a.noconvert(), "sums"_a.noconvert());
+}
+
 template <typename T>
 void bind(nb::module_& module) {
   using namespace nb::literals;
+  bind_product<T, T>(module);
   module.def("all_finite", &all_finite<T>, "values"_a.noconvert());
-  module.def("product", &product<T>, "matrix"_a.noconvert(), "transposed"_a, "parts"_a,
-             "vectors"_a.noconvert(), "sums"_a.noconvert());
   module.def("symmetric_product", &symmetric_product<T>, "panels"_a.noconvert(),
              "vectors"_a.noconvert(), "sums"_a.noconvert());
 }
@@ -219,4 +290,5 @@ void bind_matvec(nb::module_ module) {
   module.def("is_canonical", &gpusvm::is_canonical);
   gpusvm::bind<float>(module);
   gpusvm::bind<double>(module);
+  gpusvm::bind_product<float, double>(module);
 }
