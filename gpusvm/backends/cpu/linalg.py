@@ -130,7 +130,8 @@ class CpuLinalg(Linalg):
         # Ctrl-C cannot end the call, but it can end the wait. Only NumPy's releases the GIL.
         pool = ThreadPoolExecutor(1)
         try:
-            return pool.submit(np.linalg.eigh, A).result()
+            with _ONE_THREAD:
+                return pool.submit(np.linalg.eigh, A).result()
         finally:
             pool.shutdown(wait=False)
 
