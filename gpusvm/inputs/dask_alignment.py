@@ -17,7 +17,7 @@ import tempfile
 import uuid
 import weakref
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -28,7 +28,6 @@ import numpy as np
 from dask.core import flatten, get_dependencies, istask
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
-from dask.optimization import cull
 from dask.utils import key_split
 
 from ..backends.arrays import is_dask, is_sparse, to_numpy
@@ -117,11 +116,13 @@ def _check_shuffles_match(graphs: Sequence[Any]) -> None:
             )
 
 
+def _writes_disk_shuffle(key: Any) -> bool:
+    return key_split(key) == "shuffle-partition"
+
+
 def _disk_shuffle_order(graph: Graph, reverse: bool = False) -> Graph:
     """Replacements for the tasks that write to a disk shuffle, each waiting for the one before."""
-    writers = sorted(
-        (key for key in graph if key_split(key) == "shuffle-partition"), reverse=reverse
-    )
+    writers = sorted(filter(_writes_disk_shuffle, graph), reverse=reverse)
     return {
         key: (operator.getitem, [before, graph[key]], 1)
         for before, key in itertools.pairwise(writers)
@@ -129,10 +130,64 @@ def _disk_shuffle_order(graph: Graph, reverse: bool = False) -> Graph:
     }
 
 
+def _needed(graph: Graph, keys: Sequence[Any]) -> Graph:
+    """The tasks that `keys` depend on. Unlike Dask's `cull`, it allows for futures outside them."""
+    needed, waiting = {}, list(keys)
+    while waiting:
+        if (key := waiting.pop()) in graph and key not in needed:
+            needed[key] = graph[key]
+            waiting += get_dependencies(graph, key)
+    return needed
+
+
 def _delayed(graph: Graph, keys: Sequence[Any]) -> list[Delayed]:
     layer = f"gpusvm-input-{uuid.uuid4().hex}"
-    layers = HighLevelGraph({layer: cull(graph, list(keys))[0]}, {layer: set()})
+    layers = HighLevelGraph({layer: _needed(graph, keys)}, {layer: set()})
     return [Delayed(key, layers, layer=layer) for key in keys]
+
+
+def _is_random(
+    graph: Graph, keys: Sequence[list[Any]], with_values_in_memory: bool, scheduler: str | None
+) -> bool:
+    """Whether the collections differ between computations. Raises unless they change together.
+
+    `keys` has the blocks of each collection, and those of X first. The first and last blocks are
+    computed twice to find out.
+    """
+    needs = [_needed(graph, blocks) for blocks in keys]
+    # Values that are computed from the blocks of X follow those blocks.
+    checked = [
+        blocks
+        for blocks, tasks in zip(keys, needs, strict=True)
+        if any(map(istask, tasks.values())) and (blocks is keys[0] or keys[0][0] not in tasks)
+    ]
+    tried = list({key: None for blocks in checked for key in (blocks[0], blocks[-1])})
+    ordered = other = graph | _disk_shuffle_order(graph)
+    shuffled = [any(map(_writes_disk_shuffle, tasks)) for tasks in needs]
+    if any(shuffled) and (with_values_in_memory or not all(shuffled)):
+        # They match only if the order of the shuffle makes no difference, as when a sort follows.
+        tried, other = list(itertools.chain(*checked)), graph | _disk_shuffle_order(graph, True)
+
+    def checksums(graph: Graph) -> tuple[int, ...]:
+        tasks = map(dask.delayed(_checksum, pure=False), _delayed(graph, tried))
+        return dask.compute(*tasks, optimize_graph=False, scheduler=scheduler)
+
+    if checksums(ordered) == checksums(other):
+        return False
+    if other is ordered and not with_values_in_memory:
+        # Try again with one result in place of each task that all the collections share.
+        shared = set(graph).intersection(*needs)
+        own = _needed(graph, tried).keys() - shared
+        inputs = shared & set(tried).union(*(get_dependencies(graph, key) for key in own))
+        for result in dask.persist(*_delayed(ordered, list(inputs)), scheduler=scheduler):
+            ordered.update(result.__dask_graph__())
+        if checksums(ordered) == checksums(ordered):
+            return True
+    raise ValueError(
+        "The rows of a Dask collection come out differently each time it is computed, as after a "
+        "merge, a shuffle or an unseeded random step. X, y and sample_weight do not all share "
+        f"that step, so their rows would not match. {_CURE}"
+    )
 
 
 class AlignedBlocks:
@@ -157,18 +212,18 @@ class AlignedBlocks:
     def __init__(self, X: Any, per_row: Sequence[Any], keep: bool) -> None:
         graphs, keys = zip(*map(_row_blocks_of, filter(is_dask, [X, *per_row])), strict=True)
         _check_shuffles_match(graphs)
-        self._keys, *self._per_row_keys = keys
         # Optimised one by one, each would get its own copy of the tasks that they share.
-        self._unordered = dict(dask.array.optimize(HighLevelGraph.merge(*graphs), list(keys)))
-        order, on_cluster = _disk_shuffle_order(self._unordered), current_client() is not None
-        self._graph, self._shuffled = self._unordered | order, bool(order)
+        merged, all_keys = HighLevelGraph.merge(*graphs), list(itertools.chain(*keys))
+        # The optimiser drops the futures of persisted blocks, which `merged` still has.
+        graph = _needed({**merged, **dask.array.optimize(merged, all_keys)}, all_keys)
+        order, on_cluster = _disk_shuffle_order(graph), current_client() is not None
         # Threads would read far ahead of a shuffle's writers, which now take turns.
-        self._scheduler = "sync" if order and not on_cluster else None
-        is_data = not any(map(istask, cull(self._graph, self._keys)[0].values()))
-        random = not is_data and self._is_random(any(map(_is_in_memory, per_row)))
+        scheduler = "sync" if order and not on_cluster else None
+        is_data = not any(map(istask, _needed(graph, keys[0]).values()))
+        random = _is_random(graph, keys, any(map(_is_in_memory, per_row)), scheduler)
 
-        count = len(self._keys)
-        nodes = _delayed(self._graph, list(itertools.chain(*keys)))
+        count = len(keys[0])
+        nodes = _delayed(graph | order, all_keys)
         paths: Sequence[str | None] = [None] * count
         if keep and on_cluster:
             nodes = list(dask.persist(*nodes, optimize_graph=False))
@@ -180,45 +235,14 @@ class AlignedBlocks:
         summarise = dask.delayed(_summary, pure=False)
         tasks = [summarise(nodes[index], recomputed, path) for index, path in enumerate(paths)]
         tasks += map(dask.delayed(to_numpy, pure=False), nodes[count:])
-        results = iter(self._compute(tasks))
+        results = iter(dask.compute(*tasks, optimize_graph=False, scheduler=scheduler))
         self.summaries: list[BlockSummary] = list(itertools.islice(results, count))
-        self.blocks = list(map(dask.delayed(_read), paths)) if paths[0] else nodes[:count]
-        fetched = (_joined(list(itertools.islice(results, len(own)))) for own in self._per_row_keys)
+        if paths[0]:
+            self.blocks = list(map(dask.delayed(_read), paths))
+        else:  # tasks of y left in the graph would keep the local scheduler from freeing blocks
+            self.blocks = nodes[:count] if on_cluster else _delayed(graph, keys[0])
+        fetched = (_joined(list(itertools.islice(results, len(own)))) for own in keys[1:])
         self.per_row = [next(fetched) if is_dask(each) else each for each in per_row]
-
-    def _compute(self, tasks: Iterable[Delayed]) -> tuple[Any, ...]:
-        return dask.compute(*tasks, optimize_graph=False, scheduler=self._scheduler)
-
-    def _checksums(self, graph: Graph, keys: Sequence[Any]) -> tuple[int, ...]:
-        return self._compute(map(dask.delayed(_checksum, pure=False), _delayed(graph, keys)))
-
-    def _is_random(self, with_values_in_memory: bool) -> bool:
-        """Whether X differs between computations. Raises if y would not change along with it."""
-        keys, other = list(dict.fromkeys([self._keys[0], self._keys[-1]])), self._graph
-        if self._shuffled and with_values_in_memory:
-            # They can match only if X does not depend on the shuffle's order, as when it is sorted.
-            keys, other = self._keys, self._unordered | _disk_shuffle_order(self._unordered, True)
-        if self._checksums(self._graph, keys) == self._checksums(other, keys):
-            return False
-        if not with_values_in_memory:
-            fixed = self._with_shared_tasks_fixed(keys)
-            if self._checksums(fixed, keys) == self._checksums(fixed, keys):
-                return True
-        raise ValueError(
-            "The rows of a Dask collection come out differently each time it is computed, as after "
-            "a merge, a shuffle or an unseeded random step, and X, y and sample_weight do not all "
-            f"share that step, so they would not match. {_CURE}"
-        )
-
-    def _with_shared_tasks_fixed(self, keys: list[Any]) -> Graph:
-        """The graph, with one result in place of each task that these blocks share with y."""
-        graph = dict(self._graph)
-        shared = set(graph).intersection(*(cull(graph, own)[0] for own in self._per_row_keys))
-        own = cull(graph, keys)[0].keys() - shared
-        inputs = shared & set(keys).union(*(get_dependencies(graph, task) for task in own))
-        for result in dask.persist(*_delayed(graph, list(inputs)), scheduler=self._scheduler):
-            graph.update(result.__dask_graph__())
-        return graph
 
 
 def fetch_aligned(X: Any, *per_row: Any) -> list[Any]:
