@@ -111,11 +111,14 @@ void bind_tally(nb::module_& module) {
   });
 
   module.def(
-      "winners", [](Reals values, Array<const std::int32_t, 1> rank, Array<std::int32_t, 1> out) {
+      "winners",
+      [](Reals values, Array<const std::int32_t, 1> rank, Array<std::int32_t, 1> out,
+         double error) {
         for_pair_values(values, out.size(), rank.size(), [&](auto* pairs, Index i, auto* scratch) {
-          out(i) = std::int32_t(winner(pairs, rank.size(), rank.data(), scratch));
+          out(i) = std::int32_t(winner(pairs, rank.size(), rank.data(), scratch, error));
         });
-      });
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg() = 0.0);
 
   module.def("class_scores", [](Reals values, Output out) {
     require(values.dtype() == out.dtype(), "scores have the values' dtype");
