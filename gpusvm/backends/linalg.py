@@ -50,6 +50,10 @@ class Linalg:
         """``out += scale * A @ B``, for an `out` whose rows are contiguous."""
         out += scale * (A @ B)
 
+    def gram(self, A: Array) -> Array:
+        """``A' A``."""
+        return A.T @ A
+
     def symmetric_product(self, panels: list[Array], V: Array) -> Array:
         """``A @ V``; each panel holds A's next columns, from the diagonal down."""
         out, n = self.copy(self.xp.zeros_like(V), V.dtype), V.shape[0]

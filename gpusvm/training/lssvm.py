@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ..backends import backend_of, require_memory
-from ..backends.csr import is_mostly_empty, times, with_empty_columns, without_empty_columns
+from ..backends import backend_of, require_memory, times
+from ..backends.csr import is_mostly_empty, with_empty_columns, without_empty_columns
 from ..backends.protocol import Array, Kernel, Matrix
 from ..inputs.matrix import InputMatrix
 from ..models.arrays import take_rows

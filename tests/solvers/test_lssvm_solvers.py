@@ -12,8 +12,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Ridge
 
 from gpusvm import LSSVMClassifier, LSSVMRegressor
+from gpusvm.backends import times
 from gpusvm.backends.cpu.products import thin_product
-from gpusvm.backends.csr import times
 from gpusvm.solvers.lssvm.triangle import Factor, Triangle
 
 EXACT = ["cholesky", "cg", "stored_cg"]
@@ -44,6 +44,8 @@ def test_products_take_slices_and_transposes(backend, put, shape, dtype):
         backend.linalg.accumulate(out[2:, :], left, put(B.T.copy()).T, -2.0)
         assert_allclose(to_host(out)[2:], expected, atol=5 * depth * np.finfo(dtype).eps)
         assert_array_equal(to_host(out)[:2], 1)
+    gram = to_host(backend.linalg.gram(put(A)))
+    assert_allclose(gram, A.T.astype(float) @ A, atol=20 * rows * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("definite", [True, False])

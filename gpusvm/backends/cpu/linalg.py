@@ -13,9 +13,8 @@ import threadpoolctl
 from scipy.linalg import cython_blas
 
 from .. import native
-from ..csr import SMALL_PRODUCT
 from ..linalg import Linalg
-from .products import is_thin, parts_for, thin_product
+from .products import SMALL_PRODUCT, is_thin, parts_for, thin_product
 
 # Up to this many vectors, memory bounds a product with a symmetric matrix.
 _FEW_VECTORS = 32
@@ -104,6 +103,15 @@ class CpuLinalg(Linalg):
             out += scale * (A @ B)
         else:
             _product(out, A, B, float(scale))
+
+    def gram(self, A: np.ndarray) -> np.ndarray:
+        width = A.shape[1]
+        out, step = np.zeros((width, width), A.dtype), max(width // 6, 96)
+        for start in range(0, width, step):
+            span = slice(start, start + step)
+            self.accumulate(out[start:, span], A[:, start:].T, A[:, span])
+            out[span, span.stop :] = out[span.stop :, span].T
+        return out
 
     def symmetric_product(self, panels: list[np.ndarray], V: np.ndarray) -> np.ndarray:
         n, count = V.shape

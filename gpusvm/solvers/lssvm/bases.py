@@ -8,8 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ...backends import is_sparse
-from ...backends.csr import times
+from ...backends import is_sparse, times
 from ...backends.precision import EPS64
 from ...backends.protocol import Array, Backend, Matrix
 from ..pivoted_cholesky import GreedyCholesky

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...backends import require_memory
-from ...backends.csr import times
+from ...backends import require_memory, times
 from ...backends.linalg import column_dots
 from ...backends.protocol import Array
 from ...inputs.matrix import InputMatrix

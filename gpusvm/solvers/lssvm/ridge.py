@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ...backends import is_sparse
-from ...backends.csr import times
+from ...backends import is_sparse, times
 from ...backends.linalg import column_dots
 from ...backends.precision import EPS32
 from ...backends.protocol import Array, Matrix
@@ -274,7 +273,7 @@ class Ridge:
         return Solution(coef, estimate.intercept, estimate.error, self.budget.spent, solver, loo)
 
 
-class SpreadRidge(Ridge):
+class DistributedRidge(Ridge):
     """The rows lie on a Dask cluster, where a `Ridge` beside each block reads them."""
 
     def __init__(
@@ -282,7 +281,7 @@ class SpreadRidge(Ridge):
     ) -> None:
         super().__init__(rows, basis, targets, cost, settings)
         self._portable = rows.portable
-        self._shards = rows.spread(_ridge_of_part, rows.portable(basis), [targets, cost])
+        self._shards = rows.distribute(_ridge_of_part, rows.portable(basis), [targets, cost])
 
     def moments(self, share: float, dtype: Any, tile: int) -> tuple[float, Array, list[Array]]:
         return self._shards.total("moments", share, dtype, tile)
@@ -309,7 +308,7 @@ def _ridge_of_part(
 
 
 def ridge_for(rows: InputMatrix, *arguments: Any) -> Ridge:
-    return (Ridge if rows.gathered else SpreadRidge)(rows, *arguments)
+    return (Ridge if rows.gathered else DistributedRidge)(rows, *arguments)
 
 
 def solve_on_centres(

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ...backends import is_sparse
-from ...backends.csr import is_mostly_empty, times, transposed, without_empty_columns
+from ...backends import is_sparse, times
+from ...backends.csr import is_mostly_empty, transposed, without_empty_columns
 from ...backends.linalg import column_dots
 from ...backends.precision import EPS32, largest_entry
 from ...backends.protocol import Array, Backend, Kernel, Matrix
