@@ -41,7 +41,8 @@ def latency_job(contender, settings):
 
 
 def ceiling(name, setup, *ceilings):
-    return Case("ceilings", name, setup, ceilings=ceilings, device="cuda", ours=False)
+    options = {"device": "cuda", "ours": False, "allowance": 0.6 * len(ceilings)}
+    return Case("ceilings", name, setup, ceilings=ceilings, **options)
 
 
 test_ceilings = compare(

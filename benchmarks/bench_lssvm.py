@@ -69,10 +69,12 @@ def case(name, params, **options):
     return Case("lssvm fit", name, lssvm_job, (name, params), **options)
 
 
+ITERATIVE = {"solver": "cg", "tol": 1e-4}
+
 test_lssvm = compare(
     [
         *(case(name, {}, peers=("scipy",)) for name in ("2000x32", "10000x32", "letter")),
-        case("50000x32", {}, peers=("torch",), targets={"peer": 2}, device="cuda"),
-        case("1000000x32", {"solver": "cg", "tol": 1e-4}, targets={"seconds": 60}, device="cuda"),
+        case("50000x32", {}, peers=("torch",), targets={"peer": 2}, device="cuda", allowance=2),
+        case("1000000x32", ITERATIVE, targets={"seconds": 12}, device="cuda", allowance=35),
     ]
 )

@@ -11,7 +11,7 @@ import pytest
 
 from .harness import OURS, Case, Settings, Unavailable
 from .harness.report import LEGEND, report
-from .harness.session import Limits, Session
+from .harness.session import Limits, Session, turn
 from .harness.worker import JobFailed
 
 SESSION = pytest.StashKey[Session]()
@@ -21,6 +21,7 @@ LIMITS = {
     "lead": (math.inf, "stop a peer at this multiple of gpusvm's time"),
     "repeat_for": (1.0, "repeat each call for about this many seconds"),
     "budget": (math.inf, "skip whatever is left after this many seconds"),
+    "first_budget": (150.0, "the seconds for our part of the GPU cases that run first"),
 }
 
 
@@ -32,6 +33,7 @@ def pytest_addoption(parser):
     add("--dtype", choices=["float32", "float64"], help="default: float64 on cpu, else float32")
     add("--peers", help="only these peers, separated by commas; 'none' for gpusvm alone")
     add("--small", action="store_true", help="try the cases at tiny sizes, timing nothing")
+    add("--profile", action="store_true", help="list each GPU case's longest kernels, by PyTorch")
     add("--report", type=Path, help="also write the table to this file")
     for name, (default, text) in LIMITS.items():
         add(f"--{name.replace('_', '-')}", type=float, default=default, help=text)
@@ -41,10 +43,12 @@ def pytest_configure(config):
     option = config.option
     if option.data and not option.data.is_dir():
         raise pytest.UsageError(f"--data={option.data} is not a folder")
-    if option.device == "cuda":
+    if getattr(option, "numprocesses", None):
+        raise pytest.UsageError("benchmarks run one at a time: leave out -n")
+    if option.device == "cuda" and not option.small:
         import cupy
 
-        if "cudasim" in cupy.__version__ and not option.small:
+        if b"simulated" in cupy.cuda.runtime.getDeviceProperties(0)["name"]:
             raise pytest.UsageError("a simulated device's times mean nothing: pass --small")
     settings = Settings(
         device=option.device,
@@ -53,6 +57,7 @@ def pytest_configure(config):
         sets=tuple(option.sets.split(",")) if option.sets else (),
         scratch=Path(tempfile.mkdtemp(prefix="gpusvm-benchmarks-")),
         small=option.small,
+        profile=option.profile,
     )
     session = Session(settings, Limits(**{name: getattr(option, name) for name in LIMITS}))
     config.stash[SESSION] = session
@@ -82,8 +87,14 @@ def pytest_collection_modifyitems(config, items):
         if entry["case"].device == config.option.device
         and (entry["contender"] in chosen or entry["contender"] not in entry["case"].peers)
     ]
+    if config.option.device == "cuda":
+        items.sort(key=lambda item: turn(**item.callspec.params))
     for item in items:
         item.add_marker(pytest.mark.benchmark(timer=config.stash[SESSION].clock))
+
+
+def pytest_collection_finish(session):
+    session.config.stash[SESSION].expect(item.callspec.params["case"] for item in session.items)
 
 
 @pytest.fixture

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 OURS = "gpusvm"
+OUR_CPU = "gpusvm-cpu"  # the CPU backend, as a peer of the CUDA backend
 
 
 class Unavailable(Exception):
@@ -25,6 +27,7 @@ class Settings:
     sets: tuple[str, ...]  # data sets to run besides the standing cases
     scratch: Path  # shared by all contenders, removed after the run
     small: bool  # tiny sizes, to try the cases out; nothing is timed
+    profile: bool = False  # also list the longest kernels of our GPU jobs
 
     @property
     def xp(self) -> Any:
@@ -55,8 +58,9 @@ class Case:
     ``setup(contender, settings, *args)`` returns a `Job`. It runs in the contender's own process,
     so it is a module-level function and imports the contender's library itself.
 
-    A key of `targets` is "peer" (least speed-up over the fastest peer), a ceiling's name (least
-    share of its rate), "rate" (least work per second) or "seconds" (most time).
+    A key of `targets` is "peer" (least speed-up over the fastest peer), "slow peer" (the same,
+    but only if that peer takes over a second), "delay" (most seconds behind that peer), a ceiling's
+    name (least share of its rate), "rate" (least work per second) or "seconds" (most time).
     """
 
     group: str
@@ -70,6 +74,10 @@ class Case:
     device: str = "cpu"
     dtype: str | None = None  # replaces the run's own
     ours: bool = True  # false to measure ceilings alone
+    # The seconds that gpusvm and the ceilings should need together on an H200, set-up and check
+    # included. Cases that give it run first, and share --first-budget.
+    allowance: float = 0.0
+    cap: float = math.inf  # stop any one call after this many seconds, if that is before --cap
 
     @property
     def contenders(self) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,11 +14,13 @@ import scipy.sparse
 import sklearn.datasets
 from sklearn.preprocessing import scale
 
+from . import synthetic
 from .cases import Settings, Unavailable
 
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 SUFFIXES = ("", ".bz2", ".gz")
 HELD_OUT = 10_000  # generated rows for testing
+MOST_CLASSES = 26  # a file with more distinct targets is for regression
 INFORMATIVE, REDUNDANT = 16, 2
 
 
@@ -36,16 +39,22 @@ def load(name: str, settings: Settings) -> Data:
 
     ``NAME``            the data folder's file, dense; ``NAME.t`` is its test part
     ``NAME:sparse``     the same as CSR
-    ``NAME:scaled``     the same with features and target standardised
+    ``NAME:scaled``     the same with features, and a regression's target, standardised
     ``NAME:split``      the same with a fifth of the rows held out
     ``fashion10:ROWS``  Fashion-MNIST's first rows, in [0, 1]; ``fashion2``: odd against even labels
     ``ROWSxFEATURES``   generated; ``ROWSxFEATURES:CLASSES`` for more than two classes
+    ``KIND-ROWSxFEATURES[:CLASSES]``  by `synthetic.KIND`; without classes, for regression
     ``iris``
     """
     stem, _, variant = name.partition(":")
     rows, _, features = stem.partition("x")
     if rows.isdigit() and features.isdigit():
         return _generate(int(rows), int(features), int(variant or 2), settings)
+    if made := re.fullmatch(r"(embeddings|table|text)-(\d+)x(\d+)", stem):
+        shape = settings.size(int(made[2])), settings.size(int(made[3]), 70)
+        X, y = getattr(synthetic, made[1])(*shape, settings.size(int(variant or 0), 4), settings)
+        X, y = _place(X, settings), settings.xp.asarray(y)
+        return Data(X, y, X, y, held_out=False)
     if stem in ("fashion10", "fashion2"):
         X, y, Z, t = _fashion(settings.size(int(variant)), int(stem.removeprefix("fashion")))
     elif stem == "iris":
@@ -58,9 +67,8 @@ def load(name: str, settings: Settings) -> Data:
         Z, t = X[order], y[order]
     if settings.small:
         labels = np.unique(y)
-        labels = (
-            labels[:4] if len(labels) <= 26 else labels
-        )  # so that each class keeps several rows
+        if len(labels) <= MOST_CLASSES:
+            labels = labels[:4]  # so that each class keeps several rows
         (X, y), (Z, t) = _few_rows(X, y, labels, settings), _few_rows(Z, t, labels, settings)
     xp = settings.xp
     return Data(_place(X, settings), xp.asarray(y), _place(Z, settings), xp.asarray(t), held_out)
@@ -107,7 +115,7 @@ def _from_folder(stem: str, variant: str, settings: Settings) -> tuple[Any, ...]
     if variant != "sparse":
         X, Z = X.toarray(), None if Z is None else Z.toarray()
     if variant == "scaled":
-        X, y, Z, t = scale(X), scale(y), None, None
+        X, y, Z, t = scale(X), scale(y) if len(np.unique(y)) > MOST_CLASSES else y, None, None
     if variant == "split":
         test = np.arange(len(y)) % 5 == 0
         X, y, Z, t = X[~test], y[~test], X[test], y[test]

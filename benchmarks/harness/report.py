@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import collections
 import statistics
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,7 +16,10 @@ LEGEND = (
 
 
 def report(cases: Iterable[list[Outcome]]) -> Iterator[str]:
-    for group, members in itertools.groupby(cases, key=lambda outcomes: outcomes[0].case.group):
+    groups = collections.defaultdict(list)
+    for outcomes in cases:
+        groups[outcomes[0].case.group].append(outcomes)
+    for group, members in groups.items():
         rows, speedups = [("case", "contender", "median", "ratio", "")], []
         for outcomes in members:
             ours = next((o for o in outcomes if o.contender == OURS and o.cost), None)
@@ -64,7 +67,8 @@ def _row(outcome: Outcome, ours: Outcome | None, first: bool) -> tuple[str, ...]
 
 
 def _verdict(ours: Outcome, best: Outcome | None, outcomes: list[Outcome]) -> Iterator[str]:
-    rivals = {outcome.contender: outcome for outcome in outcomes if outcome.cost} | {"peer": best}
+    rivals = {outcome.contender: outcome for outcome in outcomes if outcome.cost}
+    rivals |= dict.fromkeys(("peer", "slow peer", "delay"), best)
     texts, met = [], []
     for name, target in ours.case.targets.items():
         if name == "seconds":
@@ -74,18 +78,23 @@ def _verdict(ours: Outcome, best: Outcome | None, outcomes: list[Outcome]) -> It
             met.append(1 / ours.cost >= target)
             texts.append(f"{1 / ours.cost:.3g}/s for at least {target:.3g}/s")
         elif rival := rivals.get(name):
-            ratio = _ratio(rival, ours)
-            met.append(ratio >= target or (None if rival.stopped else False))
-            texts.append(f"{'>' * rival.stopped}{ratio:.2f}x {rival.contender} for {target:g}x")
+            ratio, behind = _ratio(rival, ours), ours.seconds - rival.seconds
+            if name == "slow peer" and rival.seconds <= 1 and not rival.stopped:
+                continue
+            if name == "delay":
+                reached = behind <= target
+                texts.append(f"{max(behind, 0):.3f} s behind {rival.contender} for {target:g} s")
+            else:
+                reached = ratio >= target
+                texts.append(f"{'>' * rival.stopped}{ratio:.2f}x {rival.contender} for {target:g}x")
+            met.append(reached or (None if rival.stopped else False))
         else:
             met.append(None)
-            texts.append(f"no {name} timed")
-    if met:
-        # The state that settles it: one success among alternatives, one failure among musts.
-        deciding = ours.case.any_target
-        state = deciding if deciding in met else None if None in met else not deciding
-        word = {True: "met", False: "MISSED", None: "undecided"}[state]
-        yield f"{word}: " + (" or " if ours.case.any_target else " and ").join(texts)
+            texts.append(f"no {'peer' if name in rivals else name} timed")
+    if met and ours.case.any_target:
+        met, texts = [True if True in met else None if None in met else False], [" or ".join(texts)]
+    words = {True: "met", False: "MISSED", None: "undecided"}
+    yield from (f"{words[state]}: {text}" for state, text in zip(met, texts, strict=True))
 
 
 def _duration(seconds: float) -> str:

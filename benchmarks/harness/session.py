@@ -7,14 +7,16 @@ import dataclasses
 import itertools
 import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from .cases import OURS, Case, Outcome, Settings, Unavailable
-from .worker import JobFailed, Worker
+from .cases import OUR_CPU, OURS, Case, Outcome, Settings, Unavailable
+from .worker import GRACE, JobFailed, Worker
 
 UNTIMED_LIMIT = 300.0  # seconds for a job's set-up, and again for its check
-COMPILING = 40.0  # seconds that a GPU job's first call may take beyond its cap
+# Seconds that a GPU job's first call may take beyond its cap, as it compiles kernels.
+OUR_COMPILING, PEER_COMPILING = 10.0, 40.0
 SHORTEST_ROUND = 0.01  # quicker calls are timed several at once
 SHORTEST_CAP = 1.0
 MOST_ROUNDS = 9
@@ -44,6 +46,40 @@ class Limits:
     lead: float
     repeat_for: float
     budget: float
+    first_budget: float
+
+
+def turn(case: Case, contender: str) -> int:
+    """When a GPU run measures this: our cases with an allowance, our other cases, then the peers.
+
+    Every case's likeliest winner comes before any case's second peer.
+    """
+    if contender in case.peers:
+        return 2 + case.peers.index(contender)
+    return 0 if case.allowance else 1
+
+
+class Shares:
+    """Divides a time budget among cases, so that a slow one cannot take the later ones' time.
+
+    A case may take its allowance and half of the time that is not promised to any case.
+    """
+
+    def __init__(self, cases: Iterable[Case], seconds: float) -> None:
+        self._waiting = {case.key: case.allowance for case in cases if case.allowance}
+        self._seconds = seconds
+        self._deadlines: dict[str, float] = {}
+
+    def deadline(self, case: Case, now: float) -> float:
+        """When the case must end. The first call starts the budget; a case's first, its share."""
+        if not self._deadlines:
+            self._end = now + self._seconds
+        if case.key not in self._deadlines:
+            left, promised = self._end - now, sum(self._waiting.values())
+            own = self._waiting.pop(case.key) * min(left / promised, 1)
+            spare = max(left - promised, 0) * (0.5 if self._waiting else 1)
+            self._deadlines[case.key] = now + own + spare
+        return self._deadlines[case.key]
 
 
 class Session:
@@ -51,20 +87,30 @@ class Session:
         self.settings, self.limits = settings, limits
         self.clock = Clock()
         self.outcomes: dict[str, list[Outcome]] = collections.defaultdict(list)
-        self._workers: dict[str, Worker] = collections.defaultdict(Worker)
-        self._deadline = time.monotonic() + limits.budget
+        self._workers: dict[str, Worker] = {}
+        self._end = self._deadline = time.monotonic() + limits.budget
+
+    def expect(self, cases: Iterable[Case]) -> None:
+        """Name the cases that this run will measure."""
+        self._shares = Shares(cases, self.limits.first_budget - GRACE)
 
     def measure(self, case: Case, contender: str, benchmark: Any) -> Outcome:
         """Raises `Unavailable` or `JobFailed`, having noted the reason for the report."""
         outcome = Outcome(case, contender)
         self.outcomes[case.key].append(outcome)
         # Ceilings are our own code, and share our process.
-        worker = self._workers[OURS if contender in case.ceilings else contender]
+        owner = OURS if contender in case.ceilings else contender
+        interruptible = case.device == "cuda" and owner in (OURS, OUR_CPU)
+        worker = self._workers.setdefault(owner, Worker(interruptible))
+        self._deadline = self._end
+        if turn(case, contender) == 0 and not self.settings.small:
+            self._deadline = min(self._end, self._shares.deadline(case, time.monotonic()))
         settings = dataclasses.replace(self.settings, dtype=case.dtype or self.settings.dtype)
         try:
             outcome.work = worker.call(self._left(), "setup", case, contender, settings)
             if settings.device == "cuda":
-                limit = UNTIMED_LIMIT if settings.small else self._cap(outcome) + COMPILING
+                compiling = OUR_COMPILING if owner == OURS else PEER_COMPILING
+                limit = UNTIMED_LIMIT if settings.small else self._cap(outcome) + compiling
                 worker.call(self._left(limit), "warm_up")
             if settings.small:
                 worker.call(self._left(), "run", 1)
@@ -72,7 +118,6 @@ class Session:
                 self._time(outcome, worker, benchmark)
             if not outcome.stopped:
                 outcome.figures = worker.call(self._left(), "check")
-                worker.call(UNTIMED_LIMIT, "release")
         except TimeoutError:
             outcome.note = "out of time"
             raise Unavailable(outcome.note) from None
@@ -85,6 +130,8 @@ class Session:
             outcome.note = "FAILED: " + str(error).strip().splitlines()[-1][:200]
             worker.stop()  # a failed CUDA call can leave the context unusable
             raise
+        finally:
+            worker.release()
         return outcome
 
     def close(self) -> None:
@@ -119,7 +166,7 @@ class Session:
                 if other.cost and other.contender not in case.ceilings:
                     factor = self.limits.lead if other.contender == OURS else self.limits.behind
                     caps.append(other.cost * (outcome.work or 1.0) * factor)
-        return min(self.limits.cap, max(SHORTEST_CAP, min(caps)))
+        return min(self.limits.cap, case.cap, max(SHORTEST_CAP, min(caps)))
 
     def _left(self, wanted: float = UNTIMED_LIMIT) -> float:
         left = self._deadline - time.monotonic()

@@ -1,7 +1,8 @@
 """Runs one contender's jobs in a process of its own.
 
-Native solvers cannot be interrupted, so a time cap needs a process to kill. It also keeps each
-library's patches, thread pools and device memory away from the others.
+The peers' solvers cannot be interrupted, so a time cap needs a process to kill. It also keeps each
+library's patches, thread pools and device memory away from the others. gpusvm stops on Ctrl-C, so
+on a GPU its process, with the CUDA context and loaded kernels, outlives a stopped job.
 """
 
 from __future__ import annotations
@@ -20,9 +21,11 @@ from typing import Any
 
 from . import memory
 from .cases import OURS, Case, Settings, Unavailable
+from .profiler import longest_kernels
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["pytest", "sklearn.svm", "sklearn.datasets"])
+GRACE = 2.0  # seconds for an interrupted job to stop before its process is killed
 
 
 class JobFailed(Exception):
@@ -32,19 +35,20 @@ class JobFailed(Exception):
 class Worker:
     """The parent's handle on a contender's process, which starts when first needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, interruptible: bool) -> None:
+        self._interruptible = interruptible
         self._process: Any = None
 
     def call(self, seconds: float, method: str, *args: Any) -> Any:
-        """Call a method of `_Host`; past `seconds`, kill it and raise `TimeoutError`."""
+        """Call a method of `_Host`; past `seconds`, stop it and raise `TimeoutError`."""
         if self._process is None:
             self._pipe, far_end = _CONTEXT.Pipe()
             self._process = _CONTEXT.Process(target=_serve, args=(far_end,))
             self._process.start()
             far_end.close()
         try:
-            self._pipe.send((method, args))
-            if not self._pipe.poll(seconds):
+            self._pipe.send((method, args, seconds * self._interruptible))
+            if not self._pipe.poll(seconds + GRACE * self._interruptible):
                 self.stop()
                 raise TimeoutError
             reply = self._pipe.recv()
@@ -54,6 +58,12 @@ class Worker:
         if isinstance(reply, Exception):
             raise reply
         return reply
+
+    def release(self) -> None:
+        """Free the memory of the last job, unless its process has gone with it."""
+        if self._process is not None:
+            with contextlib.suppress(TimeoutError, JobFailed):
+                self.call(30.0, "release")
 
     def stop(self) -> None:
         if self._process is not None:
@@ -72,8 +82,10 @@ class _Host:
         self.wait = lambda: None
         if settings.device == "cuda":
             self.wait = settings.xp.cuda.runtime.deviceSynchronize
+        self.profiled = settings.profile and settings.device == "cuda" and contender == OURS
         self.job = case.setup(contender, settings, *case.args)
         self.wait()
+        self.result: Any = None
         self.figures: dict[str, Any] = {}
         watched = memory.MEASURABLE and settings.device == "cpu" and not self.job.self_timed
         self.peak = memory.Peak() if watched else None
@@ -96,6 +108,8 @@ class _Host:
         self.wait()
 
     def check(self) -> dict[str, Any]:
+        if self.profiled and not self.job.self_timed:
+            self.figures |= longest_kernels(lambda: self.run(1))
         return {**self.job.check(self.result), **self.figures}
 
     def release(self) -> None:
@@ -109,12 +123,19 @@ class _Host:
 
 def _serve(pipe: Connection) -> None:
     os.setpgid(0, 0)  # so that stopping the worker stops any program that a job started
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
     host = _Host()
     with contextlib.suppress(EOFError):
         while True:
-            method, args = pipe.recv()
+            method, args, seconds = pipe.recv()
             try:
-                reply = getattr(host, method)(*args)
+                signal.setitimer(signal.ITIMER_REAL, seconds)
+                try:
+                    reply = getattr(host, method)(*args)
+                finally:
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                reply = TimeoutError()
             except Unavailable as error:
                 reply = error
             except ModuleNotFoundError as error:

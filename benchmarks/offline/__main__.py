@@ -1,7 +1,6 @@
 """Build, test, sanitise, benchmark and profile on a GPU machine with no network."""
 
 import argparse
-import json
 import math
 import os
 import shutil
@@ -11,66 +10,84 @@ import time
 from pathlib import Path
 
 from . import CARRIED, ROOT
-from .stages import Command, Runner, Stage
+from .stages import Command, Result, Runner, Stage
 
 PYTHON = sys.executable
 PYTEST = [PYTHON, "-m", "pytest", "-p", "no:cacheprovider"]
 LARGE_TESTS = "tests/backends/cuda/test_gpu_large.py"
-# Each benchmark stage's share of the budget, and its files.
-BENCHMARKS = {
-    "predict": (100, ["bench_gpu_ceilings.py", "bench_gpu_predict.py"]),
-    "fit": (60, ["bench_gpu_fit.py"]),
-    "lssvm": (80, ["bench_lssvm.py"]),
-    "sweep": (40, ["bench_gpu_sweep.py"]),
+ESSENTIAL = ("wheels", "build")
+SHORTEST_STAGE = 10  # seconds; with less left, a stage does not start
+# The suite skips its tests of PyTorch and JAX where these fail, so the summary shows them.
+ON_GPU = {
+    "torch": "import torch; print(torch.__version__, torch.ones(1, device='cuda').device)",
+    "jax": "import jax; print(jax.__version__, jax.devices('gpu'))",
 }
+# In CuPy's pool, a write past the end of one array can land in another, unseen by memcheck.
+SELFTEST_WITHOUT_POOL = (
+    "import sys, cupy, gpusvm.cli; cupy.cuda.set_allocator(None); "
+    "sys.exit(gpusvm.cli.main(['selftest', '--no-timing']))"
+)
 
 
 def plan(work, small):
-    """The stages, in order. Shares are the seconds they get of the default budget."""
-    size = ["--small"] if small else []
+    """The stages, the most valuable first."""
+    size = ["--small"] * small
     install = [PYTHON, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile"]
     install += ["--upgrade", f"--target={work / 'site'}"]
-    kernel_tests = sorted(
-        str(path.relative_to(ROOT)) for path in ROOT.glob("tests/backends/cuda/test_cuda*.py")
-    )
-    kernel_tests = [*PYTEST, "-q", "-m", "gpu", *kernel_tests, "tests/backends/test_kernels.py"]
-
-    def one(name, share, log, *arguments):
-        return Stage(name, share, lambda seconds: [Command(name, log, list(arguments))])
-
-    def checks(seconds):
-        workers = f"-n{min(6, max(1, os.cpu_count() // 4))}"
-        tests = [*PYTEST, "-q", "-rfEs", "-m", "gpu", workers, f"--ignore={LARGE_TESTS}"]
-        commands = [
-            Command("tests", "tests.log", tests),
-            Command("stream", "stream.log", [*tests, "-p", "benchmarks.offline.side_stream"]),
-        ]
-        for tool in ("memcheck", "racecheck"):
-            # CuPy probes the driver with calls that may fail, which is no fault of a kernel.
-            sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"]
-            sanitizer += ["--report-api-errors=no", "--target-processes=all"]
-            commands.append(Command(tool, f"{tool}.log", [*sanitizer, *kernel_tests, workers]))
-        return commands
-
-    def benchmark(name, share, files):
-        def commands(seconds):
-            arguments = [*PYTEST, *(f"benchmarks/{file}" for file in files), *size, "--device=cuda"]
-            arguments += [f"--budget={seconds - 6:.0f}", "--cap=90", "--lead=15", "--repeat-for=.3"]
-            arguments += [f"--report={work / name}.txt", f"--benchmark-json={work / name}.json"]
-            arguments += [f"--data={CARRIED / 'data'}"] * (CARRIED / "data").is_dir()
-            return [Command(name, "benchmarks.log", arguments)]
-
-        return Stage(name, share, commands)
-
+    wheels = map(str, sorted(CARRIED.glob("wheels/*.whl")))
+    selftest = [PYTHON, "-m", "gpusvm", "selftest", *["--no-timing"] * small]
+    tests = [*PYTEST, "-q", "-rfEs", "-m", "gpu", "--continue-on-collection-errors"]
+    tests += [f"-n{min(6, max(1, os.cpu_count() // 4))}", f"--ignore={LARGE_TESTS}"]
+    kernel_tests = [*tests, "tests/backends", "--ignore=tests/backends/cuda/test_cuda_compiled.py"]
     profiler = ["ncu", "--clock-control=none", "--kernel-name=kernel_tiles", "--set=detailed"]
-    profiled = [PYTHON, "-m", "benchmarks.profile_kernels", *size]
+
+    def stage(name, seconds, *commands):
+        return Stage(name, seconds, lambda _: list(commands))
+
+    def one(name, seconds, *arguments):
+        return stage(name, seconds, Command(name, list(arguments)))
+
+    def sanitized(name, tool, *arguments):
+        # CuPy probes the driver with calls that may fail, which is no fault of a kernel.
+        options = ["--error-exitcode=9", "--report-api-errors=no", "--target-processes=all"]
+        return Command(name, ["compute-sanitizer", f"--tool={tool}", *options, *arguments])
+
+    def benchmarks(name, seconds, *chosen):
+        def commands(left):
+            arguments = [*PYTEST, *chosen, *size, f"--budget={left - 6:.0f}", "--repeat-for=.3"]
+            arguments += ["--cap=90", "--lead=6", f"--report={work / name}.txt"]
+            arguments += [f"--benchmark-json={work / name}.json"]
+            arguments += [f"--data={CARRIED / 'data'}"] * (CARRIED / "data").is_dir()
+            return [Command(name, arguments)]
+
+        return Stage(name, seconds, commands)
+
+    gpu, sweep = "--device=cuda", "benchmarks/bench_gpu_sweep.py"
+    fits = [gpu, "benchmarks/bench_gpu_jobs.py", "-k", "fits"]
     return [
-        one("wheels", 10, "build.log", *install, *map(str, sorted(CARRIED.glob("wheels/*.whl")))),
-        one("build", 60, "build.log", *install, "--no-build-isolation", "."),
-        Stage("checks", 80, checks),
-        one("large", 25, "tests.log", *PYTEST, "-q", "-rfEs", LARGE_TESTS),
-        *(benchmark(name, *details) for name, details in BENCHMARKS.items()),
-        one("profile", 15, "benchmarks.log", *profiler, *profiled),
+        one("wheels", 15, *install, *wheels),
+        one("build", 90, *install, "--no-build-isolation", "."),
+        one("selftest", 65, *selftest),
+        stage(
+            "tests",
+            120,
+            Command("tests", tests),
+            Command("stream", [*tests, "-p", "benchmarks.offline.side_stream"]),
+            *(Command(name, [PYTHON, "-c", code], optional=True) for name, code in ON_GPU.items()),
+        ),
+        stage(
+            "sanitizers",
+            100,
+            sanitized("memcheck", "memcheck", *kernel_tests),
+            sanitized("no-pool", "memcheck", PYTHON, "-c", SELFTEST_WITHOUT_POOL),
+            sanitized("racecheck", "racecheck", *kernel_tests),
+        ),
+        one("large", 40, *PYTEST, "-q", "-rfEs", LARGE_TESTS),
+        benchmarks("gpu", 480, gpu, "benchmarks", f"--ignore={sweep}"),
+        benchmarks("cores", 120, "benchmarks/bench_cores.py"),
+        benchmarks("sweep", 90, gpu, sweep),
+        one("ncu", 30, *profiler, PYTHON, "-m", "benchmarks.profile_kernels", *size),
+        benchmarks("profile", 120, *fits, "--profile", "--peers=none"),
     ]
 
 
@@ -91,23 +108,43 @@ def lay_out(work):
 
 
 def summarise(work, out, results):
-    records = [path.read_text(encoding="utf-8") for path in sorted(work.glob("*.json"))]
-    merged = [entry for text in filter(None, records) for entry in json.loads(text)["benchmarks"]]
-    (out / "benchmarks.json").write_text(json.dumps(merged, indent=1), encoding="utf-8")
-    # Every table starts with the same description of the machine: keep the first.
-    tables = [work / f"{name}.txt" for name in BENCHMARKS]
+    """Write what is known so far, as the machine may be taken away before the end."""
+    for record in work.glob("*.json"):
+        shutil.copy(record, out)
+    tables = [work / f"{result.name}.txt" for result in results]
     tables = [path.read_text(encoding="utf-8") for path in tables if path.exists()]
-    lines = tables[:1] + ["".join(table.partition("\n== ")[1:]) for table in tables[1:]]
+    # Every table starts with the same description of the machine: keep the first.
+    lines = tables[:1] + [table[table.index("\ngpusvm on ") :] for table in tables[1:]]
     lines += ["\n== stages\n"]
-    lines += [f"{r.name:10}{r.state:12}{r.seconds:5.0f} s  {r.last_words}\n" for r in results]
+    lines += [f"{r.name:11}{r.state:12}{r.seconds:5.0f} s  {r.last_words}\n" for r in results]
     (out / "summary.txt").write_text("".join(lines), encoding="utf-8")
-    print("".join(lines))
+
+
+def run_stages(stages, runner, budget):
+    """Yield each command's result. A stage passes the time that it leaves on to the next.
+
+    A short budget cuts the last stages, and a long one lengthens them all.
+    """
+    allowed = time.monotonic()
+    deadline, stretch = allowed + budget, max(budget / sum(stage.seconds for stage in stages), 1)
+    for stage in stages:
+        now = time.monotonic()
+        allowed = max(allowed, now) + stage.seconds * stretch
+        seconds = (deadline if stage.name in ESSENTIAL else min(allowed, deadline)) - now
+        if seconds < SHORTEST_STAGE:
+            yield Result(stage.name, "NOT REACHED", 0.0, f"run again with --only {stage.name}")
+            continue
+        print(f"{stage.name}: up to {seconds:.0f} s", flush=True)
+        results = runner.run(stage, seconds)
+        yield from results
+        if stage.name in ESSENTIAL and results[-1].state != "passed":
+            return
 
 
 def parse_options(names):
     parser = argparse.ArgumentParser("python -m benchmarks.offline", description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="the folder for results and logs")
-    parser.add_argument("--budget", type=float, default=470, help="seconds for everything")
+    parser.add_argument("--budget", type=float, default=1270, help="seconds for everything")
     parser.add_argument("--only", nargs="+", choices=names, help="run just these after the build")
     parser.add_argument("--small", action="store_true", help="tiny sizes, with nothing timed")
     options = parser.parse_args()
@@ -119,24 +156,17 @@ def parse_options(names):
 
 
 def main():
-    options = parse_options(["checks", "large", *BENCHMARKS, "profile"])
-    deadline, results, essential = time.monotonic() + options.budget, [], ("wheels", "build")
+    options = parse_options([s.name for s in plan(Path(), False) if s.name not in ESSENTIAL])
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="gpusvm-") as folder:
-        work = Path(folder)
+        work, results = Path(folder), []
         runner = Runner(work / "checkout", options.out, lay_out(work))
         stages = plan(work, options.small)
-        stages = [s for s in stages if not options.only or s.name in (*essential, *options.only)]
-        for index, stage in enumerate(stages):
-            # Time that a stage leaves goes to those after it. The build may take all it needs.
-            seconds = deadline - time.monotonic()
-            if stage.name not in essential:
-                seconds *= stage.share / sum(later.share for later in stages[index:])
-            print(f"{stage.name}: up to {seconds:.0f} s", flush=True)
-            results += runner.run(stage, seconds)
-            if stage.name in essential and results[-1].state != "passed":
-                break
-        summarise(work, options.out, results)
+        stages = [s for s in stages if not options.only or s.name in (*ESSENTIAL, *options.only)]
+        for result in run_stages(stages, runner, options.budget):
+            results.append(result)
+            summarise(work, options.out, results)
+    print((options.out / "summary.txt").read_text(encoding="utf-8"))
     sys.exit(any(result.state not in ("passed", "skipped") for result in results))
 
 

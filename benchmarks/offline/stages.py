@@ -1,4 +1,4 @@
-"""Runs commands within one time budget, of which each stage has a share."""
+"""Runs the commands of a stage side by side, each with a log, and stops them at a time limit."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ GRACE = 3.0  # seconds for an interrupted command to print what it has
 
 @dataclass(frozen=True)
 class Command:
-    name: str
-    log: str  # a file of the output folder, appended to
+    name: str  # also of its log, in the output folder
     arguments: list[str]
+    optional: bool = False  # failing only means that the machine lacks something
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,14 @@ class Stage:
     """Commands that run side by side. They are made from the seconds that the stage may take."""
 
     name: str
-    share: float
+    seconds: float  # what it may take, besides what earlier stages have left
     commands: Callable[[float], list[Command]]
 
 
 @dataclass(frozen=True)
 class Result:
     name: str
-    state: str  # "passed", "FAILED", "OUT OF TIME" or "skipped"
+    state: str  # "passed", "FAILED", "OUT OF TIME", "NOT REACHED" or "skipped"
     seconds: float
     last_words: str
 
@@ -52,11 +52,12 @@ class Runner:
             return list(pool.map(lambda command: self._run(command, seconds - GRACE), commands))
 
     def _run(self, command: Command, seconds: float) -> Result:
-        program, start, path = command.arguments[0], time.monotonic(), self.out / command.log
+        program, start = command.arguments[0], time.monotonic()
+        path, failed = self.out / f"{command.name}.log", "skipped" if command.optional else "FAILED"
         if not shutil.which(program, path=self.environment["PATH"]):
             return Result(command.name, "skipped", 0.0, f"{program} is not installed")
-        with path.open("a", encoding="utf-8") as log:
-            print(f"\n$ {' '.join(command.arguments)}", file=log, flush=True)
+        with path.open("w", encoding="utf-8") as log:
+            print(f"$ {' '.join(command.arguments)}", file=log, flush=True)
             process = subprocess.Popen(
                 command.arguments,
                 cwd=self.folder,
@@ -67,7 +68,7 @@ class Runner:
                 process_group=0,
             )
         try:
-            state = "FAILED" if process.wait(max(seconds, 0)) else "passed"
+            state = failed if process.wait(max(seconds, 0)) else "passed"
         except subprocess.TimeoutExpired:
             state = "OUT OF TIME"
             os.killpg(process.pid, signal.SIGINT)
