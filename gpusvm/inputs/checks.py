@@ -36,7 +36,8 @@ def check_finite(values: Array, name: str) -> None:
     backend = backend_of(values)
     if not backend.all_finite(values):
         xp = backend.xp
-        has_nan = any(xp.any(xp.isnan(block)) for block in blocks(values, xp))
+        with backend.activated():
+            has_nan = any(xp.any(xp.isnan(block)) for block in blocks(values, xp))
         raise ValueError(
             f"Input {name} contains {'NaN' if has_nan else 'infinity or a value too large'}. "
             "Every value must be finite: impute or drop the rows concerned."
@@ -44,7 +45,10 @@ def check_finite(values: Array, name: str) -> None:
 
 
 def check_not_negative(values: Array, name: str) -> None:
-    if math.prod(values.shape) and (lowest := float(backend_of(values).xp.min(values))) < 0:
+    backend = backend_of(values)
+    with backend.activated():
+        lowest = float(backend.xp.min(values)) if math.prod(values.shape) else 0.0
+    if lowest < 0:
         raise ValueError(
             f"Negative values in data passed as {name} (down to {lowest:g}): the chi2 kernel is "
             "defined only for values of 0 and above, such as counts. Rescale, or change kernel."

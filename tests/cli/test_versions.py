@@ -8,7 +8,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import gpusvm
-from gpusvm.backends import native
+from gpusvm.backends import dispatch, native
 
 
 @pytest.fixture
@@ -39,20 +39,39 @@ def test_says_what_to_install_without_cupy(shown, monkeypatch):
     assert "not installed" in text and "cuda13" in text
 
 
-def test_gives_the_reason_when_no_card_answers(shown, monkeypatch):
-    def fail():
-        raise RuntimeError("cudaErrorInsufficientDriver: CUDA driver version is insufficient")
+def broken_cupy(version, status=0, driver=13000):
+    def count():
+        error = RuntimeError(f"cudaError{status}: no")
+        error.status = status
+        raise error
 
-    cuda = SimpleNamespace(runtime=SimpleNamespace(getDeviceCount=fail))
-    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(__version__="14.0", cuda=cuda))
+    runtime = SimpleNamespace(getDeviceCount=count, driverGetVersion=lambda: driver)
+    return SimpleNamespace(__version__=version, cuda=SimpleNamespace(runtime=runtime))
 
-    text = shown()["CUDA"]
 
-    assert "cudaErrorInsufficientDriver" in text and "nvidia-smi" in text
+@pytest.mark.parametrize(
+    "cupy,message",
+    [
+        (broken_cupy("13.6.0"), r'needs CuPy 14.*13\.6\.0.*--upgrade "cupy-cuda12x>=14'),
+        (broken_cupy("14.0.1", 35, 12080), r"driver is too old.*up to 12\.8.*cupy-cuda12x"),
+        (broken_cupy("14.0.1", 35, 11040), r"up to 11\.4\. Update the driver, or use device='cpu'"),
+        (broken_cupy("14.0.1", 35, 0), r"no CUDA device is visible \(cudaError35.*nvidia-smi"),
+        (broken_cupy("15.0.0a1", 100), r"no CUDA device is visible.*CUDA_VISIBLE_DEVICES"),
+    ],
+)
+@pytest.mark.parametrize("device", ["cuda", "cuda:0"])
+def test_a_broken_set_up_is_named_with_its_remedy(shown, monkeypatch, cupy, message, device):
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr(dispatch, "_built", {})
+
+    with pytest.raises(RuntimeError, match=message) as raised:
+        gpusvm.kernel_matrix([[1.0]], device=device)
+
+    assert shown()["CUDA"] == str(raised.value)
 
 
 @pytest.mark.gpu
-def test_names_the_card(shown):
+def test_names_the_gpu(shown):
     cupy = pytest.importorskip("cupy")
     if not cupy.cuda.is_available():
         pytest.skip("no CUDA device")

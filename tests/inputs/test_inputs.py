@@ -16,6 +16,7 @@ from sklearn.multiclass import OneVsRestClassifier
 
 import gpusvm
 from gpusvm.backends import cpu_backend
+from gpusvm.inputs import kinds
 from gpusvm.inputs import matrix as rows
 
 ESTIMATORS = ["SVC", "SVR", "OneClassSVM", "LSSVMClassifier", "LSSVMRegressor", "LinearSVC"]
@@ -225,6 +226,16 @@ def test_cpu_tensors_are_not_copied(library):
     assert np.shares_memory(rows.InputMatrix(given).whole(), to_host(given))
 
 
+def test_jax_copies_a_result_itself(monkeypatch):
+    """JAX's ``from_dlpack(copy=True)`` crashes on a GPU, and a mere view would outlive its memory."""
+    jnp = pytest.importorskip("jax.numpy")
+    view = bridged("jax", "cpu", X, "float32")
+    monkeypatch.setattr(jnp, "from_dlpack", lambda values: view)
+    result = kinds.unwrap(view)[1]._from_gpu(None)
+    assert result.unsafe_buffer_pointer() != view.unsafe_buffer_pointer()
+    assert_array_equal(result, X)
+
+
 def test_labels_that_jax_would_truncate_stay_numpy():
     given, labels = bridged("jax", "cpu", X, "float32"), y + 2**40
     model = make("SVC").fit(given, labels)
@@ -364,7 +375,7 @@ def cupy():
 @pytest.mark.gpu
 @two_families
 @pytest.mark.parametrize("form", [np.asarray, sp.csr_matrix])
-def test_host_arrays_computed_on_a_card(cupy, name, form, small_chunks):
+def test_host_arrays_computed_on_a_gpu(cupy, name, form, small_chunks):
     model = make(name, device="cuda").fit(form(X), y)
     for value in (scores(model, form(X)), model.predict(form(X)), model.intercept_):
         assert isinstance(value, np.ndarray | np.generic)
@@ -380,7 +391,7 @@ def test_device_arrays_computed_on_the_host(put, small_chunks):
 
 @pytest.mark.gpu
 @every_estimator
-def test_rows_on_a_card_never_reach_the_host(cupy, name):
+def test_rows_on_a_gpu_never_reach_the_host(cupy, name):
     if not cupy.__version__.endswith("cudasim"):
         pytest.skip("only the simulator counts transfers")
     import cudasim
@@ -397,7 +408,7 @@ def test_rows_on_a_card_never_reach_the_host(cupy, name):
 
 
 @pytest.mark.gpu
-def test_a_card_that_does_not_exist(cupy):
+def test_a_gpu_that_does_not_exist(cupy):
     with pytest.raises(ValueError, match="no CUDA device 99"):
         make("SVC", device="cuda:99").fit(X, y)
 
@@ -478,7 +489,7 @@ def test_scikit_learn_passes_device_arrays_along_with_dispatch(xp):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("wrap", [OneVsRestClassifier, CalibratedClassifierCV])
-def test_wrappers_that_need_host_arrays_can_still_compute_on_a_card(cupy, wrap):
+def test_wrappers_that_need_host_arrays_can_still_compute_on_a_gpu(cupy, wrap):
     got = wrap(make("SVC", device="cuda")).fit(X, y).predict(X)
     assert_array_equal(got, wrap(make("SVC")).fit(X, y).predict(X))
 
