@@ -86,6 +86,15 @@ class _Native(ArrayKind):
         return move(values, self.backend)
 
 
+class _NativeJax(_Native):
+    """JAX on a TPU or the like, where float32 products round their operands unless told not to."""
+
+    @contextlib.contextmanager
+    def computing(self, backend: Backend) -> Iterator[None]:
+        with sys.modules["jax"].default_matmul_precision("highest"), backend.activated():
+            yield
+
+
 native_to: Callable[[Backend], ArrayKind] = functools.cache(_Native)  # type: ignore[assignment]
 
 
@@ -186,7 +195,8 @@ def unwrap(values: Any) -> tuple[Any, ArrayKind]:
     if not is_foreign(values):
         return values, HOST
     values = detached(values)
-    kind = _bridged_kind(values) or native_to(backend_of(values))
+    native = _NativeJax if compat.is_jax_array(values) else native_to
+    kind = _bridged_kind(values) or native(backend_of(values))
     return (values if is_exotic(values) else kind.borrow(values)), kind
 
 

@@ -59,3 +59,12 @@ def test_torch_and_jax_on_a_device_that_only_they_can_reach(library, name, param
             got = getattr(ours, method)(given)
             assert type(got) is type(given)
             assert_allclose(to_host(got), getattr(on_host, method)(X), atol=1e-3)
+
+
+def test_jax_is_asked_for_full_float32_products(monkeypatch):
+    jax = pytest.importorskip("jax")
+    monkeypatch.setattr(kinds, "_bridged_kind", lambda values: None)
+    kind = kinds.unwrap(jax.numpy.ones((1, 1)))[1]
+    with kind.computing(kind.home):
+        assert jax.config.jax_default_matmul_precision == "highest"
+    assert jax.config.jax_default_matmul_precision is None

@@ -1,4 +1,4 @@
-"""Free memory on the host is the least that the machine, the control groups and the limits leave."""
+"""The host's free memory is the least that the machine, control groups and limits leave."""
 
 import subprocess
 import sys

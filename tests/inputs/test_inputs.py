@@ -227,7 +227,7 @@ def test_cpu_tensors_are_not_copied(library):
 
 
 def test_jax_copies_a_result_itself(monkeypatch):
-    """JAX's ``from_dlpack(copy=True)`` crashes on a GPU, and a mere view would outlive its memory."""
+    """``from_dlpack(copy=True)`` crashes on a GPU, and a mere view would outlive its memory."""
     jnp = pytest.importorskip("jax.numpy")
     view = bridged("jax", "cpu", X, "float32")
     monkeypatch.setattr(jnp, "from_dlpack", lambda values: view)

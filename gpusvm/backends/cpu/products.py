@@ -23,7 +23,7 @@ def is_thin(matrix: np.ndarray, vectors: int) -> bool:
 
 
 def thin_product(matrix: np.ndarray, transposed: bool, B: np.ndarray) -> np.ndarray:
-    """``matrix @ B`` or ``matrix.T @ B``, in one dtype, for a matrix whose rows are contiguous."""
+    """``matrix @ B`` or ``matrix.T @ B``, in B's dtype, for a matrix whose rows are contiguous."""
     height, width = matrix.shape
     # The longer side is shared out. Only if that is summed over does each part need its own sums.
     parts, summed = parts_for(matrix.size), (height >= width) == transposed
@@ -45,13 +45,11 @@ def times(A: Matrix, B: np.ndarray) -> np.ndarray:
     if A.size * B.shape[1] < SMALL_PRODUCT:
         return A @ B
     if isinstance(A, np.ndarray):
-        if A.itemsize < B.itemsize:
-            return _widened_product(A, B)
         stored = A if A.flags.c_contiguous else A.T
-        plain = stored.flags.c_contiguous and A.dtype == B.dtype
+        plain = stored.flags.c_contiguous and A.itemsize <= B.itemsize
         if plain and B.shape[1] <= 8 and is_thin(stored, B.shape[1]) and stored.shape[1] >= 16:
             return np.ascontiguousarray(thin_product(stored, stored is not A, B))
-        return A @ B
+        return _widened_product(A, B) if A.itemsize < B.itemsize else A @ B
     if A.nnz < A.shape[1] or A.format not in ("csr", "csc"):  # B would outweigh the entries
         return A @ B
     transposed, out = A.format == "csc", np.empty((A.shape[0], B.shape[1]))

@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import gpusvm
 from gpusvm.backends import dispatch, select_backend
 from gpusvm.inputs import kinds
+from gpusvm.inputs.arrays import to_numpy
 from gpusvm.inputs.matrix import InputMatrix
 
 pytestmark = pytest.mark.gpu
@@ -76,13 +77,13 @@ def test_rows_on_one_gpu_are_computed_on_another(gpus, name, monkeypatch):
         monkeypatch.setattr(gpus[0], "chunk_bytes", chunk_bytes)
         found = model.set_params(device=device).decision_function(still_being_written(X, gpus[1]))
         assert found.device.id == model.intercept_.device.id == 1
-        assert_allclose(found.get(), expected, atol=1e-3)
+        assert_allclose(to_numpy(found), expected, atol=1e-3)
 
 
 def test_kernel_functions_take_operands_from_two_gpus(gpus):
     left, right, V = map(still_being_written, (X, X[:9], X[:9, 0]), (gpus[1], gpus[0], gpus[0]))
     found = gpusvm.kernel_matmul(left, right, V, gamma=0.5)
-    assert_allclose(found.get(), kernel_oracle(X, X[:9], gamma=0.5) @ X[:9, 0], atol=1e-8)
+    assert_allclose(to_numpy(found), kernel_oracle(X, X[:9], gamma=0.5) @ X[:9, 0], atol=1e-8)
 
 
 def test_bad_values_are_found_on_a_gpu_that_is_not_current(gpus):
