@@ -123,10 +123,20 @@ __device__ __forceinline__ void load_transposed(unsigned (&to)[4], unsigned row_
 // c += a b, for 16 rows, 8 columns and 16 features in half precision.
 __device__ __forceinline__ void multiply_add(float (&c)[4], const unsigned (&a)[4], unsigned b0,
                                              unsigned b1) {
+#if __CUDA_ARCH__ >= 800
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+#pragma unroll
+  for (int k = 0; k < 2; ++k) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(k ? b1 : b0));
+  }
+#endif
 }
 
 // The same for 8 features in double precision.
@@ -154,6 +164,12 @@ __device__ __forceinline__ double widen(float x) {
   return wide;
 }
 
+// -|x|. Without -ftz, which `-fabs(x)` would get, it folds into the instruction that reads it.
+__device__ __forceinline__ float minus_magnitude(float x) {
+  asm("abs.f32 %0, %0; neg.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // For passes that are bound by memory, of which one build serves both dtypes.
 __device__ __forceinline__ double load(const void* array, bool is_double, Index i) {
   return is_double ? static_cast<const double*>(array)[i]
@@ -179,9 +195,13 @@ __device__ __forceinline__ unsigned short to_half(float x) {
 }
 
 __device__ __forceinline__ unsigned to_halves(float first, float second) {
+#if __CUDA_ARCH__ >= 800
   unsigned halves;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(second), "f"(first));
   return halves;
+#else
+  return to_half(first) | unsigned(to_half(second)) << 16;
+#endif
 }
 
 __device__ __forceinline__ float from_half(unsigned short half) {

@@ -78,7 +78,7 @@ struct RowHalves {
   __device__ __forceinline__ void multiply_in_group(WarpTile<float, fragments>& tile,
                                                     const char* columns) const {
     constexpr int kAcross = fragments / kGroupFragments, kPieces = 2 * kAcross;
-    const unsigned address = shared_address(columns);
+    const unsigned address = group_address(columns);
     float sums[batches][kGroupFragments][4];
 #pragma unroll
     for (int next = 0; next < kPieces + batches - 1; ++next) {

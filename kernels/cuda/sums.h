@@ -43,7 +43,7 @@ struct PlainSums {
                        (job.column_begin + first_column) * kPerColumn;
     const unsigned wanted = min(job.n_columns - first_column, kColumns) * kPerColumn;
     in_turns<kColumns * kPerColumn>([&](int first) {
-      const unsigned w = first + threadIdx.x;
+      const unsigned w = first + copy_thread();
       start_copy<sizeof(Some)>(shared_address(values.weights) + w * sizeof(Some),
                                from + min(w, wanted - 1), w < wanted);
     });
@@ -103,7 +103,7 @@ struct SplitSums {
         reinterpret_cast<const Unit*>(weights.of_pass()) + job.column_begin + first_column;
     const unsigned wanted = job.n_columns - first_column;
     in_turns<2 * kRuns * kColumns>([&](int first) {
-      const unsigned unit = first + threadIdx.x, j = unit % kColumns;
+      const unsigned unit = first + copy_thread(), j = unit % kColumns;
       start_copy<kUnitBytes>(shared_address(values.weights) + unit * kUnitBytes,
                              from + unit / kColumns * weights.positions + min(j, wanted - 1),
                              j < wanted);

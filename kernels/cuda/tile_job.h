@@ -13,6 +13,8 @@ using Stored = STORED;
 
 constexpr int kKind = KIND, kMethod = METHOD, kWeights = WEIGHTS, kStages = STAGES;
 constexpr int kThreads = 32 * WARPS, kRows = kWarpRows * WARPS, kColumns = COLUMNS;
+// Copy warps come after the others. Without them, every thread takes a share of the copies.
+constexpr int kCopyThreads = COPY_WARPS ? 32 * COPY_WARPS : kThreads;
 constexpr int kSums = kWeights ? kWeights : 1;
 constexpr bool kPacked = kMethod <= kDifferences, kUsesTerms = kMethod < kDifferences;
 // Rows of one chunk are copied once, and finish a panel of columns before they start the next.
@@ -31,6 +33,8 @@ constexpr int kTileAlignment = BATCHES ? kEightRows : kChunkBytes;
 static_assert(WARPS % 2 == 0 && kColumns % kPanel == 0 && kPanel % 8 == 0, "unsupported tiling");
 static_assert(!BATCHES || (WARPS % kGroupWarps == 0 && kPanel % kGroupColumns == 0),
               "warpgroups take 4 warps and 64 columns at a time");
+static_assert(!COPY_WARPS || (COPY_WARPS == 4 && (WARPS == 8 || WARPS == 12) && BLOCKS == 1),
+              "4 copy warps serve one block of 8 or 12 warps");
 static_assert(!kSplitWeights || kPanel % 16 == 0, "split weights take 16 columns at a time");
 
 struct RowTerms {
@@ -66,7 +70,8 @@ struct SharedMemory {
   ColumnValues values[kTilesInFlight];
   RowFactors row_factors[kRows];
   int row_ids[kRows];
-  TileJob job;  // here, it takes no registers from the tile
+  TileJob job;                                // here, it takes no registers from the tile
+  Barrier filled[kStages], emptied[kStages];  // between copy warps and the others
 
   __device__ __forceinline__ ColumnValues& values_from(unsigned first_column) {
     return values[first_column / kColumns % kTilesInFlight];
@@ -99,26 +104,37 @@ __device__ __forceinline__ unsigned column_id(const RowSelection& columns, const
   return columns.index ? (columns.index + job.column_begin)[inside] : job.column_begin + inside;
 }
 
-// Calls `copy(first)` for each of the turns that the block needs for `count` copies, of which
-// this thread's is number first + threadIdx.x.
+__device__ __forceinline__ unsigned copy_thread() {
+  return COPY_WARPS ? threadIdx.x % kCopyThreads : threadIdx.x;
+}
+
+// Shares `count` copies among the threads. In `copy(first)`, do number first + copy_thread().
 template <int count, typename Copy>
 __device__ __forceinline__ void in_turns(Copy copy) {
-#pragma unroll
-  for (int first = 0; first < count; first += kThreads) {
-    if (first + kThreads <= count || first + threadIdx.x < count) copy(first);
+#pragma unroll(COPY_WARPS ? 4 : count)
+  for (int first = 0; first < count; first += kCopyThreads) {
+    if (first + kCopyThreads <= count || first + copy_thread() < count) copy(first);
   }
 }
 
 template <int count, typename RowId>
 __device__ __forceinline__ void copy_chunk(char* tile, const PackedMatrix& matrix, int chunk,
                                            RowId row_id) {
-  const char* from = matrix.data + (chunk * kChunkBytes + threadIdx.x % 8 * kUnitBytes);
-  const unsigned to = shared_address(tile + copy_offset(threadIdx.x)), stride = matrix.stride;
-  unsigned ids[(count * kUnitsPerChunk + kThreads - 1) / kThreads];
+  if constexpr (COPY_WARPS && count > 64) {  // in pieces, as copy warps have few registers
+#pragma unroll 1
+    for (int first = 0; first < count; first += 64) {
+      copy_chunk<64>(tile + first * kChunkBytes, matrix, chunk,
+                     [&](int i) { return row_id(first + i); });
+    }
+    return;
+  }
+  const char* from = matrix.data + (chunk * kChunkBytes + copy_thread() % 8 * kUnitBytes);
+  const unsigned to = shared_address(tile + copy_offset(copy_thread())), stride = matrix.stride;
+  unsigned ids[(count * kUnitsPerChunk + kCopyThreads - 1) / kCopyThreads];
   in_turns<count * kUnitsPerChunk>(
-      [&](int first) { ids[first / kThreads] = row_id(first / 8 + threadIdx.x / 8); });
+      [&](int first) { ids[first / kCopyThreads] = row_id(first / 8 + copy_thread() / 8); });
   in_turns<count * kUnitsPerChunk>([&](int first) {
-    const unsigned long long row = ids[first / kThreads];
+    const unsigned long long row = ids[first / kCopyThreads];
     start_copy<kUnitBytes>(to + first / 64 * kEightRows, from + row * stride);
   });
 }
@@ -127,7 +143,7 @@ __device__ __forceinline__ void copy_terms(ColumnValues& to, const PackedMatrix&
                                            const RowSelection& columns, const TileJob& job,
                                            int first_column) {
   in_turns<kColumns>([&](int first) {
-    const unsigned j = first + threadIdx.x, id = column_id(columns, job, first_column + j);
+    const unsigned j = first + copy_thread(), id = column_id(columns, job, first_column + j);
     start_copy<sizeof(RowTerms)>(shared_address(to.terms) + j * sizeof(RowTerms),
                                  static_cast<const RowTerms*>(y.terms) + id);
   });

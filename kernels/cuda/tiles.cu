@@ -18,6 +18,7 @@
 namespace gpusvm {
 
 constexpr bool kIsDistance = kKind == kRbf || kKind == kLaplacian || kKind == kChi2;
+constexpr bool kFusedExponent = FUSED_EXPONENT && kKind == kRbf && kMethod == kSplitHalves;
 
 struct TileFormula {
   const double* gammas;  // per problem; `gamma` if null
@@ -38,6 +39,10 @@ struct Finisher {
   }
 
   __device__ __forceinline__ RowFactors factors(RowTerms row) const {
+    if constexpr (kFusedExponent) {
+      const Real scale = row.scale ? row.scale : 1;  // a row packed as zeros has no scale
+      return {-2 * decay_rate * scale, row.norm2 / (-2 * scale)};
+    }
     const Real scale = kMethod == kSplitHalves ? row.scale : Real(1);
     const Real offset = fma(decay_rate, row.norm2, Real(kSplitWeights ? kEntryBits : 0));
     return {kKind == kRbf ? -2 * decay_rate * scale : scale, offset};
@@ -48,6 +53,12 @@ struct Finisher {
       return sum;
     } else if constexpr (kIsDistance && !kUsesTerms) {
       return decay<DeviceMath>(sum, decay_rate);
+    } else if constexpr (kFusedExponent) {
+      // 2 gamma (x.y - |x|^2 / 2) - gamma |y|^2. Where rounding makes it positive, minus its
+      // magnitude errs no more than it does, and costs no instruction.
+      const Real offset = fma(decay_rate, column.norm2, Real(kSplitWeights ? kEntryBits : 0));
+      const Real exponent = fma(fma(sum, column.scale, row.offset), row.scale, offset);
+      return DeviceMath::exp2(kSplitWeights ? exponent : minus_magnitude(exponent));
     } else {
       const Real scale = kMethod == kSplitHalves ? row.scale * column.scale : row.scale;
       if constexpr (kKind == kRbf) {
@@ -92,7 +103,25 @@ __device__ __forceinline__ void add_chunk(AnyAccumulators& tile, const char* row
 template <typename AnyAccumulators, typename Use>
 __device__ __forceinline__ void for_each_panel(AnyAccumulators& tile, const char* rows,
                                                const char* columns, int n_columns, Use use) {
-  if constexpr (kOneChunk) {
+  if constexpr (kOneChunk && kBatches == 4) {
+    // The next panel's products run during this panel's exponentials.
+    const RowHalves<kOneChunk ? STEPS : 1> halves(rows, threadIdx.x % 32);
+    const unsigned address = group_address(columns);
+    AnyAccumulators panels[2];
+#pragma unroll
+    for (int next = 0; next <= kColumns; next += kPanel) {
+      auto &started = panels[next / kPanel % 2], &done = panels[1 - next / kPanel % 2];
+      for (int m = 0; m < 2 && next < kColumns; ++m) {
+        halves.start_batch(started.fragment[m], m, address + next * kChunkBytes);
+      }
+      if (next == 0) continue;
+      for (auto& sums : done.fragment) {
+        next < kColumns ? wait_for_batches<2>(sums) : wait_for_batches<0>(sums);
+      }
+      // The branch also stops the assembler from moving the exponentials past the next wait.
+      if (next - kPanel < n_columns) use(done, next - kPanel);
+    }
+  } else if constexpr (kOneChunk) {
     const RowHalves<kOneChunk ? STEPS : 1> halves(rows, threadIdx.x % 32);
 #pragma unroll 1
     for (int column = 0; column < n_columns; column += kPanel) {
@@ -176,7 +205,7 @@ __device__ __forceinline__ void store_tile(Accumulators& tile, const Target& tar
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
+extern "C" __global__ void __launch_bounds__(kThreads + 32 * COPY_WARPS, BLOCKS)
     kernel_tiles(PackedMatrix x, RowSelection rows, PackedMatrix y, RowSelection columns,
                  TileFormula formula, PackedWeights weights, Partials partials, Target target) {
   extern __shared__ SharedMemory dynamic_memory[];
@@ -185,8 +214,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
   const TileJob found = job_of_block(rows, columns, partials);
   if (found.n_rows <= 0 || found.n_columns <= 0) return;
   const int row_id = rows.row_at(found.row_begin + min(int(threadIdx.x), found.n_rows - 1));
-  shared.row_ids[threadIdx.x] = row_id;
+  const bool only_copies = COPY_WARPS && threadIdx.x >= kThreads;
+  if (!only_copies) shared.row_ids[threadIdx.x] = row_id;
   if (threadIdx.x == 0) shared.job = found;
+  if (COPY_WARPS && threadIdx.x < kStages) {
+    shared.filled[threadIdx.x].expect(kCopyThreads);
+    shared.emptied[threadIdx.x].expect(WARPS);
+  }
   __syncthreads();
   const TileJob& job = shared.job;
 
@@ -216,9 +250,26 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
     }
     close_copy_group();
   };
-  if constexpr (kOneChunk) copy_rows(0, 0);
+  if constexpr (COPY_WARPS) {
+    // The block starts with 168 or 128 registers a thread. Copy warps hand most of theirs over.
+    if (only_copies) {
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(WARPS == 8 ? 40 : 32));
+      if constexpr (kOneChunk) copy_rows(0, 0);
+      for (unsigned step = 0; next_first < job.n_columns; ++step) {
+        shared.emptied[step % kStages].wait_for_end_of(step / kStages - 1);
+        start_next_copies();
+        shared.filled[step % kStages].arrive_after_copies();
+      }
+      return wait_for_copies<0>();
+    }
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(WARPS == 8 ? 232 : 160));
+    // Groups keep the lag that they start with, so one's exponentials meet another's products.
+    __nanosleep(threadIdx.x / 128 * 800);
+  } else {
+    if constexpr (kOneChunk) copy_rows(0, 0);
 #pragma unroll 1
-  for (int i = 1; i < kStages; ++i) start_next_copies();
+    for (int i = 1; i < kStages; ++i) start_next_copies();
+  }
 
   const Finisher finish(formula, job.problem);
   if constexpr (kUsesTerms) {
@@ -228,19 +279,33 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
   // The warps of a group multiply together or not at all.
   const int leading_row = kBatches ? warp_row & -(kGroupWarps * kWarpRows) : warp_row;
   // Warps w and w + 4 share a tensor core, so one multiplies while the other starts its copies.
-  const bool copies_first = WARPS <= 4 || kStages < 3 || threadIdx.x < 4 * 32;
-  if (!copies_first) await_copies<kStages - 2>();
+  const bool copies_first = WARPS <= 4 || kStages < 3 || COPY_WARPS || threadIdx.x < 4 * 32;
+  if (!copies_first) await_copies<(kStages < 3 ? 0 : kStages - 2)>();
   WeightedSums sums;
   int current = kStages - 1;
+  unsigned step = 0;
 #pragma unroll 1
   for (int first = 0; first < job.n_columns; first += kColumns) {
     Accumulators tile = {};
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      if (copies_first) await_copies<kStages - 2>();
-      // Publishes this stage's copies, and frees the stage that the last step read.
-      __syncthreads();
-      if (copies_first) start_next_copies();
+      if constexpr (COPY_WARPS) {
+        __syncwarp();
+        if (step > 0 && threadIdx.x % 32 == 0) shared.emptied[current].arrive();
+        shared.filled[step % kStages].wait_for_end_of(step / kStages);
+        ++step;
+        if constexpr (kBatches > 0) publish_copies();
+      } else if constexpr (kStages == 1) {
+        __syncthreads();
+        start_next_copies();
+        await_copies<0>();
+        __syncthreads();
+      } else {
+        if (copies_first) await_copies<kStages - 2>();
+        // Publishes this stage's copies, and frees the stage that the last step read.
+        __syncthreads();
+        if (copies_first) start_next_copies();
+      }
       current = current + 1 == kStages ? 0 : current + 1;
       if (!kOneChunk && leading_row < job.n_rows) {
         add_chunk(tile, shared.rows(current) + warp_row * kChunkBytes, shared.stages[current].tiles,

@@ -18,6 +18,13 @@ __device__ __forceinline__ unsigned long long describe_columns(unsigned address,
   return kLayout | (address % (1 << 18) / 16 + unit);
 }
 
+// The shuffle tells the assembler that all lanes agree, so it keeps descriptors in uniform
+// registers.
+__device__ __forceinline__ unsigned group_address(const char* columns) {
+  const unsigned address = shared_address(columns);
+  return COPY_WARPS || FUSED_EXPONENT ? __shfl_sync(kAllLanes, address, 0) : address;
+}
+
 // Lets the tensor cores see this thread's finished copies, once the block has passed a barrier.
 __device__ __forceinline__ void publish_copies() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -55,5 +62,31 @@ __device__ __forceinline__ void wait_for_batches(float (&c)[kGroupFragments][4])
 #pragma unroll
   for (int i = 0; i < 4 * kGroupFragments; ++i) asm volatile("" : "+f"(c[i / 4][i % 4]));
 }
+
+// An mbarrier: a count of arrivals that starts a new phase whenever it is complete.
+struct Barrier {
+  unsigned long long state;
+
+  __device__ __forceinline__ void expect(int count) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(count) : "memory");
+  }
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+  __device__ __forceinline__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+  // Phases count from 0, and phase -1 has always ended.
+  __device__ __forceinline__ void wait_for_end_of(int phase) {
+    for (int ended = 0; !ended;) {
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+          : "=r"(ended)
+          : "r"(address()), "r"(phase & 1)
+          : "memory");
+    }
+  }
+  __device__ __forceinline__ unsigned address() { return __cvta_generic_to_shared(this); }
+};
 
 }  // namespace gpusvm

@@ -12,6 +12,13 @@ from typing import NamedTuple
 
 import pytest
 
+# The fields of `Tuning` for which benchmarks/bench_gpu_sweep.py has other tilings.
+TILING_FIELDS = [
+    *("halves_short", "halves_narrow", "halves_wide"),
+    *("group_short", "group_narrow", "group_wide"),
+    *("double_narrow", "double_wide"),
+]
+
 
 class Compiled(NamedTuple):
     ptx: str

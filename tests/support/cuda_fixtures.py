@@ -1,11 +1,11 @@
-"""Fixtures for the tests of the CUDA backend. Those that need the simulator skip on a card."""
+"""Fixtures for the tests of the CUDA backend. Those that need the simulator skip on a GPU."""
 
 import importlib.util
 
 import pytest
 
 SIMULATED = importlib.util.find_spec("cudasim") is not None
-CARDS = [(90, "forward"), (90, "reverse"), (80, "reverse"), (75, "reverse")]
+GPUS = [(90, "forward"), (90, "reverse"), (86, "reverse"), (75, "forward"), (75, "reverse")]
 
 
 def _new_backend():
@@ -23,10 +23,8 @@ def cuda():
     return _new_backend()
 
 
-@pytest.fixture(
-    params=CARDS if SIMULATED else [(0, "card")], ids=lambda card: "{}-{}".format(*card)
-)
-def every_card(request):
+@pytest.fixture(params=GPUS if SIMULATED else [(0, "gpu")], ids=lambda gpu: "{}-{}".format(*gpu))
+def every_gpu(request):
     """The same for each architecture and order of threads. A race shows in one of the orders."""
     if not SIMULATED:
         yield _new_backend()
@@ -37,13 +35,38 @@ def every_card(request):
 
 
 @pytest.fixture
+def every_card(every_gpu):  # the earlier name, until its users have moved
+    return every_gpu
+
+
+@pytest.fixture(params=["forward", "reverse"] if SIMULATED else ["gpu"])
+def both_orders(request):
+    """Runs the test in each order of threads, on the simulator."""
+    if not SIMULATED:
+        yield
+        return
+    with importlib.import_module("cudasim").override(order=request.param):
+        yield
+
+
+@pytest.fixture
 def hopper(cuda):
     """A backend that can run warpgroup instructions."""
     if not cuda.has_warpgroups:
-        pytest.skip("needs a Hopper card and NVRTC 12.9")
-    if SIMULATED and "wgmma" not in importlib.import_module("cudasim.ptx.emitter").HANDLERS:
-        pytest.skip("the simulator has no wgmma")
+        pytest.skip("needs a Hopper GPU and NVRTC 12.9")
     return cuda
+
+
+@pytest.fixture
+def swept():
+    """The tilings that the benchmarks try, for each field of `Tuning`."""
+    sweep = pytest.importorskip("benchmarks.bench_gpu_sweep", reason="run python -m pytest")
+    from gpusvm.backends.cuda.tuning import Tiling
+
+    return {
+        field: [Tiling(*map(int, tile.split(","))) for tile in tiles]
+        for field, tiles in sweep.TILES.items()
+    }
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import cupy
 import numpy as np
 
+from ..precision import float32_error
 from ..protocol import Array, Kernel, Matrix
 from .operands import FLOAT32, Engine, Method, RawMatrix, RowSelection, ceil_div
 from .packing import largest_magnitudes, launch_pass
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 _LEAST_WEIGHT, _GREATEST_WEIGHT = 1e-10, 1e10
 # From this many columns on, splitting an entry costs less than a multiply-add for each.
 _SPLIT_WEIGHTS_FROM = 5
+# The rounding of a float32 sum of kTermsPerSum (sums.h) weighted entries, in units of eps.
+_SUM_ERROR = 128 / 2 + 4
 
 
 def _part_rows(n_rows: int, row_bytes: int, workspace: int) -> int:
@@ -73,7 +76,9 @@ class CudaExpansion:
             self._columns = RowSelection(int(lengths.max()), counts, begins=begins)
         self._built = BuiltOnce()
         self._last_plan: _ExpansionPlan | None = None
-        self._vectors = Vectors(backend, kernel, RawMatrix.of(Y)) if V.size else None
+        vectors = self._vectors = Vectors(backend, kernel, RawMatrix.of(Y)) if V.size else None
+        radius2, depth = (vectors.radius2, vectors.float32_depth) if vectors else (0.0, 0)
+        self.float32_error = float32_error(kernel, radius2, depth, _SUM_ERROR)
         shape = (self._n_segments, self._n_weights)
         self._largest = largest_magnitudes(backend, V, self._columns, self._n_weights, shape)
         largest = self._largest.get()

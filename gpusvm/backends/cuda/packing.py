@@ -9,6 +9,7 @@ import cupy
 import cupyx.scipy.sparse
 import numpy as np
 
+from ..csr import require_cupy_indices
 from ..precision import HUGE32
 from ..protocol import Array
 from .operands import (
@@ -49,7 +50,7 @@ _NO_SCREEN = by_value(*NormCheck())
 
 
 def launch_pass(backend: CudaBackend, name: str, threads: int, *args: Any) -> None:
-    backend.module("rows.cu").spread(name, threads, *args)
+    backend.module("rows.cu").launch_threads(name, threads, *args)
 
 
 def find_faults(
@@ -117,7 +118,9 @@ def pack(
 ) -> PackedMatrix:
     """X, or the rows of it in `subset`, as `engine` reads them."""
     if engine.method == Method.SPARSE:
-        X = X if X.sparse else RawMatrix.of(cupyx.scipy.sparse.csr_matrix(X.data))
+        if not X.sparse:
+            require_cupy_indices(X.data.shape, X.data.size)
+            X = RawMatrix.of(cupyx.scipy.sparse.csr_matrix(X.data))
         values = X.data.astype(FLOAT64, copy=False)
         return PackedMatrix(engine, X.n_features, values, 0, None, X.indptr, X.indices)
     X = as_dense(backend, X)

@@ -20,7 +20,7 @@ from .operands import (
     ceil_div,
 )
 from .packing import launch_pass
-from .variants import Variant, formula_of, weight_passes, with_tiling
+from .variants import GpuLimits, Variant, formula_of, weight_passes, with_tiling
 
 if TYPE_CHECKING:
     from . import CudaBackend
@@ -83,12 +83,15 @@ class Tiles:
         stored = engine.real if stored is None else stored
         formula = formula_of(kernel, engine.method)
         variant = Variant(formula, engine, stored, self._width, split_weights, steps)
-        variant = with_tiling(variant, wide, groups, tuning, backend.shared_limit)
+        variant = with_tiling(
+            variant, wide, groups, tuning, GpuLimits(backend.arch, backend.shared_limit)
+        )
         tiling = variant.tiling
-        self._threads, self._shared = 32 * tiling.warps, variant.shared_bytes()
+        self._rows, self._threads = 32 * tiling.warps, 32 * (tiling.warps + tiling.copy_warps)
+        self._shared = variant.shared_bytes()
         self._module = backend.module("tiles.cu", **variant.macros())
 
-        row_blocks = max(problems * ceil_div(n_rows, self._threads) * self._passes, 1)
+        row_blocks = max(problems * ceil_div(n_rows, self._rows) * self._passes, 1)
 
         def tiles_in_slab(blocks_each: int, least_splits: int = 1) -> int:
             splits = ceil_div(blocks_each * backend.multiprocessors, row_blocks)
@@ -124,7 +127,7 @@ class Tiles:
         return functools.partial(
             self._module.launch,
             "kernel_tiles",
-            (problems * ceil_div(rows.size, self._threads) * self._splits, self._passes),
+            (problems * ceil_div(rows.size, self._rows) * self._splits, self._passes),
             self._threads,
             *(x.struct, rows.struct, self._y.struct, columns.struct),
             self._formula if gammas is None else by_value(*gammas, *self._constants),

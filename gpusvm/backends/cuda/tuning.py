@@ -7,18 +7,22 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Tiling:
-    """A block's tile has 32 rows for each warp. Stages and blocks are lowered to what fits."""
+    """A block's tile has 32 rows for each warp. `Variant.fitted` cuts it down to what fits."""
 
-    warps: int  # 2, 4, 6 or 8
-    columns: int  # a multiple of 8, at most 128
-    stages: int  # chunks in flight in shared memory, at least 2
+    warps: int  # an even number
+    columns: int  # a multiple of 8
+    stages: int  # chunks of the tile in shared memory at once
     blocks: int  # for each multiprocessor; it sets the compiler's register limit
-    batches: int = 0  # of Hopper's warpgroup products in flight, 1 or 2; 0 for single warps
+    # Batches of Hopper's warpgroup products in flight: 1 or 2, or 0 for single warps. Up to 32
+    # features also 4, which runs the next 64 columns' products during these ones' exponentials.
+    batches: int = 0
+    copy_warps: int = 0  # on Hopper, 4 further warps may do the copies for one block of 8 or 12
+    fused_exponent: bool = False  # the float32 RBF exponent in two multiply-adds, not four steps
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """Every setting changes the order of sums at most, never the accuracy."""
+    """A setting may change how results round, but each keeps the promised accuracy."""
 
     # Few features: the exponential dominates, and small independent blocks overlap it with their
     # neighbours' products. Many: large tiles cut the traffic through L2.

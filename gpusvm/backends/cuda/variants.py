@@ -1,8 +1,9 @@
-"""Which compilation of the tile kernel serves a job, and what it needs of the card."""
+"""Which compilation of the tile kernel serves a job, and how its tile is fitted to the GPU."""
 
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,21 @@ from .tuning import Tiling, Tuning
 
 # Columns of V in one pass over K, plain or split. These widths are free of bank conflicts.
 WEIGHT_WIDTHS = {False: (1, 2, 6, 10, 14), True: (8, 16, 24, 32)}
-_REGISTERS, _JOB_BYTES = 1 << 16, 40
-# What a thread can spend on its tile and further columns of sums, and what it needs besides.
+_MULTIPROCESSOR_REGISTERS = 1 << 16
+# A thread's registers: the most for its tile and weighted sums, and those for everything else.
 _TILE_REGISTERS, _OTHER_REGISTERS = 128, 92
+# Two warps for each of a multiprocessor's schedulers, so that one computes while the other waits.
+_LEAST_WARPS = 8
+
+
+class GpuLimits(NamedTuple):
+    arch: int  # the compute capability, such as 86
+    shared_bytes: int  # the most for one block
+
+    def blocks_that_fit(self, shared_bytes: int) -> int:
+        """On one multiprocessor. From sm_80 on, the driver takes a further 1 KB for each."""
+        reserved = 1024 if self.arch >= 80 else 0
+        return (self.shared_bytes + reserved) // (shared_bytes + reserved)
 
 
 def weight_passes(n_weights: int, split: bool) -> tuple[int, int]:
@@ -51,7 +64,7 @@ class Variant(NamedTuple):
         }
 
     def shared_bytes(self) -> int:
-        """The size of `Shared` in tile_job.h."""
+        """The size of `SharedMemory` in tile_job.h."""
         tiling, size = self.tiling, self.engine.real.itemsize
         rows, lines = 32 * tiling.warps, 1
         if self.engine.method <= Method.DIFFERENCES:
@@ -60,59 +73,82 @@ class Variant(NamedTuple):
         in_flight = ceil_div(tiling.stages, 2) if several_chunks else tiling.stages
         total = (tiling.stages * lines + (rows if self.steps else 1)) * CHUNK_BYTES
         total += in_flight * tiling.columns * (2 + max(self.width, 1)) * size
-        total += rows * (2 * size + 4) + _JOB_BYTES
+        total += rows * (2 * size + 4) + 40 + 16 * tiling.stages  # the job and the barriers
         alignment = CHUNK_BYTES * (8 if tiling.batches else 1)
         return ceil_div(total, alignment) * alignment
 
-    def fitted(self, wanted: Tiling, shared_limit: int) -> Variant:
-        """With the `wanted` tiling, cut down to the card's registers and shared memory."""
-        warps, columns, stages, blocks, batches = vars(wanted).values()
-        words = self.engine.real.itemsize // 4
-        sums = 4 * (self.width or words) * words  # to store, the rows' addresses
-        if self.split_weights:  # a group's second set of sums takes the place of its products
-            sums = self.width * (1 if batches else 2)
-        sums += 8 * (self.formula[0] == Kernel("sigmoid").code)  # for tanh
-        room = _TILE_REGISTERS + 4 * words + 12 * self.split_weights
-        less = 64 if batches else 16 if self.split_weights else 8
-        while not self.steps and columns > less and columns * words + sums > room:
-            columns -= less
-        # A group's panel has 64 columns, but no fragments of them wait in registers.
-        panel = columns if not self.steps else 56 if batches else 32
-        registers = panel * words + sums + _OTHER_REGISTERS
-        blocks = max(min(blocks, _REGISTERS // (32 * warps * registers)), 1)
-        for fewer in range(stages, 1, -1):
-            variant = self._replace(tiling=Tiling(warps, columns, fewer, blocks, batches))
-            if variant.shared_bytes() <= shared_limit:
+    def fitted(self, wanted: Tiling, gpu: GpuLimits) -> Variant:
+        """With the `wanted` tiling, cut down until a multiprocessor holds enough warps.
+
+        Stages go first and then columns. Before sm_80 copies are synchronous, so a second stage
+        would hide nothing: there, one block computes while another copies.
+        """
+        most = self._within_registers(wanted, gpu.arch)
+        if gpu.arch < 80:
+            most = replace(most, stages=1)
+        fewest, step = min(most.stages, 2), self._column_step(most)
+        sizes = [(stages, most.columns) for stages in range(most.stages, fewest - 1, -1)]
+        sizes += [(fewest, columns) for columns in range(most.columns - step, 0, -step)]
+        for stages, columns in sizes:
+            tiling = replace(most, stages=stages, columns=columns)
+            room = gpu.blocks_that_fit(self._replace(tiling=tiling).shared_bytes())
+            if room >= min(most.blocks, ceil_div(_LEAST_WARPS, most.warps)):
                 break
-        return variant
+        return self._replace(tiling=replace(tiling, blocks=max(min(most.blocks, room), 1)))
+
+    def _column_step(self, tiling: Tiling) -> int:
+        """A tile's columns are a multiple of this."""
+        if tiling.batches or tiling.copy_warps:
+            return 64
+        return 32 if self.steps else 16 if self.split_weights else 8
+
+    def _within_registers(self, wanted: Tiling, arch: int) -> Tiling:
+        """Fewer columns and blocks, so that nothing spills. The counts follow compiler reports."""
+        columns, batches, step = wanted.columns, wanted.batches, self._column_step(wanted)
+        words = self.engine.real.itemsize // 4
+        sums = 4 * (self.width or words) * words  # or, to store K, the addresses of four rows
+        if self.split_weights:  # two sets, of which warpgroups keep one in place of a product
+            sums = self.width * (1 if batches else 2) + 4 * wanted.fused_exponent
+        sums += 8 * (self.formula[0] == Kernel("sigmoid").code)  # for tanh
+        sums += 8 * (arch >= 100 and words == 1)  # Blackwell's float32 code takes a few more
+        room = _TILE_REGISTERS + 4 * words + 12 * self.split_weights
+        while not self.steps and columns > step and columns * words + sums > room:
+            columns -= step
+        # Rows of one chunk hold a panel at a time, not the whole tile.
+        panel = columns * words if not self.steps else {0: 32, 4: 120}.get(batches, 56)
+        registers = panel + sums + _OTHER_REGISTERS
+        warps = 8 if wanted.copy_warps and registers > 160 else wanted.warps  # as in tiles.cu
+        blocks = min(wanted.blocks, _MULTIPROCESSOR_REGISTERS // (32 * warps * registers))
+        return replace(wanted, warps=warps, columns=columns, blocks=max(blocks, 1))
 
 
 def formula_of(kernel: Kernel, method: Method) -> tuple[int, int]:
-    """What of a kernel is compiled in. The usual degrees are, which saves a loop for each entry."""
+    """The kernel's code and degree to compile in. Degrees 2 and 3 save a loop for each entry."""
     if method == Method.LOOKUP:
         return Kernel("precomputed").code, 0
     usual = kernel.name == "poly" and kernel.degree in (2, 3) and method == Method.SPLIT_HALVES
     return kernel.code, kernel.degree if usual else 0
 
 
-def preferred_tiling(tuning: Tuning, variant: Variant, wide: bool, groups: bool) -> Tiling:
+def _wanted_tiling(tuning: Tuning, variant: Variant, wide: bool, groups: bool) -> Tiling:
     method = variant.engine.method
     if method == Method.SPLIT_HALVES:
         shape = "short" if variant.steps else "wide" if wide else "narrow"
         tiling: Tiling = getattr(tuning, f"{'group' if groups else 'halves'}_{shape}")
         return tiling
     if method == Method.DOUBLE_MMA:
-        return tuning.double_wide if wide else tuning.double_narrow
+        tiling = tuning.double_wide if wide else tuning.double_narrow
+        return tiling if groups else replace(tiling, copy_warps=0)
     return {Method.SPARSE: tuning.sparse, Method.LOOKUP: tuning.lookup}.get(method, tuning.plain)
 
 
 @functools.cache
 def with_tiling(
-    variant: Variant, wide: bool, groups: bool, tuning: Tuning, shared_limit: int
+    variant: Variant, wide: bool, groups: bool, tuning: Tuning, gpu: GpuLimits
 ) -> Variant:
-    """A wide tiling serves only where the card has room for three stages of it."""
-    wanted = preferred_tiling(tuning, variant, wide, groups)
-    fitted = variant.fitted(wanted, shared_limit)
+    """A wide tiling serves only where the GPU has room for three stages of it."""
+    wanted = _wanted_tiling(tuning, variant, wide, groups)
+    fitted = variant.fitted(wanted, gpu)
     if wide and fitted.tiling.stages < min(wanted.stages, 3):
-        return with_tiling(variant, False, groups, tuning, shared_limit)
+        return with_tiling(variant, False, groups, tuning, gpu)
     return fitted

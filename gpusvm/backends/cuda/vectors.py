@@ -77,6 +77,8 @@ class Vectors:
         if Y.n_rows * Y.n_features <= dense_limit:
             Y = as_dense(backend, Y)
         self.backend, self.kernel, self.plain = backend, kernel, Y
+        # The length of the plain float32 dot product that errs as much as split halves do.
+        self.float32_depth = max(Y.n_features, _SPLIT_AS_FEATURES)
         self._centre = centre_of(backend, Y) if kernel.name == "rbf" and not Y.sparse else None
         limit = self._limit(kernel, single=True)
         self.radius2, self._n_unsafe = measure_rows(backend, Y, self._centre, limit)
@@ -147,11 +149,9 @@ class Vectors:
         return self._products(single)
 
     def _products(self, single: bool) -> Engine:
-        if self.backend.arch < 80:
-            return Engine(Method.PRODUCTS, FLOAT32 if single else FLOAT64)
-        return (
-            Engine(Method.SPLIT_HALVES, FLOAT32) if single else Engine(Method.DOUBLE_MMA, FLOAT64)
-        )
+        if single:
+            return Engine(Method.SPLIT_HALVES, FLOAT32)
+        return Engine(Method.DOUBLE_MMA if self.backend.arch >= 80 else Method.PRODUCTS, FLOAT64)
 
     def _differences(self, kernel: Kernel, single: bool) -> Engine:
         """Float32 serves only rows that it holds exactly."""
@@ -168,8 +168,7 @@ class Vectors:
             return -1.0
         if kernel.name == "rbf" and not kernel.gamma > _LEAST_GAMMA[single]:
             return -1.0
-        split = self._products(single).method == Method.SPLIT_HALVES
-        n_features = max(self.plain.n_features, _SPLIT_AS_FEATURES if split else 0)
+        n_features = self.float32_depth if single else self.plain.n_features
         return float(safe_radius2(kernel, n_features, single))
 
     def _dot_route(self) -> Route:

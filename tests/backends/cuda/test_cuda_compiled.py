@@ -1,5 +1,7 @@
-"""What the compiler makes of the kernels, and their shared-memory layouts. Needs no card."""
+"""What the compiler makes of the kernels, and their shared-memory layouts. Needs no GPU."""
 
+import dataclasses
+import itertools
 import re
 import shutil
 import subprocess
@@ -7,31 +9,35 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
-from cuda_compiler import compile_cuda
+from cuda_compiler import TILING_FIELDS, compile_cuda
 
 pytest.importorskip("cupy")
 from gpusvm.backends.cuda.modules import SOURCES, compiler_options, source_text
 from gpusvm.backends.cuda.operands import Engine, Method
-from gpusvm.backends.cuda.tuning import Tuning
-from gpusvm.backends.cuda.variants import WEIGHT_WIDTHS, Variant, formula_of, with_tiling
+from gpusvm.backends.cuda.tuning import Tiling, Tuning
+from gpusvm.backends.cuda.variants import WEIGHT_WIDTHS, GpuLimits, Variant, formula_of, with_tiling
 from gpusvm.backends.protocol import Kernel
 
-SHARED_LIMITS = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
-ARCHS = [75, 80, 90]
-HALF_MMA = ["mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", "ldmatrix.sync.aligned.m8n8.x4"]
-DOUBLE_MMA = {80: "mma.sync.aligned.m8n8k4.row.col.f64", 90: "mma.sync.aligned.m16n8k8.row.col.f64"}
+pytest_plugins = ["cuda_fixtures"]
+
+# NVIDIA's figures: KB of shared memory for a multiprocessor, and the driver's share of each block.
+SHARED_KB = {75: (64, 0), 80: (164, 1), 86: (100, 1), 89: (100, 1), 90: (228, 1)}
+SHARED_KB |= {100: (228, 1), 120: (100, 1)}
+HALVES = Method.SPLIT_HALVES
 
 # (kernel, method, dtype, columns of V, steps, wide)
-TENSOR_CORES = [
-    ("rbf", Method.SPLIT_HALVES, "f4", 1, 2, False),
-    ("rbf", Method.SPLIT_HALVES, "f4", 10, 2, False),
-    ("rbf", Method.SPLIT_HALVES, "f4", 0, 0, False),
-    ("rbf", Method.SPLIT_HALVES, "f4", 1, 0, True),
-    ("rbf", Method.SPLIT_HALVES, "f4", 10, 0, True),
-    ("rbf", Method.SPLIT_HALVES, "f4", 32, 2, False),
-    ("rbf", Method.SPLIT_HALVES, "f4", 16, 0, True),
-    ("rbf", Method.DOUBLE_MMA, "f8", 1, 0, False),
+COMMON = [
+    ("rbf", HALVES, "f4", 1, 2, False),
+    ("rbf", HALVES, "f4", 1, 0, True),
+    ("rbf", HALVES, "f4", 16, 0, True),
     ("rbf", Method.DOUBLE_MMA, "f8", 1, 0, True),
+]
+RARER = [
+    ("rbf", HALVES, "f4", 10, 2, False),
+    ("rbf", HALVES, "f4", 0, 0, False),
+    ("rbf", HALVES, "f4", 10, 0, True),
+    ("rbf", HALVES, "f4", 32, 2, False),
+    ("rbf", Method.DOUBLE_MMA, "f8", 1, 0, False),
 ]
 PLAIN = [
     ("rbf", Method.DIFFERENCES, "f4", 1, 0, False),
@@ -40,20 +46,31 @@ PLAIN = [
     ("precomputed", Method.LOOKUP, "f8", 1, 0, False),
 ]
 CASES = [
-    *[(arch, *case) for arch in (80, 90) for case in TENSOR_CORES],
-    *[(arch, *case) for arch in ARCHS for case in PLAIN],
-    *[(90, *case, True) for case in TENSOR_CORES if case[1] == Method.SPLIT_HALVES],
-    (90, "poly", Method.SPLIT_HALVES, "f4", 1, 1, False),
-    (90, "sigmoid", Method.SPLIT_HALVES, "f4", 1, 0, True),
-    (75, "rbf", Method.PRODUCTS, "f4", 14, 0, False),
-    (75, "sigmoid", Method.PRODUCTS, "f8", 1, 0, False),
+    *[(arch, *case) for arch in SHARED_KB for case in COMMON],
+    *[(arch, *case) for arch in (75, 90) for case in RARER],
+    *[(arch, *case) for arch in (75, 90) for case in PLAIN],
+    *[(90, *case, True) for case in COMMON + RARER if case[1] == HALVES],
+    (90, "poly", HALVES, "f4", 1, 1, False),
+    (90, "sigmoid", HALVES, "f4", 1, 0, True),
 ]
 
 
-def variant_of(arch, name, method, dtype, width, steps, wide, groups=False):
+def variant_of(arch, name, method, dtype, width, steps, wide, groups=False, **tilings):
+    method = Method.PRODUCTS if (arch, method) == (75, Method.DOUBLE_MMA) else method
     engine, split = Engine(method, np.dtype(dtype)), width in WEIGHT_WIDTHS[True]
     variant = Variant(formula_of(Kernel(name), method), engine, engine.real, width, split, steps)
-    return with_tiling(variant, wide, groups, Tuning(), SHARED_LIMITS[arch])
+    total, reserved = SHARED_KB[arch]
+    gpu = GpuLimits(arch, (total - reserved) << 10)
+    return with_tiling(variant, wide, groups, Tuning(**tilings), gpu)
+
+
+def resident_warps(arch, variant, registers):
+    """The warps that one multiprocessor holds, as CUDA's occupancy calculator finds them."""
+    (total, reserved), tiling = SHARED_KB[arch], variant.tiling
+    warps = tiling.warps + tiling.copy_warps
+    by_shared = (total << 10) // (-(-variant.shared_bytes() // 256) * 256 + (reserved << 10))
+    by_registers = 4 * (16384 // (32 * -(-registers // 8) * 8)) // warps
+    return warps * min(by_shared, by_registers)
 
 
 def compile_without_spills(source, macros, arch):
@@ -62,26 +79,70 @@ def compile_without_spills(source, macros, arch):
     return compiled
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
-def test_tile_kernel_has_its_instructions_and_no_spills(case):
-    arch, variant = case[0], variant_of(*case)
+def compile_tiles(arch, variant):
+    """The PTX and the register count of a variant that has no spills and at least eight warps."""
     size_check = f"static_assert(sizeof(gpusvm::SharedMemory) == {variant.shared_bytes()});"
     compiled = compile_without_spills(source_text("tiles.cu") + size_check, variant.macros(), arch)
+    (registers,) = compiled.numbers(r"Used (\d+) registers")
+    assert resident_warps(arch, variant, registers) >= 8
+    assert not re.search("serialized|ignored", compiled.report), compiled.report
+    return compiled.ptx, registers
 
-    method, ptx = variant.engine.method, compiled.ptx
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
+def test_tile_kernel_has_its_instructions_eight_warps_and_no_spills(case):
+    arch, variant = case[0], variant_of(*case)
+    method, (ptx, _) = variant.engine.method, compile_tiles(arch, variant)
+
     if variant.tiling.batches:
-        assert "wgmma.mma_async" in ptx and "serialized" not in compiled.report
-    elif method == Method.SPLIT_HALVES:
-        assert all(instruction in ptx for instruction in HALF_MMA)
+        assert "wgmma.mma_async" in ptx
+    elif method == HALVES:
+        assert f"mma.sync.aligned.m16n8k{16 if arch >= 80 else 8}.row.col.f32.f16" in ptx
+        assert "ldmatrix.sync.aligned.m8n8.x4" in ptx
     if method == Method.DOUBLE_MMA:
-        assert DOUBLE_MMA[arch] in ptx
+        assert f"mma.sync.aligned.{'m16n8k8' if arch >= 90 else 'm8n8k4'}.row.col.f64" in ptx
     if method <= Method.DIFFERENCES:
         copy = r"cp\.async\.cg\.shared\.global .*, 16," if arch >= 80 else r"ld\.\S*(v4|v2\..64)"
         assert re.search(copy, ptx)
     assert not re.search(r"\b(atom|red)\.", ptx)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+def test_turing_multiplies_features_on_its_tensor_cores_alone():
+    variant = variant_of(75, "rbf", HALVES, "f4", 1, 0, False)
+    ptx, entries = compile_tiles(75, variant)[0], variant.tiling.columns  # of each thread
+    # For 32 features, three products of four steps, each of which serves four entries.
+    assert ptx.count("mma.sync") == 3 * entries
+    # What is left does not grow with the features: the exponent and the weight.
+    assert ptx.count("fma.rn.ftz.f32") <= 3 * entries + 4
+
+
+def test_the_fused_exponent_saves_a_product_and_a_minimum_for_each_entry():
+    fused = dataclasses.replace(Tuning().halves_short, fused_exponent=True)
+    counts = []
+    for tilings in ({}, {"halves_short": fused}):
+        ptx, _ = compile_tiles(80, variant_of(80, "rbf", HALVES, "f4", 1, 2, False, **tilings))
+        counts.append(len(re.findall(r"(fma|mul|min)\S*\.f32", ptx)) / ptx.count("ex2.approx"))
+    assert counts[1] < counts[0] - 1.5
+
+
+@pytest.mark.parametrize("field", TILING_FIELDS)
+def test_swept_tilings_have_no_spills(swept, field):
+    family, shape = field.split("_")
+    method, dtype = (Method.DOUBLE_MMA, "f8") if family == "double" else (HALVES, "f4")
+    arch, steps = 89 if family == "halves" else 90, 2 * (shape == "short")
+    for tiling, width in itertools.product(swept[field], [1] if dtype == "f8" else [1, 16]):
+        job = "rbf", method, dtype, width, steps, shape == "wide", family != "halves"
+        variant = variant_of(arch, *job, **{field: tiling})
+        ptx, registers = compile_tiles(arch, variant)
+        if tiling.copy_warps:  # asking for registers that the block lacks would wait for ever
+            fewer, more = (
+                int(re.search(rf"setmaxnreg.{way}\S* (\d+)", ptx)[1]) for way in ("dec", "inc")
+            )
+            warps = variant.tiling.warps
+            assert 4 * fewer + warps * more <= (4 + warps) * registers
+
+
+@pytest.mark.parametrize("arch", [75, 90, 100, 120])
 @pytest.mark.parametrize(
     "file,real",
     [
@@ -98,14 +159,31 @@ def test_other_kernels_have_no_spills(arch, file, real):
     compile_without_spills(source_text(file), {"REAL": real}, arch)
 
 
-@pytest.mark.parametrize("arch", SHARED_LIMITS)
-def test_every_default_tiling_fits_the_card(arch):
-    for method in Method if arch >= 80 else list(Method)[Method.PRODUCTS :]:
-        for dtype in ["f4"] if method == Method.SPLIT_HALVES else ["f8"]:
-            for width in (0, *WEIGHT_WIDTHS[False], *WEIGHT_WIDTHS[True] * (dtype == "f4")):
-                for wide in (False, True):
-                    variant = variant_of(arch, "rbf", method, dtype, width, 0, wide)
-                    assert variant.shared_bytes() <= SHARED_LIMITS[arch]
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_every_default_tiling_leaves_room_for_eight_warps(arch):
+    for method, dtype in [
+        (HALVES, "f4"),
+        (Method.DIFFERENCES, "f4"),
+        *((m, "f8") for m in Method if m != HALVES),
+    ]:
+        halves = method == HALVES
+        widths = (0, *WEIGHT_WIDTHS[False], *WEIGHT_WIDTHS[True] * halves)
+        for job in itertools.product(widths, range(1 + 2 * halves), (False, True)):
+            variant = variant_of(arch, "rbf", method, dtype, *job)
+            assert resident_warps(arch, variant, registers=255) >= 8, variant
+
+
+def test_hopper_keeps_the_tilings_that_were_timed():
+    timed = {
+        ("f4", 1, 2, False): Tiling(4, 128, 2, 3, 2),
+        ("f4", 16, 2, False): Tiling(4, 128, 2, 3, 2),
+        ("f4", 1, 0, True): Tiling(8, 128, 4, 1, 1),
+        ("f8", 1, 0, False): Tiling(4, 32, 2, 3),
+        ("f8", 1, 0, True): Tiling(8, 64, 4, 1),
+    }
+    for job, tiling in timed.items():
+        method = HALVES if job[0] == "f4" else Method.DOUBLE_MMA
+        assert variant_of(90, "rbf", method, *job, groups=True).tiling == tiling
 
 
 def test_headers_are_written_into_the_source():

@@ -9,6 +9,7 @@ import itertools
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from cuda_compiler import TILING_FIELDS
 from helpers import kernel_oracle, to_dense
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -55,28 +56,26 @@ def check(backend, kernel, X, Y, columns=1, segments=None, block=True):
 
 @both_dtypes
 @pytest.mark.parametrize("d", [19, 77])
-def test_every_card_and_thread_order(every_card, dtype, d):
-    check(every_card, Kernel("rbf", 1 / d), draw(131, d, dtype), draw(299, d, dtype))
+def test_every_gpu_and_thread_order(every_gpu, dtype, d):
+    check(every_gpu, Kernel("rbf", 1 / d), draw(131, d, dtype), draw(299, d, dtype))
 
 
-def test_segments_and_many_columns_on_every_card(every_card):
+def test_segments_and_many_columns_on_every_gpu(every_gpu):
     X, Y = draw(45, 19, "float32"), draw(301, 19, "float32")
-    check(every_card, Kernel("rbf", 0.05), X, Y, 19, [0, 0, 3, 270, 301], block=False)
+    check(every_gpu, Kernel("rbf", 0.05), X, Y, 19, [0, 0, 3, 270, 301], block=False)
 
 
 @both_dtypes
 @pytest.mark.parametrize("d", [101, 133])  # in float32, the rows stay in four stages or cannot
-def test_wide_tilings(every_card, dtype, d):
-    if every_card.arch < 80:
-        pytest.skip("no tensor-core path")
-    tune(every_card, wide_entries=0, waves=0, wide_splits=1)
+def test_wide_tilings(every_gpu, dtype, d):
+    tune(every_gpu, wide_entries=0, waves=0, wide_splits=1)
     X, Y = draw(259, d, dtype), draw(277, d, dtype)
-    check(every_card, Kernel("rbf", 1 / d), X, Y, block=False)
+    check(every_gpu, Kernel("rbf", 1 / d), X, Y, block=False)
 
 
 @pytest.mark.parametrize("columns,segments", [(1, None), (9, [0, 70, 70, 277])])
 @pytest.mark.parametrize("d", [7, 19, 50, 101, 133])
-def test_warpgroups(hopper, d, columns, segments):
+def test_warpgroups(hopper, both_orders, d, columns, segments):
     tune(hopper, wide_entries=0, group_work=0, waves=0, wide_splits=1)
     X, Y = draw(259, d, "float32"), draw(277, d, "float32")
     check(hopper, Kernel("rbf", 1 / d), X, Y, columns, segments, block=not segments)
@@ -96,12 +95,12 @@ def test_split_weights_keep_the_promise_for_each_segment(cuda, d, columns):
     assert_allclose(expansion(cupy.asarray(X)).get(), want, rtol=3e-6)
 
 
-def test_split_weights_do_not_drop_tiny_terms_after_a_large_one(every_card):
-    tune(every_card, wide_entries=0)
+def test_split_weights_do_not_drop_tiny_terms_after_a_large_one(every_gpu):
+    tune(every_gpu, wide_entries=0)
     X, V = np.full((256, 128), 0.5, "float32"), np.full((256, 8), 0.99 * 2.0**-24)
     V[::128] = 1.02
     X, ends = cupy.asarray(X), np.array([0, 128, 256])
-    got = every_card.expansion(Kernel("rbf", 1.0), X, cupy.asarray(V), ends)(X)
+    got = every_gpu.expansion(Kernel("rbf", 1.0), X, cupy.asarray(V), ends)(X)
     assert_allclose(got.get(), V[:128, 0].sum(), rtol=3e-6)
 
 
@@ -110,6 +109,47 @@ def test_a_swept_tiling_gives_the_same_values(cuda):
 
     tune(cuda, halves_narrow=Tiling(warps=6, columns=40, stages=3, blocks=1))
     check(cuda, Kernel("rbf", 0.02), draw(201, 50, "float32"), draw(203, 50, "float32"), 5)
+
+
+@pytest.mark.parametrize("field", TILING_FIELDS)
+def test_swept_tilings_keep_the_promise(cuda, both_orders, swept, field):
+    family, shape = field.split("_")
+    if family == "group" and not cuda.has_warpgroups:
+        pytest.skip("needs a Hopper GPU and NVRTC 12.9")
+    dtype = "float64" if family == "double" else "float32"
+    features = {"short": [19], "narrow": [50 if dtype == "float32" else 19], "wide": [101, 133]}
+    tune(cuda, wide_entries=0, waves=0, wide_splits=1)
+    tune(cuda, group_work=1 << 62 if family == "halves" else 0)
+    for d, tiling in itertools.product(features[shape], swept[field]):
+        tune(cuda, **{field: tiling})
+        # Enough columns to use every stage again, and a last block with rows for one warp only.
+        X, Y = draw(389, d, dtype), draw(1301 if shape == "short" else 397, d, dtype)
+        check(cuda, Kernel("rbf", 1 / d), X, Y, block=False)
+
+
+@pytest.mark.parametrize("field,d", [("group_short", 19), ("group_wide", 101)])
+def test_copy_warps_serve_many_classes_and_stored_blocks(hopper, both_orders, swept, field, d):
+    tune(hopper, wide_entries=0, group_work=0, waves=0, wide_splits=1, **{field: swept[field][0]})
+    X, Y = draw(259, d, "float32"), draw(1111, d, "float32")
+    check(hopper, Kernel("rbf", 1 / d), X, Y, 9, [0, 70, 70, 1111])
+
+
+def fuse_exponents(backend):
+    fields = [field for field in TILING_FIELDS if "double" not in field]
+    old = {field: getattr(backend.tuning, field) for field in fields}
+    tune(backend, **{k: dataclasses.replace(v, fused_exponent=True) for k, v in old.items()})
+
+
+@pytest.mark.parametrize("scale", [1e-9, 1, 1e9])
+def test_the_fused_exponent_takes_rows_of_any_size(cuda, scale):
+    fuse_exponents(cuda)
+    Y = draw(40, 19, "float32")
+    Y = np.vstack([Y, -Y, 0 * Y[:1]]) * np.float32(scale)
+    X = (Y * np.logspace(-30, 25, len(Y))[:, None]).astype("float32")
+    X, kernel = np.vstack([X, Y]), Kernel("rbf", 0.05 / scale**2)
+    got = cuda.kernel_block(kernel, cupy.asarray(X), cupy.asarray(Y), X.dtype).get()
+    assert_allclose(got, kernel_oracle(X, Y, "rbf", kernel.gamma), rtol=0, atol=2e-6)
+    assert got.max() <= 1
 
 
 @pytest.mark.parametrize("d", [3, 40])
@@ -121,16 +161,23 @@ def test_one_block_flushes_a_long_sum_in_pieces(cuda, d):
     assert_allclose(got.get(), kernel_oracle(X, Y, "rbf", 0.1) @ V, rtol=2e-6)
 
 
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("d", [1, 32, 784])
-def test_split_halves_keep_the_promise_at_the_edge_of_their_bound(cuda, d):
+def test_split_halves_keep_the_promise_at_the_edge_of_their_bound(every_gpu, d, fused):
     from gpusvm.backends.precision import safe_radius2
 
+    if fused:
+        fuse_exponents(every_gpu)
     # Equal features round alike, and rows a little outside the vectors have the largest error.
     Y = np.outer(np.random.default_rng(d).uniform(0.5, 1, 50), np.ones(d))
     Y = np.vstack([Y, -Y]).astype("float32")
     X = (Y * np.linspace(1, 1.2, 100)[:, None]).astype("float32")
     limit = safe_radius2(Kernel("rbf", 1.0), max(d, 128), single=True)
-    check(cuda, Kernel("rbf", 0.99 * limit / np.square(Y, dtype=float).sum(axis=1).max()), X, Y)
+    kernel = Kernel("rbf", 0.99 * limit / np.square(Y, dtype=float).sum(axis=1).max())
+    K = kernel_oracle(X, Y, "rbf", kernel.gamma)
+    x, y = cupy.asarray(X), cupy.asarray(Y)
+    error = np.abs(every_gpu.kernel_block(kernel, x, y, X.dtype).get() - K).max()
+    assert error <= min(1e-5, every_gpu.expansion(kernel, y, cupy.ones((100, 1))).float32_error)
 
 
 def test_subnormal_features_are_not_flushed(cuda):
@@ -139,13 +186,13 @@ def test_subnormal_features_are_not_flushed(cuda):
     assert_allclose(got, kernel_oracle(X, Y, "linear"), rtol=1e-6)
 
 
-def test_only_rows_past_the_bound_fall_back(every_card):
+def test_only_rows_past_the_bound_fall_back(every_gpu):
     X, Y = draw(150, 19, "float32"), draw(90, 19, "float32")
-    near = check(every_card, Kernel("rbf", 0.05), X, Y, block=False)
+    near = check(every_gpu, Kernel("rbf", 0.05), X, Y, block=False)
     Y = np.vstack([Y, Y[:4] + 100, Y[:4] - 100])
-    plain = check(every_card, Kernel("rbf", 0.05), X, Y, block=False)
+    plain = check(every_gpu, Kernel("rbf", 0.05), X, Y, block=False)
     X[::7] = Y[90] + X[::7] / 4
-    mixed = check(every_card, Kernel("rbf", 0.05), X, Y, block=False)
+    mixed = check(every_gpu, Kernel("rbf", 0.05), X, Y, block=False)
     others = np.arange(150) % 7 != 0
     assert_array_equal(mixed[others], plain[others])
     assert np.abs(mixed[~others]).max() > 0.1 * np.abs(near).max()
