@@ -2,43 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
+from .linear_protocol import LinearCosts, LossLine, LossPoint, RowSystems, SmoothLoss, Sweeper
 from .protocol import Array, Backend, Kernel, Matrix
 
-if TYPE_CHECKING:
-    from .cpu.sweeps import Loops
 
-MARGIN, REGRESSION, LOGISTIC, CRAMMER_SINGER = range(4)
+class FormulaLine:
+    """A `LossLine` by the loss's own array-API formulas."""
 
+    def __init__(self, design: Design, loss: SmoothLoss, start: Array, shift: Array) -> None:
+        self._design, self._loss, self._start, self._shift = design, loss, start, shift
 
-class Form(NamedTuple):
-    """A loss as compiled loops take it. `solvers/linear/losses.py` defines the terms."""
+    def move(self, lengths: np.ndarray, changed: Sequence[int]) -> list[list[float]]:
+        design, loss, shift = self._design, self._loss, self._shift
+        self.Z = self._start + (shift if (lengths == 1).all() else design.column(lengths) * shift)
+        self.point = loss.formula(self.Z)
+        sums = self.point.value, design.dots(self.point.duals, shift)
+        return [loss.totals(each).tolist() for each in sums]
 
-    kind: int
-    sigma: float
-    epsilon: float
-    bound: float
-    target: Array
-    centre: Array
-    cost: Array
-
-
-class RowSystems(NamedTuple):
-    """Systems with the matrices ``(K[rows][:, rows] + S) * (E E') + diag(ridge)``, end to end.
-
-    S has a row's `softness` wherever that row meets itself. ``E E'`` is all ones unless there is
-    one system with `pairs`: then each line of E is +1 and -1 at its pair. All are on the host.
-    """
-
-    starts: np.ndarray
-    rows: np.ndarray
-    pairs: np.ndarray  # (unknowns, 2), or empty
-    softness: np.ndarray
-    ridge: np.ndarray
+    def second_derivatives(self) -> list[float]:
+        loss = self._loss
+        return loss.totals(loss.curvature_along(self.point.curvature, self._shift)).tolist()
 
 
 class Design:
@@ -50,37 +38,38 @@ class Design:
 
     batch_entries = 1 << 24  # the size of a batch's largest array, if one problem fits in it
     chunk_entries = 1 << 22  # of X, widened or scaled at one time
-    samples_gram = False  # whether a factor from some rows is cheap enough to precondition with
-    # Rough costs, in units of one entry of X read by a product.
-    call_cost = 2e6  # the fixed part of one conjugate-gradient step
-    flop_cost = 0.05  # a multiplication inside a matrix product or factorisation
 
     def __init__(self, backend: Backend, X: Matrix, bias: float) -> None:
         self.backend, self.xp, self.X, self.bias = backend, backend.xp, X, float(bias)
         self.n_rows, self.n_features = X.shape
         self.width = self.n_features + (bias != 0)
 
-    @property
-    def loops(self) -> Loops | None:
-        """Compiled losses and coordinate descent, where the backend has them."""
-        return None
+    @cached_property
+    def costs(self) -> LinearCosts:
+        return self._dense_costs(multiply_add=0.05, call=2e6)
 
-    @property
-    def product_cost(self) -> float:
-        return float(self.n_rows * self.width)
+    def _dense_costs(self, multiply_add: float, call: float) -> LinearCosts:
+        entries, one_row = float(self.n_rows * self.width), multiply_add * self.width
+        return LinearCosts(entries, entries * one_row, one_row + 10, multiply_add, call)
 
-    @property
-    def gram_cost(self) -> float:
-        return self.flop_cost * self.n_rows * self.width**2
+    def sweeper(self) -> Sweeper:
+        raise NotImplementedError("Coordinate descent needs rows on the CPU: see `costs.sweeps`.")
 
-    @property
-    def row_product_cost(self) -> float:
-        """That of one entry of ``X X'``."""
-        return self.flop_cost * self.width + 10
+    def evaluate(self, loss: SmoothLoss, Z: Array) -> LossPoint:
+        return loss.formula(Z)
 
-    def factor_cost(self, order: Any) -> Any:
-        """That of `solve`, for one problem."""
-        return self.flop_cost * (order + 200.0) * order**2 / 6
+    def line(self, loss: SmoothLoss, start: Array, shift: Array) -> LossLine:
+        return FormulaLine(self, loss, start, shift)
+
+    def shifted(self, offsets: np.ndarray) -> Design:
+        """A copy with these host values, which X's dtype holds exactly, taken from each row."""
+        X, put = self.X, self.backend.asarray
+        if not hasattr(X, "indptr"):
+            return self.backend.linear(X - put(offsets, X.dtype), self.bias)
+        used = np.flatnonzero(offsets)
+        places = np.tile(used, self.n_rows), np.arange(self.n_rows + 1) * len(used)
+        parts = put(offsets[places[0]], X.dtype), *(put(each, X.indices.dtype) for each in places)
+        return self.backend.linear(X - type(X)(parts, shape=X.shape), self.bias)
 
     def take(self, rows: Array) -> Design:
         """Some rows, for products and `rows` only."""
@@ -122,6 +111,15 @@ class Design:
         """``X' diag(D) X v`` for each problem."""
         return self.backward(D * self.forward(V))
 
+    def coupled_normal(self, D: Array, V: Array) -> Array:
+        """As `normal`, where the batch holds one problem's classes.
+
+        Each row's values first lose their mean over the classes, weighted by D.
+        """
+        xp, weighted = self.xp, D * self.forward_where(D, V)
+        means = xp.sum(weighted, axis=0) / xp.maximum(xp.sum(D, axis=0), 1e-300)
+        return self.backward(weighted - D * means)
+
     def squares(self, D: Array) -> Array:
         """The diagonal of ``X' diag(D) X`` for each problem."""
         return self._with_constant(self._transposed_times(D, True), D, self.bias**2)
@@ -143,12 +141,20 @@ class Design:
 
     def solve(self, H: Array, ridge: Array, B: Array) -> Array:
         """Solve ``(H + diag(ridge)) x = b`` for each problem, where H is positive semidefinite."""
-        eye = self.xp.eye(H.shape[1], dtype=H.dtype, device=self.backend.device)
-        return self.xp.linalg.solve(H + eye * ridge[:, None, :], B[..., None])[..., 0]
+        return self.xp.linalg.solve(self._ridged(H, ridge), B[..., None])[..., 0]
 
     def factor(self, H: Array, ridge: Array) -> Callable[[Array], Array]:
-        """`solve` as a function of B, for several calls."""
+        """`solve` as a function of B, for a few calls."""
         return lambda B: self.solve(H, ridge, B)
+
+    def preconditioner(self, H: Array, ridge: Array) -> Callable[[Array], Array]:
+        """As `factor`, for many calls that may be less accurate."""
+        inverse = self.xp.linalg.inv(self._ridged(H, ridge))
+        return lambda B: (inverse @ B[..., None])[..., 0]
+
+    def _ridged(self, H: Array, ridge: Array) -> Array:
+        eye = self.xp.eye(H.shape[1], dtype=H.dtype, device=self.backend.device)
+        return H + eye * ridge[:, None, :]
 
     def row_products(self, rows: np.ndarray, columns: np.ndarray) -> Array:
         """``X X'`` at these host indices."""
@@ -163,9 +169,9 @@ class Design:
         for part in map(slice, systems.starts[:-1], systems.starts[1:]):
             if not solution[part].size:
                 continue
-            rows, softness, ridge = (put(each[part]) for each in (systems.rows, *systems[3:]))
+            rows, inverses, ridge = (put(each[part]) for each in (systems.rows, *systems[3:]))
             H = xp.take(xp.take(K, rows, axis=0), rows, axis=1)
-            H += xp.astype(rows[:, None] == rows, xp.float64) * softness
+            H += xp.astype(rows[:, None] == rows, xp.float64) * inverses
             if systems.pairs.size:
                 units = np.eye(systems.pairs.max() + 1)
                 E = put(units[systems.pairs[:, 0]] - units[systems.pairs[:, 1]])

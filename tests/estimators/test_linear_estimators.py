@@ -27,12 +27,12 @@ from gpusvm import LinearSVC, LinearSVR, LogisticRegression, l1_min_c
 
 # By LIBLINEAR's solver type.
 MODELS = {
-    0: LogisticRegression(),
+    0: LogisticRegression(solver="liblinear"),
     2: LinearSVC(),
     3: LinearSVC(loss="hinge"),
     4: LinearSVC(multi_class="crammer_singer"),
     5: LinearSVC(penalty="l1"),
-    6: LogisticRegression(l1_ratio=1),
+    6: LogisticRegression(l1_ratio=1, solver="liblinear"),
     11: LinearSVR(loss="squared_epsilon_insensitive", epsilon=0.1),
     13: LinearSVR(epsilon=0.1),
 }
@@ -196,9 +196,7 @@ def test_the_model_is_zero_at_l1_min_c_and_not_above(put, solver, loss, intercep
         LinearSVC(penalty="l1", dual=True),
         LinearSVC(loss="hinge", dual=False),
         LinearSVR(dual=False),
-        LogisticRegression(l1_ratio=1, dual=True),
-        LogisticRegression(l1_ratio=0.5),
-        LogisticRegression(penalty="l2", l1_ratio=1),
+        LogisticRegression(l1_ratio=1, dual=True, solver="liblinear"),
     ],
     ids=repr,
 )
@@ -280,7 +278,7 @@ def test_sparsify_shrinks_the_pickle_and_changes_no_value(put):
 
 def test_log_probabilities_stay_finite_far_from_the_boundary(put):
     X, y = blobs(classes=3)
-    model = LogisticRegression().fit(X, y)
+    model = make(0).fit(X, y)
     logs = -np.logaddexp(0, -model.decision_function(X * 1e4))
     expected = logs - np.logaddexp.reduce(logs, axis=1, keepdims=True)
     assert_allclose(to_host(model.predict_log_proba(put(X * 1e4))), expected, atol=1e-9)

@@ -1,32 +1,49 @@
 """Every LIBLINEAR solver type, on every backend, against liblinear-official and NumPy."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import scipy.optimize
 import scipy.sparse
+import scipy.special
 from helpers import blobs, to_host
-from linear_oracle import CLASSIFIERS, ONE_CLASS, REGRESSORS, liblinear, make_data, objective
+from linear_oracle import (
+    CLASSIFIERS,
+    ONE_CLASS,
+    REGRESSORS,
+    liblinear,
+    make_data,
+    multinomial_violation,
+    objective,
+)
 from numpy.testing import assert_allclose, assert_array_equal
 from threadpoolctl import threadpool_limits
 
 from gpusvm.backends import backend_of
-from gpusvm.solvers.linear import Problem, few_rows, hessian, interior, lagrangian, lasso, proximal
-from gpusvm.solvers.linear.losses import Logistic
-from gpusvm.training.linear import LIBLINEAR_SOLVERS, train_linear
+from gpusvm.solvers.linear import few_rows
+from gpusvm.solvers.linear.losses import Multinomial
+from gpusvm.training.linear import LIBLINEAR_SOLVERS, LinearSettings, train_linear
 
 SOLVERS = (*CLASSIFIERS, *REGRESSORS, ONE_CLASS)
 DISTINCT = (0, 2, 3, 4, 5, 6, 11, 13, ONE_CLASS)  # one solver type for each objective
 
 
-def train(solver, X, y, weight=None, class_weight=None, start=None, **changes):
-    settings = replace(LIBLINEAR_SOLVERS[solver], **({"bias": 1.0} | changes))
+def train(solver, X, y, weight=None, class_weight=None, start=None, plan=(), **changes):
+    settings = replace(
+        LIBLINEAR_SOLVERS[solver], plan_changes=dict(plan), **({"bias": 1.0} | changes)
+    )
     rows = {"weight": weight, "class_weight": class_weight, "start": start}
     n_classes = len(np.unique(y)) if solver in CLASSIFIERS else 0
     fit = train_linear(X, y, backend_of(X), settings, n_classes=n_classes, **rows)
     assert fit.converged.all()
     return fit
+
+
+def train_by_sweeps(solver, X, y, **changes):
+    """Only dual coordinate descent can end such a fit: any later method would find no plan."""
+    return train(solver, X, y, plan={"systems": None}, **changes)
 
 
 def weights_of(fit):
@@ -57,29 +74,26 @@ def test_sparse_float32_rows_without_a_bias(put, solver):
 
 
 @pytest.mark.parametrize("solver", DISTINCT)
-def test_matrix_free_methods_reach_the_same_optimum(put, solver, monkeypatch):
-    monkeypatch.setattr(hessian, "STORED_ENTRIES", 0)
-    monkeypatch.setattr(hessian, "MOST_ROWS", 0)
+def test_matrix_free_methods_reach_the_same_optimum(put, solver):
     X, y = make_data(solver, "three")
-    assert_no_worse(solver, X, y, train(solver, put(X), y), liblinear(solver, X, y, "-e 1e-6"))
+    fit = train(solver, put(X), y, plan={"systems": ("diagonal CG",), "dual_sweeps": 0})
+    assert_no_worse(solver, X, y, fit, liblinear(solver, X, y, "-e 1e-6"))
 
 
 @pytest.mark.parametrize("solver", [5, 6])
-def test_matrix_free_l1_copes_with_columns_far_from_the_origin(put, solver, monkeypatch):
+def test_matrix_free_l1_copes_with_columns_far_from_the_origin(put, solver):
     X, y = blobs(60, features=8)
     stored = train(solver, X + 10, y, tol=1e-8)
-    monkeypatch.setattr(hessian, "STORED_ENTRIES", 0)
-    monkeypatch.setattr(lasso, "MAX_WORKING_COLUMNS", 0)
-    monkeypatch.setattr(proximal, "_patience", lambda problem: np.inf)
-    assert_allclose(train(solver, put(X + 10), y).objective, stored.objective, rtol=1e-4)
+    plan = {"systems": ("diagonal CG",), "interior_after": np.inf}
+    assert_allclose(train(solver, put(X + 10), y, plan=plan).objective, stored.objective, rtol=1e-4)
 
 
 @pytest.mark.parametrize("solver", [3, 4, 13, ONE_CLASS])
-def test_screening_rows_does_not_change_the_optimum(put, solver, monkeypatch):
+def test_screening_rows_does_not_change_the_optimum(put, solver):
     X, y = make_data(solver, "three")
     whole = train(solver, X, y, tol=1e-10)
-    monkeypatch.setattr(lagrangian, "MIN_ROWS_TO_SCREEN", 0)
-    assert_allclose(train(solver, put(X), y, tol=1e-10).objective, whole.objective, rtol=1e-7)
+    screened = train(solver, put(X), y, tol=1e-10, plan={"screen_from_rows": 0, "dual_sweeps": 0})
+    assert_allclose(screened.objective, whole.objective, rtol=1e-7)
 
 
 @pytest.mark.parametrize("solver", [0, 2, 5, 6, 11])
@@ -134,11 +148,10 @@ def test_a_warm_start_reaches_the_same_optimum_and_is_left_unchanged(solver, sha
 
 
 @pytest.mark.parametrize("solver", [1, 7, 12])
-def test_coordinate_descent_alone_solves_well_scaled_rows(solver, monkeypatch):
-    monkeypatch.delattr(hessian.Hessian, "solve")
+def test_coordinate_descent_alone_solves_well_scaled_rows(solver):
     X, y = make_data(solver, "wide")
     X /= np.linalg.norm(X, axis=1, keepdims=True)
-    fit = train(solver, scipy.sparse.csr_matrix(X), y, dual=True)
+    fit = train_by_sweeps(solver, scipy.sparse.csr_matrix(X), y, dual=True)
     assert_no_worse(solver, X, y, fit, liblinear(solver, X, y, "-e 1e-6"))
 
 
@@ -250,18 +263,18 @@ def test_a_few_wide_rows_of_raw_measurements_converge_in_few_steps(put, solver):
 
 @pytest.mark.parametrize("most_rows", [4096, 30])
 @pytest.mark.parametrize("solver", [0, 2, 3, 4, 13])
-def test_steps_through_the_rows_reach_the_same_optimum(put, solver, most_rows, monkeypatch):
-    monkeypatch.setattr(hessian.Hessian, "steps_worth", lambda *_: (1.0, 0.0))
-    monkeypatch.setattr(few_rows, "MOST_ROWS", most_rows)
+def test_steps_through_the_rows_reach_the_same_optimum(put, solver, most_rows):
     X, y = make_data(solver, "three")
-    assert_no_worse(solver, X, y, train(solver, put(X), y), liblinear(solver, X, y, "-e 1e-6"))
+    plan = {"systems": ("row products",), "max_product_rows": most_rows, "dual_sweeps": 0}
+    fit = train(solver, put(X), y, plan=plan)
+    assert_no_worse(solver, X, y, fit, liblinear(solver, X, y, "-e 1e-6"))
 
 
 @pytest.mark.parametrize("coupled", [False, True])
 def test_a_solve_through_the_rows_matches_numpy_as_they_change(put, backend, coupled):
     rng = np.random.default_rng(0)
     X, B = rng.normal(size=(40, 6)), rng.normal(size=(3, 7))
-    A, rows = np.c_[X, np.full(40, 2.0)], few_rows.FewRows(backend.linear(put(X), 2.0), coupled)
+    A, rows = np.c_[X, np.full(40, 2.0)], few_rows.FewRows(backend.linear(put(X), 2.0), coupled, 40)
     for _ in range(3):
         used = rng.random((3, 40)) < 0.3
         used &= used.sum(axis=0) > coupled
@@ -276,15 +289,12 @@ def test_a_solve_through_the_rows_matches_numpy_as_they_change(put, backend, cou
         )
 
 
-@pytest.mark.parametrize("first_columns", [256, 8])
+@pytest.mark.parametrize("first_columns", [51, 8])
 @pytest.mark.parametrize("classes", [2, 3])
-def test_l1_on_separable_rows_at_a_large_c_takes_few_steps(
-    put, classes, first_columns, monkeypatch
-):
-    monkeypatch.setattr(interior, "FIRST_COLUMNS", first_columns)
+def test_l1_on_separable_rows_at_a_large_c_takes_few_steps(put, classes, first_columns):
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(60, 50)) + rng.normal(size=(60, 1)), np.arange(60) % classes
-    fit = train(5, put(X), y, C=1e4, max_iter=50)
+    fit = train(5, put(X), y, C=1e4, max_iter=50, plan={"interior_columns": first_columns})
     # The hard margin, a linear programme, bounds the optimum from above and lies within 1e-3.
     rows, limit = np.c_[X, np.ones(60)], 0.0
     for k in range(classes == 2, classes):
@@ -295,11 +305,10 @@ def test_l1_on_separable_rows_at_a_large_c_takes_few_steps(
 
 
 @pytest.mark.parametrize("solver", [3, 4])
-def test_sweeps_alone_find_a_hard_margin_at_a_huge_c(solver, monkeypatch):
+def test_sweeps_alone_find_a_hard_margin_at_a_huge_c(solver):
     X, y = make_data(solver, "wide")
     reference = liblinear(solver, X, y, "-c 1000 -e 1e-9")
-    monkeypatch.delattr(hessian.Hessian, "solve")
-    fit = train(solver, scipy.sparse.csr_matrix(X), y, C=1e7)
+    fit = train_by_sweeps(solver, scipy.sparse.csr_matrix(X), y, C=1e7)
     assert_allclose(fit.objective.sum(), objective(solver, X, y, *reference), rtol=1e-4)
     assert_allclose(
         objective(solver, X, y, *weights_of(fit), C=1e7), fit.objective.sum(), rtol=1e-6
@@ -317,29 +326,88 @@ def test_rows_around_the_origin_give_a_one_class_model_of_zero(put, scales, cent
 
 @pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_matrix])
 @pytest.mark.parametrize("solver", [3, 13, ONE_CLASS])
-def test_sweeps_alone_solve_a_few_short_rows(solver, layout, monkeypatch):
-    monkeypatch.delattr(hessian.Hessian, "solve")
+def test_sweeps_alone_solve_a_few_short_rows(solver, layout):
     X, y = make_data(solver, "three")
-    fit = train(solver, layout(X), y, tol=1e-6)
+    fit = train_by_sweeps(solver, layout(X), y, tol=1e-6)
     assert_no_worse(solver, X, y, fit, liblinear(solver, X, y, "-e 1e-6"))
 
 
-def test_a_sampled_hessian_preconditions_correlated_columns(monkeypatch):
-    monkeypatch.setattr(hessian.Hessian, "steps_worth", lambda *_: (30.0, np.inf))
-    monkeypatch.delattr(hessian.Hessian, "stored")
+def test_a_sampled_hessian_preconditions_correlated_columns():
     X, y = blobs(2000, classes=3, features=40)
     X = X @ (np.linalg.qr(X[:40])[0] * np.logspace(-1, 2, 40)) @ np.linalg.qr(X[40:80])[0]
-    assert_no_worse(0, X, y, train(0, X, y), liblinear(0, X, y, "-e 1e-6"))
+    fit = train(0, X, y, plan={"systems": ("sampled CG",)})
+    assert_no_worse(0, X, y, fit, liblinear(0, X, y, "-e 1e-6"))
 
 
-def test_conjugate_gradients_solve_a_system_of_many_weights():
-    """Arrays of this size are where NumPy starts to reuse what it takes for a temporary."""
+MULTINOMIAL = LinearSettings("logistic", bias=1, penalize_bias=False, multinomial=True, tol=1e-8)
+
+
+@pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_matrix])
+@pytest.mark.parametrize(
+    "l1_ratio, plan",
+    [
+        (0, {"systems": ("diagonal CG",)}),
+        (0, {"systems": ("sampled CG",)}),
+        (0, {"systems": ("stored Hessian",)}),
+        (0.5, {"systems": ("diagonal CG",)}),
+        (1, {"systems": ("diagonal CG",)}),
+        (1, {"systems": ("diagonal CG",), "lasso": "accelerated gradients"}),
+        (0.5, {"systems": ("stored Hessian",)}),
+    ],
+    ids=str,
+)
+def test_every_method_finds_the_multinomial_optimum(put, backend, l1_ratio, plan, layout):
+    X, y = blobs(80, classes=4, features=6)
+    X = (X + 2) * [1, 1, 10, 1, 0.1, 1]
+    settings = replace(MULTINOMIAL, penalty="elasticnet", l1_ratio=l1_ratio, plan_changes=plan)
+    fit = train_linear(put(layout(X)), y, backend, settings, n_classes=4)
+    assert fit.converged.all()
+    assert multinomial_violation(X, y, *weights_of(fit), 1.0, l1_ratio) < 1e-7 * len(y)
+
+
+@pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_matrix])
+@pytest.mark.parametrize("classes, n, d", [(3, 1, 2), (5, 301, 19), (45, 70, 3)])
+def test_the_multinomial_loss_and_its_derivatives_match_scipy(put, backend, classes, n, d, layout):
     rng = np.random.default_rng(0)
-    X = scipy.sparse.csr_array(
-        (rng.normal(size=90_000), rng.integers(50_000, size=90_000), np.arange(3001) * 30)
+    X, y, cost = (
+        rng.normal(size=(n, d)),
+        rng.integers(classes, size=n),
+        rng.integers(3, size=n) + 0.0,
     )
-    X.sum_duplicates()
-    D, B = rng.uniform(1, 50, (1, 3000)), rng.normal(size=(1, X.shape[1]))
-    system = hessian.Hessian(Problem(Logistic(backend_of(X).linear(X, 0.0), D, D)))
-    x = system.conjugate_gradients(D, np.ones_like(B), B, np.array([1e-8]), 500)[0][0]
-    assert_allclose(X.T @ (D[0] * (X @ x)) + x, B[0], atol=1e-5)
+    A, V = np.c_[X, np.full(n, 2.0)], rng.normal(size=(classes, d + 1))
+    Z, target = rng.normal(size=(classes, n)) * 10 ** rng.uniform(0, 3, n), np.eye(classes)[y].T
+    design = backend.linear(put(layout(X)), 2.0)
+    loss = Multinomial(design, put(target.copy()), put(cost[None]))
+    logs = scipy.special.log_softmax(Z + V @ A.T / 2, axis=0)
+    H = sum(
+        c * np.kron(np.diag(p) - np.outer(p, p), np.outer(row, row))
+        for c, p, row in zip(cost, np.exp(logs).T, A, strict=True)
+    )
+    duals = cost * (target - np.exp(logs))
+    line = design.line(loss, put(Z), design.forward(put(V)))
+    sums = np.ravel([*line.move(np.array([0.5]), [0]), line.second_derivatives()])
+    along = np.sum(duals * (V @ A.T)), V.ravel() @ H @ V.ravel()
+    assert_allclose(sums, [-np.sum(cost * target * logs), *along], atol=1e-10)
+    for found, expected in [
+        (line.point.duals, duals),
+        (loss.hessian(line.point.curvature), H),
+        (loss.hessian_times(line.point.curvature, put(V)), H @ V.ravel()),
+        (loss.column_moments(line.point.curvature, False)[0], np.diag(H)),
+    ]:
+        assert_allclose(to_host(found).ravel(), expected.ravel(), atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    "solver, shape, words",
+    [
+        (2, "three", "^Newton; steps by stored Hessian$"),
+        (1, "wide", "^up to .* dual coordinate descent, then Newton; .* row products$"),
+        (3, "three", "then augmented Lagrangian"),
+        (5, "three", "^proximal Newton; steps by coordinate descent .* interior-point"),
+    ],
+)
+def test_the_plan_is_explained_once(solver, shape, words):
+    told = []
+    train(solver, *make_data(solver, shape), explain=told.append)
+    assert len(told) == 1
+    assert re.search(words, told[0])

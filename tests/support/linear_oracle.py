@@ -1,8 +1,9 @@
-"""LIBLINEAR's objectives in float64 NumPy, and its own solutions. Nothing here calls gpusvm."""
+"""The linear objectives in float64 NumPy, and LIBLINEAR's solutions. Nothing here calls gpusvm."""
 
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.special
 from helpers import blobs
 
 CLASSIFIERS, REGRESSORS, ONE_CLASS = (0, 1, 2, 3, 4, 5, 6, 7), (11, 12, 13), 21
@@ -40,6 +41,27 @@ def objective(solver, X, y, coef, intercept, C=1.0, epsilon=0.1, nu=0.5, bias=1.
         hinge = np.maximum(1 - margins, 0) ** (1 if solver == 3 else 2)
         losses = np.logaddexp(0, -margins) if solver in (0, 6, 7) else hinge
     return penalty + C * (cost * losses).sum()
+
+
+def _log_probabilities(X, coef, intercept):
+    Z = X @ coef.T + intercept
+    return scipy.special.log_softmax(np.c_[0 * Z, Z] if len(coef) == 1 else Z, axis=1)
+
+
+def multinomial_objective(X, y, coef, intercept, C=1.0, l1_ratio=0.0, weight=1.0):
+    """scikit-learn's, times C and the total weight. For an infinite C, the loss alone."""
+    loss = -np.sum(weight * _log_probabilities(X, coef, intercept)[np.arange(len(y)), y])
+    penalty = l1_ratio * np.abs(coef).sum() + (1 - l1_ratio) * (coef**2).sum() / 2
+    return loss if np.inf == C else C * loss + penalty
+
+
+def multinomial_violation(X, y, coef, intercept, C, l1_ratio):
+    """The largest entry of that objective's smallest subgradient."""
+    errors = C * (np.exp(_log_probabilities(X, coef, intercept)) - np.eye(y.max() + 1)[y])
+    errors = errors[:, -len(coef) :]
+    smooth = errors.T @ X + (1 - l1_ratio) * coef
+    signs = np.where(coef == 0, np.clip(-smooth / (l1_ratio or 1), -1, 1), np.sign(coef))
+    return max(np.abs(smooth + l1_ratio * signs).max(), np.abs(errors.sum(axis=0)).max())
 
 
 def liblinear(solver, X, y, options="", bias=1.0):

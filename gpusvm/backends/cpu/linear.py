@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ..linear import Design, RowSystems
+from ..linear import Design
+from ..linear_protocol import LinearCosts, LossLine, LossPoint, RowSystems, SmoothLoss, Sweeper
+from ..native import load
 from ..protocol import Backend, Matrix
-from .native import load
-from .sweeps import Loops
+from .sweeps import CpuSweeper
 
 WIDE_ROW = 64  # dense rows this long are read about as fast out of order
 SPARSE_SHARE = 0.125  # dense rows with no more non-zeros than this are copied without their zeros
@@ -53,23 +54,27 @@ def _entries(X: Matrix) -> tuple[Any, Any, Any]:
     return values, columns, np.append(0, ends).astype(index)
 
 
-def factor_ridged(H: np.ndarray, ridge: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """As `Design.factor`."""
-    factors = load("linear").Factors(H, ridge)
+class CompiledLine:
+    """A `LossLine` that finds the loss and both derivatives in one pass, in reused arrays."""
 
-    def solve(B: np.ndarray) -> np.ndarray:
-        factors.solve(solution := B.copy())
-        return solution
+    def __init__(self, loss: SmoothLoss, start: np.ndarray, shift: np.ndarray) -> None:
+        self._given, self._sums = (*loss.terms, start, shift), np.empty((3, loss.count))
+        self.Z = np.empty(start.shape)
+        self.point = LossPoint(self._sums[0], np.empty(start.shape), np.empty(start.shape))
 
-    return solve
+    def move(self, lengths: np.ndarray, changed: Sequence[int]) -> list[list[float]]:
+        if len(changed) < len(lengths):  # NaN skips a problem
+            lengths, new = np.full(len(lengths), np.nan), lengths[changed]
+            lengths[changed] = new
+        load("linear").try_lengths(*self._given, lengths, self.Z, *self.point[1:], self._sums)
+        return self._sums[:2].tolist()
+
+    def second_derivatives(self) -> list[float]:
+        return self._sums[2].tolist()
 
 
 class CpuDesign(Design):
     """Reads dense or CSR rows. Problems, or chunks of rows, go to separate threads."""
-
-    samples_gram = True
-    call_cost = 1e5
-    flop_cost = 0.08
 
     def __init__(self, backend: Backend, X: Matrix, bias: float) -> None:
         if not isinstance(X, np.ndarray) and X.nnz == X.shape[0] * X.shape[1]:
@@ -81,27 +86,28 @@ class CpuDesign(Design):
         # Problems share a pass over dense rows. Where that saves little, they stay in cache.
         self.batch_entries = min(max(0 if self.sparse else X.size // 16, 1 << 17), 1 << 20)
 
-    @property
-    def loops(self) -> Loops:
-        return Loops(self)
-
     @cached_property
-    def product_cost(self) -> float:
-        entries = self._arrays[0].size if self.sparse else 0.3 * self.n_rows * self.n_features
-        return entries + 5.0 * self.n_rows
+    def costs(self) -> LinearCosts:
+        multiply_add, n_rows = 0.08, self.n_rows
+        if self.sparse:
+            product, sizes = self._arrays[0].size + 5.0 * n_rows, np.diff(self._arrays[2]) + 4.0
+            gram, row_product = float(np.sum(sizes * sizes)) / 2, 0.3 * product / n_rows + 10
+        else:
+            product, one_row = (0.3 * self.n_features + 5) * n_rows, multiply_add * self.width
+            gram, row_product = one_row * n_rows * self.width / 2 + product, one_row + 10
+        return LinearCosts(product, gram, row_product, multiply_add, 1e5, True, self.sparse)
 
-    @cached_property
-    def gram_cost(self) -> float:
-        if not self.sparse:
-            return super().gram_cost / 2 + self.product_cost
-        sizes = np.diff(self._arrays[2]) + 4.0
-        return float(np.sum(sizes * sizes)) / 2
+    def sweeper(self) -> Sweeper:
+        return CpuSweeper(self.view, self.bias, lambda: self.transposed.view)
 
-    @cached_property
-    def row_product_cost(self) -> float:
-        return (
-            0.3 * self.product_cost / self.n_rows + 10 if self.sparse else super().row_product_cost
-        )
+    def evaluate(self, loss: SmoothLoss, Z: np.ndarray) -> LossPoint:
+        duals, curvature, sums = np.empty(Z.shape), np.empty(Z.shape), np.empty((3, loss.count))
+        lengths = np.zeros(loss.count)
+        load("linear").try_lengths(*loss.terms, Z, Z, lengths, duals, duals, curvature, sums)
+        return LossPoint(sums[0], duals, curvature)
+
+    def line(self, loss: SmoothLoss, start: np.ndarray, shift: np.ndarray) -> LossLine:
+        return CompiledLine(loss, start, shift)
 
     def take(self, rows: np.ndarray) -> CpuDesign:
         wide = not self.sparse and self.n_features >= WIDE_ROW
@@ -142,6 +148,9 @@ class CpuDesign(Design):
     def normal(self, D: np.ndarray, V: np.ndarray) -> np.ndarray:
         return self._product("normal", (self.width,), D, V)
 
+    def coupled_normal(self, D: np.ndarray, V: np.ndarray) -> np.ndarray:
+        return self._product("coupled_normal", (self.width,), D, V)
+
     def squares(self, D: np.ndarray) -> np.ndarray:
         return self._product("squares", (self.width,), D)
 
@@ -149,10 +158,18 @@ class CpuDesign(Design):
         return self._product("gram", (self.width, self.width), D)
 
     def factor(self, H: np.ndarray, ridge: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        return factor_ridged(H, ridge)
+        factors = load("linear").Factors(H, ridge)
+
+        def solve(B: np.ndarray) -> np.ndarray:
+            factors.solve(solution := B.copy())
+            return solution
+
+        return solve
+
+    preconditioner = factor
 
     def solve(self, H: np.ndarray, ridge: np.ndarray, B: np.ndarray) -> np.ndarray:
-        return factor_ridged(H, ridge)(B)
+        return self.factor(H, ridge)(B)
 
     def solve_rows(self, K: np.ndarray, systems: RowSystems, b: np.ndarray) -> np.ndarray:
         load("linear").solve_rows(K, *systems, solution := b.copy())

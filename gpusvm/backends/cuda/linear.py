@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import cupy
 
 from ..linear import Design
+from ..linear_protocol import LinearCosts
 from ..protocol import Array, Matrix
-from .operands import Plain, ceil_div
+from .operands import RawMatrix, ceil_div
 
 _THREADS = 256  # kThreads in linear.cu
 _WIDENED_ENTRIES = 1 << 27  # a float32 X up to this size is converted once
@@ -33,9 +35,12 @@ def _lanes(wanted: int, most: int) -> int:
 
 class CudaDesign(Design):
     chunk_entries = 1 << 25
-    call_cost = 5e7  # a step's twenty launches and two reads of the result
-    flop_cost = 0.02
     backend: Any
+
+    @cached_property
+    def costs(self) -> LinearCosts:
+        # A step makes twenty launches, and waits twice for a result.
+        return self._dense_costs(multiply_add=0.02, call=5e7)
 
     def _times(self, W: Array) -> Array:
         problems = W.shape[0]
@@ -72,9 +77,9 @@ class CudaDesign(Design):
 class SparseCudaDesign(CudaDesign):
     """Keeps a transposed copy, so that both products add up in a fixed order."""
 
-    @property
-    def product_cost(self) -> float:
-        return 3.0 * self.X.nnz + self.n_rows
+    @cached_property
+    def costs(self) -> LinearCosts:
+        return replace(super().costs, product=3.0 * self.X.nnz + self.n_rows, sparse=True)
 
     @cached_property
     def _transposed(self) -> Matrix:
@@ -103,12 +108,12 @@ class SparseCudaDesign(CudaDesign):
         parts = max(min(threads // (8 * _THREADS), 64), 1)
         blocks = ceil_div(n_rows * lanes, _THREADS) * problems
         out = cupy.empty((parts, problems, n_rows))
-        plain = Plain.of(A)  # CuPy picks index dtypes by rules of its own
+        raw = RawMatrix.of(A)  # CuPy picks index dtypes by rules of its own
         self.backend.module("linear.cu", REAL=A.dtype).launch(
             "csr_product",
             (blocks, parts),
             _THREADS,
-            *(plain.data, plain.indices, plain.indptr),
+            *(raw.data, raw.indices, raw.indptr),
             *A.shape,
             cupy.ascontiguousarray(V, cupy.float64),
             problems,

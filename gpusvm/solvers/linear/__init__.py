@@ -1,7 +1,16 @@
-"""Solvers for linear models: a batch of problems over one design matrix."""
+"""Solvers for linear models: a batch of problems over one design matrix. Start at `plan.py`."""
 
-from .one_class import solve_one_class
-from .problem import Control, Problem, Solution
+from .one_class import one_class_problem
+from .plan import LinearPlan, plan_linear
+from .problem import LinearControl, LinearProblem, LinearSolution
 from .solve import solve_linear
 
-__all__ = ["Control", "Problem", "Solution", "solve_linear", "solve_one_class"]
+__all__ = [
+    "LinearControl",
+    "LinearPlan",
+    "LinearProblem",
+    "LinearSolution",
+    "one_class_problem",
+    "plan_linear",
+    "solve_linear",
+]

@@ -11,17 +11,16 @@ from functools import cached_property
 
 import numpy as np
 
-from ...backends.linear import Design, RowSystems
+from ...backends.linear import Design
+from ...backends.linear_protocol import RowSystems
 from ...backends.protocol import Array
-
-MOST_ROWS = 4096
 
 
 class FewRows:
     """Keeps the products of the rows that have had curvature, since most of them keep it."""
 
-    def __init__(self, design: Design, coupled: bool) -> None:
-        self.design, self.coupled = design, coupled
+    def __init__(self, design: Design, coupled: bool, max_rows: int) -> None:
+        self.design, self.coupled, self.max_rows = design, coupled, max_rows
         self._known = np.empty(0, np.int64)
         self._products: Array = None
         self._norms = np.empty(0)
@@ -39,10 +38,10 @@ class FewRows:
         wanted = np.zeros(design.n_rows, bool)
         wanted[rows] = True
         new = np.flatnonzero(wanted & (self._place < 0))
-        if len(self) + len(new) > MOST_ROWS:
+        if len(self) + len(new) > self.max_rows:
             self._known, self._products, new = self._known[:0], None, np.flatnonzero(wanted)
             self._place[:] = -1
-            if len(new) > MOST_ROWS:
+            if len(new) > self.max_rows:
                 return None
         if len(new):
             old, self._known = len(self), np.append(self._known, new)

@@ -3,7 +3,7 @@
 On rows that can be separated, a large C makes that problem all but a linear programme. Proximal
 Newton then needs hundreds of steps, and this method still about twenty.
 
-Pairs of positive numbers approach a product of zero: each row's pull with its slack beyond the
+Pairs of positive numbers approach a product of zero: each row's dual with its slack beyond the
 margin, and each weight's positive and negative part with the room that its gradient has left.
 """
 
@@ -13,27 +13,27 @@ import dataclasses
 
 import numpy as np
 
-from ...backends.linear import Design
 from ...backends.protocol import Array
-from .problem import Problem
+from .newton_system import SLICE_ENTRIES
+from .plan import LinearPlan
+from .problem import LinearProblem
 
 MAX_STEPS = 40
 ROUGH_GAP, FINE_GAP = 1e-2, 1e-8  # as shares of the penalty
-FIRST_COLUMNS, MAX_COLUMNS, MAX_ROUNDS = 256, 3000, 20
-SLICE_ENTRIES = 1 << 19  # of the matrices factorised at one time
+MAX_ROUNDS = 20
 
 
-class _Path:
+class _CentralPath:
     """`x` and `s` hold the pairs, end to end: the rows', the positive and the negative parts'."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: LinearProblem) -> None:
         self.problem, design, xp = problem, problem.design, problem.design.xp
         cost, ones = problem.loss.cost, xp.ones_like(problem.loss.cost)
         # An unpenalised bias and rows without cost get next to none: this is only a start.
-        penalty = xp.maximum(problem.penalised(), 1e-6)
+        penalty = xp.maximum(problem.penalised, 1e-6)
         self._constant = xp.concat([-ones[:1, :], penalty, penalty], axis=1)
-        self._softness = 0.5 / xp.maximum(cost, 1e-12 * xp.max(cost))
-        # The columns' sizes set the units of the weights and of the pulls.
+        self._inverse_curvature = 0.5 / xp.maximum(cost, 1e-12 * xp.max(cost))
+        # The columns' sizes set the units of the weights and of the duals.
         sizes = xp.sqrt(design.squares(ones[:1, :]) / design.n_rows)
         self._unit = 1 / max(float(xp.mean(sizes)), 1e-100)
         self.s = design.zeros(problem.count, self._constant.shape[1]) + 1
@@ -45,18 +45,18 @@ class _Path:
 
     def _reach(self, dx: Array, ds: Array) -> np.ndarray:
         xp = self.problem.design.xp
-        shrinking = self.problem.host(xp.max(xp.maximum(-dx / self.x, -ds / self.s), axis=1))
+        shrinking = self.problem.totals(xp.max(xp.maximum(-dx / self.x, -ds / self.s), axis=1))
         return 1 / np.maximum(shrinking, 0.99)
 
     def _step(self, gap: np.ndarray) -> tuple[Array, Array]:
         """A predictor that aims at products of zero, and then its corrector."""
         design, xp, x, s = self.problem.design, self.problem.design.xp, self.x, self.s
-        target, (pulls, plus, minus) = self.problem.loss.target, self._parts(x)
-        gradient = design.backward(target * pulls)
-        margins = target * design.forward(plus - minus) + self._softness * pulls
+        target, (duals, plus, minus) = self.problem.loss.target, self._parts(x)
+        gradient = design.backward(target * duals)
+        margins = target * design.forward(plus - minus) + self._inverse_curvature * duals
         error = self._constant + xp.concat([margins, -gradient, gradient], axis=1) - s
         on_rows, on_plus, on_minus = self._parts(x / s)
-        curvature, ridge = 1 / (1 / on_rows + self._softness), 1 / (on_plus + on_minus)
+        curvature, ridge = 1 / (1 / on_rows + self._inverse_curvature), 1 / (on_plus + on_minus)
         H = design.gram(curvature)
         solve = design.factor(H, ridge + 1e-14 * xp.linalg.diagonal(H))
 
@@ -78,9 +78,9 @@ class _Path:
         problem, xp, column = self.problem, self.problem.design.xp, self.problem.design.column
         running, infeasible = np.ones(problem.count, bool), np.ones(problem.count)
         for _ in range(MAX_STEPS):
-            pulls, plus, minus = self._parts(self.x)
-            size = problem.host(xp.sum(plus + minus, axis=1))
-            size += 1e-3 * problem.dots(pulls, self._softness * pulls)
+            duals, plus, minus = self._parts(self.x)
+            size = problem.totals(xp.sum(plus + minus, axis=1))
+            size += 1e-3 * problem.dots(duals, self._inverse_curvature * duals)
             gap = problem.dots(self.x, self.s)
             running &= (gap > share * size) | (infeasible > 1e-3)
             if not running.any():
@@ -94,7 +94,7 @@ class _Path:
             self.s = xp.where(moves, self.s + scale * ds, self.s)
 
     @property
-    def pull(self) -> Array:
+    def duals(self) -> Array:
         return self.problem.loss.target * self._parts(self.x)[0]
 
     @property
@@ -105,31 +105,31 @@ class _Path:
         return plus - minus
 
 
-def _on_columns(problem: Problem, W: Array, pull: Array) -> Array:
+def _on_columns(problem: LinearProblem, plan: LinearPlan, W: Array, duals: Array) -> Array:
     """Solve one problem on more and more of its columns: those with the steepest gradients."""
     design, backend = problem.design, problem.design.backend
     chosen = np.flatnonzero(backend.to_host(W)[0, : design.n_features])
-    chosen = chosen if len(chosen) <= MAX_COLUMNS / 3 else chosen[:0]
+    chosen = chosen if len(chosen) <= plan.max_interior_columns / 3 else chosen[:0]
     path, fine = None, False
     for rounds in range(MAX_ROUNDS):
-        steepness = np.abs(backend.to_host(design.backward(pull))[0, : design.n_features])
+        magnitudes = np.abs(backend.to_host(design.backward(duals))[0, : design.n_features])
         # Dropping columns for ever could cycle.
-        kept = chosen[steepness[chosen] > 0.7] if 0 < rounds < 5 else chosen
-        steepness[chosen] = 0.0
-        wanted = int(np.count_nonzero(steepness > 1.001))
+        kept = chosen[magnitudes[chosen] > 0.7] if 0 < rounds < 5 else chosen
+        magnitudes[chosen] = 0.0
+        wanted = int(np.count_nonzero(magnitudes > 1.001))
         if path is None or wanted:
-            count = max(len(kept) + min(2 * wanted + 30, len(kept)), FIRST_COLUMNS)
-            if count > MAX_COLUMNS:
+            count = max(len(kept) + min(2 * wanted + 30, len(kept)), plan.interior_columns)
+            if count > plan.max_interior_columns:
                 break
-            steepness[kept] = np.inf
-            chosen = np.sort(np.argsort(-steepness, kind="stable")[:count])
+            magnitudes[kept] = np.inf
+            chosen = np.sort(np.argsort(-magnitudes, kind="stable")[:count])
             loss = problem.loss.mapped(design.take_features(backend.asarray(chosen)), lambda V: V)
-            path = _Path(dataclasses.replace(problem, loss=loss))
+            path = _CentralPath(dataclasses.replace(problem, loss=loss))
         elif fine:
             break
         fine = wanted < 0.05 * len(chosen)
         path.follow(FINE_GAP if fine else ROUGH_GAP)
-        pull = path.pull
+        duals = path.duals
     assert path is not None
     found = np.zeros((1, design.width))
     places = np.append(chosen, np.arange(design.n_features, design.width))
@@ -137,22 +137,19 @@ def _on_columns(problem: Problem, W: Array, pull: Array) -> Array:
     return backend.asarray(found)
 
 
-def is_narrow(design: Design) -> bool:
-    """Whether all columns take part at once."""
-    return design.width <= max(2 * FIRST_COLUMNS, min(design.n_rows / 2, MAX_COLUMNS / 3))
-
-
-def interior_start(problem: Problem, W: Array, pull: Array, wanted: np.ndarray) -> Array:
+def interior_start(
+    problem: LinearProblem, plan: LinearPlan, W: Array, duals: Array, wanted: np.ndarray
+) -> Array:
     """W, with weights near the optimum and exact zeros for the problems in the mask `wanted`."""
     design, xp = problem.design, problem.design.xp
     found, indices = [W[k : k + 1, :] for k in range(problem.count)], np.flatnonzero(wanted)
-    if not is_narrow(design):
+    if plan.interior_columns < design.width:
         for k in indices.tolist():
-            found[k] = _on_columns(problem.one(k), found[k], pull[k : k + 1, :])
+            found[k] = _on_columns(problem.some(np.array([k])), plan, found[k], duals[k : k + 1, :])
         return xp.concat(found)
     step = max(2, SLICE_ENTRIES // design.width**2)
     for part in np.split(indices, range(step, len(indices), step)):
-        path = _Path(problem.some(part))
+        path = _CentralPath(problem.some(part))
         path.follow(FINE_GAP)
         weights = path.weights
         for place, k in enumerate(part.tolist()):

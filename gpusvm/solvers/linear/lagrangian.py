@@ -1,7 +1,7 @@
 """The augmented Lagrangian method for non-smooth losses with the L2 penalty.
 
 Each round minimises the loss smoothed around the current dual variables by semismooth Newton
-steps, takes the pulls there as the new dual variables, and sharpens the smoothing (Rockafellar,
+steps, takes the duals there as the new ones, and sharpens the smoothing (Rockafellar,
 1976; Yan and Li, 2020). Unlike coordinate descent, it is not slowed by the columns' scales.
 """
 
@@ -13,25 +13,24 @@ from typing import Any
 import numpy as np
 
 from ...backends.protocol import Array
-from .hessian import Hessian
-from .newton import Iterate, minimise
-from .problem import OBJECTIVE_SHARE, Control, Problem, Solution
+from .newton import NewtonState, minimise
+from .newton_system import NewtonSystem
+from .problem import OBJECTIVE_SHARE, LinearControl, LinearProblem, LinearSolution
 
 GROWTH, QUICK_GROWTH = 4.0, 10.0  # of sigma per round, and after one of two steps at most
 PATIENCE = 25  # Newton steps in a round, before sigma is taken to be too large
 RETREAT = 100.0
-MAX_GROWTH = 1e9  # beyond it, the rounding of Z would swamp the pulls
-MIN_ROWS_TO_SCREEN = 1000
+MAX_GROWTH = 1e9  # beyond it, the rounding of Z would swamp the duals
 
 
 def solve_nonsmooth(
-    problem: Problem,
-    control: Control,
+    problem: LinearProblem,
+    control: LinearControl,
     W: Array,
     duals: Array,
     budget: np.ndarray,
     least: float = 0.0,
-) -> Solution:
+) -> LinearSolution:
     """Continue from W and feasible `duals` until LIBLINEAR's KKT criterion and the gap are met.
 
     A gap of `least` is always small enough.
@@ -43,41 +42,40 @@ def solve_nonsmooth(
     floor = np.maximum(1e-14 * np.abs(objective), least)  # the optimum may be zero
     enough = problem.dual_tol(control.tol)
     typical = _typical_sigma(problem, Z)
-    # Pulls that are still far from C call for more smoothing at first.
+    # Duals that are still far from C call for more smoothing at first.
     share = 10 * float(xp.sum(xp.abs(duals))) / float(xp.sum(loss.cost))
     sigma, largest = typical * (share if 0 < share < 1 else 1.0), typical * MAX_GROWTH
-    hessian, reach, patience = Hessian(problem), None, PATIENCE
+    system, reach, patience = NewtonSystem(problem, control.plan), None, PATIENCE
     n_iter, converged = np.zeros(problem.count, int), np.zeros(problem.count, bool)
     best, stale = np.full(problem.count, np.inf), np.zeros(problem.count, int)
     while (running := ~converged & (n_iter < budget) & (stale < 10)).any():
         smoothed = dataclasses.replace(problem, loss=loss.smoothed(duals, sigma))
         size = np.abs(objective) + floor
         left = np.where(running, np.minimum(budget - n_iter, patience), 0)
-        end = _round(smoothed, W, Z, duals, reach, left, hessian, size)
+        end = _round(smoothed, W, Z, duals, reach, left, system, size)
         n_iter += np.maximum(end.n_iter, running)
         if (running & ~end.converged & (n_iter < budget)).any():
-            # So sharp a bend lets each step find only a few of the rows on the margin.
+            # So sharp a kink lets each step find only a few of the rows on the margin.
             W, Z, reach = end.W, end.Z, None
             sigma, patience = sigma / RETREAT, patience + 10
             objective = problem.objective(W, Z)
             continue
 
         # How far each row is from its KKT conditions, in units of the decision value.
-        pull = xp.where(design.column(running) > 0, end.point.pull, duals)
-        violations = xp.abs(pull - duals) * loss.inverse_cost / sigma
-        if problem.regression:
-            violation = problem.host(xp.sum(violations, axis=1))
+        updated = xp.where(design.column(running) > 0, end.point.duals, duals)
+        violations = xp.abs(updated - duals) * loss.inverse_cost / sigma
+        if loss.regression:
+            violation = problem.totals(xp.sum(violations, axis=1))
         else:
-            violation = 2 * design.backend.to_host(xp.max(violations, axis=1))
-            violation = violation.max(keepdims=True) if loss.coupled else violation
-        if design.n_rows >= MIN_ROWS_TO_SCREEN:
+            violation = 2 * problem.largest(violations)
+        if design.n_rows >= control.plan.screen_from_rows:
             moved = xp.max(xp.abs(end.Z - Z), axis=0)
             reach = moved + 2 * xp.mean(moved)
-        W, Z, duals = end.W, end.Z, pull
+        W, Z, duals = end.W, end.Z, updated
 
-        value = problem.host(loss.value(Z))
+        value = problem.totals(loss.value(Z))
         objective = problem.penalty(W) + value
-        gap = value - problem.host(loss.dual_value(duals)) + problem.dots(duals, Z) + end.excess
+        gap = value - problem.totals(loss.dual_value(duals)) + problem.dots(duals, Z) + end.excess
         size = np.abs(objective) + floor
         stale = np.where(violation < best / 2, 0, stale + (sigma >= largest))
         best = np.minimum(best, violation)
@@ -86,10 +84,10 @@ def solve_nonsmooth(
         control.report(objective)
         growth = QUICK_GROWTH if end.n_iter.max() <= 2 else GROWTH
         sigma = min(sigma * growth, largest)
-    return Solution(W, duals, objective, n_iter, converged)
+    return LinearSolution(W, duals, objective, n_iter, converged)
 
 
-def _typical_sigma(problem: Problem, Z: Array) -> float:
+def _typical_sigma(problem: LinearProblem, Z: Array) -> float:
     """Smooth over about the width of a typical residual."""
     loss, xp = problem.loss, problem.design.xp
     if loss.coupled:
@@ -99,16 +97,16 @@ def _typical_sigma(problem: Problem, Z: Array) -> float:
 
 
 def _round(
-    problem: Problem,
+    problem: LinearProblem,
     W: Array,
     Z: Array,
     anchor: Array,
     reach: Array | None,
     budget: np.ndarray,
-    hessian: Hessian,
+    system: NewtonSystem,
     scale: np.ndarray,
-) -> Iterate:
-    """Minimise a smoothed problem, reading only the rows within `reach` of a change of pull.
+) -> NewtonState:
+    """Minimise a smoothed problem, reading only the rows within `reach` of a change of their duals.
 
     The other rows are checked afterwards, and join in if they turn out to matter.
     """
@@ -116,12 +114,15 @@ def _round(
     loss: Any = problem.loss
     used = np.zeros(problem.count, int)
     if reach is not None:
-        pull = loss.at(Z).pull
-        keep = (loss.slack(Z) <= reach) | xp.any(pull != anchor, axis=0)
-    while reach is not None and 0 < int(xp.count_nonzero(keep)) < 0.3 * design.n_rows:
-        part, rows = problem.restricted(keep, pull)
-        within = Hessian(part)
-        within.expected_steps = hessian.expected_steps
+        duals = loss.at(Z).duals
+        keep = (loss.slack(Z) <= reach) | xp.any(duals != anchor, axis=0)
+    while (
+        reach is not None
+        and 0 < int(xp.count_nonzero(keep)) < system.plan.screen_share * design.n_rows
+    ):
+        part, rows = problem.restricted(keep, duals)
+        within = NewtonSystem(part, system.plan)
+        within.expected_steps = system.expected_steps
         end = _inner(
             part,
             W,
@@ -131,41 +132,41 @@ def _round(
             within,
             scale,
         )
-        hessian.expected_steps = within.expected_steps
+        system.expected_steps = within.expected_steps
         del part, within  # or two copies of rows would be alive at once
         used += end.n_iter
         reached = design.forward(end.W)
         point = loss.at(reached)
-        missed = ~keep & xp.any(point.pull != pull, axis=0)
+        missed = ~keep & xp.any(point.duals != duals, axis=0)
         if not xp.any(missed):
             return dataclasses.replace(end, Z=reached, point=point, n_iter=used)
         before = problem.objective(W, Z)
-        if (problem.penalty(end.W) + problem.host(point.value) <= before).all():
+        if (problem.penalty(end.W) + problem.totals(point.value) <= before).all():
             W, Z = end.W, reached
         reach = 2 * reach
         keep = keep | missed | (loss.slack(Z) <= reach)
         if (used >= budget).all():
             break
-    end = _inner(problem, W, Z, anchor, budget - used, hessian, scale)
+    end = _inner(problem, W, Z, anchor, budget - used, system, scale)
     end.n_iter += used
     return end
 
 
 def _inner(
-    problem: Problem,
+    problem: LinearProblem,
     W: Array,
     Z: Array,
     anchor: Array,
     budget: np.ndarray,
-    hessian: Hessian,
+    system: NewtonSystem,
     scale: np.ndarray,
-) -> Iterate:
+) -> NewtonState:
     """Minimise until the error left is small beside the dual variables' move."""
     loss: Any = problem.loss
 
-    def done(iterate: Iterate) -> np.ndarray:
-        move = iterate.point.pull - anchor
+    def done(state: NewtonState) -> np.ndarray:
+        move = state.point.duals - anchor
         distance = problem.dots(move, move * loss.inverse_cost) / (2 * loss.sigma)
-        return iterate.excess <= 0.2 * distance
+        return state.excess <= 0.2 * distance
 
-    return minimise(problem, W, Z, done, budget, hessian, scale)
+    return minimise(problem, W, Z, done, budget, system, scale)

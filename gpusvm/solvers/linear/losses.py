@@ -1,8 +1,8 @@
 """Losses as functions of the decision values Z, of shape (problems, rows).
 
-A row's *pull* is minus the loss's derivative, and also its dual variable: at the optimum of an
-L2-penalised problem, ``W = pull @ X``. The non-smooth losses are maxima over bounded pulls.
-`smoothed` subtracts ``(pull - anchor)^2 / (2 sigma cost)`` inside that maximum, which gives the
+A row's *dual* is minus the loss's derivative. At the optimum of an L2-penalised problem it is the
+row's dual variable, and ``W = duals @ X``. The non-smooth losses are maxima over bounded duals.
+`smoothed` subtracts ``(dual - anchor)^2 / (2 sigma cost)`` inside that maximum, which gives the
 differentiable function that the augmented Lagrangian method minimises.
 """
 
@@ -13,37 +13,43 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from ...backends.linear import CRAMMER_SINGER, LOGISTIC, MARGIN, REGRESSION, Design, Form
+from ...backends import linear_protocol as kinds
+from ...backends.linear import Design
+from ...backends.linear_protocol import LossPoint, LossTerms
 from ...backends.protocol import Array
-
-
-class Point(NamedTuple):
-    """A smooth loss at some Z."""
-
-    value: Array  # (problems,)
-    pull: Array
-    curvature: Array
 
 
 @dataclass(frozen=True, eq=False)
 class Loss:
+    """A loss whose Hessian by the weights is ``X' diag(curvature) X`` for each problem."""
+
     design: Design
-    target: Array  # +-1 in classification; one-hot for Crammer-Singer
+    target: Array  # +-1 in classification; one-hot for coupled classes
     cost: Array  # C times the row's weight
 
     coupled: ClassVar[bool] = False  # the rows of the batch are the classes of a single problem
+    shift_invariant: ClassVar[bool] = False  # the solvers must fix what all classes share
+    distributed: ClassVar[bool] = False
 
     @property
     def xp(self) -> Any:
         return self.design.xp
 
     @property
+    def family(self) -> Literal["logistic", "quadratic", "non-smooth"]:
+        return "logistic"
+
+    @property
     def smooth(self) -> bool:
-        return True
+        return self.family != "non-smooth"
+
+    @property
+    def regression(self) -> bool:
+        return self.terms.kind == kinds.REGRESSION
 
     @cached_property
     def inverse_cost(self) -> Array:
@@ -51,32 +57,54 @@ class Loss:
         return 1.0 / self.xp.where(self.cost > 0, self.cost, math.inf)
 
     @property
-    def form(self) -> Form:
+    def terms(self) -> LossTerms:
         raise NotImplementedError
 
     @property
     def count(self) -> int:
         return 1 if self.coupled else self.target.shape[0]
 
-    def at(self, Z: Array) -> Point:
-        if not (loops := self.design.loops):
-            return self._at(Z)
-        pull, curvature, sums = np.empty(Z.shape), np.empty(Z.shape), np.empty((3, self.count))
-        loops.try_lengths(self.form, Z, Z, np.zeros(self.count), pull, pull, curvature, sums)
-        return Point(sums[0], pull, curvature)
+    def totals(self, values: Array) -> np.ndarray:
+        """From a number for each row of the batch, one on the host for each problem."""
+        on_host = self.design.backend.to_host(values)
+        return on_host.sum(keepdims=True) if self.coupled else on_host
 
-    def _at(self, Z: Array) -> Point:
+    def balance(self) -> tuple[np.ndarray, np.ndarray]:
+        """How many rows have a cost, and by how many the positive ones outnumber the others."""
+        signs = self.target * self.xp.astype(self.cost > 0, self.xp.float64)
+        return self.totals(self.design.dots(signs, signs)), self.totals(self.xp.sum(signs, axis=1))
+
+    def at(self, Z: Array) -> LossPoint:
+        return self.design.evaluate(self, Z)
+
+    def formula(self, Z: Array) -> LossPoint:
+        """`at`, in array-API code."""
         raise NotImplementedError
 
     def value(self, Z: Array) -> Array:
         return self.at(Z).value
 
-    def effective(self, curvature: Array, shift: Array) -> Array:
-        """The part of a change in Z that the curvature acts on."""
-        return shift
+    def hessian(self, curvature: Array) -> Array:
+        return self.design.gram(curvature)
 
-    def dual_value(self, pull: Array) -> Array:
-        """The minimum over Z of ``loss(Z) + pull . Z``."""
+    def hessian_times(self, curvature: Array, V: Array) -> Array:
+        return self.design.normal(curvature, V)
+
+    def own_curvature(self, curvature: Array) -> Array:
+        """The second derivative by each decision value alone."""
+        return curvature
+
+    def column_moments(self, curvature: Array, with_sums: bool) -> list[Array]:
+        """The Hessian's diagonal and, if wanted, the columns' sums under the same weights."""
+        own, design = self.own_curvature(curvature), self.design
+        return [design.squares(own), design.backward(own)] if with_sums else [design.squares(own)]
+
+    def curvature_along(self, curvature: Array, shift: Array) -> Array:
+        """The second derivative along a change in Z."""
+        return self.design.dots(curvature * shift, shift)
+
+    def dual_value(self, duals: Array) -> Array:
+        """The minimum over Z of ``loss(Z) + duals . Z``."""
         raise NotImplementedError
 
     def mapped(self, design: Design, pick: Callable[[Array], Array]) -> Self:
@@ -86,12 +114,81 @@ class Loss:
         return dataclasses.replace(self, design=design, **arrays)
 
 
+class CoupledLoss(Loss):
+    """One problem over all classes, whose `cost` has one row.
+
+    With a row's curvatures d, its Hessian by its decision values is ``diag(d) - d d' / sum(d)``.
+    """
+
+    coupled: ClassVar[bool] = True
+
+    def _shares(self, curvature: Array) -> Array:
+        return curvature / self.xp.maximum(self.xp.sum(curvature, axis=0), 1e-300)
+
+    def hessian(self, curvature: Array) -> Array:
+        """One matrix, over the weights of all classes end to end."""
+        xp, design, classes = self.xp, self.design, curvature.shape[0]
+        rows = xp.nonzero(xp.max(curvature, axis=0))[0]
+        if 0 < rows.shape[0] < design.n_rows / 3:
+            design, curvature = design.take(rows), xp.take(curvature, rows, axis=1)
+        shares, width, bands = self._shares(curvature), design.width, []
+        for m in range(classes):
+            # The blocks from the diagonal down. The transpose adds the other half of the first,
+            # where one less a share near one would have lost its digits.
+            others = xp.sum(shares * design.column(np.arange(classes) != m), axis=0)
+            factors = xp.where(
+                design.column(np.arange(m, classes)) == m, others / 2, -shares[m:, :]
+            )
+            blocks = design.gram(curvature[m, :] * factors)
+            bands.append(
+                xp.concat([design.zeros(m * width, width), xp.reshape(blocks, (-1, width))])
+            )
+        lower = xp.concat(bands, axis=1)
+        return (lower + lower.T)[None, ...]
+
+    def hessian_times(self, curvature: Array, V: Array) -> Array:
+        return self.design.coupled_normal(curvature, V)
+
+    def own_curvature(self, curvature: Array) -> Array:
+        return curvature * (1 + 1e-15 - self._shares(curvature))  # positive despite rounding
+
+    def curvature_along(self, curvature: Array, shift: Array) -> Array:
+        centred = shift - self.xp.sum(self._shares(curvature) * shift, axis=0)
+        return super().curvature_along(curvature, centred)
+
+
+class Multinomial(CoupledLoss):
+    """``cost * (log(sum(exp(z))) - z[y])``. The curvatures are the cost times the probabilities."""
+
+    shift_invariant: ClassVar[bool] = True
+
+    @cached_property
+    def terms(self) -> LossTerms:
+        return LossTerms(kinds.MULTINOMIAL, 1.0, 0.0, 0.0, self.target, self.target, self.cost)
+
+    def formula(self, Z: Array) -> LossPoint:
+        xp, target = self.xp, self.target
+        below_top = Z - xp.max(Z, axis=0)
+        odds = xp.exp(xp.maximum(below_top, -200.0))  # so that their products stay normal numbers
+        # Apart from the row's own class, so that a small loss and its derivative keep their digits.
+        own, others = xp.sum(odds * target, axis=0), xp.sum(odds * (1 - target), axis=0)
+        losses = xp.log1p(others + (own - 1)) - xp.sum(below_top * target, axis=0)
+        scale = self.cost / (own + others)
+        curvature = scale * odds
+        duals = xp.where(target > 0, scale * others, -curvature)
+        return LossPoint(self.design.dots(self.cost, losses[None, :]), duals, curvature)
+
+    def dual_value(self, duals: Array) -> Array:
+        shares = self.xp.maximum(self.target - duals * self.inverse_cost, 1e-300)
+        return -self.design.dots(self.cost * shares, self.xp.log(shares))
+
+
 class Logistic(Loss):
     @cached_property
-    def form(self) -> Form:
-        return Form(LOGISTIC, 1.0, 0.0, 0.0, self.target, self.target, self.cost)
+    def terms(self) -> LossTerms:
+        return LossTerms(kinds.LOGISTIC, 1.0, 0.0, 0.0, self.target, self.target, self.cost)
 
-    def _at(self, Z: Array) -> Point:
+    def formula(self, Z: Array) -> LossPoint:
         xp = self.xp
         wrong = self._against * Z
         odds = xp.exp(xp.minimum(wrong, 40.0))  # beyond it, 1 + odds rounds to odds
@@ -101,15 +198,15 @@ class Logistic(Loss):
         odds *= self.cost
         right *= odds
         odds *= self.target
-        return Point(value, odds, right)
+        return LossPoint(value, odds, right)
 
     @cached_property
     def _against(self) -> Array:
         return -self.target
 
-    def dual_value(self, pull: Array) -> Array:
+    def dual_value(self, duals: Array) -> Array:
         xp = self.xp
-        share = xp.minimum(xp.maximum(xp.abs(pull) * self.inverse_cost, 1e-300), 1 - 1e-16)
+        share = xp.minimum(xp.maximum(xp.abs(duals) * self.inverse_cost, 1e-300), 1 - 1e-16)
         return -self.design.dots(self.cost, share * xp.log(share) + (1 - share) * xp.log1p(-share))
 
 
@@ -119,23 +216,26 @@ class Piecewise(Loss):
 
     ``|u| <= bound``, and except in regression u has the target's sign, or is positive. The squared
     losses have ``sigma = 2`` and no finite bound. The hinge, the epsilon-insensitive and the
-    one-class loss have no last term. The pull is ``cost * u``.
+    one-class loss have no last term. The dual is ``cost * u``.
     """
 
     bound: float = 1.0
     sigma: float = math.inf
     epsilon: float = 0.0
-    regression: bool = False
+    two_sided: bool = False  # regression
     centre: Array | None = None  # stands for the target in the residual, once smoothed
 
     @property
-    def smooth(self) -> bool:
-        return self.sigma < math.inf
+    def family(self) -> Literal["logistic", "quadratic", "non-smooth"]:
+        return "quadratic" if self.sigma < math.inf else "non-smooth"
 
     @cached_property
-    def form(self) -> Form:
-        kind, numbers = REGRESSION if self.regression else MARGIN, (self.epsilon, self.bound)
-        return Form(kind, self.sigma, *numbers, self.target, self._centre, self.cost)
+    def terms(self) -> LossTerms:
+        kind, numbers = (
+            kinds.REGRESSION if self.two_sided else kinds.MARGIN,
+            (self.epsilon, self.bound),
+        )
+        return LossTerms(kind, self.sigma, *numbers, self.target, self._centre, self.cost)
 
     def smoothed(self, anchor: Array, sigma: float) -> Piecewise:
         centre = anchor * self.inverse_cost
@@ -157,7 +257,7 @@ class Piecewise(Loss):
         return lower, lower + self.bound
 
     @cached_property
-    def _stiffness(self) -> Array:
+    def _curvature_inside(self) -> Array:
         return self.sigma * self.cost
 
     def _beyond_tube(self, residual: Array) -> Array:
@@ -171,14 +271,14 @@ class Piecewise(Loss):
         lower, upper = self._limits
         return free, self.xp.minimum(self.xp.maximum(free, lower), upper)
 
-    def _at(self, Z: Array) -> Point:
+    def formula(self, Z: Array) -> LossPoint:
         xp, dots = self.xp, self.design.dots
         free, u = self._unclipped_and_clipped(Z)
-        pull = self.cost * u
+        duals = self.cost * u
         inside = (u == free) & (u != 0) if self.epsilon else u == free
         curvature = xp.astype(inside, xp.float64)
-        curvature *= self._stiffness
-        return Point((dots(pull, free) - dots(pull, u) / 2) / self.sigma, pull, curvature)
+        curvature *= self._curvature_inside
+        return LossPoint((dots(duals, free) - dots(duals, u) / 2) / self.sigma, duals, curvature)
 
     def value(self, Z: Array) -> Array:
         if self.smooth:
@@ -191,16 +291,16 @@ class Piecewise(Loss):
             self.cost, xp.maximum(excess, 0.0) + xp.minimum(self.target, 0.0) * excess
         )
 
-    def dual_value(self, pull: Array) -> Array:
-        value = self.design.dots(pull, self.target)
+    def dual_value(self, duals: Array) -> Array:
+        value = self.design.dots(duals, self.target)
         if self.epsilon:
-            value -= self.epsilon * self.xp.sum(self.xp.abs(pull), axis=1)
+            value -= self.epsilon * self.xp.sum(self.xp.abs(duals), axis=1)
         if self.smooth:
-            value -= self.design.dots(pull, pull * self.inverse_cost) / (2 * self.sigma)
+            value -= self.design.dots(duals, duals * self.inverse_cost) / (2 * self.sigma)
         return value
 
     def slack(self, Z: Array) -> Array:
-        """How far each row's decision values can move before its pull changes."""
+        """How far each row's decision values can move before its duals change."""
         xp = self.xp
         free, u = self._unclipped_and_clipped(Z)
         slack = xp.abs(free - u) / self.sigma
@@ -210,26 +310,25 @@ class Piecewise(Loss):
 
 
 @dataclass(frozen=True, eq=False)
-class CrammerSinger(Loss):
+class CrammerSinger(CoupledLoss):
     """``cost * max over u on the simplex of (u - target) . (z - target)``.
 
-    That is the largest of ``z[m] + (m != y) - z[y]``. `cost` has one row, and the pull is
-    ``cost * (target - u)``. A row's curvature is `Point.curvature`, a constant on the classes
-    that share its u, times the projection that removes their mean.
+    That is the largest of ``z[m] + (m != y) - z[y]``. The duals are
+    ``cost * (target - u)``. A row's curvature is a constant on the classes that share its u.
     """
 
     sigma: float = math.inf
     anchor: Array | None = None  # for u
 
-    coupled: ClassVar[bool] = True
-
     @property
-    def smooth(self) -> bool:
-        return self.sigma < math.inf
+    def family(self) -> Literal["logistic", "quadratic", "non-smooth"]:
+        return "quadratic" if self.sigma < math.inf else "non-smooth"
 
     @cached_property
-    def form(self) -> Form:
-        return Form(CRAMMER_SINGER, self.sigma, 0.0, 0.0, self.target, self.anchor, self.cost)
+    def terms(self) -> LossTerms:
+        return LossTerms(
+            kinds.CRAMMER_SINGER, self.sigma, 0.0, 0.0, self.target, self.anchor, self.cost
+        )
 
     def smoothed(self, anchor: Array, sigma: float) -> CrammerSinger:
         shares = self.target - anchor * self.inverse_cost
@@ -248,30 +347,23 @@ class CrammerSinger(Loss):
                 return point - level
             level, before = (xp.sum(used * point, axis=0) - 1.0) / counts, count
 
-    def _at(self, Z: Array) -> Point:
+    def formula(self, Z: Array) -> LossPoint:
         xp, dots = self.xp, self.design.dots
         u = xp.maximum(self._above_level(Z), 0.0)
         used = xp.astype(u > 0, xp.float64)
         u /= xp.sum(u, axis=0)  # exactly one where one class has it all
-        pull, moved = self.cost * (self.target - u), u - self.anchor
-        value = dots(pull, self.target - Z) - dots(self.cost * moved, moved) / (2 * self.sigma)
+        duals, moved = self.cost * (self.target - u), u - self.anchor
+        value = dots(duals, self.target - Z) - dots(self.cost * moved, moved) / (2 * self.sigma)
         shared = xp.astype(xp.sum(used, axis=0) > 1, xp.float64)
-        return Point(value, pull, used * (self.sigma * self.cost * shared))
-
-    def shares(self, curvature: Array) -> Array:
-        """Weights that average over the classes that are coupled in each row."""
-        return curvature / self.xp.maximum(self.xp.sum(curvature, axis=0), 1e-300)
-
-    def effective(self, curvature: Array, shift: Array) -> Array:
-        return shift - self.xp.sum(self.shares(curvature) * shift, axis=0)
+        return LossPoint(value, duals, used * (self.sigma * self.cost * shared))
 
     def value(self, Z: Array) -> Array:
         score = Z - self.target
         worst = self.xp.max(score, axis=0)
         return self.design.dots(self.cost * self.target, worst - score)
 
-    def dual_value(self, pull: Array) -> Array:
-        return self.design.dots(pull, self.target)
+    def dual_value(self, duals: Array) -> Array:
+        return self.design.dots(duals, self.target)
 
     def slack(self, Z: Array) -> Array:
         xp, above = self.xp, self._above_level(Z)

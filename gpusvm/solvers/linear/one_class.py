@@ -10,32 +10,35 @@ import numpy as np
 from ...backends.linear import Design
 from .lagrangian import solve_nonsmooth
 from .losses import Piecewise
-from .problem import OBJECTIVE_SHARE, Control, Problem, Solution, require_finite
-from .solve import affordable_passes
+from .problem import OBJECTIVE_SHARE, LinearControl, LinearProblem, LinearSolution, require_finite
 
 
-@np.errstate(all="ignore")  # the solvers look for overflow themselves
-def solve_one_class(design: Design, weights: np.ndarray, nu: float, control: Control) -> Solution:
+def one_class_problem(design: Design, weights: np.ndarray, nu: float) -> LinearProblem:
     """The design has a bias of one, and the rows' `weights` are on the host."""
-    backend, xp, tilt = design.backend, design.xp, np.zeros((1, design.width))
-    tilt[0, -1] = -nu * weights.sum()
-    loss = Piecewise(design, design.zeros(1, design.n_rows), backend.asarray(weights[None]))
-    problem = Problem(loss, free_bias=True, tilt=backend.asarray(tilt))
+    put, term = design.backend.asarray, np.zeros((1, design.width))
+    term[0, -1] = -nu * weights.sum()
+    loss = Piecewise(design, design.zeros(1, design.n_rows), put(weights[None]))
+    return LinearProblem(loss, free_bias=True, linear_term=put(term))
+
+
+def solve_one_class(problem: LinearProblem, control: LinearControl) -> LinearSolution:
+    design, loss, xp = problem.design, problem.loss, problem.design.xp
+    total = -float(xp.sum(problem.linear_term))
     # Equal dual variables, and the boundary through the mean row.
-    duals, penalised = nu * loss.cost, problem.penalised()
+    duals, penalised = loss.cost * (total / xp.sum(loss.cost)), problem.penalised
     W = design.backward(duals) * penalised
     W = W - design.dots(W, W)[:, None] / xp.sum(duals) * (1.0 - penalised)
-    end = Solution(W, duals, np.zeros(1), np.zeros(1, int), np.zeros(1, bool))
+    end = LinearSolution(W, duals, np.zeros(1), np.zeros(1, int), np.zeros(1, bool))
     # Below this, an objective is lost in the rounding of w.
-    floor = -1e-16 * tilt[0, -1] * float(xp.sum(design.squares(duals) * penalised))
+    floor = 1e-16 * total * float(xp.sum(design.squares(duals) * penalised))
     require_finite(np.array([floor]))
 
     def near_zero() -> bool:
         """The optimum lies between zero and ``-|w|^2 / 2``, for the w of any dual variables."""
         return bool(problem.dots(end.W, penalised * end.W)[0] / 2 <= floor)
 
-    if design.loops and not near_zero():
-        end = _sweep(problem, W, -tilt[0, -1], control)
+    if control.plan.dual_sweeps and not near_zero():
+        end = _sweep(problem, W, total, control)
     if not end.converged[0] and near_zero():
         end.converged[0], end.objective[0] = True, np.inf
     if not end.converged[0]:
@@ -56,14 +59,16 @@ def _lowest(values: np.ndarray, cost: np.ndarray, total: float) -> tuple[np.ndar
     return duals, float(values[order[np.searchsorted(sums[:-1], total)]])
 
 
-def _sweep(problem: Problem, W: np.ndarray, total: float, control: Control) -> Solution:
+def _sweep(
+    problem: LinearProblem, W: np.ndarray, total: float, control: LinearControl
+) -> LinearSolution:
     """Coordinate descent on pairs, until both LIBLINEAR's criterion and the duality gap are met."""
     rows, cost = problem.design.backend.linear(problem.design.X, 0.0), problem.loss.cost
     duals = _lowest(rows.forward(W[:, :-1])[0], cost[0], total)[0][None]
     w, tol, passes = rows.backward(duals), control.tol, 0.0
-    limit = min(affordable_passes(problem), control.max_iter // 2)
+    limit = min(control.plan.dual_sweeps, control.max_iter // 2)
     while True:
-        swept = rows.loops.pair_sweeps(cost, duals, w, tol, limit - passes)
+        swept = rows.sweeper().pairs(cost, duals, w, tol, limit - passes)
         passes, Z = passes + swept.passes[0], rows.forward(w)
         rho = _lowest(Z[0], cost[0], total)[1]
         W = np.append(w, -rho)[None]
@@ -73,5 +78,5 @@ def _sweep(problem: Problem, W: np.ndarray, total: float, control: Control) -> S
         closed = objective + rows.dots(w, w) / 2 <= OBJECTIVE_SHARE * np.abs(objective)
         if closed[0] or not swept.converged[0]:
             n_iter = np.ceil([passes]).astype(int)
-            return Solution(W, duals, objective, n_iter, closed & swept.converged)
+            return LinearSolution(W, duals, objective, n_iter, closed & swept.converged)
         tol /= 5

@@ -6,26 +6,32 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from ...backends.linear import Design
 from ...backends.protocol import Array
 from .losses import Loss, Piecewise
+from .plan import LinearPlan, LinearShape
 
-# LIBLINEAR's criteria say little about the objective when `tol` is loose or the columns differ in
-# scale. So a fit also goes on until the objective is within about this share of the optimum.
+# A bound on the gradient says little about the objective when `tol` is loose or the columns differ
+# in scale. So a fit also goes on until the objective is within about this share of the optimum.
 OBJECTIVE_SHARE = 5e-5
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
-    """``min loss(W X') + penalty(W) - tilt . W``, where the penalty is |w|^2 / 2 or |w|_1."""
+class LinearProblem:
+    """``min loss(W X') + l1 |w|_1 + l2 |w|^2 / 2 - linear_term . W``.
+
+    Without an L1 term, `l2` is one or zero.
+    """
 
     loss: Loss
-    l1: bool = False
+    l1: float = 0.0
+    l2: float = 1.0
     free_bias: bool = False  # the last weight is not penalised
-    tilt: Array | None = None
+    linear_term: Array | None = None
 
     @property
     def design(self) -> Design:
@@ -35,50 +41,70 @@ class Problem:
     def count(self) -> int:
         return self.loss.count
 
-    @property
-    def regression(self) -> bool:
-        return isinstance(self.loss, Piecewise) and self.loss.regression
+    @cached_property
+    def shape(self) -> LinearShape:
+        design, loss = self.design, self.loss
+        return LinearShape(
+            design.n_rows,
+            design.width,
+            loss.target.shape[0],
+            loss.family,
+            loss.coupled,
+            l1=self.l1 > 0,
+            unit_ridge=self.l2 == 1 and not (self.l1 or self.free_bias),
+            one_class=self.free_bias and self.linear_term is not None,
+            distributed=loss.distributed,
+        )
 
+    @cached_property
     def penalised(self) -> Array:
         """One for each weight with a penalty, else zero; of shape (1, width)."""
         mask = np.ones((1, self.design.width))
         mask[0, -1] = not self.free_bias
         return self.design.backend.asarray(mask)
 
-    def host(self, values: Array) -> np.ndarray:
-        """Sums over the rows of the batch, as one host number per problem."""
-        on_host = self.design.backend.to_host(values)
-        return on_host.sum(keepdims=True) if self.loss.coupled else on_host
+    def totals(self, values: Array) -> np.ndarray:
+        return self.loss.totals(values)
 
     def dots(self, A: Array, B: Array) -> np.ndarray:
-        return self.host(self.design.dots(A, B))
+        return self.loss.totals(self.design.dots(A, B))
+
+    def largest(self, values: Array) -> np.ndarray:
+        """Each problem's largest magnitude, on the host."""
+        xp = self.design.xp
+        on_host = self.design.backend.to_host(xp.max(xp.abs(values), axis=1))
+        return on_host.max(keepdims=True) if self.loss.coupled else on_host
 
     def penalty(self, W: Array) -> np.ndarray:
         """All of the objective but the loss."""
-        kept = W[:, :-1] if self.free_bias else W
-        xp = self.design.xp
-        value = self.host(xp.sum(xp.abs(kept), axis=1)) if self.l1 else self.dots(kept, kept) / 2
-        return value if self.tilt is None else value - self.dots(self.tilt, W)
+        kept, xp = W[:, :-1] if self.free_bias else W, self.design.xp
+        value = self.l2 / 2 * self.dots(kept, kept) if self.l2 else np.zeros(self.count)
+        if self.l1:
+            value += self.l1 * self.totals(xp.sum(xp.abs(kept), axis=1))
+        return value if self.linear_term is None else value - self.dots(self.linear_term, W)
 
     def objective(self, W: Array, Z: Array) -> np.ndarray:
-        return self.penalty(W) + self.host(self.loss.value(Z))
+        return self.penalty(W) + self.totals(self.loss.value(Z))
 
-    def bend(self, curvature: Array, shift: Array) -> np.ndarray:
-        """The loss's second derivative along a change in Z."""
-        shift = self.loss.effective(curvature, shift)
-        return self.dots(curvature * shift, shift)
+    def without_shift(self, W: Array) -> Array:
+        """W less its mean over the classes, where that keeps the loss and lowers the penalty."""
+        if not self.loss.shift_invariant or self.l1:
+            return W
+        return W - self.design.xp.sum(W, axis=0) / W.shape[0]
 
-    def balance(self) -> tuple[np.ndarray, np.ndarray]:
-        """How many rows have a cost, and by how many the positive ones outnumber the others."""
-        xp = self.design.xp
-        signs = self.loss.target * xp.astype(self.loss.cost > 0, xp.float64)
-        return self.dots(signs, signs), self.host(xp.sum(signs, axis=1))
+    def negligible(self, at_zero: np.ndarray) -> np.ndarray:
+        """A size to hold errors against where the objective, `at_zero` at first, tends to zero.
+
+        It does without a penalty on separable rows, and with a free bias if one class has all the
+        weight. There is then no optimum.
+        """
+        return at_zero * (1e-14 * self.free_bias if self.l1 or self.l2 else 1e-4)
 
     def primal_tol(self, tol: float) -> np.ndarray:
         """LIBLINEAR's bound on the gradient, relative to that at zero."""
-        if self.regression:
+        if self.loss.regression:
             return np.full(self.count, tol)
-        rows, surplus = self.balance()
+        rows, surplus = self.loss.balance()
         return tol * np.maximum((rows - np.abs(surplus)) / 2, 1) / np.maximum(rows, 1)
 
     def dual_tol(self, tol: float) -> np.ndarray:
@@ -89,36 +115,33 @@ class Problem:
         at_zero = xp.maximum(xp.abs(loss.target) - loss.epsilon, 0.0)
         return tol * self.dots(at_zero, xp.astype(loss.cost > 0, xp.float64))
 
-    def one(self, k: int) -> Problem:
-        tilt = None if self.tilt is None else self.tilt[k : k + 1, :]
-        loss = self.loss.mapped(self.design, lambda values: values[k : k + 1, :])
-        return dataclasses.replace(self, loss=loss, tilt=tilt)
-
-    def some(self, indices: np.ndarray) -> Problem:
-        """The problems at these host indices, which have no tilt."""
+    def some(self, indices: np.ndarray) -> LinearProblem:
+        """The problems at these host indices, which have no linear term."""
         index, xp = self.design.backend.asarray(indices), self.design.xp
         loss = self.loss.mapped(self.design, lambda values: xp.take(values, index, axis=0))
         return dataclasses.replace(self, loss=loss)
 
-    def restricted(self, keep: Array, pull: Array) -> tuple[Problem, Array]:
-        """The problem in which the rows outside a mask keep their pull, and the other rows."""
+    def restricted(self, keep: Array, duals: Array) -> tuple[LinearProblem, Array]:
+        """The problem in which the rows outside a mask keep their `duals`, and the other rows."""
         xp = self.design.xp
         rows = xp.nonzero(keep)[0]
         loss = self.loss.mapped(self.design.take(rows), lambda each: xp.take(each, rows, axis=1))
-        tilt = self.design.backward(pull * xp.astype(~keep, xp.float64))
-        tilt = tilt if self.tilt is None else tilt + self.tilt
-        return dataclasses.replace(self, loss=loss, tilt=tilt), rows
+        fixed = self.design.backward(duals * xp.astype(~keep, xp.float64))
+        fixed = fixed if self.linear_term is None else fixed + self.linear_term
+        return dataclasses.replace(self, loss=loss, linear_term=fixed), rows
 
 
 @dataclass(frozen=True)
-class Control:
-    """`progress` is called after each iteration with the sum of the objectives."""
+class LinearControl:
+    """How to solve a batch, and how far."""
 
-    tol: float
+    plan: LinearPlan
+    tol: float  # of LIBLINEAR's criteria
     max_iter: int  # Newton steps, plus coordinate visits in units of a whole sweep
-    dual: bool | None = None  # begin with dual coordinate descent; None leaves it to the solver
+    dual: bool | None = None  # use the dual criterion for a smooth loss; None for wide data only
     seed: int = 0
-    progress: Callable[[float], None] | None = None
+    progress: Callable[[float], None] | None = None  # gets the objectives' sum at each iteration
+    max_gradient: float | None = None  # scikit-learn's bound on each entry, which replaces `tol`
 
     def report(self, objective: np.ndarray) -> None:
         if self.progress is not None:
@@ -126,11 +149,11 @@ class Control:
 
 
 @dataclass
-class Solution:
+class LinearSolution:
     """`W` and `duals` are on the backend; the rest are host arrays, one entry a problem."""
 
     W: Array
-    duals: Array | None  # the pulls, from the methods that keep them
+    duals: Array | None  # from the methods that keep them
     objective: np.ndarray
     n_iter: np.ndarray
     converged: np.ndarray

@@ -1,97 +1,119 @@
-"""Proximal Newton for smooth losses with the L1 penalty (Yuan, Ho and Lin, 2012)."""
+"""Proximal Newton for smooth losses with an L1 term in the penalty (Yuan, Ho and Lin, 2012)."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from ...backends.protocol import Array
-from .hessian import Hessian
-from .interior import MAX_COLUMNS, interior_start, is_narrow
-from .lasso import solve_model, violation
-from .losses import Piecewise
-from .problem import OBJECTIVE_SHARE, Control, Problem, Solution, require_finite
+from .interior import interior_start
+from .lasso import LassoSolver, shrink, subgradient
+from .plan import is_nearly_separated
+from .problem import OBJECTIVE_SHARE, LinearControl, LinearProblem, LinearSolution, require_finite
 
 MAX_HALVINGS = 50
-NARROW_STEPS, WIDE_STEPS = 20, 40
 
 
-def _patience(problem: Problem) -> float:
-    """The steps to take before an interior-point start; infinite if that cannot help."""
-    if not isinstance(problem.loss, Piecewise):
-        return np.inf
-    if is_narrow(problem.design):
-        return NARROW_STEPS
-    return WIDE_STEPS if problem.design.n_rows < 5 * MAX_COLUMNS else np.inf
-
-
-def _separates(problem: Problem, curvature: Array, running: np.ndarray) -> bool:
-    """Whether the rows that still have a loss are about as few as the weights."""
-    design = problem.design
-    counts = problem.host(design.xp.count_nonzero(curvature, axis=1))[running]
-    return bool(counts.mean() < 3 * design.width > design.n_rows / 20)
-
-
-def solve_l1(problem: Problem, control: Control, start: Array | None) -> Solution:
-    """Lower the smallest subgradient to LIBLINEAR's share of its norm at zero."""
-    design, xp, loss = problem.design, problem.design.xp, problem.loss
-    penalty, hessian = problem.penalised(), Hessian(problem)
-    W, Z = design.zeros(problem.count, design.width), design.zeros(problem.count, design.n_rows)
+def solve_l1(problem: LinearProblem, control: LinearControl, start: Array | None) -> LinearSolution:
+    """Lower the smallest subgradient as far as `control` asks, and close the duality gap."""
+    design, xp, loss, batch = problem.design, problem.design.xp, problem.loss, problem.shape.batch
+    lasso, penalty = LassoSolver(problem, control.plan), problem.l1 * problem.penalised
+    W, Z = design.zeros(batch, design.width), design.zeros(batch, design.n_rows)
     point = loss.at(Z)
-    gradient = -design.backward(point.pull)
-    at_zero = problem.host(violation(xp, W, gradient, penalty))
+    descent, negligible = design.backward(point.duals), problem.negligible(loss.totals(point.value))
+    at_zero = problem.totals(xp.sum(xp.abs(shrink(xp, descent, penalty)), axis=1))
     enough = problem.primal_tol(control.tol) * at_zero
-    converged = at_zero <= 1e-10  # C is no more than the smallest useful one, but for rounding
+    # C is no more than the smallest useful one, but for rounding.
+    converged = at_zero <= (0 if problem.free_bias else 1e-10 * problem.l1)
     if start is not None:
         W = start * design.column(~converged)
         Z = design.forward(W)
         point = loss.at(Z)
-        gradient = -design.backward(point.pull)
-    objective = problem.penalty(W) + problem.host(point.value)
-    promised = np.full(problem.count, np.inf)
+        descent = design.backward(point.duals)
+    objective = problem.penalty(W) + problem.totals(point.value)
+    predicted = np.full(problem.count, np.inf)  # the last step's decrease, by its model
     n_iter, idle = np.zeros(problem.count, int), np.zeros(problem.count, int)
-    patience, doubts = _patience(problem), np.zeros(problem.count)
+    interior_after, tightenings = control.plan.interior_after, np.zeros(problem.count)
     while True:
-        error = problem.host(violation(xp, W, gradient, penalty))
+        gradient = problem.l2 * problem.penalised * W - descent if problem.l2 else -descent
+        smallest = subgradient(xp, W, gradient, penalty)
+        error = problem.totals(xp.sum(xp.abs(smallest), axis=1))
         require_finite(objective, error**2)
         control.report(objective)
-        close = (error <= enough) & (promised <= OBJECTIVE_SHARE * objective)
-        if (close & ~converged).any():
+        size = np.maximum(objective, negligible)
+        close = ~converged & (predicted <= OBJECTIVE_SHARE * size)
+        if control.max_gradient is None:
+            close &= error <= enough
+        else:
+            close &= problem.largest(smallest) <= control.max_gradient
+        if close.any():
             # The duality gap is only of first order in the violations, so it gets more room.
-            steepest = xp.maximum(xp.max(xp.abs(gradient), axis=1, keepdims=True), 1.0)
-            gap = objective - problem.host(loss.dual_value(point.pull / steepest))
-            converged |= close & (gap <= 100 * OBJECTIVE_SHARE * objective)
-            doubts = np.minimum(doubts + close, 12)  # a gap that stays calls for better steps
-        converged |= (idle >= 2) & (promised <= 1e-8 * objective)
+            gap = objective - _dual_objective(problem, point.duals, descent)
+            converged |= close & (gap <= 100 * OBJECTIVE_SHARE * size)
+            tightenings = np.minimum(tightenings + close, 12)  # a gap that stays needs better steps
+        converged |= (idle >= 2) & (predicted <= 1e-8 * size)
         running = ~converged & (n_iter < control.max_iter) & (idle < 4)
         if not running.any():
-            return Solution(W, None, objective, n_iter, converged)
+            return LinearSolution(W, None, objective, n_iter, converged)
 
         # Rough steps are the quickest way down, but understate what is left.
-        rough = promised > 30 * OBJECTIVE_SHARE * objective
-        tol = np.where(running, np.where(rough, 0.3, 0.1 * 0.5**doubts) * error, np.inf)
-        seed = control.seed + n_iter.max()
+        rough = predicted > 30 * OBJECTIVE_SHARE * size
+        tol = np.where(running, np.where(rough, 0.3, 0.1 * 0.5**tightenings) * error, np.inf)
         V = None
-        if n_iter.max() < patience:
-            persist = patience == np.inf or not _separates(problem, point.curvature, running)
-            V = solve_model(hessian, point.curvature, gradient, W, tol, seed, persist)
+        if n_iter.max() < interior_after:
+            may_give_up = interior_after < np.inf and is_nearly_separated(
+                problem.shape, lasso.system.curved_rows(point.curvature)[running].mean()
+            )
+            seed = control.seed + n_iter.max()
+            V = lasso.solve(point.curvature, gradient, W, tol, seed, may_give_up)
         if V is None:
-            V, patience = interior_start(problem, W, point.pull, running), np.inf
+            V = interior_start(problem, control.plan, W, point.duals, running)
+            interior_after = np.inf
+        V = _least_penalty(problem, V) if loss.shift_invariant else V
         step = V - W
-        shift = design.forward(step)
         change = gradient * step + penalty * (xp.abs(V) - xp.abs(W))
-        decrement = -problem.host(xp.sum(change, axis=1))
+        decrement = np.abs(problem.totals(xp.sum(change, axis=1)))
         require_finite(decrement)
+        line = design.line(loss, Z, design.forward(step))
         length, before = running.astype(float), objective
         for halvings in range(MAX_HALVINGS + 1):
-            moved, shifted = W + design.column(length) * step, Z + design.column(length) * shift
-            point = loss.at(shifted)
-            objective = problem.penalty(moved) + problem.host(point.value)
-            lowered = objective <= before * (1 + 1e-14) - 0.01 * length * np.abs(decrement)
+            moved = W + design.column(length) * step
+            objective = problem.penalty(moved) + line.move(length, range(problem.count))[0]
+            lowered = objective <= before * (1 + 1e-14) - 0.01 * length * decrement
             if (lowered | (length == 0)).all():
                 break
             length = np.where(lowered, length, length / 2 if halvings < MAX_HALVINGS - 1 else 0)
-        W, Z = moved, shifted
-        gradient = -design.backward(point.pull)
+        W, Z, point = moved, line.Z, line.point
+        del line
+        descent = design.backward(point.duals)
         idle = np.where(before - objective > 1e-15 * before, 0, idle + 1)
-        promised = np.where(running, np.abs(decrement) * (1 + 4 * rough), promised)
+        predicted = np.where(running, decrement * (1 + 4 * rough), predicted)
         n_iter += running
+
+
+def _dual_objective(problem: LinearProblem, duals: Array, descent: Array) -> np.ndarray:
+    """A lower bound on the optimum, given ``descent = duals X``; with a free bias, an estimate."""
+    loss, descent = problem.loss, problem.penalised * descent
+    overshoot = np.maximum(problem.largest(descent) / problem.l1, 1.0)
+    value = problem.totals(loss.dual_value(duals / problem.design.column(overshoot)))
+    if not problem.l2:
+        return value
+    beyond = shrink(problem.design.xp, descent, problem.l1)
+    unscaled = problem.totals(loss.dual_value(duals))
+    return np.maximum(value, unscaled - problem.dots(beyond, beyond) / (2 * problem.l2))
+
+
+def _least_penalty(problem: LinearProblem, V: Array) -> Array:
+    """V less, for each feature, the constant over all classes that leaves the least penalty.
+
+    That changes no probability, and coordinate descent would take very long to find it. The
+    constant is a median of the weights and of the places where the penalty's slope may vanish
+    between them (Li and Osher, 2009). A free bias loses its mean.
+    """
+    design, xp, classes = problem.design, problem.design.xp, V.shape[0]
+    means, slopes = xp.mean(V, axis=0), np.linspace(-1, 1, classes + 1)
+    if problem.l2:
+        between = means + design.column(slopes * (problem.l1 / problem.l2))
+    else:
+        between = xp.zeros_like(means) + design.column(np.round(slopes, 12) * 1e300)
+    medians = xp.sort(xp.concat([V, between]), axis=0, stable=False)[classes, :]
+    return V - xp.where(problem.penalised > 0, medians, means)

@@ -1,4 +1,4 @@
-"""Chooses the method for a batch, and hands slow coordinate descent over to Newton's method."""
+"""Follows a batch's plan, and hands slow coordinate descent over to the plan's main method."""
 
 from __future__ import annotations
 
@@ -6,27 +6,27 @@ import numpy as np
 
 from ...backends.protocol import Array
 from .lagrangian import solve_nonsmooth
-from .losses import Logistic
 from .newton import solve_smooth
-from .problem import OBJECTIVE_SHARE, Control, Problem, Solution, require_finite
+from .one_class import solve_one_class
+from .problem import OBJECTIVE_SHARE, LinearControl, LinearProblem, LinearSolution, require_finite
 from .proximal import solve_l1
-
-# Sweeps that coordinate descent gets before it hands over.
-NARROW_PASSES, SEPARABLE_PASSES, WIDE_PASSES = 10, 40, 300
-WIDE_SMOOTH_PASSES, SPARSE_SMOOTH_PASSES = 80, 200
 
 
 def solve_linear(
-    problem: Problem, control: Control, W: Array | None = None, duals: Array | None = None
-) -> Solution:
+    problem: LinearProblem,
+    control: LinearControl,
+    W: Array | None = None,
+    duals: Array | None = None,
+) -> LinearSolution:
     """Solve every problem of the batch, from weights and feasible dual variables if given."""
     with np.errstate(all="ignore"):  # the solvers look for overflow themselves
-        if problem.l1:
+        if control.plan.method == "proximal Newton":
             return solve_l1(problem, control, W)
-        design = problem.design
-        budget = np.full(problem.count, control.max_iter)
-        passes = _passes(problem, control, warm=W is not None and duals is None)
-        if not (design.loops and passes):
+        if problem.shape.one_class:
+            return solve_one_class(problem, control)
+        design, budget = problem.design, np.full(problem.count, control.max_iter)
+        passes = min(control.plan.dual_sweeps, control.max_iter // 2)
+        if not passes:
             return _finish(problem, control, W, duals, budget)
 
         # Sweeps still shorten the way when the criterion is Newton's, on the primal gradient.
@@ -40,7 +40,7 @@ def solve_linear(
         together = problem.loss.smooth or problem.loss.coupled
         for k in unfinished[:1] if together else unfinished:
             rows = slice(None) if together else slice(k, k + 1)
-            part = problem if together else problem.one(k)
+            part = problem if together else problem.some(np.array([k]))
             assert solution.duals is not None
             end = _finish(part, control, solution.W[rows], solution.duals[rows], budget[rows])
             solution.W[rows], solution.objective[rows] = end.W, end.objective
@@ -53,37 +53,14 @@ def solve_linear(
         return solution
 
 
-def affordable_passes(problem: Problem) -> int:
-    """For a non-smooth loss: sweeps that cost about as much as eight Newton steps."""
-    design, classes = problem.design, problem.loss.target.shape[0] // problem.count
-    order = min(classes * design.width, min(classes, 3) * design.n_rows)
-    product = classes * design.product_cost  # a sweep takes about eight times as long
-    step = design.factor_cost(order) + 4 * (product + design.call_cost)
-    least = SEPARABLE_PASSES if design.width > design.n_rows else NARROW_PASSES
-    return int(min(max(step / product, least), WIDE_PASSES))
-
-
-def _passes(problem: Problem, control: Control, warm: bool) -> int:
-    """How many sweeps of dual coordinate descent to try first."""
-    design = problem.design
-    if problem.free_bias or (problem.loss.smooth and warm):
-        return 0
-    if problem.loss.smooth:
-        # Newton's products use every thread, which outweighs the sweeps' head start on large data.
-        large = design.n_rows >= design.width and design.product_cost > 5e6
-        narrow = design.flop_cost * design.width**3 < 30 * design.product_cost
-        sparse = design.product_cost < 0.1 * design.n_rows * design.width
-        passes = SPARSE_SMOOTH_PASSES if sparse else WIDE_SMOOTH_PASSES
-        passes = NARROW_PASSES * bool(control.dual) if narrow or large else passes
-    else:
-        passes = affordable_passes(problem)
-    return min(passes, control.max_iter // 2)
-
-
 def _finish(
-    problem: Problem, control: Control, W: Array | None, duals: Array | None, budget: np.ndarray
-) -> Solution:
-    if problem.loss.smooth:
+    problem: LinearProblem,
+    control: LinearControl,
+    W: Array | None,
+    duals: Array | None,
+    budget: np.ndarray,
+) -> LinearSolution:
+    if control.plan.method == "Newton":
         return solve_smooth(problem, control, W, budget)
     design, batch = problem.design, problem.loss.target.shape[0]
     W = design.zeros(batch, design.width) if W is None else W
@@ -92,14 +69,14 @@ def _finish(
 
 
 def _stretched(
-    problem: Problem, W: Array, Z: Array, violation: np.ndarray, objective: np.ndarray
+    problem: LinearProblem, W: Array, Z: Array, violation: np.ndarray, objective: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """A factor on the weights, and the objective with it.
 
     At a large C, the last violations of the margin cost far more than slightly longer weights do.
     """
     stretch = np.ones(problem.count)
-    if not (problem.regression or isinstance(problem.loss, Logistic)):
+    if not (problem.loss.regression or problem.loss.family == "logistic"):
         for factor in 1 + violation / 2, 1 + violation / 4:
             column = problem.design.column(factor)
             value = problem.objective(column * W, column * Z)
@@ -109,18 +86,17 @@ def _stretched(
 
 
 def _sweep(
-    problem: Problem,
-    control: Control,
+    problem: LinearProblem,
+    control: LinearControl,
     start: Array | None,
     limit: int,
     rough: bool,
-) -> Solution:
+) -> LinearSolution:
     """Dual coordinate descent, until both LIBLINEAR's criterion and the duality gap are met.
 
     If the result may be `rough`, only the gap counts.
     """
-    design, loss, loops = problem.design, problem.loss, problem.design.loops
-    assert loops
+    design, loss, sweeper = problem.design, problem.loss, problem.design.sweeper()
     duals = np.zeros(loss.target.shape) if start is None else np.array(start, order="C")
     W = design.backward(duals)
     tol = problem.dual_tol(max(control.tol, 0.03) if rough else control.tol)
@@ -128,13 +104,14 @@ def _sweep(
     converged, running = np.zeros(problem.count, bool), np.ones(problem.count, bool)
     stretch, objective, seed = np.ones(problem.count), np.zeros(problem.count), control.seed
     while running.any():
-        swept = loops.dual_sweeps(loss.form, duals, W, tol, (limit - passes) * running, seed)
+        left = (limit - passes) * running
+        swept = sweeper.duals(loss.terms, duals, W, tol, left, seed, control.plan.free_set)
         passes += swept.passes
         Z = design.forward(W)
         objective = np.where(running, problem.objective(W, Z), objective)
         require_finite(objective)
         control.report(objective)
-        lowest = problem.host(loss.dual_value(duals)) - problem.penalty(W)
+        lowest = problem.totals(loss.dual_value(duals)) - problem.penalty(W)
         stretch[running] = 1.0
         if (short := swept.converged & (objective - lowest > OBJECTIVE_SHARE * objective)).any():
             factors, values = _stretched(problem, W, Z, tol, objective)
@@ -146,6 +123,6 @@ def _sweep(
         wanted = np.nan_to_num(OBJECTIVE_SHARE * objective / np.abs(gap))
         tol = tol * np.clip(0.7 * wanted ** (0.5 if loss.smooth else 1.0), 0.01, 0.5)
         seed += 1
-    return Solution(
+    return LinearSolution(
         W * design.column(stretch), duals, objective, np.ceil(passes).astype(int), converged
     )

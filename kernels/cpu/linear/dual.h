@@ -6,13 +6,11 @@
 #include <cmath>
 #include <limits>
 
-#include "cpu/linear/face.h"
+#include "cpu/linear/free_set.h"
 
 namespace gpusvm::linear {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-constexpr double kLargestFace = 1000;
 
 struct Outcome {
   double passes;  // coordinate visits, in units of a whole sweep
@@ -103,6 +101,7 @@ struct PiecewiseRule {
   double* w;
   bool squared, regression;
   double epsilon;
+  FreeSetPlan plan;
   double credit = 0;  // the cost of the sweeps so far, less that of the exact steps
 
   Item item(Index row, double beta, double target, double cost) const {
@@ -139,23 +138,23 @@ struct PiecewiseRule {
   // Solves for the free variables together, whenever the sweeps have cost as much as that will.
   void after_sweep(Job& job, Item* items, Index count, Index visited) {
     if (squared) return;
-    credit += visited * (40 + 2 * row_cost(x));
+    credit += visited * plan.visit;
     const auto is_free = [](const Item& it) {
       return it.beta != 0 && std::abs(it.beta) < it.limit;
     };
-    // With few short rows it pays to take some at a time: all but `width` of them reach a bound.
-    const double most = x.width() < 16 && x.n_rows < 600 ? 2 * x.width() + 4 : kLargestFace + 1;
-    const double size = std::min<double>(std::count_if(items, items + count, is_free), most);
-    const double cost = size * size * row_cost(x) / 2 + (2 + size / 3) * pivot_cost(size);
-    if (size < 2 || size > kLargestFace || credit < cost + x.width()) return;
-    std::vector<FreeVariable> face;
-    for (Item* it = items; it < items + count && face.size() < size; ++it) {
+    const double size =
+        std::min<double>(std::count_if(items, items + count, is_free), plan.at_once);
+    const double cost = plan.products(size) + (2 + size / 3) * plan.factor(size);
+    const double scratch = x.width() / 4.0;  // the cost of clearing a dense row
+    if (size < 2 || size > plan.max_size || credit < cost + scratch) return;
+    std::vector<FreeVariable> free;
+    for (Item* it = items; it < items + count && free.size() < size; ++it) {
       if (!is_free(*it)) continue;
       const double end = std::copysign(it->limit, it->beta);
       const double gradient = x.dot(it->row, w) - it->target + std::copysign(epsilon, end);
-      face.push_back({it->row, &it->beta, std::min(end, 0.0), std::max(end, 0.0), gradient});
+      free.push_back({it->row, &it->beta, std::min(end, 0.0), std::max(end, 0.0), gradient});
     }
-    credit -= solve_face(job, x, face, w, 2 * credit) + x.width();
+    credit -= solve_free_set(job, x, plan, free, w, 2 * credit) + scratch;
   }
 };
 

@@ -94,7 +94,7 @@ void gram(Job& job, const X& x, Index problems, const double* D, double* out) {
   sum_rows(job, x.n_rows, problems, p * p, work, 0, out,
            [&](Index k, Index, Index begin, Index end, double* sum) {
              Index rows[kRowsPerCheck];
-             const Index count = list_rows(D + k * x.n_rows, begin, end, rows);
+             const Index count = list_rows(D + k * x.n_rows + begin, begin, end, rows);
              if (count > 0) add_outer(job, x, rows, count, D + k * x.n_rows, sum);
            });
   constexpr Index kSide = 16;  // a block and its mirror image stay in cache

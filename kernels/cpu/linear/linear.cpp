@@ -2,11 +2,13 @@
 // gpusvm/backends/cpu/linear.py allocates every array and documents the shapes.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 
 #include <optional>
 #include <variant>
 
+#include "cpu/linear/coupled.h"
 #include "cpu/linear/gram.h"
 #include "cpu/linear/losses.h"
 #include "cpu/linear/pairs.h"
@@ -24,7 +26,7 @@ using In = Input<double>;
 using Out = nb::ndarray<double, nb::c_contig, nb::device::cpu>;
 using Untyped = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
 
-enum Kind { kMargin, kRegression, kLogistic, kCrammerSinger };  // as in backends/linear.py
+enum Kind { kMargin, kRegression, kLogistic, kCrammerSinger, kMultinomial };  // as in Python
 
 // Views arrays that the Python owner keeps alive.
 struct Matrix {
@@ -75,7 +77,9 @@ void each_problem(Job& job, Out& outcomes, Solve&& solve) {
 }
 
 void dual_sweeps(const Matrix& matrix, int kind, bool squared, double epsilon, In target, In cost,
-                 Out beta, Out W, In tol, In max_passes, std::uint64_t seed, Out outcomes) {
+                 Out beta, Out W, In tol, In max_passes, std::uint64_t seed,
+                 std::array<double, 7> free_set, Out outcomes) {
+  const auto plan = std::apply([](auto... each) { return FreeSetPlan{each...}; }, free_set);
   matrix.run([&](Job& job, const auto& x) {
     using X = std::decay_t<decltype(x)>;
     each_problem(job, outcomes, [&](Index k) {
@@ -88,7 +92,7 @@ void dual_sweeps(const Matrix& matrix, int kind, bool squared, double epsilon, I
       if (max_passes.data()[k] < 1) return Outcome{0, false};
       return kind == kLogistic
                  ? solve(LogisticRule<X>{{}, x, w})
-                 : solve(PiecewiseRule<X>{x, w, squared, kind == kRegression, epsilon});
+                 : solve(PiecewiseRule<X>{x, w, squared, kind == kRegression, epsilon, plan});
     });
   });
 }
@@ -116,41 +120,33 @@ void pair_sweeps(const Matrix& matrix, In cost, Out beta, Out W, double tol, dou
   });
 }
 
-// The arguments that both forms of the L1 sweep share; hessian_of(problem) tells them apart.
-template <typename HessianOf>
-void lasso(Job& job, HessianOf&& hessian_of, In& gradient, In& diagonal, In& penalty, Out& V,
-           In& tol, double max_passes, std::uint64_t seed, Out& outcomes) {
+// H holds a matrix for each problem or, given the `transposed` rows, their curvatures.
+void lasso(const Matrix* transposed, double bias, In H, In gradient, In diagonal, In penalty,
+           double l2, Out V, In tol, double max_passes, std::uint64_t seed, Out outcomes) {
   const Index width = V.shape(1);
-  each_problem(job, outcomes, [&](Index k) {
-    if (std::isinf(tol.data()[k])) return Outcome{0, true};
-    const Index at = k * width;
-    LassoRule<decltype(hessian_of(k))> rule{
-        {},           hessian_of(k), gradient.data() + at, diagonal.data() + at, penalty.data(),
-        V.data() + at};
-    return sweep_columns(job, std::move(rule), width, tol.data()[k], max_passes, seed);
-  });
-}
-
-void stored_lasso(In H, In gradient, In diagonal, In penalty, Out V, In tol, double max_passes,
-                  std::uint64_t seed, Out outcomes) {
-  const Index width = V.shape(1);
-  const auto hessian_of = [&](Index k) {
-    return StoredHessian{H.data() + k * width * width, width};
+  const auto sweep_each = [&](Job& job, auto hessian_of) {
+    each_problem(job, outcomes, [&](Index k) {
+      if (std::isinf(tol.data()[k])) return Outcome{0, true};
+      const Index at = k * width;
+      LassoRule<decltype(hessian_of(k))> rule{
+          {}, hessian_of(k), gradient.data() + at, diagonal.data() + at, penalty.data(),
+          l2, V.data() + at};
+      return sweep_columns(job, std::move(rule), width, tol.data()[k], max_passes, seed);
+    });
   };
-  run_released([&](Job& job) {
-    lasso(job, hessian_of, gradient, diagonal, penalty, V, tol, max_passes, seed, outcomes);
-  });
-}
-
-void factored_lasso(const Matrix& transposed, double bias, In curvature, In gradient, In diagonal,
-                    In penalty, Out V, In tol, double max_passes, std::uint64_t seed,
-                    Out outcomes) {
-  transposed.run([&](Job& job, const auto& columns) {
-    const auto hessian_of = [&](Index k) {
-      return FactoredHessian<std::decay_t<decltype(columns)>>{
-          columns, bias, curvature.data() + k * columns.n_columns};
-    };
-    lasso(job, hessian_of, gradient, diagonal, penalty, V, tol, max_passes, seed, outcomes);
+  if (!transposed) {
+    const auto stored = [&](Index k) { return StoredHessian{H.data() + k * width * width, width}; };
+    return run_released([&](Job& job) { sweep_each(job, stored); });
+  }
+  transposed->run([&](Job& job, const auto& columns) {
+    using Columns = std::decay_t<decltype(columns)>;
+    if (H.shape(0) > V.shape(0)) {
+      return sweep_each(job,
+                        [&](Index) { return CoupledHessian(columns, bias, H.data(), H.shape(0)); });
+    }
+    sweep_each(job, [&](Index k) {
+      return FactoredHessian<Columns>{columns, bias, H.data() + k * columns.n_columns};
+    });
   });
 }
 
@@ -181,15 +177,15 @@ class Factors {
   std::vector<std::optional<Cholesky>> factors_;
 };
 
-void solve_rows(In K, Input<Index> starts, Input<Index> rows, Input<Index> pairs, In softness,
-                In ridge, Out b) {
+void solve_rows(In K, Input<Index> starts, Input<Index> rows, Input<Index> pairs,
+                In inverse_curvature, In ridge, Out b) {
   const Index stride = K.shape(1);
   run_released([&](Job& job) {
     job.parallel_for(starts.size() - 1, b.size() > 64 ? max_threads() : 1, [&](Index k, int) {
       const Index first = starts.data()[k], *row = rows.data() + first;
-      const double *soft = softness.data() + first, *products = K.data();
+      const double *inverse = inverse_curvature.data() + first, *products = K.data();
       const auto plain = [=](Index i, Index j) {
-        return products[row[i] * stride + row[j]] + (row[i] == row[j] ? soft[i] : 0);
+        return products[row[i] * stride + row[j]] + (row[i] == row[j] ? inverse[i] : 0);
       };
       const auto paired = [plain, pair = pairs.data()](Index i, Index j) {
         const Index *u = pair + 2 * i, *v = pair + 2 * j;
@@ -205,9 +201,9 @@ void solve_rows(In K, Input<Index> starts, Input<Index> rows, Input<Index> pairs
 }
 
 void try_loss(int kind, double sigma, double epsilon, double bound, In target, In centre, In cost,
-              In Z, In shift, In lengths, Out moved, Out pull, Out curvature, Out sums) {
-  const Trial trial{target.data(), centre.data(), cost.data(), Z.data(),
-                    shift.data(),  moved.data(),  pull.data(), curvature.data()};
+              In Z, In shift, In lengths, Out moved, Out duals, Out curvature, Out sums) {
+  const Trial trial{target.data(), centre.data(), cost.data(),  Z.data(),
+                    shift.data(),  moved.data(),  duals.data(), curvature.data()};
   const Index batch = Z.shape(0), n_rows = Z.shape(1);
   run_released([&](Job& job) {
     const auto run = [&](auto loss, Index effort) {
@@ -215,6 +211,7 @@ void try_loss(int kind, double sigma, double epsilon, double bound, In target, I
                   sums.data());
     };
     if (kind == kLogistic) return run(LogisticLoss{}, 8);
+    if (kind == kMultinomial) return run(MultinomialLoss{batch, n_rows}, 8);
     if (kind == kCrammerSinger) return run(CrammerSingerLoss{sigma, batch, n_rows}, 8);
     run(PiecewiseLoss{sigma, epsilon, bound, kind == kRegression}, 2);
   });
@@ -249,6 +246,11 @@ void bind_linear(nb::module_ module) {
       backward(job, x, D.shape(0), D.data(), V.data(), out.data());
     });
   });
+  module.def("coupled_normal", [](const Matrix& matrix, In D, In V, Out out) {
+    matrix.run([&](Job& job, const auto& x) {
+      coupled_normal(job, x, D.shape(0), D.data(), V.data(), out.data());
+    });
+  });
   module.def("sparse_times", [](const Matrix& matrix, bool transposed, In B, Out out) {
     matrix.run([&](Job& job, const auto& x) {
       if constexpr (!std::decay_t<decltype(x)>::kDense) {
@@ -275,6 +277,6 @@ void bind_linear(nb::module_ module) {
   module.def("dual_sweeps", &dual_sweeps);
   module.def("crammer_singer_sweeps", &crammer_singer_sweeps);
   module.def("pair_sweeps", &pair_sweeps);
-  module.def("stored_lasso", &stored_lasso);
-  module.def("factored_lasso", &factored_lasso);
+  module.def("lasso", &lasso, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
 }

@@ -13,10 +13,10 @@ namespace gpusvm::linear {
 // The loss, minus its derivative along the shift, and its second derivative.
 using LineSums = std::array<double, 3>;
 
-// Arrays of shape (problems, rows). `moved` may be `pull`, if it is not wanted.
+// Arrays of shape (problems, rows). `moved` may be `duals`, if it is not wanted.
 struct Trial {
   const double *target, *centre, *cost, *Z, *shift;
-  double *moved, *pull, *curvature;
+  double *moved, *duals, *curvature;
 };
 
 using Values = Vec<double>;
@@ -66,15 +66,21 @@ struct PiecewiseLoss {
       const auto negative = at.read(t.target) < zero;
       const Values u = xsimd::clip(free, -xsimd::select(negative, along, against),
                                    xsimd::select(negative, against, along));
-      const Values pull = cost * u;
+      const Values duals = cost * u;
       const Values curvature = xsimd::select((u == free) & (u != flat), sigma * cost, zero);
-      at.write(z, t.moved), at.write(pull, t.pull), at.write(curvature, t.curvature);
-      return std::array{pull * (free - 0.5 * u), pull * shift, curvature * shift * shift};
+      at.write(z, t.moved), at.write(duals, t.duals), at.write(curvature, t.curvature);
+      return std::array{duals * (free - 0.5 * u), duals * shift, curvature * shift * shift};
     });
     sums[0] /= this->sigma;
     return sums;
   }
 };
+
+// Tiny odds are their own logarithm, and their powers would be subnormal, which is slow.
+GPUSVM_INLINE Values log_one_plus(Values odds) {
+  const Values least(1e-17);
+  return xsimd::select(odds < least, odds, xsimd::log1p(xsimd::max(odds, least)));
+}
 
 struct LogisticLoss {
   LineSums operator()(const Trial t, double length, Index begin, Index end) const {
@@ -83,18 +89,79 @@ struct LogisticLoss {
       const Values cost = at.read(t.cost), target = at.read(t.target), wrong = -target * z;
       const Values odds = VectorMath::exp2(-M_LOG2E * xsimd::abs(wrong));
       const Values likelier = 1.0 / (1.0 + odds), rarer = odds * likelier;
-      const Values pull = cost * target * xsimd::select(wrong > 0.0, likelier, rarer);
+      const Values duals = cost * target * xsimd::select(wrong > 0.0, likelier, rarer);
       const Values curvature = cost * likelier * rarer;
-      at.write(z, t.moved), at.write(pull, t.pull), at.write(curvature, t.curvature);
-      // Tiny odds are their own logarithm, and their powers would be subnormal, which is slow.
-      const Values least(1e-17), soft = xsimd::log1p(xsimd::max(odds, least));
-      const Values value = xsimd::select(odds < least, odds, soft) + xsimd::max(wrong, Values(0.0));
-      return std::array{cost * value, pull * shift, curvature * shift * shift};
+      at.write(z, t.moved), at.write(duals, t.duals), at.write(curvature, t.curvature);
+      const Values value = log_one_plus(odds) + xsimd::max(wrong, Values(0.0));
+      return std::array{cost * value, duals * shift, curvature * shift * shift};
     });
   }
 };
 
-// One problem, whose classes are `n_rows` apart. `centre` is the anchor, and `cost` has one row.
+// One problem, whose classes are `n_rows` apart. `target` is one-hot, and `cost` has one row.
+struct MultinomialLoss {
+  Index classes, n_rows;
+
+  LineSums operator()(const Trial t, double length, Index begin, Index end) const {
+    // Each pass takes the classes in turn through a strip of rows, since a hundred interleaved
+    // streams would defeat the prefetcher.
+    constexpr Index kStrip = 32 * kLanes<double>;
+    const Values zero(0.0);
+    LineSums total{};
+    for (Index first = begin; first < end; first += kStrip) {
+      const Index last = std::min(first + kStrip, end);
+      struct Row {
+        Values top = -HUGE_VAL, own = 0.0, own_odds = 0.0, other_odds = 0.0, scale = 0.0;
+        Values descent = 0.0, mean = 0.0, square = 0.0;  // the last two are moments of the shift
+      } strip[kStrip / kLanes<double>];
+      const auto each = [&](Index count, auto body) {
+        for (Index m = 0; m < count; ++m) {
+          Index i = first;
+          Row* row = strip;
+          for (; i + kLanes<double> <= last; i += kLanes<double>) {
+            body(*row++, Lanes{m * n_rows + i, kLanes<double>});
+          }
+          if (i < last) body(*row, Lanes{m * n_rows + i, last - i});
+        }
+      };
+      each(classes, [=](Row& row, Lanes at) __attribute__((always_inline)) {
+        const Values z = at.read(t.Z) + length * at.read(t.shift);
+        at.write(z, t.moved);
+        row.top = xsimd::max(row.top, z), row.own += at.read(t.target) * z;
+      });
+      each(classes, [=](Row& row, Lanes at) __attribute__((always_inline)) {
+        // Odds below 2^-300 count as that, so that their products stay normal numbers.
+        const Values power = xsimd::max(M_LOG2E * (at.read(t.moved) - row.top), Values(-300.0));
+        const Values odds = VectorMath::exp2(power), own = at.read(t.target) * odds;
+        at.write(odds, t.curvature);
+        row.own_odds += own, row.other_odds += odds - own;
+      });
+      each(1, [=](Row& row, Lanes at) {
+        row.scale = at.read(t.cost) / (row.own_odds + row.other_odds);
+      });
+      each(classes, [=](Row& row, Lanes at) __attribute__((always_inline)) {
+        const Values curvature = row.scale * at.read(t.curvature), shift = at.read(t.shift);
+        const Values duals =
+            xsimd::select(at.read(t.target) > zero, row.scale * row.other_odds, -curvature);
+        at.write(curvature, t.curvature), at.write(duals, t.duals);
+        row.descent += duals * shift;
+        row.mean += curvature * shift, row.square += curvature * shift * shift;
+      });
+      const LineSums sums = sum_lanes(first, last, [&](Lanes at) {
+        const Row& row = strip[(at.first - first) / kLanes<double>];
+        const Values cost = at.read(t.cost), excess = row.other_odds + (row.own_odds - 1.0);
+        const Values variance =
+            row.square - row.mean * (row.mean / xsimd::max(cost, Values(1e-300)));
+        return std::array{cost * (log_one_plus(excess) + (row.top - row.own)), row.descent,
+                          xsimd::max(variance, zero)};
+      });
+      for (int part = 0; part < 3; ++part) total[part] += sums[part];
+    }
+    return total;
+  }
+};
+
+// Laid out as the multinomial loss. `centre` is the anchor.
 struct CrammerSingerLoss {
   double sigma;
   Index classes, n_rows;
@@ -124,24 +191,23 @@ struct CrammerSingerLoss {
         if (!xsimd::any(count < before)) break;
         level = (sum - one) / count, before = xsimd::min(count, before);
       }
-      Values total = zero, used = zero, value = zero, pulled = zero, shifts = zero, squares = zero;
+      Values total = zero, used = zero, value = zero, descent = zero, shifts = zero, squares = zero;
       for (Values& u : point) {
         total += u = xsimd::max(u - level, zero);
         used += xsimd::select(u > zero, one, zero);
       }
-      const Values cost = at.read(t.cost),
-                   stiffness = xsimd::select(used > one, sigma * cost, zero);
+      const Values cost = at.read(t.cost), weight = xsimd::select(used > one, sigma * cost, zero);
       for (Index m = 0; m < classes; ++m) {
         const Values u = point[m] / total, step = u - of(m).read(t.centre);
-        const Values pull = cost * (of(m).read(t.target) - u), shift = of(m).read(t.shift);
-        const Values felt = xsimd::select(u > zero, shift, zero);
-        of(m).write(pull, t.pull),
-            of(m).write(xsimd::select(u > zero, stiffness, zero), t.curvature);
-        value -= pull * score[m] + cost * step * step * (0.5 / sigma), pulled += pull * shift;
-        shifts += felt, squares += felt * felt;
+        const Values duals = cost * (of(m).read(t.target) - u), shift = of(m).read(t.shift);
+        const Values tied = xsimd::select(u > zero, shift, zero);
+        of(m).write(duals, t.duals),
+            of(m).write(xsimd::select(u > zero, weight, zero), t.curvature);
+        value -= duals * score[m] + cost * step * step * (0.5 / sigma), descent += duals * shift;
+        shifts += tied, squares += tied * tied;
       }
-      return std::array{value, pulled,
-                        stiffness * xsimd::max(squares - shifts * shifts / used, zero)};
+      return std::array{value, descent,
+                        weight * xsimd::max(squares - shifts * shifts / used, zero)};
     });
   }
 };

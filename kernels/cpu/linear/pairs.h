@@ -63,10 +63,10 @@ Outcome sweep_pairs(Job& job, const X& x, const double* cost, double* beta, doub
       visits += 4;
       if (!(slope > 0)) continue;
       x.add(i, 1, scratch.data());
-      const double bend = x.norm2(i) + x.norm2(j) - 2 * x.dot(j, scratch.data());
+      const double curvature = x.norm2(i) + x.norm2(j) - 2 * x.dot(j, scratch.data());
       x.add(i, -1, scratch.data());
       const double room = cost[i] - beta[i];
-      const double step = std::min({slope / std::max(bend, 1e-300), room, beta[j]});
+      const double step = std::min({slope / std::max(curvature, 1e-300), room, beta[j]});
       beta[i] = step == room ? cost[i] : beta[i] + step, beta[j] -= step;
       x.add(i, step, w), x.add(j, -step, w);
     }

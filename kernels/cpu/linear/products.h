@@ -65,11 +65,11 @@ void sum_rows(Job& job, Index n_rows, Index problems, Index size, Index work, In
 }
 
 // Calls body(first, size) for pieces of [0, count) whose size is known at compile time.
-template <Index kSize = 16, typename Body>
+template <Index kSize = 16, Index kLeast = 1, typename Body>
 void in_pieces(Index first, Index count, Body&& body) {
   for (; first + kSize <= count; first += kSize)
     body(first, std::integral_constant<Index, kSize>{});
-  if constexpr (kSize > 1) in_pieces<kSize / 2>(first, count, body);
+  if constexpr (kSize > kLeast) in_pieces<kSize / 2, kLeast>(first, count, body);
 }
 
 // Four dense rows, against the vectors of a few problems, which are `width` apart. Each entry
@@ -150,26 +150,28 @@ class FourRows {
   decltype(X::values) row_[4];
 };
 
-// Lists the rows in [begin, end) whose multiplier is not zero, without a branch.
+// Lists the rows in [begin, end) whose multiplier is not zero, without a branch. The multipliers
+// start at row `begin`.
 inline Index list_rows(const double* multiplier, Index begin, Index end, Index* rows) {
   Index count = 0;
   for (Index i = begin; i < end; ++i) {
     rows[count] = i;
-    count += multiplier[i] != 0;
+    count += multiplier[i - begin] != 0;
   }
   return count;
 }
 
 // Calls body(first problem, how many, rows, their count). A few problems share all dense rows if
 // most multipliers are not zero, or there are none. Otherwise each gets the rows that it needs.
+// The multipliers start at row `begin`, and those of the problems are `stride` apart.
 template <typename X, typename Body>
-void each_group(const X& x, const double* multipliers, Index problems, Index begin, Index end,
-                Body&& body) {
+void each_group(const X&, const double* multipliers, Index stride, Index problems, Index begin,
+                Index end, Body&& body) {
   Index rows[kRowsPerCheck], zeros = 0;
-  for (Index k = 0; multipliers && problems > 1 && k < problems; ++k) {
-    zeros += std::count(multipliers + k * x.n_rows + begin, multipliers + k * x.n_rows + end, 0.0);
-  }
   if constexpr (X::kDense) {
+    for (Index k = 0; multipliers && problems > 1 && k < problems; ++k) {
+      zeros += std::count(multipliers + k * stride, multipliers + k * stride + end - begin, 0.0);
+    }
     if (!multipliers || (problems > 1 && 2 * zeros < problems * (end - begin))) {
       std::iota(rows, rows + end - begin, begin);
       return in_pieces<FourRows<X>::kMostProblems>(
@@ -177,77 +179,95 @@ void each_group(const X& x, const double* multipliers, Index problems, Index beg
     }
   }
   for (Index k = 0; k < problems; ++k) {
-    const Index count = list_rows(multipliers + k * x.n_rows, begin, end, rows);
+    const Index count = list_rows(multipliers + k * stride, begin, end, rows);
     body(k, std::integral_constant<Index, 1>{}, rows, count);
   }
 }
 
-// out = W X'. Where `wanted` is given and zero, it may be zero instead.
+// Rows [begin, end) of out = W X', for `count` problems whose results are `stride` apart. `out`
+// starts at row `begin`. Where `wanted` is given and zero, the result may be zero instead.
+template <typename X>
+void forward_block(const X& x, Index count, Index begin, Index end, const double* W,
+                   const double* wanted, double* out, Index stride) {
+  if (!X::kDense && !wanted) {
+    for (Index i = begin; i < end; ++i) out[i - begin] = x.dot(i, W);
+    return;
+  }
+  for (Index k = 0; wanted && k < count; ++k) std::fill_n(out + k * stride, end - begin, 0.0);
+  const auto group = [&](Index k, auto size, const Index* rows, Index listed) {
+    const double* w = W + k * x.width();
+    const auto z = [=](Index p, Index r) -> double& {
+      return out[(k + p) * stride + rows[r] - begin];
+    };
+    Index r = 0;
+    if constexpr (X::kDense) {
+      for (double dots[size][4]; r + 4 <= listed; r += 4) {
+        FourRows(x, rows + r).dots(w, dots);
+        for (Index p = 0; p < size(); ++p) {
+          for (int q = 0; q < 4; ++q) z(p, r + q) = dots[p][q];
+        }
+      }
+    }
+    for (; r < listed; ++r) {
+      for (Index p = 0; p < size(); ++p) z(p, r) = x.dot(rows[r], w + p * x.width());
+    }
+  };
+  each_group(x, wanted ? wanted + begin : nullptr, x.n_rows, count, begin, end, group);
+}
+
+// out = W X'.
 template <typename X>
 void forward(Job& job, const X& x, Index problems, const double* W, const double* wanted,
              double* out) {
   const Index work = x.entries() + x.n_rows, n = x.n_rows;
-  const auto block = [&](Index first, Index count, Index begin, Index end, Index) {
-    if (!X::kDense && !wanted) {
-      for (Index i = begin; i < end; ++i) out[first * n + i] = x.dot(i, W + first * x.width());
-      return;
-    }
-    for (Index k = first; wanted && k < first + count; ++k) {
-      std::fill(out + k * n + begin, out + k * n + end, 0.0);
-    }
-    const auto group = [&](Index k, auto size, const Index* rows, Index listed) {
-      const double* w = W + (first + k) * x.width();
-      double* z = out + (first + k) * n;
-      Index r = 0;
-      if constexpr (X::kDense) {
-        for (double dots[size][4]; r + 4 <= listed; r += 4) {
-          FourRows(x, rows + r).dots(w, dots);
-          for (Index p = 0; p < size(); ++p) {
-            for (int q = 0; q < 4; ++q) z[p * n + rows[r + q]] = dots[p][q];
-          }
-        }
-      }
-      for (; r < listed; ++r) {
-        for (Index p = 0; p < size(); ++p) z[p * n + rows[r]] = x.dot(rows[r], w + p * x.width());
-      }
-    };
-    each_group(x, wanted ? wanted + first * n : nullptr, count, begin, end, group);
-  };
   each_block(job, n, problems, chunk_count(work, 64), tile_rows(x), work * problems > 2 * kTaskWork,
-             block);
+             [&](Index k, Index count, Index begin, Index end, Index) {
+               forward_block(x, count, begin, end, W + k * x.width(),
+                             wanted ? wanted + k * n : nullptr, out + k * n + begin, n);
+             });
+}
+
+// Adds the share of rows [begin, end) in U X or, given V, in (U * (V X')) X to `sums`. U starts at
+// row `begin`, and its `count` problems are `stride` apart.
+template <typename X>
+void backward_block(const X& x, Index count, Index begin, Index end, const double* U, Index stride,
+                    const double* V, double* sums) {
+  const Index width = x.width();
+  const auto group = [&](Index k, auto size, const Index* rows, Index listed) {
+    const auto u = [=](Index p, Index r) { return U[(k + p) * stride + rows[r] - begin]; };
+    const double* v = V ? V + k * width : nullptr;
+    double* sum = sums + k * width;
+    Index r = 0;
+    if constexpr (X::kDense) {
+      for (double scales[size][4]; r + 4 <= listed; r += 4) {
+        const FourRows four(x, rows + r);
+        if (v) four.dots(v, scales);
+        for (Index p = 0; p < size(); ++p) {
+          for (int q = 0; q < 4; ++q) scales[p][q] = u(p, r + q) * (v ? scales[p][q] : 1);
+        }
+        four.add(scales, sum);
+      }
+    }
+    for (; r < listed; ++r) {
+      const Index i = rows[r];
+      if (r + 4 < listed && listed < end - begin) x.prefetch(rows[r + 4]);
+      for (Index p = 0; p < size(); ++p) {
+        x.add(i, u(p, r) * (v ? x.dot(i, v + p * width) : 1), sum + p * width);
+      }
+    }
+  };
+  each_group(x, U, stride, count, begin, end, group);
 }
 
 // out = U X or, given V, the Hessian product (U * (V X')) X in one pass over the rows.
 template <typename X>
 void backward(Job& job, const X& x, Index problems, const double* U, const double* V, double* out) {
   const Index n = x.n_rows, width = x.width();
-  const auto block = [&](Index first, Index count, Index begin, Index end, double* sums) {
-    const auto group = [&](Index k, auto size, const Index* rows, Index listed) {
-      const double *u = U + (first + k) * n, *v = V ? V + (first + k) * width : nullptr;
-      double* sum = sums + k * width;
-      Index r = 0;
-      if constexpr (X::kDense) {
-        for (double scales[size][4]; r + 4 <= listed; r += 4) {
-          const FourRows four(x, rows + r);
-          if (v) four.dots(v, scales);
-          for (Index p = 0; p < size(); ++p) {
-            for (int q = 0; q < 4; ++q)
-              scales[p][q] = u[p * n + rows[r + q]] * (v ? scales[p][q] : 1);
-          }
-          four.add(scales, sum);
-        }
-      }
-      for (; r < listed; ++r) {
-        const Index i = rows[r];
-        if (r + 4 < listed && listed < end - begin) x.prefetch(rows[r + 4]);
-        for (Index p = 0; p < size(); ++p) {
-          x.add(i, u[p * n + i] * (v ? x.dot(i, v + p * width) : 1), sum + p * width);
-        }
-      }
-    };
-    each_group(x, U + first * n, count, begin, end, group);
-  };
-  sum_rows(job, n, problems, width, x.entries() + n, tile_rows(x), out, block);
+  sum_rows(job, n, problems, width, x.entries() + n, tile_rows(x), out,
+           [&](Index k, Index count, Index begin, Index end, double* sums) {
+             backward_block(x, count, begin, end, U + k * n + begin, n, V ? V + k * width : nullptr,
+                            sums);
+           });
 }
 
 // out = X B, or X' B, for sparse rows. Here B and out have their `count` vectors side by side.
@@ -299,7 +319,7 @@ void squares(Job& job, const X& x, Index problems, const double* D, double* out)
            [&](Index first, Index count, Index begin, Index end, double* sums) {
              for (Index k = 0, rows[kRowsPerCheck]; k < count; ++k) {
                const double* d = D + (first + k) * x.n_rows;
-               const Index listed = list_rows(d, begin, end, rows);
+               const Index listed = list_rows(d + begin, begin, end, rows);
                for (Index r = 0; r < listed; ++r)
                  x.add_squares(rows[r], d[rows[r]], sums + k * x.width());
              }

@@ -1,0 +1,206 @@
+"""Solves for Newton steps, in whichever way of the plan's costs least."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...backends.protocol import Array
+from ..conjugate_gradients import Operator, conjugate_gradients
+from .few_rows import FewRows
+from .plan import FIRST_CG_STEPS, MAX_CG_STEPS, SAMPLED_CG_STEPS, LinearPlan, StepCosts, step_costs
+from .problem import LinearProblem
+
+SLICE_ENTRIES = 1 << 19  # of the matrices built and factorised at one time, to stay in cache
+
+
+class NewtonSystem:
+    """The loss's Hessian H for each problem, as the rows' curvature changes from step to step."""
+
+    def __init__(self, problem: LinearProblem, plan: LinearPlan) -> None:
+        self.problem, self.plan, self.loss = problem, plan, problem.loss
+        self.design, self.xp = problem.design, problem.design.xp
+        self.expected_steps: float = FIRST_CG_STEPS  # of an iterative solve, from the last one
+        # Per slice of the batch: the curvature that was used, its matrix, the largest diagonal.
+        self._kept: dict[int, tuple[Array, Array, Array]] = {}
+        self._rows = FewRows(self.design, self.loss.coupled, plan.max_product_rows)
+        self._rows_fail = False
+        self._factor: Operator | None = None  # of a sample of the rows, from an earlier step
+        self._factor_steps = 0  # that it has preconditioned
+        self._sampling_pays = True
+
+    def costs(self, curvature: Array, running: np.ndarray) -> StepCosts:
+        if self.plan.systems == ("stored Hessian",):
+            return StepCosts(0.0, np.inf, np.inf)
+        curved = self.curved_rows(curvature)[running]
+        return step_costs(self.plan, self.problem.shape, self.design.costs, curved, len(self._rows))
+
+    def curved_rows(self, curvature: Array) -> np.ndarray:
+        """How many of each problem's curvatures are not zero."""
+        if self.loss.family == "logistic":
+            return np.full(self.problem.count, curvature.size // self.problem.count)
+        return self.loss.totals(self.xp.count_nonzero(curvature, axis=1))
+
+    def solve(
+        self, curvature: Array, ridge: Array, B: Array, accuracy: np.ndarray, running: np.ndarray
+    ) -> Array:
+        """Solve ``(H + diag(ridge)) x = b``, at least to a relative residual of `accuracy`.
+
+        Conjugate gradients run until they have cost as much as the next method would. B and the
+        result are zero for the problems that are not `running`.
+        """
+        stored, by_rows, sampling = self.costs(curvature, running)
+        whole = running.all() or self.loss.distributed
+        active = curvature if whole else curvature * self.design.column(running)
+        system, solution = (active, ridge, B, accuracy), None
+        if by_rows < stored and not self._rows_fail:
+            solution = self._by_diagonal(*system, by_rows)
+            solution = self._by_rows(active, B) if solution is None else solution
+        if solution is None and self._sampling_pays and sampling < stored / 2:
+            solution = self._by_diagonal(*system, min(sampling + SAMPLED_CG_STEPS, 1e9 * sampling))
+            solution = self._by_sample(*system, sampling, stored) if solution is None else solution
+        elif solution is None:
+            solution = self._by_diagonal(*system, stored)
+        return self._by_stored(curvature, ridge, B, running) if solution is None else solution
+
+    def stored(self, curvature: Array, running: np.ndarray) -> Iterator[tuple[slice, Array, Array]]:
+        """Slices of the batch, their matrices, and a ridge that outweighs their rounding errors.
+
+        A slice whose problems have all stopped gets None for both.
+        """
+        shape = self.problem.shape
+        whole = shape.coupled or shape.distributed
+        step = shape.batch if whole else max(2, SLICE_ENTRIES // shape.order**2)
+        for start in range(0, shape.batch, step):
+            part = slice(start, min(start + step, shape.batch))
+            if not running[part].any():
+                self._kept.pop(start, None)
+                yield part, None, None
+                continue
+            H, peak = self._updated(start, curvature[part, :])
+            # A column of zeros has no rounding, and without a penalty no ridge either.
+            yield part, H, 1e-14 * peak + 1e-290
+
+    def _updated(self, key: int, curvature: Array) -> tuple[Array, Array]:
+        xp, shape, old = self.xp, self.problem.shape, self._kept.pop(key, None)
+        count = xp.count_nonzero
+        if old is not None and count(curvature != old[0]) < count(curvature) // 2:
+            H = old[1] + self.loss.hessian(curvature - old[0])
+            peak = xp.maximum(old[2], xp.linalg.diagonal(H))
+        else:
+            H = self.loss.hessian(curvature)
+            peak = xp.linalg.diagonal(H)
+        # With a piecewise quadratic loss, few rows change between steps.
+        if not (shape.loss == "logistic" or shape.coupled or shape.distributed):
+            self._kept[key] = curvature, H, peak
+        return H, peak
+
+    def _by_stored(self, curvature: Array, ridge: Array, B: Array, running: np.ndarray) -> Array:
+        xp, parts = self.xp, []
+        ridge = xp.broadcast_to(ridge, B.shape)
+        for part, H, rounding in self.stored(curvature, running):
+            b = B[part, :]
+            if H is not None:
+                ridges = xp.reshape(ridge[part, :], rounding.shape) + rounding
+                b = xp.reshape(self.design.solve(H, ridges, xp.reshape(b, rounding.shape)), b.shape)
+            parts.append(b)
+        return self.problem.without_shift(xp.concat(parts))
+
+    def _by_rows(self, curvature: Array, B: Array) -> Array | None:
+        """None, now and later, if the rows are too many or the curvature so large that it fails."""
+        solution, dots = self._rows.solve(curvature, B), self.problem.dots
+        if solution is not None:
+            residual = B - self.loss.hessian_times(curvature, solution) - solution
+            if (dots(residual, residual) <= 0.01 * dots(B, B)).all():
+                return solution
+        self._rows_fail, self._rows = True, FewRows(self.design, self.loss.coupled, 0)
+        return None
+
+    def _by_diagonal(
+        self, curvature: Array, ridge: Array, B: Array, accuracy: np.ndarray, affordable: float
+    ) -> Array | None:
+        """None if conjugate gradients need more steps than are `affordable`."""
+        if affordable <= self.expected_steps:
+            return None
+        limit = int(min(MAX_CG_STEPS, affordable + 1))
+        # A blend with the ridge does better on sparse text (Hsia, Chiang and Lin, 2018).
+        scaled = self.diagonal_preconditioner(curvature, ridge, 0.01 if self.problem.l2 else 1.0)
+        solution, steps = self.iterate(curvature, ridge, B, accuracy, limit, scaled)
+        self.expected_steps = max(1.5 * steps, self.expected_steps)
+        return solution if steps <= affordable else None
+
+    def diagonal_preconditioner(self, curvature: Array, ridge: Array, share: float) -> Operator:
+        """Divides by the ridge plus a `share` of H's diagonal.
+
+        With a free bias, the columns count as centred on their means, which takes them apart from
+        the bias however far from zero they lie.
+        """
+        problem, xp, design = self.problem, self.xp, self.design
+        squares, *sums = self.loss.column_moments(curvature, problem.free_bias)
+        if not sums:
+            inverse = 1.0 / (ridge + share * squares + 1e-290)
+            return lambda R: inverse * R
+        of_bias = squares[:, -1:] + ridge[:, -1:]
+        means = problem.penalised * sums[0] * (design.bias / of_bias)
+        centred = xp.maximum(squares - means * means * of_bias, 1e-14 * squares + 1e-290)
+        unpenalised = 1.0 - problem.penalised
+        inverse = 1.0 / (ridge + centred * (share + (1.0 - share) * unpenalised))
+
+        def precondition(R: Array) -> Array:
+            scaled = inverse * (R - means * R[:, -1:])
+            return scaled - design.dots(means, scaled)[:, None] * unpenalised
+
+        return precondition
+
+    def _by_sample(
+        self,
+        curvature: Array,
+        ridge: Array,
+        B: Array,
+        accuracy: np.ndarray,
+        cost: float,
+        affordable: float,
+    ) -> Array | None:
+        """As `_by_diagonal`. A factor is renewed once its steps have cost as much as it did."""
+        if self._factor is None or self._factor_steps > cost:
+            self._factor, self._factor_steps = None, 0  # frees the old one first
+            self._factor = self._sampled_factor(self.loss.own_curvature(curvature), ridge)
+        fresh, limit = not self._factor_steps, int(min(MAX_CG_STEPS, max(affordable, 20) + 1))
+        solution, steps = self.iterate(curvature, ridge, B, accuracy, limit, self._factor)
+        self._factor_steps += steps
+        self._sampling_pays = not fresh or steps + cost < max(affordable, 20)
+        return solution if steps < limit or limit == MAX_CG_STEPS else None
+
+    def _sampled_factor(self, curvature: Array, ridge: Array) -> Operator:
+        design, xp = self.design, self.xp
+        # A row is drawn whenever the running sum of the curvature passes a mark.
+        sums = xp.cumulative_sum(curvature, axis=1, include_initial=True)
+        unit = xp.maximum(sums[:, -1:] / self.plan.sample_rows, 1e-300)
+        marks = xp.floor(sums / unit)
+        H = design.gram((marks[:, 1:] - marks[:, :-1]) * unit)
+        sampled = xp.linalg.diagonal(H)
+        if not self.problem.l2:  # no ridge stands in for the rare columns that the sample missed
+            ridge = ridge + xp.maximum(design.squares(curvature) / 2 - sampled, 1e-290)
+        return design.preconditioner(H, ridge + 1e-12 * sampled)
+
+    def iterate(
+        self,
+        curvature: Array,
+        ridge: Array,
+        B: Array,
+        accuracy: np.ndarray,
+        limit: int,
+        precondition: Operator,
+    ) -> tuple[Array, int]:
+        """As `solve`, by at most `limit` steps of conjugate gradients, whose number is returned."""
+        problem = self.problem
+        return conjugate_gradients(
+            lambda V: self.loss.hessian_times(curvature, V) + ridge * V,
+            lambda R: problem.without_shift(precondition(R)),
+            B,
+            problem.dots,
+            self.design.column,
+            accuracy=accuracy,
+            max_steps=limit,
+        )

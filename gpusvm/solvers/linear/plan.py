@@ -1,0 +1,246 @@
+"""Every choice between methods for the linear models.
+
+`plan_linear` makes the choices that a problem's shape settles. `step_costs` prices the ways to
+solve one Newton system, since those change as rows gain and lose curvature. Costs are in the reads
+of `LinearCosts`. Choices rest on counts alone, never on a clock, so that a fit repeats exactly.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ...backends.linear_protocol import FreeSetPlan, LinearCosts
+
+Method = Literal["Newton", "proximal Newton", "augmented Lagrangian"]
+# Ways to solve a Newton system: conjugate gradients, preconditioned by the diagonal or by the
+# factor of a sample of the rows; or a factor of the stored Hessian, or of the rows' products.
+System = Literal["diagonal CG", "sampled CG", "stored Hessian", "row products"]
+
+MAX_STORED_ENTRIES = 1 << 24  # 128 MB of Hessians, over all problems of a batch
+MAX_SENT_ENTRIES = 1 << 21  # of Hessians from each Dask block: about the time of a round trip
+MAX_EAGER_ORDER = 128  # a Hessian this small is sent with every loss, to save its own round trip
+FIRST_CG_STEPS = 8  # the guess for a system, until one has been solved
+SAMPLED_CG_STEPS = 6  # the steps that remain with a sampled factor
+MAX_CG_STEPS = 500  # after these, a new Newton step gains more than further accuracy
+# A column whose mean is this many standard deviations loses four digits of the Hessian to
+# cancellation against a free intercept. Such columns are centred, in a copy of X.
+MAX_MEAN_TO_DEVIATION = 100.0
+
+
+@dataclass(frozen=True)
+class LinearShape:
+    """What the plan needs to know of a batch."""
+
+    n_rows: int
+    width: int
+    batch: int  # weight vectors
+    loss: Literal["logistic", "quadratic", "non-smooth"]  # "quadratic" means piecewise so
+    coupled: bool  # the weight vectors are the classes of one problem
+    l1: bool
+    unit_ridge: bool  # the penalty is |w|^2 / 2, on the intercept too
+    one_class: bool = False
+    distributed: bool = False
+
+    @property
+    def count(self) -> int:
+        return 1 if self.coupled else self.batch
+
+    @property
+    def order(self) -> int:
+        """The weights of one problem."""
+        return self.width * (self.batch if self.coupled else 1)
+
+
+@dataclass(frozen=True)
+class LinearPlan:
+    """The methods for one batch. Change it with `dataclasses.replace`."""
+
+    method: Method
+    systems: tuple[System, ...]  # the cheapest is used; with none that can serve, "diagonal CG"
+    dual_sweeps: int = 0  # passes of dual coordinate descent before `method` takes over
+    free_set: FreeSetPlan = FreeSetPlan(0, 0, 0, 0, 0, 0, 0)  # noqa: RUF009 (immutable)
+    sample_rows: int = 0  # for "sampled CG"
+    max_product_rows: int = 4096  # for "row products": their matrix takes 128 MB
+
+    # The augmented Lagrangian leaves out the rows far from the margin if there are this many rows,
+    # and at most this share of them is near it. Otherwise the copy costs more than it saves.
+    screen_from_rows: int = 1000
+    screen_share: float = 0.3
+
+    # Proximal Newton's subproblems, when the Hessian is not stored, and their steps in one round.
+    lasso: Literal["coordinate descent", "accelerated gradients"] = "coordinate descent"
+    lasso_steps: int = 200
+    first_lasso_sweeps: int = 20  # before the first solve among the non-zero weights
+    free_set_cg_steps: int = 40  # in such a solve
+    stored_lasso_gain: float = 1.0  # a stored Hessian may cost this many matrix-free subproblems
+
+    # An interior-point solve counts as one step of proximal Newton, after this many others. It
+    # starts on `interior_columns` columns, and gives up beyond `max_interior_columns`.
+    interior_after: float = math.inf
+    interior_columns: int = 256
+    max_interior_columns: int = 3000
+
+    def __str__(self) -> str:
+        first = f"up to {self.dual_sweeps} sweeps of dual coordinate descent, then "
+        text = f"{first * bool(self.dual_sweeps)}{self.method}"
+        if self.method != "proximal Newton":
+            return f"{text}; steps by {' or '.join(self.systems or ['diagonal CG'])}"
+        text += f"; steps by {self.lasso}"
+        if "stored Hessian" in self.systems:
+            text += " or sweeps over the stored Hessian"
+        if self.interior_after < math.inf:
+            text += f"; an interior-point solve after {self.interior_after} steps"
+        return text
+
+
+def plan_linear(
+    shape: LinearShape, costs: LinearCosts, dual: bool | None = None, warm: bool = False
+) -> LinearPlan:
+    """`dual` is the user's wish for dual coordinate descent; `warm` a start without its duals."""
+    if shape.l1:
+        return _plan_l1(shape, costs)
+    # With eight rows for each weight, a sample's Hessian is within a small factor of the whole.
+    sample_rows = 8 * shape.width
+    return LinearPlan(
+        "augmented Lagrangian" if shape.loss == "non-smooth" else "Newton",
+        _systems(shape, costs, sample_rows),
+        _dual_sweeps(shape, costs, dual, warm),
+        _free_set(shape, costs),
+        sample_rows,
+    )
+
+
+def _systems(shape: LinearShape, costs: LinearCosts, sample_rows: int) -> tuple[System, ...]:
+    entries = shape.count * shape.order**2
+    if shape.distributed:  # a round trip costs more than most products
+        return ("stored Hessian",) if entries <= MAX_SENT_ENTRIES else ("diagonal CG",)
+    storable = entries <= MAX_STORED_ENTRIES
+    if storable and shape.order <= 60 and costs.gram < 6 * costs.product:
+        return ("stored Hessian",)  # no more costly than three steps of conjugate gradients
+    # Under the other losses few rows change their curvature, so an exact matrix is cheap to amend.
+    samples = shape.loss == "logistic" and not shape.l1
+    samples &= shape.batch * shape.width**2 <= MAX_STORED_ENTRIES
+    # Coupled classes get a factor each, which saves work even if the sample is all the rows.
+    samples &= shape.coupled or (costs.sweeps and shape.n_rows > 3 * sample_rows)
+    allowed: dict[System, bool] = {
+        "diagonal CG": True,
+        "sampled CG": samples,
+        "stored Hessian": storable,
+        "row products": shape.unit_ridge and not (shape.coupled and shape.loss == "logistic"),
+    }
+    return tuple(name for name in allowed if allowed[name])
+
+
+def _dual_sweeps(shape: LinearShape, costs: LinearCosts, dual: bool | None, warm: bool) -> int:
+    if not (costs.sweeps and (shape.unit_ridge or shape.one_class)):
+        return 0
+    if shape.loss == "non-smooth":
+        # As many as cost eight Newton steps; a sweep takes about as long as eight products.
+        classes = shape.order // shape.width
+        order, product = min(shape.order, min(classes, 3) * shape.n_rows), classes * costs.product
+        newton_step = costs.factor(order) + 4 * (product + costs.call)
+        # Wide rows can usually be separated, which takes more sweeps but suits them.
+        least = 40 if shape.width > shape.n_rows else 10
+        return int(min(max(newton_step / product, least), 300))
+    if warm or shape.coupled:
+        return 0
+    # Newton's products use every thread, which outweighs the sweeps' head start from 5 ms each.
+    large = shape.n_rows >= shape.width and costs.product > 5e6
+    cheap_factor = costs.multiply_add * shape.width**3 < 30 * costs.product
+    if large or cheap_factor:
+        return 10 if dual else 0
+    # On well-scaled rows these are enough to finish. Sweeps that fall behind stop early.
+    return 200 if costs.product < 0.1 * shape.n_rows * shape.width else 80
+
+
+def _free_set(shape: LinearShape, costs: LinearCosts) -> FreeSetPlan:
+    max_size = 1000  # whose factor takes 8 MB, and is redone for each variable that leaves
+    # With few short rows it pays to take some at a time: all but `width` of them reach a bound.
+    at_once = 2 * shape.width + 4 if shape.width < 16 and shape.n_rows < 600 else max_size + 1
+    row_product = 5 + (0.75 if costs.sparse else 0.58) * (costs.product / shape.n_rows - 5)
+    return FreeSetPlan(max_size, at_once, 10 + 2 * row_product, row_product, 1000, 1.5, 0.01)
+
+
+def _plan_l1(shape: LinearShape, costs: LinearCosts) -> LinearPlan:
+    # The host sweeps over a stored matrix, which 2,048 columns keep within its caches.
+    stored = shape.order <= 2048 and shape.width <= shape.n_rows
+    # Sweeps over very sparse columns cost less than sweeps over their matrix.
+    stored &= not costs.sweeps or shape.width * shape.order < 8 * costs.product
+    systems = _systems(shape, costs, 0)
+    # On separable rows at a large C, the squared hinge is almost a linear programme, on which
+    # proximal Newton needs hundreds of steps. Other fits end within these.
+    at_once = shape.width <= max(512, min(shape.n_rows / 2, 1000))
+    interior_after = 20 if at_once else 40 if shape.n_rows < 15_000 else math.inf
+    return LinearPlan(
+        "proximal Newton",
+        systems if stored else ("diagonal CG",),
+        lasso="coordinate descent" if costs.sweeps else "accelerated gradients",
+        lasso_steps=200 if costs.sweeps else 80,
+        # The stored matrix gives better steps, unless sparse sweeps compete with rebuilding it.
+        stored_lasso_gain=1 if costs.sweeps and costs.sparse and shape.loss == "logistic" else 4,
+        interior_after=interior_after if shape.loss == "quadratic" else math.inf,
+        interior_columns=shape.width if at_once else 256,
+    )
+
+
+def sends_hessian_early(count: int, weights: int) -> bool:
+    """Whether Dask's blocks add their Hessians to every loss, though the last goes unused."""
+    order = weights // count
+    return order <= MAX_EAGER_ORDER and count * order**2 <= MAX_SENT_ENTRIES
+
+
+def is_nearly_separated(shape: LinearShape, curved_rows: float) -> bool:
+    """Whether the rows with a loss are about as few as the weights, as in a linear programme.
+
+    A slow subproblem then goes to the interior-point method at once.
+    """
+    return curved_rows < 3 * shape.width > shape.n_rows / 20
+
+
+class StepCosts(NamedTuple):
+    """What each way to a Newton step costs, in steps of conjugate gradients; infinite if barred."""
+
+    stored: float
+    row_products: float
+    sampled_factor: float  # without the steps that it then preconditions
+
+
+def step_costs(
+    plan: LinearPlan, shape: LinearShape, costs: LinearCosts, curved: np.ndarray, known_rows: int
+) -> StepCosts:
+    """`curved` counts each unfinished problem's non-zero curvatures.
+
+    The products of `known_rows` rows are at hand from earlier steps.
+    """
+    active = curved.sum() / shape.n_rows
+    step = 2 * active * costs.product + shape.batch * (shape.n_rows + 20 * shape.width) + costs.call
+    # Coupled classes have a block for each pair. A non-smooth loss leaves most of those empty.
+    blocks = (shape.batch + 1) / 2 if shape.coupled and shape.loss == "logistic" else 1
+    stored = blocks * active * costs.gram + len(curved) * costs.factor(shape.order)
+
+    share = min(plan.sample_rows / shape.n_rows, 1)
+    sampled = active * share * costs.gram + active * costs.factor(shape.width)
+
+    orders = curved * (0.6 if shape.coupled else 1.0)  # a row's first class is not an unknown
+    rows = min(orders.sum(), shape.n_rows)
+    # The products serve about four steps, and a twentieth of the rows are new in each.
+    products = costs.row_product * rows * max(rows - known_rows, 0.05 * rows) / 4
+    by_rows = costs.factor(orders).sum() + products + (3 + len(curved) / 4) * costs.call + 2 * step
+    if orders.max() > plan.max_product_rows:
+        by_rows = math.inf
+
+    def price(system: System, reads: float) -> float:
+        if system not in plan.systems or reads == math.inf:
+            return math.inf
+        # Without that alternative, whatever is allowed must look cheap beside it.
+        return reads / step * (1 if "diagonal CG" in plan.systems else 1e-9)
+
+    return StepCosts(
+        price("stored Hessian", stored),
+        price("row products", by_rows),
+        price("sampled CG", sampled),
+    )
