@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backends import to_numpy, using
-from ..backends.dispatch import cpu_backend
+from ..backends import cpu_backend
+from ..inputs.arrays import to_numpy
 from ..models.fitted import FittedModel, with_n_features
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
@@ -88,7 +88,7 @@ def compress(
     backend = rows.backend if rows.backend.has_float64 else cpu_backend()
     if original.n_features is None:
         original = with_n_features(original, rows.shape[1], may_cut=True)
-    with using(backend):
+    with backend.activated():
         X = to_numpy(rows.whole())
         order = np.random.default_rng(random_state).permutation(X.shape[0])
         n_held_out = min(max(round(validation_fraction * len(order)), 1), len(order) - 1)

@@ -30,7 +30,8 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import key_split
 
-from ..backends.arrays import is_dask, is_sparse, to_numpy
+from ..backends.arrays import is_sparse
+from .arrays import is_dask, to_numpy
 from .dask_tasks import current_client
 
 Graph = dict[Any, Any]

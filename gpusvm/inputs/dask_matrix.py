@@ -14,15 +14,15 @@ import numpy as np
 from dask.delayed import Delayed
 from dask.sizeof import sizeof
 
-from ..backends.arrays import floating_dtype, is_foreign, is_sparse, to_numpy
-from ..backends.dispatch import cpu_backend
-from ..backends.memory import finish_work
+from ..backends import cpu_backend
+from ..backends.arrays import is_sparse
 from ..backends.protocol import Array, Backend, Matrix
-from ..backends.values import check_real
 from . import dask_tasks
+from .arrays import floating_dtype, is_foreign, to_numpy
+from .checks import check_real, check_shape
 from .dask_alignment import AlignedBlocks, verify
 from .dask_tasks import Recipe, argument
-from .matrix import InputMatrix, check_shape
+from .matrix import InputMatrix
 
 
 class _BlockReader(NamedTuple):
@@ -154,7 +154,7 @@ def _remade(pickled: bytes, arrays: list[Matrix], backend: Backend) -> Any:
             return parts[index]
 
     value = Unpacker(io.BytesIO(pickled)).load()
-    finish_work(backend)
+    backend.synchronize()
     return value
 
 
@@ -172,7 +172,7 @@ def _to_host(value: Any) -> Any:
 
 def _call(block: Any, details: tuple[_BlockReader, list[Any]], function: Callable[..., Any]) -> Any:
     rows = details[0].read(block)
-    with rows.origin.computing(rows.backend), np.errstate(all="ignore"):
+    with rows.kind.computing(rows.backend), np.errstate(all="ignore"):
         return _to_host(function(rows, *details[1]))
 
 
@@ -199,9 +199,9 @@ class _Shard:
         with self._lock:
             if self._built[0] is not block:
                 rows = reader.read(block)
-                with rows.origin.computing(rows.backend):
+                with rows.kind.computing(rows.backend):
                     built = build(rows, reader.span.start, _to_backend(shared, rows.backend), *own)
-                    finish_work(rows.backend)
+                    rows.backend.synchronize()
                 self._built = block, rows, built
             return self._built[1:]
 
@@ -209,7 +209,7 @@ class _Shard:
 def _pass_over_block(block: Any, shard: _Shard, method: str, arguments: tuple[Any, ...]) -> Any:
     rows, built = shard.built_on(block)
     # The solvers look for overflow in the sums themselves.
-    with rows.origin.computing(rows.backend), np.errstate(all="ignore"):
+    with rows.kind.computing(rows.backend), np.errstate(all="ignore"):
         result = getattr(built, method)(*(_to_backend(each, rows.backend) for each in arguments))
         return _to_host(result)
 

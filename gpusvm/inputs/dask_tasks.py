@@ -19,8 +19,8 @@ from dask.delayed import Delayed
 from dask.sizeof import sizeof
 from dask.utils import parse_bytes
 
-from ..backends.arrays import to_numpy
 from ..backends.protocol import Array
+from .arrays import to_numpy
 from .kinds import unwrap
 
 _SUMMED_AT_ONCE = 8

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.csr import times
+from ..backends import times
 from ..backends.protocol import Array, Backend, Matrix
 from .arrays import Packable, cast, in_chunks, is_sparse, widest_float
 

@@ -19,8 +19,6 @@ from sklearn.model_selection import GridSearchCV, ParameterGrid, check_cv
 from sklearn.utils import assert_all_finite, get_tags
 from sklearn.utils.metadata_routing import process_routing
 
-from ..backends import to_numpy
-from ..backends.arrays import fetched, is_dask, is_foreign
 from ..estimators.kernel_machine import count_samples
 from ..estimators.parameters import (
     BOOLEAN,
@@ -33,6 +31,7 @@ from ..estimators.parameters import (
     Options,
     check_parameters,
 )
+from ..inputs.arrays import fetched, is_dask, is_foreign, to_numpy
 from ..training.progress import progress_bar
 from .fits import (
     Data,

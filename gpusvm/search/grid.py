@@ -8,9 +8,9 @@ import numpy as np
 from sklearn.base import clone, is_classifier
 from sklearn.pipeline import Pipeline
 
-from ..backends import to_numpy
 from ..estimators.base import Estimator
 from ..estimators.svm_base import BaseSVM
+from ..inputs.arrays import to_numpy
 from ..inputs.matrix import InputMatrix
 from ..training.gamma import resolve_gamma
 
@@ -38,7 +38,7 @@ def default_grid(estimator: Any, X: Any, y: Any) -> dict[str, list[float]]:
     if isinstance(kernel, str) and kernel != "precomputed":
         rows = InputMatrix(X, estimator.device, training=True, kernel=kernel)
         rule = "median" if kernel in ("laplacian", "chi2") else "scale"
-        with rows.origin.computing(rows.backend):
+        with rows.kind.computing(rows.backend):
             unit = resolve_gamma(rule, "rbf" if kernel == "linear" else kernel, rows, rows.backend)
         if kernel != "linear":
             grid["gamma"] = unit * (DOT_GAMMAS if kernel in ("poly", "sigmoid") else GAMMAS)

@@ -12,9 +12,8 @@ import numpy as np
 from scipy.stats import rankdata
 from sklearn.metrics import check_scoring
 
-from ..backends import to_numpy
-from ..backends.arrays import is_foreign
 from ..estimators.base import Classifier
+from ..inputs.arrays import is_foreign, to_numpy
 from .fits import Data, Parameters
 
 _RESPONSES = ("predict", "decision_function", "predict_proba", "predict_log_proba")

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends import require_memory
-from ..backends.dispatch import cpu_backend
+from ..backends import cpu_backend, require_memory
 from ..backends.protocol import Array, Backend, Matrix
 from ..backends.tally import class_pairs
 from ..models.approximate import FourierModel, TableModel

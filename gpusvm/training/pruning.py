@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..backends import require_memory
-from ..backends.dispatch import cpu_backend
+from ..backends import cpu_backend, require_memory
 from ..backends.protocol import Backend, Kernel, Matrix
 from ..models.arrays import on_backend
 from ..models.kernel import KernelModel
