@@ -15,6 +15,7 @@ from ..models.fitted import FittedModel, with_n_features
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
 from ..training import compression
+from ..training.imitation import Imitation
 from .parameters import NONE, Constraints, Integer, Number, Options, check_parameters
 from .predictors import estimator_of, predictor_of
 
@@ -59,15 +60,17 @@ def compress(
     levels : sequence of arrays, optional
         For "table", the values that each feature can take. The default is those that occur in X.
     validation_fraction : float, default=0.2
-        The share of X that is held out of the fit, to measure agreement on.
+        The share of each class's rows that is held out of the fit, to measure agreement on.
     random_state : int, default=0
         The seed of the split and of the cosines.
 
     Returns
     -------
     estimator
-        A fitted estimator of the model's class. Its ``agreement_`` is the share of held-out rows
-        that keep their label or, for a regressor, R² against the model's predictions.
+        A fitted estimator of the model's class. Its ``agreement_`` is the share of rows that keep
+        their label, in the class where that is lowest. It is lower still if probabilities move: at
+        0.99, by at most 0.01 on average in each class, and 0.05 in any row. For a regressor it is
+        R² against the model's predictions, for the worst target.
 
     Examples
     --------
@@ -90,10 +93,7 @@ def compress(
         original = with_n_features(original, rows.shape[1], may_cut=True)
     with backend.activated():
         X = to_numpy(rows.whole())
-        order = np.random.default_rng(random_state).permutation(X.shape[0])
-        n_held_out = min(max(round(validation_fraction * len(order)), 1), len(order) - 1)
-        parts = X[order[n_held_out:]], X[order[:n_held_out]]
-        task = compression.Imitation(original, *parts, backend, random_state)
+        task = Imitation(original, X, backend, validation_fraction, random_state, method != "table")
         if method == "table":
             axes = compression.observed_levels(X) if levels is None else _axes(levels, X.shape[1])
             small: Any = compression.tabulate(task, axes)
@@ -139,13 +139,20 @@ def _axes(levels: Sequence[Any], n_features: int) -> list[np.ndarray]:
 
 
 def _shrink(
-    task: compression.Imitation, method: str, size: float | None, wanted: float | None
+    task: Imitation, method: str, size: float | None, wanted: float | None
 ) -> tuple[Any, float]:
     n_vectors = len(task.original.model.coef)  # type: ignore[union-attr]
     build = (compression.pruner if method == "prune" else compression.fourier_fitter)(task)
     limit = n_vectors if size is None else max(int(size * n_vectors if size < 1 else size), 1)
     if size is not None and wanted is None:
-        return (model := build(limit)), task.agreement(model)
+        reached = task.agreement(model := build(limit))
+        if reached == 0:
+            warnings.warn(
+                f"At a size of {limit}, one class loses the label of every row that was tried. "
+                "Allow a larger size, or pass agreement instead.",
+                stacklevel=3,
+            )
+        return model, reached
     wanted = wanted or DEFAULT_AGREEMENT
     model, reached = compression.smallest_agreeing(task, build, limit, wanted)
     if reached < wanted:

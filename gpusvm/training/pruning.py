@@ -10,6 +10,7 @@ from ..models.arrays import on_backend
 from ..models.kernel import KernelModel
 from ..solvers.lssvm.system import is_definite
 from ..solvers.pivoted_cholesky import GreedyCholesky
+from .imitation import decision_values
 
 # A round looks closely at this many of the best candidates, and takes up to a quarter of them.
 POOL = 256
@@ -44,7 +45,6 @@ class GreedyBasis:
             return
         self._candidates = np.sort(self._drawn[:MAX_CANDIDATES])
         vectors = model.vectors[self._candidates]
-        values = model.values(on_backend(vectors, backend, backend.xp.float64), backend)
         parts = (vectors[i : i + 64] for i in range(0, vectors.shape[0], 64))
         self._cholesky = GreedyCholesky(
             lambda i, j: host_block(model.kernel, vectors[i], vectors[j], backend),
@@ -52,7 +52,7 @@ class GreedyBasis:
             cpu_backend(),
             tol=MIN_NOVELTY,
             pool=POOL,
-            targets=backend.to_host(values) - model.intercept,
+            targets=decision_values(model, vectors, backend) - model.intercept,
         )
 
     def first(self, count: int) -> np.ndarray:

@@ -9,6 +9,7 @@ import scipy.sparse
 from helpers import blobs, load_shared, to_host
 from model_zoo import SMALL, assert_same_outputs, dataset, fitted, outputs
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
 from sklearn.metrics import r2_score
 
 import gpusvm
@@ -18,6 +19,23 @@ def agreement(small, model, X):
     if hasattr(model, "decision_function"):
         return np.mean(small.predict(X) == model.predict(X))
     return r2_score(model.predict(X), small.predict(X))
+
+
+def worst_class(small, model, X):
+    ours, theirs = to_host(small.predict(X)), to_host(model.predict(X))
+    return min(np.mean(ours[theirs == label] == label) for label in np.unique(theirs))
+
+
+def worst_agreement(small, model, X):
+    """The documented meaning of ``agreement_``."""
+    if not hasattr(model, "decision_function"):
+        return r2_score(model.predict(X), small.predict(X), multioutput="raw_values").min()
+    if not hasattr(model, "predict_proba"):
+        return worst_class(small, model, X)
+    change = np.abs(small.predict_proba(X) - model.predict_proba(X)).max(axis=1)
+    labels = model.predict(X)
+    mean = max(change[labels == label].mean() for label in np.unique(labels))
+    return min(worst_class(small, model, X), 1 - mean, 1 - change.max() / 5)
 
 
 def trained(estimator, classes, n_rows=600, **parameters):
@@ -46,8 +64,8 @@ def test_the_reported_agreement_holds_on_fresh_rows(estimator, classes, paramete
     assert type(small) is type(model) and outputs(small, Z).keys() == before.keys()
     assert method == "fourier" or len(small.support_) == 70 < len(model.support_) / 3
     assert agreement(small, model, Z) > 0.97
-    # 300 held-out rows measure a share near 0.99 to about 0.006.
-    assert small.agreement_ == pytest.approx(agreement(small, model, Z), abs=0.02)
+    # A class's 100 held-out rows measure a share near 0.98 to about 0.014.
+    assert small.agreement_ == pytest.approx(worst_agreement(small, model, Z), abs=0.04)
     assert_same_outputs(outputs(model, Z), before)
     file = io.BytesIO()
     gpusvm.save(small, file)
@@ -92,6 +110,100 @@ def test_each_pair_of_classes_gets_enough_vectors_of_its_own():
     X, y = blobs(600, classes=4, features=12)
     model = gpusvm.SVC(kernel="linear").fit(X, y)
     assert agreement(gpusvm.compress(model, X, size=60), model, X) > 0.99
+
+
+def with_rare_classes(n_rare, classes=2, n_rows=1500):
+    """A crowd at the origin. The first `n_rare` rows lie far apart, in the other classes."""
+    rng = np.random.default_rng(1)
+    X, y = rng.normal(size=(n_rows, 5)), np.zeros(n_rows, int)
+    X[:n_rare] = 0.3 * X[:n_rare] + rng.choice([-3, 3], (n_rare, 5))
+    y[:n_rare] = 1 + (X[:n_rare, 0] > 0) * (classes - 2)
+    return X, y
+
+
+RARE = [
+    (gpusvm.SVC(C=10), 2),
+    (gpusvm.SVC(C=10), 3),
+    (gpusvm.SVC(C=10, kernel="laplacian"), 2),
+    (gpusvm.SVC(kernel="poly", degree=2), 3),
+    (gpusvm.NuSVC(nu=0.01), 2),
+    (gpusvm.LSSVMClassifier(C=10), 3),
+]
+
+
+@pytest.mark.parametrize("shown", [0, 1, 3, 12])
+@pytest.mark.parametrize(("estimator", "classes"), RARE)
+def test_pruning_keeps_a_rare_class_however_few_of_its_rows_it_is_shown(estimator, classes, shown):
+    X, y = with_rare_classes(12, classes)
+    model = clone(estimator).fit(X, y)
+    small = gpusvm.compress(model, X[12 - shown :])
+    assert_array_equal(model.predict(X[:12]), y[:12])
+    assert_array_equal(small.predict(X[:12]), y[:12])
+    assert worst_class(small, model, X) >= 0.99 and small.agreement_ >= 0.99
+    assert len(small.support_) < 0.8 * len(model.support_)
+
+
+@pytest.mark.parametrize("method", ["fourier", "table"])
+def test_cosines_and_tables_keep_a_rare_class(method):
+    X, y = with_rare_classes(6)
+    X = X.round()
+    model = gpusvm.LSSVMClassifier(C=10).fit(X, y)
+    small = gpusvm.compress(model, X, method)
+    assert small.predict(X[:6]).all() and worst_class(small, model, X) >= 0.99
+
+
+def test_a_rare_class_is_fitted_among_more_rows_than_a_fit_uses():
+    X, y = with_rare_classes(8, n_rows=120_000)
+    model = gpusvm.SVC(C=10).fit(X[:1000], y[:1000])
+    assert gpusvm.compress(model, X, size=30).predict(X[:8]).all()
+
+
+def test_every_backend_keeps_a_rare_class(put):
+    X, y = with_rare_classes(4, n_rows=200)
+    model = gpusvm.SVC(C=10).fit(X, y)
+    assert gpusvm.compress(model, put(X), size=0.5).predict(X[:4]).all()
+
+
+def test_a_size_that_loses_a_class_says_so():
+    X, y = with_rare_classes(12, classes=3)
+    with pytest.warns(UserWarning, match="one class loses"):
+        assert gpusvm.compress(gpusvm.SVC(C=10).fit(X, y), X, size=1).agreement_ == 0
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"size": 1}, {"size": 8}, {"method": "fourier", "size": 150}]
+)
+@pytest.mark.parametrize(
+    ("kernel", "layout"),
+    [("rbf", np.asarray), ("laplacian", scipy.sparse.csr_array), ("chi2", np.asarray)],
+)
+@pytest.mark.filterwarnings("ignore:At a size")
+def test_gross_outliers_stay_flagged_when_x_has_none(kernel, layout, options):
+    if kernel == "chi2":
+        options = {"size": options.get("size")}
+    rng = np.random.default_rng(0)
+    X, far = np.abs(rng.normal(size=(2000, 3)) + 2), rng.uniform(20, 60, (500, 3))
+    model = gpusvm.OneClassSVM(kernel=kernel, nu=0.05, gamma=0.3).fit(layout(X[:1000]))
+    inliers = X[1000:][model.predict(X[1000:]) == 1]
+    small = gpusvm.compress(model, layout(inliers), **options)
+    assert (small.predict(far) == -1).all()
+    assert small.agreement_ <= worst_class(small, model, inliers) + 0.03
+
+
+@pytest.mark.parametrize(("estimator", "classes"), [("SVC", 2), ("SVC", 3), ("LSSVMClassifier", 3)])
+def test_probabilities_stay_close_under_the_default_agreement(estimator, classes):
+    model, X, _ = trained(estimator, classes, probability=True)
+    small = gpusvm.compress(model, X)
+    assert np.abs(small.predict_proba(X) - model.predict_proba(X)).max() <= 0.05
+    assert len(small.support_) < len(model.support_) / 2
+
+
+def test_a_small_target_is_not_hidden_by_a_large_one():
+    X = blobs(1500, features=2)[0]
+    model = gpusvm.LSSVMRegressor(C=100).fit(
+        X[:500], np.c_[1e6 * X[:500, 0], np.sin(2 * X[:500, 1])]
+    )
+    assert worst_agreement(gpusvm.compress(model, X[500:]), model, X) > 0.98
 
 
 def test_agreement_is_measured_on_rows_that_were_not_fitted():
@@ -172,3 +284,4 @@ def test_a_tenth_of_the_vectors_keep_99_percent_of_adult_labels():
     small = gpusvm.compress(model, X[:8000], size=0.1)
     assert len(small.support_) == len(model.support_) // 10
     assert agreement(small, model, Z[:4000]) >= 0.99
+    assert worst_class(small, model, Z[:4000]) >= 0.98
