@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..backends import cpu_backend, require_memory
-from ..backends.protocol import Array, Backend, Matrix
+from ..backends.protocol import Array, Matrix
 from ..backends.tally import class_pairs
 from ..models.approximate import FourierModel, TableModel
 from ..models.arrays import CHUNK_ENTRIES, is_sparse, on_backend
@@ -25,7 +25,7 @@ MAX_TABLE_ENTRIES = 1 << 25
 # The weight, in rows, of staying near the original in the kernel's own norm.
 PRIOR_ROWS = 0.01
 # In standard deviations, how far below zero a one-class model of cosines stays far from all rows.
-FAR_MARGIN = 4
+FAR_MARGIN = 3.5
 
 
 def _least_squares(

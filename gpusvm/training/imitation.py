@@ -33,8 +33,8 @@ class Imitation:
     """Rows to fit and rows to judge by, with the original's decision values on them.
 
     A row's *group* is the label that the original gives it. Each group is split and judged on its
-    own, so that a large one cannot hide the loss of a small one. Rows that are made for a label form
-    a further group, numbered after the labels. A regressor has a single group.
+    own, so that a large one cannot hide the loss of a small one. Rows made for a label form a
+    further group, numbered after the labels. A regressor has a single group.
 
     `held_out` is the share of each group that is not fitted. With `add_rows`, rows are added for
     rare classes and for outliers, of which X may have few or none.
