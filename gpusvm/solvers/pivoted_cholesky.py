@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ..backends import require_memory
 from ..backends.precision import EPS64
 from ..backends.protocol import Array, Backend
 
@@ -45,11 +46,14 @@ class PartialCholesky:
         """Of shape (rank, rows of the matrix)."""
         return self._storage[: self.rank, :]
 
-    def reserve(self, rank: int) -> None:
+    def reserve(self, rank: int, way_out: str = "Use fewer rows or centres.") -> None:
         """Make room for this rank, which saves copying the factor as it grows."""
         old, backend = self._storage, self.backend
         if rank > old.shape[0]:
             shape = (rank, old.shape[1])
+            n_bytes = rank * shape[1] * backend.xp.finfo(old.dtype).bits // 8
+            what = f"A factor of rank {rank:,} for {shape[1]:,} rows"
+            require_memory(backend, n_bytes, what, way_out)
             self._storage = backend.xp.empty(shape, dtype=old.dtype, device=backend.device)
             if self.rank:
                 self._storage[: self.rank, :] = old[: self.rank, :]

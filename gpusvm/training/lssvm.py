@@ -5,36 +5,35 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from ..backends import backend_of, require_memory, times
+from ..backends import backend_of, is_sparse, require_memory, times
 from ..backends.csr import is_mostly_empty, with_empty_columns, without_empty_columns
 from ..backends.protocol import Array, Kernel, Matrix
 from ..inputs.matrix import InputMatrix
 from ..models.arrays import take_rows
 from ..models.kernel import KernelModel
-from ..solvers.lssvm.bases import Centres
-from ..solvers.lssvm.exact import (
-    COSTLY_ENTRY,
-    SMALL_TILES,
-    Settings,
-    Solution,
-    solve_exactly,
-    solve_if_easy,
+from ..solvers.lssvm.band import BandReduction
+from ..solvers.lssvm.bases import Centres, Columns
+from ..solvers.lssvm.dual import solve_dual
+from ..solvers.lssvm.normal_equations import NormalEquations, normal_equations, solve_on_centres
+from ..solvers.lssvm.plan import SOLVERS as SOLVERS
+from ..solvers.lssvm.plan import (
+    LssvmCosts,
+    LssvmOptions,
+    LssvmPlan,
+    LssvmShape,
+    centre_bytes,
+    is_primal,
+    plan_on,
 )
-from ..solvers.lssvm.path import Reduction
-from ..solvers.lssvm.primal import is_factored, solve_primal
-from ..solvers.lssvm.ridge import solve_on_centres
-from ..solvers.lssvm.system import KernelMatrix, System, as_dtype
-from ..solvers.lssvm.triangle import triangle_bytes
+from ..solvers.lssvm.primal import column_sums, solve_primal
+from ..solvers.lssvm.system import DualSystem, KernelMatrix, LssvmSolution, as_dtype
 from .held_out import draw_folds
 from .platt import N_FOLDS, fit_sigmoids
 
-SOLVERS = ("auto", "cholesky", "cg", "stored_cg", "primal")
-# One decomposition costs about as much as this many separate fits, and this many with their
-# leave-one-out residuals.
-PATH_FITS, PATH_LOO_FITS = 12, 6
 # Held-out values beyond this many add little to a calibration.
 ENOUGH_HELD_OUT = 20_000
 # The least that any solver holds for each row and output: the targets, and copies while it works.
@@ -55,7 +54,7 @@ class LssvmFit:
     n_iter: int
     residual: float
     loo_residuals: np.ndarray | None  # on the host, for every training row
-    solution: Solution  # for the solvers' targets
+    solution: LssvmSolution  # for the solvers' targets
 
 
 def one_vs_rest(codes: np.ndarray, n_classes: int) -> np.ndarray:
@@ -71,7 +70,7 @@ def one_vs_rest(codes: np.ndarray, n_classes: int) -> np.ndarray:
 
 
 @dataclass
-class Problem:
+class LssvmProblem:
     """Everything about a fit but C. `targets` (rows, outputs) and `weight` are on the host.
 
     With `n_centers`, the rows are only ever read in chunks. A `function` then stands for a
@@ -82,7 +81,7 @@ class Problem:
     targets: np.ndarray
     weight: np.ndarray
     kernel: Kernel
-    settings: Settings = field(default_factory=Settings)
+    settings: LssvmOptions = field(default_factory=LssvmOptions)
     n_centers: int | None = None
     seed: int = 0
     function: Callable[[Matrix, Matrix], Array] | None = None
@@ -117,43 +116,41 @@ class Problem:
         size = np.abs(used).max(axis=0)
         size[size == 0] = 1.0
         self._offset = size * (used / size).mean(axis=0)
-        self._spread = size * np.linalg.norm((used - self._offset) / size, axis=0)
-        self._length = np.where(self._spread > 0, self._spread, 1.0)
+        length = size * np.linalg.norm((used - self._offset) / size, axis=0)
+        self._length = np.where(length > 0, length, 1.0)
 
     @np.errstate(all="ignore")  # what overflows fails the check of the residual
     def fit(self, C: float, start: LssvmFit | None = None) -> LssvmFit:
         """Iterations begin at `start`, this problem's fit at another C."""
         if self.n_centers:
             return self._fit_centres(C, start)
-        if self._is_primal():
+        if self._is_primal:
             return self._fit_primal(C, start)
-        return self._exact(solve_exactly(self._system(C, self._matrix, start), self.settings))
+        return self._fit_dual(C, self._matrix, start)
 
     @np.errstate(all="ignore")
     def path(self, Cs: Sequence[float]) -> list[LssvmFit]:
         """A fit for each C, in order, sharing the work that does not depend on it."""
-        if self.n_centers or self._is_primal():
+        if self.n_centers or self._is_primal or len(Cs) == 1:
             return self._along(Cs, lambda index, start: self.fit(Cs[index], start))
-        n, workspace = len(self._used), self.backend.linalg.workspace
-        loo = bool(self.settings.leave_one_out)
-        K = self._matrix
-        if len(Cs) > 2 and K.entry_cost > COSTLY_ENTRY and 8 * n * n <= workspace:
-            whole = K.block(slice(0, n), slice(0, n), self.backend.xp.float64)
-            K = KernelMatrix(Kernel("precomputed"), whole, self.backend)
         for C in Cs:
             self._cost(C)  # refuses what is out of range before any work is shared
-        # Iterations overtake the decomposition as the rows grow, but give no leave-one-out.
-        pays = len(Cs) >= (PATH_LOO_FITS if loo else PATH_FITS * max(1, n / self._few_rows / 2))
-        shared: list[Solution | None] = [None] * len(Cs)
-        if pays and self.settings.solver in ("auto", "cholesky"):
-            reduction = Reduction(self._system(1.0, K))
-            shared = list(reduction.solutions(list(Cs), self.settings.tol, loo))
+        K, options, everything = self._matrix, self.settings, slice(0, len(self._used))
+        plan = self._plan(self._shape(K.X, values_of_c=len(Cs), float32=False))
+        if plan.store_kernel:
+            whole = K.block(everything, everything, self.backend.xp.float64)
+            K = KernelMatrix(Kernel("precomputed"), whole, self.backend)
+        shared: list[LssvmSolution] = []
+        if plan.band_reduction:
+            loo = bool(options.leave_one_out)
+            shared += BandReduction(self._system(1.0, K)).solutions(
+                [*map(float, Cs)], options.tol, loo
+            )
 
         def fit(index: int, start: LssvmFit | None) -> LssvmFit:
-            solution = shared[index]
-            if not (solution and solution.error <= self.settings.tol):
-                solution = solve_exactly(self._system(Cs[index], K, start), self.settings)
-            return self._exact(solution)
+            if shared and shared[index].error <= options.tol:
+                return self._exact(shared[index])
+            return self._fit_dual(Cs[index], K, start)
 
         return self._along(Cs, fit)
 
@@ -165,7 +162,7 @@ class Problem:
         for index in np.argsort(Cs).tolist():
             fits[index] = last = fit(index, start)
             # A capped fit must stop where a fit on its own would.
-            warm = self.settings.max_iter < 0 and last.residual <= self.settings.tol
+            warm = self.settings.max_iter < 0 and last.solution.model_error <= self.settings.tol
             start = last if warm else None
         return [fits[index] for index in range(len(Cs))]
 
@@ -199,23 +196,29 @@ class Problem:
                 break
         return np.concatenate(rows), np.concatenate(values)
 
-    @property
-    def _few_rows(self) -> int:
-        return SMALL_TILES * self.backend.linalg.tile
+    def _shape(self, X: Matrix | None, **more: Any) -> LssvmShape:
+        """X is some of the rows, which tells how sparse they are."""
+        entries = X.nnz / X.shape[0] if X is not None and is_sparse(X) else None
+        sizes = len(self._used), self.rows.shape[1], self.targets.shape[1]
+        shape = LssvmShape(self.kernel, *sizes, entries, distributed=not self.rows.gathered)
+        return replace(shape, **more)
 
+    def _plan(self, shape: LssvmShape) -> LssvmPlan:
+        return plan_on(self.backend, shape, self.settings)
+
+    @cached_property
+    def _linear_shape(self) -> LssvmShape:
+        rows = self._features[0]
+        if not rows.sparse:
+            return self._shape(None)
+        stored = rows.whole().nnz if rows.gathered else self._column_means[1]
+        empty = self.rows.shape[1] - rows.shape[1]
+        return self._shape(None, sparse_entries=stored / rows.shape[0], empty_features=empty)
+
+    @cached_property
     def _is_primal(self) -> bool:
-        if self.kernel.name != "linear" or self.settings.solver != "auto":
-            return self.settings.solver == "primal"
-        if not self.rows.gathered:
-            return True
-        n_rows = len(self._used)
-        iterates = self.rows.sparse and n_rows > self._few_rows
-        if self.rows.shape[1] < n_rows or not iterates:
-            return self.rows.shape[1] < n_rows
-        # Where the primal solver would factor its matrix, the dual's is the smaller one.
-        features = self._features[0]
-        factored = is_factored(features, features.whole().nnz, self.settings)
-        return features.shape[1] < n_rows if factored else True
+        linear, costs = self.kernel.name == "linear", LssvmCosts.of(self.backend)
+        return linear and is_primal(self._linear_shape, costs, self.settings)
 
     def _cost(self, C: float) -> np.ndarray:
         low, high = (
@@ -249,12 +252,17 @@ class Problem:
         X = self.rows.whole() if shared else self._submatrix(self._used)
         return KernelMatrix(self.kernel, X, self.backend)
 
-    def _system(self, C: float, K: KernelMatrix, start: LssvmFit | None = None) -> System:
+    def _system(self, C: float, K: KernelMatrix, start: LssvmFit | None = None) -> DualSystem:
         guess = start.dual_coef / self.backend.asarray(self._length) if start else None
         ridge = self.backend.asarray(1 / self._cost(C)[self._used])
-        return System(K, ridge, self._unit_targets(self._used), guess)
+        return DualSystem(K, ridge, self._unit_targets(self._used), guess)
 
-    def _exact(self, solution: Solution) -> LssvmFit:
+    def _fit_dual(self, C: float, K: KernelMatrix, start: LssvmFit | None) -> LssvmFit:
+        system = self._system(C, K, start)
+        plan = self._plan(self._shape(K.X, kernel=K.kernel, float32=system.suits_float32()))
+        return self._exact(solve_dual(system, plan.attempts, self.settings))
+
+    def _exact(self, solution: LssvmSolution) -> LssvmFit:
         fit = self._result(solution, self._matrix, self._used)
         if fit.loo_residuals is None or self._all_used:
             return fit
@@ -271,7 +279,7 @@ class Problem:
         backend, count = self.backend, min(self.n_centers, len(self._used))
         require_memory(
             backend,
-            2 * triangle_bytes(count, 8, backend),
+            centre_bytes(count, backend.linalg.tile),
             f"A fit with {count:,} centres",
             "Lower n_centers.",
         )
@@ -289,10 +297,18 @@ class Problem:
             return Centres(K, lambda X: function(X, vectors))
         return Centres(K, (lambda X: self._columns(X, indices)) if K.given else None)
 
+    def _equations(
+        self, rows: InputMatrix, basis: Centres | Columns, C: float, plan: LssvmPlan
+    ) -> NormalEquations:
+        targets, cost = self._unit_targets(slice(None)), self._cost(C)
+        return normal_equations(rows, basis, targets, cost, plan.workspace, self.settings)
+
     def _fit_centres(self, C: float, start: LssvmFit | None) -> LssvmFit:
         indices, basis = self._centres
-        targets, guess = self._unit_targets(slice(None)), start.solution if start else None
-        solution = solve_on_centres(self.rows, basis, targets, self._cost(C), self.settings, guess)
+        single = basis.suits_float32(float(self._cost(C).sum()))
+        plan = self._plan(self._shape(basis.K.X, centres=basis.size, float32=single))
+        equations = self._equations(self.rows, basis, C, plan)
+        solution = solve_on_centres(equations, plan.attempts, start.solution if start else None)
         return self._result(solution, basis.K, indices)
 
     @cached_property
@@ -304,30 +320,36 @@ class Problem:
         X, columns = without_empty_columns(rows.whole())
         return InputMatrix(X, backend=self.backend), columns
 
-    def _solve_primal(self, C: float, start: LssvmFit | None) -> tuple[Solution, Array]:
+    @cached_property
+    def _column_means(self) -> tuple[Array, int]:
+        """The weighted means of `_features`, and how many entries they store if sparse."""
+        shares = self.weight / self.weight.max()
+        sums, stored = self._features[0].total(column_sums, shares[:, None] / shares.sum())
+        return sums[:, 0], stored
+
+    def _solve_primal(self, C: float, start: LssvmFit | None) -> LssvmSolution:
         """The weights of `_features`, and the dual coefficients of the rows in use."""
-        (rows, _), settings, backend = self._features, self.settings, self.backend
-        guess, spent = start.solution if start else None, 0
-        wide = rows.sparse and rows.gathered and rows.shape[1] > len(self._used)
-        if wide and not is_factored(rows, rows.whole().nnz, settings):
+        rows, options, backend = self._features[0], self.settings, self.backend
+        self._cost(C)
+        plan, spent = self._plan(self._linear_shape), 0
+        *in_dual, last = plan.attempts
+        if in_dual:
             X = rows.whole() if self._all_used else rows.take(self._used)
-            K = KernelMatrix(self.kernel, X, backend)
-            dual = solve_if_easy(self._system(C, K, start), settings)
-            weights = replace(
-                dual, coef=times(as_dtype(X, backend.xp.float64, backend).T, dual.coef)
-            )
-            spent = dual.n_iter
-            if dual.error <= settings.tol or 0 <= settings.max_iter <= spent:
-                return weights, dual.coef
-            settings = replace(settings, max_iter=max(settings.max_iter - spent, -1))
-        targets = self._unit_targets(slice(None))
-        solution, duals = solve_primal(rows, targets, self._cost(C), settings, guess)
-        duals = duals if self._all_used else take_rows(duals, self._used, backend)
-        return replace(solution, n_iter=solution.n_iter + spent), duals
+            system = self._system(C, KernelMatrix(self.kernel, X, backend), start)
+            found = solve_dual(system, in_dual, options)
+            if found.error <= options.tol or 0 <= options.max_iter <= found.n_iter:
+                weights = times(as_dtype(X, backend.xp.float64, backend).T, found.coef)
+                return replace(found, coef=weights, dual=found.coef, solver="primal")
+            spent = found.n_iter
+        equations = self._equations(rows, Columns(self._column_means[0], backend), C, plan)
+        equations.budget.spent = spent
+        solution = solve_primal(equations, last, start.solution if start else None)
+        dual = solution.dual if self._all_used else take_rows(solution.dual, self._used, backend)
+        return replace(solution, dual=dual)
 
     def _fit_primal(self, C: float, start: LssvmFit | None) -> LssvmFit:
         backend, xp = self.backend, self.backend.xp
-        solution, dual = self._solve_primal(C, start)
+        solution = self._solve_primal(C, start)
         fit = self._result(solution, None, self._used)
         weights = backend.linalg.copy(fit.dual_coef.T, xp.float64)
         identity = xp.eye(weights.shape[0], dtype=xp.float64, device=backend.device)
@@ -336,10 +358,12 @@ class Problem:
         return replace(
             fit,
             model=replace(fit.model, vectors=weights, coef=identity, indices=None),
-            dual_coef=dual * backend.asarray(self._length),
+            dual_coef=solution.dual * backend.asarray(self._length),
         )
 
-    def _result(self, solution: Solution, K: KernelMatrix | None, support: np.ndarray) -> LssvmFit:
+    def _result(
+        self, solution: LssvmSolution, K: KernelMatrix | None, support: np.ndarray
+    ) -> LssvmFit:
         """Undo the scaling of the targets."""
         backend, loo = self.backend, solution.loo_residuals
         length = backend.asarray(self._length)
@@ -352,7 +376,7 @@ class Problem:
             scale=float(self._length.min()) / len(self._used) ** 0.5,
         )
         loo = None if loo is None else backend.to_host(loo) * self._length
-        progress = solution.solver, solution.n_iter, solution.error
+        progress = solution.solver, solution.n_iter, solution.model_error
         return LssvmFit(model, model.coef, support, *progress, loo, solution)
 
     def _values(self, model: KernelModel, indices: np.ndarray) -> np.ndarray:
@@ -369,3 +393,6 @@ class Problem:
             X = self.function(X, vectors) if self.function else X
             parts.append(backend.to_host(model.values(X, backend, backend.xp.float64)))
         return np.concatenate(parts)
+
+
+Problem, Settings = LssvmProblem, LssvmOptions

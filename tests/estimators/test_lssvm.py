@@ -169,14 +169,13 @@ def test_the_model_does_not_share_the_callers_rows(put):
 @pytest.mark.parametrize("params", [{"n_centers": 50}, {"kernel": "linear"}])
 def test_a_memory_map_is_read_in_chunks(tmp_path, monkeypatch, params):
     from gpusvm.backends import backend_of
-    from gpusvm.inputs import matrix as rows
 
     pixels = np.random.default_rng(0).integers(0, 256, (20_000, 100), np.uint8)
     y = pixels[:, 0] > pixels[:, 1]
     np.save(tmp_path / "pixels.npy", pixels)
     whole = LSSVMClassifier(**params).fit(pixels, y)
     monkeypatch.setattr(backend_of(pixels).linalg, "workspace", 1 << 24)
-    monkeypatch.setitem(rows.CHUNK_BYTES, "cpu", 1 << 19)
+    monkeypatch.setattr(backend_of(pixels), "chunk_bytes", 1 << 19)
 
     tracemalloc.start()
     model = LSSVMClassifier(**params).fit(np.load(tmp_path / "pixels.npy", mmap_mode="r"), y)

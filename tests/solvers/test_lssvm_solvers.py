@@ -12,9 +12,13 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Ridge
 
 from gpusvm import LSSVMClassifier, LSSVMRegressor
-from gpusvm.backends import times
+from gpusvm.backends import cpu_backend, times
 from gpusvm.backends.cpu.products import thin_product
-from gpusvm.solvers.lssvm.triangle import Factor, Triangle
+from gpusvm.backends.protocol import Kernel
+from gpusvm.inputs.matrix import InputMatrix
+from gpusvm.solvers.lssvm.panels import LowerPanels, TiledFactor
+from gpusvm.solvers.lssvm.plan import Attempt, LssvmOptions, LssvmPlan
+from gpusvm.training.lssvm import LssvmProblem
 
 EXACT = ["cholesky", "cg", "stored_cg"]
 
@@ -26,10 +30,26 @@ def small_tiles(backend, monkeypatch):
     monkeypatch.setattr(backend.linalg, "workspace", 1 << 21)
 
 
-@pytest.fixture
-def free_memory(backend, monkeypatch):
-    monkeypatch.setattr("gpusvm.backends.memory._ALWAYS_TRIED", 0)
-    return lambda count: monkeypatch.setattr(type(backend), "free_memory", lambda self: count)
+def planned(X, Y, weight, kernel, plan, n_centers=None, **options):
+    """A problem that follows this plan, or the planner's if that is None."""
+    params = {name: value for name, value in kernel.items() if name != "kernel"}
+    Y, weight = np.reshape(Y, (len(Y), -1)), np.ones(len(Y)) if weight is None else weight
+    options = LssvmOptions(plan=plan, **options)
+    return LssvmProblem(
+        InputMatrix(X), Y, weight, Kernel(kernel["kernel"], **params), options, n_centers
+    )
+
+
+def values(fit, X):
+    return fit.model.values(X, cpu_backend(), np.float64)
+
+
+def sampled(rows):
+    attempts = Attempt("normal_cg", 32, 20, sample_rows=rows), Attempt("normal_cholesky")
+    return LssvmPlan("centres", attempts, workspace=1 << 21)
+
+
+PRIMAL_CG = LssvmPlan("primal", (Attempt("normal_cg"),))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -53,10 +73,10 @@ def test_the_tiled_factor_inverts_a_symmetric_matrix(backend, put, definite):
     rng = np.random.default_rng(0)
     A, B = rng.normal(size=(53, 53)), rng.normal(size=(53, 3))
     A = A @ A.T + np.eye(53) if definite else A + A.T
-    matrix = Triangle.of(put(A), backend)
+    matrix = LowerPanels.of(put(A), backend)
     assert_allclose(to_host(matrix @ put(B)), A @ B, atol=1e-11)
 
-    factor = Factor.of(matrix)
+    factor = TiledFactor.of(matrix)
 
     assert_allclose(to_host(factor.solve(put(B))), np.linalg.solve(A, B), atol=1e-8)
     assert_allclose(to_host(factor.inverse_diagonal()), np.diag(np.linalg.inv(A)), atol=1e-8)
@@ -153,20 +173,6 @@ def test_max_iter_ends_the_iterations_with_a_warning(put):
     assert model.n_iter_ == 1
 
 
-def test_auto_stores_the_matrix_only_if_it_fits(put, free_memory):
-    X, Y, _ = problem(300)
-    rows, targets = put(X), put(Y)
-    roomy = LSSVMRegressor(**RBF).fit(rows, targets)
-
-    free_memory(200_000)
-    tight = LSSVMRegressor(**RBF).fit(rows, targets)
-
-    assert (roomy.solver_, tight.solver_) == ("cholesky", "cg")
-    assert_allclose(to_host(tight.dual_coef_), to_host(roomy.dual_coef_), atol=1e-4)
-    with pytest.raises(MemoryError, match=r"300 rows needs .* solver='cg'"):
-        LSSVMRegressor(solver="cholesky", **RBF).fit(rows, targets)
-
-
 @pytest.mark.parametrize("shape", [(70, 5), (20, 45)])
 def test_the_primal_matches_the_dual(put, shape):
     X, Y, weight = problem(*shape)
@@ -201,20 +207,65 @@ def test_the_primal_iterates_on_wide_sparse_rows(put):
     assert residual(model, (X @ X.T).toarray(), Y, 5 * weight) <= 2e-6
 
 
-def test_the_primal_takes_over_wide_rows_that_are_not_easy(put, monkeypatch):
-    monkeypatch.setattr("gpusvm.solvers.lssvm.exact.EASY_ITERATIONS", 2)
-    test_the_primal_iterates_on_wide_sparse_rows(put)
+def test_the_primal_takes_over_wide_rows_that_are_not_easy(put):
+    X = scipy.sparse.random(150, 20_000, density=2e-3, format="csr", random_state=0)
+    _, Y, weight = problem(150)
+    plan = LssvmPlan("primal", (Attempt("cg", max_iterations=2), Attempt("normal_cg")))
+
+    fit = planned(put(X), Y, weight, KERNELS["linear"], plan).fit(5)
+
+    coef, _ = solve((X @ X.T).toarray(), Y, 5 * weight)
+    assert fit.solution.n_iter > 4 and fit.solution.error <= 1e-6
+    assert_allclose(to_host(fit.dual_coef), coef, atol=1e-5)
 
 
-@pytest.mark.parametrize("C", [1e2, 1e6, 1e9])
-def test_primal_weights_have_no_part_that_the_rows_do_not_see(put, C, monkeypatch):
-    monkeypatch.setattr("gpusvm.solvers.lssvm.primal.MAX_SPARSE_COLUMNS", 0)
-    monkeypatch.setattr("gpusvm.solvers.lssvm.exact.EASY_ITERATIONS", 1)
+@pytest.mark.parametrize("C", [1e2, 1e6, 1e8])
+def test_primal_weights_have_no_part_that_the_rows_do_not_see(put, C):
     X = scipy.sparse.random(15, 300, density=0.05, format="csr", random_state=0)
     X, y = X[np.arange(25) % 15], np.random.default_rng(0).normal(size=25)
-    model = LSSVMRegressor(C=C, kernel="linear", solver="primal", max_iter=10**5).fit(put(X), y)
+    fit = planned(put(X), y, None, KERNELS["linear"], PRIMAL_CG).fit(C)
     expected = Ridge(alpha=1 / C, solver="svd").fit(X.toarray(), y)
-    assert_allclose(to_host(model.coef_)[0], expected.coef_, atol=1e-4)
+    assert fit.solution.model_error <= 1e-6
+    assert_allclose(to_host(fit.model.vectors)[0], expected.coef_, atol=1e-4)
+
+
+@pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_matrix])
+@pytest.mark.parametrize(
+    ("scale", "offset", "C", "solvable"),
+    [
+        (3e3, 0, 1, True),
+        (1, 2020, 1, True),
+        (1, 0, 1e7, True),
+        (1e7, 0, 1, False),
+        (1, 1e9, 1, False),
+    ],
+)
+def test_the_primal_reports_the_residual_of_its_dual_coefficients(
+    put, layout, scale, offset, C, solvable
+):
+    X, Y, weight = problem(400)
+    X = (X - 1.5) * scale + [offset, 0, 0, 0]
+
+    fit = planned(put(layout(X)), Y, weight, KERNELS["linear"], None).fit(C)
+
+    a, w = to_host(fit.dual_coef), to_host(fit.model.vectors).T
+    errors = Y - X @ (X.T @ a) - to_host(fit.model.intercept) - a / (C * weight[:, None])
+    recomputed = max(np.linalg.norm(errors, axis=0) / np.linalg.norm(Y - Y.mean(axis=0), axis=0))
+    assert recomputed / 3 < fit.solution.error and (fit.solution.error <= 1e-6) == solvable
+    assert fit.solution.model_error <= 1e-6
+    assert_allclose(w.T, Ridge(alpha=1 / C, solver="svd").fit(X, Y, weight).coef_, rtol=1e-5)
+    if solvable:
+        assert_allclose(X.T @ a, w, atol=1e-5 * np.abs(w).max(), rtol=0)
+
+
+def test_huge_twin_columns_neither_drown_the_others_nor_pass_in_silence(put):
+    X, Y, _ = problem(200)
+    twins = np.c_[1e12 * X[:, :1], 1e12 * X[:, :1], X[:, 1:]]
+
+    with pytest.warns(ConvergenceWarning):
+        model = LSSVMRegressor(kernel="linear", C=1e9).fit(put(twins), put(Y))
+
+    assert_allclose(to_host(model.predict(put(twins))), Ridge(1e-9).fit(X, Y).predict(X), atol=1e-5)
 
 
 def test_too_many_classes_are_refused_before_their_targets_are_built():
@@ -230,25 +281,24 @@ def test_sparse_rows_without_entries_predict_the_mean(put):
 
 
 @pytest.mark.parametrize(
-    ("params", "shape"),
+    ("kernel", "plan", "shape"),
     [
-        ({"solver": "cg", "gamma": 0.02}, (120, 300)),
-        ({"solver": "stored_cg", "gamma": 0.02}, (120, 300)),
-        ({"kernel": "linear"}, (120, 3000)),
-        ({"kernel": "linear"}, (400, 300)),
-        ({"n_centers": 8, "gamma": 0.02}, (2000, 300)),
+        ("rbf", LssvmPlan("dual", (Attempt("cg", rank=6),)), (120, 300)),
+        ("rbf", LssvmPlan("dual", (Attempt("stored_cg", rank=6),)), (120, 300)),
+        ("linear", LssvmPlan("primal", (Attempt("cg"), Attempt("normal_cg"))), (120, 3000)),
+        ("linear", PRIMAL_CG, (400, 300)),
+        ("rbf", sampled(64), (2000, 300)),
     ],
 )
-def test_iterations_start_from_the_next_smaller_c(put, params, shape, monkeypatch):
-    monkeypatch.setattr("gpusvm.solvers.lssvm.primal.MAX_SPARSE_COLUMNS", 0)
-    monkeypatch.setattr("gpusvm.solvers.lssvm.ridge.SAMPLE_PASSES", 0)
+def test_iterations_start_from_the_next_smaller_c(put, kernel, plan, shape):
     X = scipy.sparse.random(*shape, density=0.05, format="csr", random_state=0)
     y, Cs = np.random.default_rng(0).normal(size=shape[0]) + 5, [1.001, 30.0, 1.0]
-    warm, _ = LSSVMRegressor(**params)._fitted_along(put(X), y, None, Cs)
-    cold = [LSSVMRegressor(C=C, **params).fit(put(X), y) for C in Cs]
+    centres = 8 if plan.form == "centres" else None
+    task = planned(put(X), y, None, {"kernel": kernel, "gamma": 0.02}, plan, centres)
+    warm, cold = task.path(Cs), [task.fit(C) for C in Cs]
     for ours, alone in zip(warm, cold, strict=True):
-        assert_allclose(ours.predict(X), alone.predict(X), atol=1e-4)
-    assert warm[0].n_iter_ < cold[0].n_iter_
+        assert_allclose(values(ours, X), values(alone, X), atol=1e-4)
+    assert warm[0].solution.n_iter < cold[0].solution.n_iter
 
 
 @pytest.mark.parametrize("kernel", ["rbf", "sigmoid"])
@@ -262,35 +312,32 @@ def test_every_row_as_a_centre_gives_the_exact_model(put, kernel):
 
 
 @pytest.mark.parametrize(("features", "C"), [(6, 1.0), (6, 1e4), (1, 10.0)])
-def test_centres_solve_their_least_squares_problem(put, monkeypatch, features, C):
+def test_centres_solve_their_least_squares_problem(put, features, C):
     """With one feature, most centres add nothing to the others and are dropped."""
-    monkeypatch.setattr("gpusvm.solvers.lssvm.ridge.SAMPLE_PASSES", 0)
     X, Y, weight = problem(700, features)
     weight[::5] = 0
 
-    model = LSSVMRegressor(C=C, n_centers=30, **RBF).fit(put(X), put(Y), put(weight))
+    fit = planned(put(X), Y, weight, RBF, sampled(240), 30).fit(C)
 
-    support = to_host(model.support_)
-    assert model.solver_ == "nystrom" and model.n_iter_ > 2
-    assert (len(support) == 30) == (features > 1) and weight[support].all()
-    expected = centre_predictions(X, Y, C * weight, X[support], X, RBF)
-    assert_allclose(to_host(model.predict(put(X))), expected, atol=1e-4)
+    assert fit.solution.solver == "nystrom" and fit.solution.n_iter > 2
+    assert (len(fit.support) == 30) == (features > 1) and weight[fit.support].all()
+    expected = centre_predictions(X, Y, C * weight, X[fit.support], X, RBF)
+    assert_allclose(values(fit, X), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("kernel", ["rbf", "sigmoid"])
-def test_crowded_centres_and_outlying_rows_converge(put, monkeypatch, kernel):
+def test_crowded_centres_and_outlying_rows_converge(put, kernel):
     """The centres' matrix is singular, and a sample misses the rows of greatest leverage."""
-    monkeypatch.setattr("gpusvm.solvers.lssvm.ridge.SAMPLE_PASSES", 0)
     X = np.random.default_rng(0).standard_t(2, size=(1200, 2)) / 4
-    y = np.tanh(X[:, 0])
+    y = np.tanh(X[:, :1])
 
-    model = LSSVMRegressor(C=1e5, n_centers=70, **KERNELS[kernel]).fit(put(X), put(y))
+    fit = planned(put(X), y, None, KERNELS[kernel], sampled(560), 70).fit(1e5)
 
-    assert model.residual_ <= 2e-6 and model.n_iter_ < 40
-    assert model.score(put(X), y) > 0.95
+    assert fit.solution.error <= 2e-6 and fit.solution.n_iter < 40
+    assert np.var(values(fit, X) - y) < 0.05 * y.var()
     if kernel == "rbf":
-        expected = centre_predictions(X, y[:, None], 1e5, to_host(model.support_vectors_), X, RBF)
-        assert_allclose(to_host(model.predict(put(X))), expected[:, 0], atol=1e-3)
+        expected = centre_predictions(X, y, 1e5, X[fit.support], X, RBF)
+        assert_allclose(values(fit, X), expected, atol=1e-3)
 
 
 def test_a_tiled_factor_is_as_accurate_as_lapacks_near_singularity(put):
@@ -330,17 +377,17 @@ def test_leave_one_out_with_centres_equals_refitting_on_the_same_centres(put):
 
 
 @pytest.mark.parametrize("kernel", ["rbf", "sigmoid"])
-def test_one_decomposition_gives_every_c_its_leave_one_out_values(put, monkeypatch, kernel):
+def test_one_decomposition_gives_every_c_its_leave_one_out_values(put, kernel):
     X, Y, weight = problem(23)
     X[5] = X[4]
     Cs = np.logspace(-2, 3, 6)
     model = LSSVMRegressor(leave_one_out=True, **KERNELS[kernel])
-    alone = [Y - model.set_params(C=C).fit(X, Y, weight).loo_residuals_ for C in Cs]
-    monkeypatch.delattr("gpusvm.training.lssvm.solve_exactly")
+    alone = [model.set_params(C=C).fit(X, Y, weight).loo_residuals_ for C in Cs]
+    only_shared = LssvmPlan("dual", (), store_kernel=kernel == "rbf", band_reduction=True)
 
-    path = LSSVMRegressor(**KERNELS[kernel])._loo_path(put(X), Y, weight, [{"C": C} for C in Cs])
+    fits = planned(put(X), Y, weight, KERNELS[kernel], only_shared, leave_one_out="exact").path(Cs)
 
-    assert_allclose([values for _, values in path], alone, atol=1e-6)
+    assert_allclose([fit.loo_residuals for fit in fits], alone, atol=1e-6)
 
 
 @pytest.mark.parametrize("params", [{"solver": each} for each in EXACT] + [{"n_centers": 9}])

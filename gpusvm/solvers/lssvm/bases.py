@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Protocol
@@ -9,12 +10,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from ...backends import is_sparse, times
-from ...backends.precision import EPS64
+from ...backends.precision import EPS32, EPS64
 from ...backends.protocol import Array, Backend, Matrix
 from ..pivoted_cholesky import GreedyCholesky
 from .krylov import column_norms
-from .system import KernelMatrix, as_dtype, fits_float32, is_definite
-from .triangle import Factor, Triangle, add_to_diagonal
+from .panels import LowerPanels, TiledFactor, add_to_diagonal
+from .system import TINY, KernelMatrix, as_dtype, fits_float32, is_definite
 
 # A centre adds nothing if the others explain all but this share of its squared norm.
 DEPENDENT = 1e-10
@@ -81,9 +82,7 @@ class Columns:
         return self.backend.xp.asarray(X, copy=True).T
 
     def moments(self, X: Matrix, weight: np.ndarray) -> tuple[Array, Array] | None:
-        """The weighted sums of the features and of their products, if one compiled pass pays."""
-        if self.size > self.backend.linalg.summed_columns[is_sparse(X)]:
-            return None
+        """The weighted sums of the features and of their products, by one compiled pass."""
         both = self.backend.linear(X, 1.0).gram(weight[None])[0]
         products, sums, total = both[:-1, :-1], both[:-1, -1], both[-1, -1]
         if not is_sparse(X):
@@ -111,7 +110,6 @@ class Centres:
         self.K, self.backend, self.size, self._evaluate = K, K.backend, K.n, evaluate
         xp = self.backend.xp
         self.definite = is_definite(K.kernel)
-        self.cost = K.entry_cost
         # Distances survive the rounding to float32 only near the origin.
         centred = K.kernel.name in ("rbf", "laplacian") and not is_sparse(K.X)
         double = as_dtype(K.X, xp.float64, self.backend)
@@ -119,26 +117,35 @@ class Centres:
         self._centres = double - self._origin if centred else double
         self.allows_float32 = not K.given and fits_float32(self._centres, xp)
 
-        matrix = Triangle.build(K.n, lambda i, j: K.block(i, j, xp.float64), self.backend)
+        matrix = LowerPanels.build(K.n, lambda i, j: K.block(i, j, xp.float64), self.backend)
         # Close centres make this matrix singular. The shift reaches only the preconditioner.
         for panel in matrix.panels:
             add_to_diagonal(panel, 10 * K.n * EPS64 * (K.largest or 1.0), xp)
-        self._use(Factor.of(matrix))
+        self._use(TiledFactor.of(matrix))
         positive = bool(xp.all(self.signs > 0))
         sound = self.gain * self.gain * K.largest * DEPENDENT < 1
         self._singular = not sound or (self.definite and not positive)
         if not (sound or self.definite or positive):
             # An indefinite matrix has no pivoted Cholesky factor to pick centres by.
             whole = K.block(slice(0, K.n), slice(0, K.n), xp.float64)
-            self._use(Factor.truncated(whole, DEPENDENT * K.largest, self.backend))
+            self._use(TiledFactor.truncated(whole, DEPENDENT * K.largest, self.backend))
             self._singular = False
 
-    def _use(self, root: Factor) -> None:
+    def _use(self, root: TiledFactor) -> None:
         xp, self._root = self.backend.xp, root
         noise = self.backend.asarray(np.random.default_rng(0).normal(size=(self.size, 1)))
         self.signs = root.signed(xp.ones_like(noise))[:, 0]
         # About the root of the trace of the inverse: how much whitening amplifies errors.
         self.gain = float(column_norms(self.whiten(noise), xp)[0])
+
+    def rounding32(self, total_cost: float) -> float:
+        """The size of a float32 product's rounding errors, which are about independent, in all."""
+        return EPS32 * self.K.largest * math.sqrt(total_cost)
+
+    def suits_float32(self, total_cost: float) -> bool:
+        """Whether normal equations that are summed in float32 make a good preconditioner."""
+        in_range = TINY < total_cost * self.K.largest < 1 / EPS32
+        return self.allows_float32 and in_range and self.rounding32(total_cost) * self.gain < 0.1
 
     def independent(self) -> np.ndarray:
         """The centres that the others do not span to within rounding error, by pivoted Cholesky."""
@@ -179,7 +186,7 @@ class Centres:
         return root.forward(self.backend.kernel_block(self.K.kernel, self._centres, X, X.dtype))
 
     @cached_property
-    def _single_root(self) -> Factor:
+    def _single_root(self) -> TiledFactor:
         return self._root.astype(self.backend.xp.float32)
 
     def penalty(self, coef: Array) -> Array:

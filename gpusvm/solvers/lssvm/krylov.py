@@ -107,12 +107,20 @@ class Budget:
 
     limit: float
     progress: Progress | None = None
-    # Give up as soon as the rate of convergence says that the limit will not do.
-    forecast: bool = False
     # A run has stalled if halving its error takes this many iterations more than all before.
     patience: int = 1000
     spent: int = 0
-    exhausted: bool = False
+    exhausted: bool = False  # for the present attempt
+    _share: float = math.inf  # where that attempt ends, if before `limit`
+
+    @classmethod
+    def of(cls, max_iter: int, unknowns: int, progress: Progress | None) -> Budget:
+        return cls(max_iter if max_iter >= 0 else 10 * unknowns + 1000, progress)
+
+    def begin(self, iterations: float) -> bool:
+        """Start an attempt that gives up once it expects to need more. False if none are left."""
+        self.exhausted, self._share = False, self.spent + iterations
+        return not self.spent or self.spent < self.limit
 
     def run(self, steps: Iterates, start: float, reach: float, tol: float) -> Array:
         """Iterate from the error `start` until it is `tol`, or `reach` times what it was."""
@@ -129,10 +137,10 @@ class Budget:
             if not goal < error < math.inf or count > 2 * reached + self.patience:
                 break
             needed = 0.0
-            if self.forecast and count >= max(6, self.limit / 5):
+            if self._share < self.limit and count >= max(6, self._share / 5):
                 rate = math.log(start / least) / count
                 needed = math.log(least / tol) / rate if rate > 0 else math.inf
-            if self.spent + needed >= self.limit:
+            if self.spent + needed >= min(self.limit, self._share):
                 self.exhausted = True
                 break
         return best

@@ -1,4 +1,9 @@
-"""The linear kernel's weights, by ridge regression on the columns of X."""
+"""The linear kernel's weights w, by ridge regression on the columns of X.
+
+The dual coefficients a are the weighted errors of the fit, and ``X'a`` should give w back. That sum
+cancels: on large features, the last bit of w moves it by more than w itself. So a is refined as an
+unknown of its own (Björck, 1967), and judged in the bordered system, like any other solver's.
+"""
 
 from __future__ import annotations
 
@@ -9,96 +14,116 @@ import numpy as np
 
 from ...backends import require_memory, times
 from ...backends.linalg import column_dots
+from ...backends.precision import EPS64
 from ...backends.protocol import Array
 from ...inputs.matrix import InputMatrix
 from .bases import Columns
-from .exact import Settings, Solution
-from .krylov import (
-    Estimate,
-    column_norms,
-)
-from .ridge import Ridge, ridge_for
-from .system import as_dtype
-from .triangle import triangle_bytes
-
-# Sparse columns beyond this count are never gathered into a dense matrix unasked.
-MAX_SPARSE_COLUMNS = 8192
-# The share of the weights that may remain in doubt after iterations on scaled columns.
-MAX_STRAY = 1e-5
+from .krylov import Estimate, column_norms, refine
+from .normal_equations import NormalEquations
+from .panels import panel_bytes
+from .plan import Attempt
+from .system import LssvmSolution, as_dtype
 
 
-def _column_sums(rows: InputMatrix, weights: np.ndarray) -> tuple[Array, int]:
-    """``weights @ X``, and how many entries X stores if it is sparse."""
+def column_sums(rows: InputMatrix, weights: np.ndarray) -> tuple[Array, int]:
+    """``X' @ weights``, and how many entries X stores if it is sparse."""
     backend, shares, stored = rows.backend, rows.backend.asarray(weights), 0
     sums: Array = 0.0
     for start, X in rows.chunks():
         X, stored = as_dtype(X, backend.xp.float64, backend), stored + (X.nnz if rows.sparse else 0)
-        part = shares[start : start + X.shape[0]][:, None]
-        sums = (
-            sums + (times(X.T, part) if rows.sparse else backend.linalg.multiply(X.T, part))[:, 0]
-        )
+        part = shares[start : start + X.shape[0], :]
+        sums = sums + (times(X.T, part) if rows.sparse else backend.linalg.multiply(X.T, part))
     return sums, stored
 
 
-def is_factored(rows: InputMatrix, stored: int, settings: Settings) -> bool:
-    """Whether the primal solver factors its system, for rows that store this many entries."""
-    n_rows, size = rows.shape
-    cheap = size <= MAX_SPARSE_COLUMNS and n_rows * size * size <= 1e5 * stored
-    return cheap or not rows.sparse or settings.leave_one_out == "exact"
-
-
 def solve_primal(
-    rows: InputMatrix,
-    targets: Array,
-    cost: np.ndarray,
-    settings: Settings,
-    guess: Solution | None = None,
-) -> tuple[Solution, Array]:
-    """The linear kernel's weights, and the dual coefficients ``cost * residual``."""
-    backend, (n_rows, size) = rows.backend, rows.shape
-    xp, (mean, stored) = backend.xp, rows.total(_column_sums, cost / cost.sum())
-    ridge = ridge_for(rows, Columns(mean, backend), targets, cost, settings)
-    if is_factored(rows, stored, settings):
-        what = f"The primal system for {size:,} features"
-        require_memory(backend, triangle_bytes(size, 8, backend), what, "Use solver='cg'.")
-        ridge.factor(n_rows, xp.float64)
+    equations: NormalEquations, attempt: Attempt, guess: LssvmSolution | None = None
+) -> LssvmSolution:
+    """`equations` are those of `Columns`. The solution has a dual coefficient for every row."""
+    backend, xp, tol = equations.backend, equations.xp, equations.options.tol
+    system = _WeightsAndDuals(equations)
+    mean, size = system.mean, equations.basis.size
+    if attempt.method == "normal_cholesky":
+        what, n_bytes = (
+            f"The primal system for {size:,} features",
+            panel_bytes(size, 8, backend.linalg.tile),
+        )
+        require_memory(backend, n_bytes, what, "Use solver='cg'.")
+        equations.factor(attempt)
     else:
-        ridge.use_diagonal()
-
+        equations.use_diagonal()
     if guess is not None:
-        guess = replace(guess, intercept=guess.intercept + mean @ guess.coef)
-    best, error, fitted = _settle(ridge, ridge.start(guess))
-    # Scaling the columns lets iterations stray in directions that no training row sees. The dual
-    # coefficients' own weights, which differ by the residual, have no such part.
-    weights, gap = best.coef[:-1, :], best.residual[:-1, :]
-    if not ridge.direct and error <= settings.tol:
-        weights = weights + gap
-    elif not (ridge.direct or ridge.budget.exhausted) and xp.any(
-        column_norms(gap, xp) > MAX_STRAY * column_norms(weights, xp)
-    ):
-        ridge.use_diagonal(uniform=True)
-        best, error, fitted = _settle(ridge, ridge.assess(None))
-        weights = best.coef[:-1, :]
-    dual = ridge.cost * (targets - fitted - best.intercept)
-    intercept = best.intercept - xp.sum(mean[:, None] * weights, axis=0)
-    error = error if ridge.budget.exhausted else min(error, best.error)
-    solution = ridge.solution(best, "primal")
-    return replace(solution, coef=weights, intercept=intercept, error=error), dual
+        guess = replace(guess, intercept=guess.intercept + xp.sum(mean * guess.coef, axis=0))
+    first = equations.solve(equations.start(guess), tol)
+    unknowns, (dual, error) = first.coef, system.duals_of(first)
+
+    # An error that is far below `tol` needs no closer look.
+    if not (equations.direct and error < tol / 100):
+        start = system.assess(xp.concat([unknowns, dual]))
+        best = refine(start, system.correct, system.assess, tol, equations.budget)
+        dual = best.coef[size + 1 :, :]
+        if best.error <= tol or not equations.direct:
+            unknowns = best.coef[: size + 1, :]
+        elif best is not start:  # corrections that rounding dominates only harm the weights
+            best = system.assess(xp.concat([unknowns, dual]))
+        error = best.error
+    weights = unknowns[:-1, :]
+    intercept = unknowns[-1, :] - xp.sum(mean * weights, axis=0)
+    if not equations.direct and error <= tol:
+        # Iterations on scaled columns stray in directions that no training row sees; X'a does not.
+        weights = weights + best.residual[:-1, :] + mean * best.residual[-1:, :]
+    solution = replace(
+        equations.solution(first, "primal"), coef=weights, intercept=intercept, error=error
+    )
+    # Where float64 cannot hold the dual coefficients, an accurate factor vouches for the weights.
+    vouched = error > tol and equations.factor_is_accurate()
+    return replace(solution, dual=dual, model_error=min(first.error, error) if vouched else error)
 
 
-def _settle(ridge: Ridge, best: Estimate) -> tuple[Estimate, float, Array]:
-    """A primal solution, its residual in the bordered system, and its fitted values.
+class _WeightsAndDuals:
+    """The unknowns are stacked: the weights, the intercept of the centred columns, and then a."""
 
-    That residual is X times the normal equations'. On unscaled columns no float64 vector makes it
-    small, though the weights are right: then the latter must do.
-    """
-    xp, tol, goal = ridge.xp, ridge.settings.tol, ridge.settings.tol
-    while True:
-        best = ridge.solve(best, goal)
-        both = ridge.fitted(xp.concat([best.residual[:-1, :], best.coef[:-1, :]], axis=1))
-        outputs = best.coef.shape[1]
-        dual = xp.where(ridge.cost > 0, both[:, :outputs], 0.0)
-        error = math.sqrt(float(xp.max(column_dots(dual, dual, xp) + best.residual[-1, :] ** 2)))
-        if not (error > tol and 0 < best.error <= goal):
-            return best, error, both[:, outputs:]
-        goal = best.error * min(0.01, 0.1 * tol / error)
+    def __init__(self, equations: NormalEquations) -> None:
+        assert isinstance(equations.basis, Columns)
+        self.equations, self.xp = equations, equations.xp
+        self.mean, self.size = equations.basis.mean[:, None], equations.basis.size
+
+    def _errors(self, unknowns: Array, gap: Array) -> tuple[Array, Array]:
+        """The errors of the fit, and ``X @ gap`` for the uncentred X, in one pass."""
+        xp, outputs = self.xp, gap.shape[1]
+        both = self.equations.fitted(xp.concat([unknowns[: self.size, :], gap], axis=1))
+        errors = self.equations.targets - both[:, :outputs] - unknowns[self.size, :]
+        return errors, both[:, outputs:] + xp.sum(self.mean * gap, axis=0)
+
+    def _error(self, residual: Array, dual: Array, total: Array) -> float:
+        """The worst norm, plus the rounding of ``X X'a``, which refinement would otherwise fit."""
+        xp, equations = self.xp, self.equations
+        residual = xp.where(equations.cost > 0, residual, 0.0)
+        squares = column_norms(equations.variances + self.mean**2, xp)
+        rounding = EPS64 * math.sqrt(dual.shape[0]) * squares * column_norms(dual, xp)
+        return float(xp.max(xp.sqrt(column_dots(residual, residual, xp) + total**2) + rounding))
+
+    def duals_of(self, estimate: Estimate) -> tuple[Array, float]:
+        """The dual coefficients of some weights, and their error to within a small factor."""
+        total = estimate.residual[-1, :]
+        errors, image = self._errors(estimate.coef, estimate.residual[:-1, :] + self.mean * total)
+        dual = self.equations.cost * errors
+        return dual, self._error(image, dual, total)
+
+    def assess(self, stacked: Array) -> Estimate:
+        """The error is that of the bordered system; the residual, that of the normal equations."""
+        xp, equations, dual = self.xp, self.equations, stacked[self.size + 1 :, :]
+        sums, _ = equations.rows.total(column_sums, equations.backend.to_host(dual))
+        gap, total = equations.backend.asarray(sums) - stacked[: self.size, :], xp.sum(dual, axis=0)
+        errors, image = self._errors(stacked, gap)
+        ridged = dual / xp.where(equations.cost > 0, equations.cost, 1.0)
+        residual = xp.concat([gap - self.mean * total, total[None, :]])
+        error = self._error(errors - ridged - image, dual, total)
+        return Estimate(stacked, stacked[self.size, :], residual, error)
+
+    def correct(self, estimate: Estimate) -> Array:
+        equations = self.equations
+        reach = min(0.01, 0.1 * equations.options.tol / estimate.error)
+        step = equations.correction(estimate.residual, reach)
+        moved = equations.fitted(step[:-1, :]) + step[-1:, :]
+        return self.xp.concat([step, -equations.cost * moved])

@@ -1,4 +1,4 @@
-"""The bordered system over one kernel matrix, and the judge of its solutions."""
+"""The bordered system over one kernel matrix, and the float64 residual of its solutions."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from ...backends.csr import is_mostly_empty, transposed, without_empty_columns
 from ...backends.linalg import column_dots
 from ...backends.precision import EPS32, largest_entry
 from ...backends.protocol import Array, Backend, Kernel, Matrix
+from ..conjugate_gradients import Operator
 from ..pivoted_cholesky import Entries
-from .krylov import Estimate, Operator, ratio
-from .triangle import Triangle, add_to_diagonal, spans
+from .krylov import Estimate, ratio
+from .panels import LowerPanels, add_to_diagonal, spans
 
 # Kernels with ones on the diagonal, whose other entries fall towards zero with distance.
 LOCAL_KERNELS = ("rbf", "laplacian", "chi2")
@@ -26,6 +27,10 @@ TINY, HUGE = 1e-12, 1e12
 
 def as_dtype(X: Matrix, dtype: Any, backend: Backend) -> Matrix:
     return X if X.dtype == dtype else backend.asarray(X, dtype)
+
+
+def float_type(bits: int, xp: Any) -> Any:
+    return xp.float32 if bits == 32 else xp.float64
 
 
 def is_definite(kernel: Kernel) -> bool:
@@ -57,14 +62,6 @@ class KernelMatrix:
         self.largest = self._largest()
         if not self.largest * self.n < 1e300:
             raise overflow(kernel)
-
-    @property
-    def entry_cost(self) -> float:
-        """About the work of one entry, in the operations of a large matrix product."""
-        if self.given:
-            return 50.0
-        X, relative = self.X, self.backend.linalg.kernel_cost
-        return 200 + 20 * X.nnz / self.n if is_sparse(X) else relative * (30 + 2.2 * X.shape[1])
 
     def _largest(self) -> float:
         xp = self.backend.xp
@@ -134,6 +131,8 @@ class KernelMatrix:
         xp = self.backend.xp
         if self.kernel.name in LOCAL_KERNELS:
             return xp.ones(self.n, dtype=xp.float64, device=self.backend.device)
+        if self.kernel.name == "linear":
+            return self.squared_norms
         tiles = spans(self.n, self.backend.linalg.tile // 4)
         blocks = (self.block(span, span, xp.float64) for span in tiles)
         return xp.concat([xp.asarray(xp.linalg.diagonal(block), copy=True) for block in blocks])
@@ -154,16 +153,33 @@ class KernelMatrix:
             values = backend.expansion(self.kernel, X, V)(X)
         return xp.astype(values, xp.float64, copy=False)
 
-    def product_cost(self, outputs: int) -> float:
-        """The work of `product`, in the units of `entry_cost`."""
-        if self.kernel.name == "linear":
-            X = self.X
-            return (1000.0 * max(X.nnz, 1) if is_sparse(X) else 100.0 * X.size) * outputs
-        return self.n * self.n * (self.entry_cost + 3 * outputs)
+
+@dataclass(frozen=True)
+class LssvmSolution:
+    """`error` is the worst column's relative residual, recomputed in float64.
+
+    The primal solver's `coef` are the weights. Its `error` is that of `dual`, which may be larger
+    than `model_error`, that of the model which predicts. Elsewhere the two are equal.
+    """
+
+    coef: Array  # (unknowns, outputs)
+    intercept: Array
+    error: float
+    model_error: float
+    n_iter: int
+    solver: str
+    loo_residuals: Array | None = None
+    dual: Array | None = None
+
+    @classmethod
+    def of(
+        cls, best: Estimate, n_iter: int, solver: str, loo_residuals: Array | None = None
+    ) -> LssvmSolution:
+        return cls(best.coef, best.intercept, best.error, best.error, n_iter, solver, loo_residuals)
 
 
 @dataclass(frozen=True)
-class System:
+class DualSystem:
     """Each column of `targets` is centred and of unit length, or zero."""
 
     K: KernelMatrix
@@ -185,10 +201,10 @@ class System:
             and fits_float32(K.X, xp)
         )
 
-    def triangle(self, dtype: Any) -> Triangle:
+    def panels(self, dtype: Any) -> LowerPanels:
         """H, ready to multiply or to factor."""
         xp = self.backend.xp
-        H = Triangle.build(self.K.n, lambda i, j: self.K.block(i, j, dtype), self.backend)
+        H = LowerPanels.build(self.K.n, lambda i, j: self.K.block(i, j, dtype), self.backend)
         for span, panel in H.located():
             add_to_diagonal(panel, xp.astype(self.ridge[span], dtype, copy=False), xp)
         return H

@@ -1,8 +1,8 @@
 """Solutions and leave-one-out residuals for many values of C from one decomposition.
 
 With S the root of the weights, ``S K S = Q T Q'`` for an orthogonal Q and a block-tridiagonal T,
-so that ``inv(H) = S Q inv(T + I / C) Q' S``. Unlike an eigendecomposition, the reduction is all
-matrix products: it is several times faster, and can be interrupted.
+so that ``inv(H) = S Q inv(T + I / C) Q' S``. This band reduction is no faster than an
+eigendecomposition. It is here because it takes a fifth of the memory, and can be interrupted.
 """
 
 from __future__ import annotations
@@ -10,26 +10,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...backends import require_memory
 from ...backends.protocol import Array
-from .exact import Bordered, Solution
+from .dual import Bordered
 from .krylov import Budget, refine
-from .system import System
-from .triangle import Triangle, add_to_diagonal, inverse_root, spans
+from .panels import LowerPanels, add_to_diagonal, inverse_root, spans
+from .system import DualSystem, LssvmSolution
 
 
-class Reduction:
+class BandReduction:
     """The decomposition of a system's kernel matrix, with ``1 / system.ridge`` as the weights."""
 
-    def __init__(self, system: System) -> None:
+    def __init__(self, system: DualSystem) -> None:
         self.system, self.backend = system, system.backend
         xp, linalg, n = self.backend.xp, self.backend.linalg, system.K.n
-        require_memory(
-            self.backend,
-            (4.5 * n + 32 * linalg.tile) * n,
-            f"The decomposition of the kernel matrix of {n:,} rows",
-            "Use k-fold cross-validation.",
-        )
         self._scale = 1 / xp.sqrt(system.ridge)[:, None]
         self._spans = list(spans(n, linalg.tile // 8))
 
@@ -61,7 +54,7 @@ class Reduction:
         self._diagonal, self._below, self._reflectors = [], [], []
         while len(panels) > 1:
             panel = panels.pop(0)
-            width, rest = panel.shape[1], Triangle(panels, self.backend)
+            width, rest = panel.shape[1], LowerPanels(panels, self.backend)
             U, top = self._reflector(panel[width:, :])
             self._diagonal.append(linalg.copy(panel[:width, :], xp.float64))
             self._below.append(top)
@@ -82,7 +75,9 @@ class Reduction:
             linalg.accumulate(tail, U, linalg.multiply(U.T, tail), -2.0)
         return B
 
-    def solutions(self, Cs: list[float], tol: float, leave_one_out: bool) -> Iterator[Solution]:
+    def solutions(
+        self, Cs: list[float], tol: float, leave_one_out: bool
+    ) -> Iterator[LssvmSolution]:
         """One solution for each C, refined and judged as any other."""
         factors = [_BandFactor(self, 1 / C) for C in Cs]
         diagonals = self._inverse_diagonals(factors) if leave_one_out else None
@@ -102,7 +97,7 @@ class Reduction:
                 Budget(0),
             )
             loo = None if diagonals is None else best.coef / bordered.diagonal(diagonals[index, :])
-            yield Solution(best.coef, best.intercept, best.error, 1, "cholesky", loo)
+            yield LssvmSolution.of(best, 1, "cholesky", loo)
 
     def _inverse_diagonals(self, factors: list[_BandFactor]) -> Array:
         """The diagonal of ``inv(H)`` for each factor, from a few columns of Q' at a time."""
@@ -117,9 +112,9 @@ class Reduction:
 
 
 class _BandFactor:
-    """``T + shift I = L diag(signs) L'``, with L's diagonal blocks inverted as in `Factor`."""
+    """``T + shift I = L diag(signs) L'``, with L's diagonal blocks inverted as in `TiledFactor`."""
 
-    def __init__(self, reduction: Reduction, shift: float) -> None:
+    def __init__(self, reduction: BandReduction, shift: float) -> None:
         self.backend, self._spans = reduction.backend, reduction._spans
         xp, linalg = self.backend.xp, self.backend.linalg
         self._roots: list[Array] = []

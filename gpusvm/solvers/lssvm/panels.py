@@ -14,15 +14,14 @@ def spans(stop: int, step: int, start: int = 0) -> Iterator[slice]:
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
 
-def tile_size(n: int, backend: Backend) -> int:
-    """Small matrices take smaller tiles, which waste less work on the diagonal."""
-    tile: int = backend.linalg.tile
+def panel_width(n: int, tile: int) -> int:
+    """Small matrices take half a tile, which wastes less work on the diagonal."""
     return tile if n > 12 * tile else tile // 2
 
 
-def triangle_bytes(n: int, itemsize: int, backend: Backend) -> int:
-    """The triangle's panels and the one more that factoring them needs."""
-    return (n + 3 * min(n, tile_size(n, backend))) * n // 2 * itemsize
+def panel_bytes(n: int, itemsize: int, tile: int) -> int:
+    """A matrix's panels, and the two more that factoring or inverting them needs."""
+    return (n + 5 * min(n, panel_width(n, tile))) * n // 2 * itemsize
 
 
 def add_to_diagonal(tile: Array, values: Array | float, xp: Any) -> None:
@@ -56,20 +55,20 @@ def inverse_root(tile: Array, backend: Backend, last: bool) -> tuple[Array, Arra
 
 
 @dataclass
-class Triangle:
+class LowerPanels:
     """Panel j holds the columns of tile j, from the diagonal down, as a C-contiguous array."""
 
     panels: list[Array]
     backend: Backend
 
     @classmethod
-    def build(cls, n: int, block: Callable[[slice, slice], Array], backend: Backend) -> Triangle:
+    def build(cls, n: int, block: Callable[[slice, slice], Array], backend: Backend) -> LowerPanels:
         """`block(rows, columns)` returns that part of the matrix, as an array to keep."""
-        columns = spans(n, tile_size(n, backend))
+        columns = spans(n, panel_width(n, backend.linalg.tile))
         return cls([block(slice(span.start, n), span) for span in columns], backend)
 
     @classmethod
-    def of(cls, matrix: Array, backend: Backend) -> Triangle:
+    def of(cls, matrix: Array, backend: Backend) -> LowerPanels:
         return cls.build(
             matrix.shape[0], lambda i, j: backend.linalg.copy(matrix[i, j], matrix.dtype), backend
         )
@@ -83,14 +82,14 @@ class Triangle:
         return self.backend.linalg.symmetric_product(self.panels, V)
 
 
-class Factor:
+class TiledFactor:
     """``A = L diag(signs) L'`` by tiles: Cholesky's factor if A is positive definite.
 
     A tile that is not definite is split by its eigenvectors instead. The diagonal tiles of L are
     kept inverted, so that all other work is matrix products.
     """
 
-    def __init__(self, matrix: Triangle) -> None:
+    def __init__(self, matrix: LowerPanels) -> None:
         """Overwrite `matrix`. Call `steps` to the end before anything else."""
         self.backend = matrix.backend
         self._parts = matrix.located()
@@ -98,27 +97,34 @@ class Factor:
         self.dtype = matrix.panels[0].dtype
 
     @classmethod
-    def of(cls, matrix: Triangle) -> Factor:
+    def of(cls, matrix: LowerPanels) -> TiledFactor:
         factor = cls(matrix)
         for _ in factor.steps():
             pass
         return factor
 
     @classmethod
-    def truncated(cls, matrix: Array, least: float, backend: Backend) -> Factor:
+    def truncated(cls, matrix: Array, least: float, backend: Backend) -> TiledFactor:
         """The factor of a pseudo-inverse, without the eigenvalues smaller than `least`."""
         xp = backend.xp
         values, vectors = backend.linalg.eigh(matrix)
         kept = xp.astype(xp.abs(values) > least, values.dtype)
         root = (vectors * (kept / xp.sqrt(xp.abs(values) + (1 - kept)))).T
-        factor = cls(Triangle([backend.linalg.copy(root, root.dtype)], backend))
+        factor = cls(LowerPanels([backend.linalg.copy(root, root.dtype)], backend))
         factor._signs.append(xp.sign(values) * kept + (1 - kept))
         return factor
 
-    def astype(self, dtype: Any) -> Factor:
+    @property
+    def is_cholesky(self) -> bool:
+        """Whether every tile was positive definite, so that no eigenvalue was raised."""
+        return all(signs is None for signs in self._signs)
+
+    def astype(self, dtype: Any) -> TiledFactor:
         """A rounded copy."""
         astype = self.backend.xp.astype
-        other = Factor(Triangle([astype(panel, dtype) for _, panel in self._parts], self.backend))
+        other = TiledFactor(
+            LowerPanels([astype(panel, dtype) for _, panel in self._parts], self.backend)
+        )
         other._signs = [None if signs is None else astype(signs, dtype) for signs in self._signs]
         return other
 
