@@ -3,7 +3,33 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # what editors and type checkers see
+    from . import plot as plot
+    from .estimators.compression import compress as compress
+    from .estimators.conversion import from_sklearn as from_sklearn
+    from .estimators.conversion import to_sklearn as to_sklearn
+    from .estimators.linear_svm import LinearSVC as LinearSVC
+    from .estimators.linear_svm import LinearSVR as LinearSVR
+    from .estimators.linear_svm import l1_min_c as l1_min_c
+    from .estimators.logistic import LogisticRegression as LogisticRegression
+    from .estimators.lssvm import LSSVMClassifier as LSSVMClassifier
+    from .estimators.lssvm import LSSVMRegressor as LSSVMRegressor
+    from .estimators.one_class import OneClassSVM as OneClassSVM
+    from .estimators.pairwise import kernel_matmul as kernel_matmul
+    from .estimators.pairwise import kernel_matrix as kernel_matrix
+    from .estimators.persistence import load as load
+    from .estimators.persistence import save as save
+    from .estimators.svc import SVC as SVC
+    from .estimators.svc import NuSVC as NuSVC
+    from .estimators.svr import SVR as SVR
+    from .estimators.svr import NuSVR as NuSVR
+    from .formats.rows import load_data as load_data
+    from .search.cv import SVMSearchCV as SVMSearchCV
+    from .versions import show_versions as show_versions
+
+    __version__: str
 
 # Each public name and its module. They load on first use, so importing the package is cheap.
 _PUBLIC = {
@@ -30,12 +56,12 @@ _PUBLIC = {
     "show_versions": "versions",
 }
 
-__all__ = sorted(_PUBLIC)
 
-
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version(__name__)
+    if name == "plot":
+        return importlib.import_module(f"{__name__}.plot")
     if name not in _PUBLIC:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = getattr(importlib.import_module(f"{__name__}.{_PUBLIC[name]}"), name)
@@ -44,4 +70,8 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*_PUBLIC, "__version__"]
+
+
+if not TYPE_CHECKING:  # a checker would take every misspelt name for Any
+    __all__, __getattr__ = sorted(_PUBLIC), _load

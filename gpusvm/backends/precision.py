@@ -87,4 +87,9 @@ def float32_error(kernel: Kernel, radius2: float, n_features: int, sum_error: fl
     `sum_error` is what adding up the entries costs, in units of eps. Backends give rows whose
     entries would err by more than `ALLOWED32` to a more accurate method.
     """
-    return min(EPS32 * entry_error(kernel, radius2, n_features), ALLOWED32) + EPS32 * sum_error
+    error = ALLOWED32
+    if kernel.name in ("rbf", "linear", "poly") and kernel.gamma > 0:
+        # A row beyond the radius has a larger relative error, but smaller RBF values.
+        reach = 1.25 * radius2 + 0.4 / kernel.gamma
+        error = min(EPS32 * entry_error(kernel, reach, n_features), error)
+    return error + EPS32 * sum_error

@@ -66,15 +66,30 @@ class Tally:
         take, (first, second) = self._backend.xp.take, self._slots
         return take(sums, first, axis=1) + take(sums, second, axis=1) + intercept
 
-    def winners(self, values: Array) -> Array:
-        """The index of each row's class."""
+    def winners(self, values: Array, error: float = 0.0) -> Array:
+        """The index of each row's class, or -1 if that much error in the values might change it.
+
+        The compiled versions clear more rows: all whose leader's sure wins exceed each other
+        class's possible wins.
+        """
         xp = self._backend.xp
+        if error:
+            standings = self._standings(values)
+            leaders = xp.count_nonzero(
+                standings == xp.max(standings, axis=1, keepdims=True), axis=1
+            )
+            sure = xp.all(abs(values) > error, axis=1) & (leaders == 1)
+            return xp.where(sure, xp.argmax(standings, axis=1), -1)
         if self._n_classes == 2 and self._takes_zero is None:
             return xp.astype(values[:, 0] <= 0, xp.int32)
+        return xp.argmax(self._standings(values), axis=1)
+
+    def _standings(self, values: Array) -> Array:
+        """Each class's votes, less a fraction for its rank."""
         won = values > 0
         if self._takes_zero is not None:
             won = won | ((values == 0) & self._takes_zero)
-        return xp.argmax(self._balance(xp.astype(won, self._dtype)) + self._losses_and_ties, axis=1)
+        return self._balance(self._backend.xp.astype(won, self._dtype)) + self._losses_and_ties
 
     def scores(self, values: Array) -> Array:
         """scikit-learn's one-vs-rest scores: votes, plus summed values squashed to within 1/3.

@@ -16,7 +16,7 @@ from ..inputs.matrix import InputMatrix
 from ..models.fitted import FittedModel
 from ..models.kernel import KernelModel, reordered_pairs
 from ..models.linear import LinearModel
-from ..models.one_vs_rest import best_class
+from ..models.one_vs_rest import BestClass
 from ..models.widths import DISTANCE_POWERS, resized
 from .data import RunningScores, small_matrix
 from .numbering import Numbering, seen_columns
@@ -147,7 +147,7 @@ class OutputColumns:
             parts.append(xp.take(probabilities, backend.asarray(self.order), axis=1))
             if fitted.platt is not None or fitted.sigmoids is not None:
                 # With -b 1, svm-predict gives the likeliest class rather than the vote's winner.
-                winners = best_class(probabilities, backend, self.order)
+                winners = BestClass(self.order)(probabilities, backend)
         if self.decision_values:
             picked = xp.take(values, backend.asarray(self.outputs), axis=1)
             parts.append(picked * backend.asarray(self.signs))
@@ -216,6 +216,7 @@ def _evaluate(
     model: Any, X: Matrix, columns: OutputColumns, device: str, kernel: Any
 ) -> np.ndarray:
     def table(rows: Matrix, backend: Backend) -> Array:
-        return model.values(rows, backend, then=lambda values: columns(values, backend))
+        return columns(model.values(rows, backend), backend)
 
-    return InputMatrix(X, device, kernel=kernel if kernel == "chi2" else None).map(table)
+    rows = InputMatrix(X, device, kernel=kernel if kernel == "chi2" else None)
+    return rows.map(table, columns.fitted.width_per_row)

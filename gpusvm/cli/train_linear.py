@@ -10,15 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from ..backends import select_backend, using
-from ..formats.liblinear import SOLVERS, linear_predictor
+from ..backends import select_backend
+from ..formats.liblinear import SOLVERS, liblinear_model
 from ..formats.models import FORMATS, write_model
-from ..inputs.matrix import InputMatrix
-from ..models.arrays import is_sparse, take_rows
+from ..inputs.arrays import to_numpy
+from ..models.arrays import is_sparse
 from ..models.fitted import RULES, FittedModel
-from ..training.held_out import draw_folds, host_values
-from ..training.linear import LIBLINEAR_SOLVERS, LinearFit, LinearSettings, train_linear
-from .data import Tally, predictions, read_training_set
+from ..training.cross_validation import FoldFits, fold_by_fold
+from ..training.data import TrainingData
+from ..training.linear import LIBLINEAR_SOLVERS, LinearSettings
+from ..training.linear_fits import fit_linear, support_counts
+from .data import RunningScores, read_training_set
+from .job import Job
 from .options import (
     FINITE,
     FRACTION,
@@ -34,26 +37,29 @@ from .options import (
 )
 
 BY_CODE = {solver.code: solver for solver in SOLVERS.values()}
-SOLVER_HELP = """solver (default 1)
+SOLVER_HEliblinear_model = """solver (default 1)
   classification, L2 penalty:
     0, 7 logistic   1, 2 squared hinge   3 hinge   4 Crammer-Singer
   classification, L1 penalty:  5 squared hinge   6 logistic
   regression:  11, 12 squared epsilon-insensitive   13 epsilon-insensitive
   outliers:  21 one-class"""
-TOLERANCE_HELP = """when to stop, by LIBLINEAR's criterion
+TOLERANCE_HEliblinear_model = """when to stop, by LIBLINEAR's criterion
   (default 0.01 for -s 0, 2, 5, 6 and 21; 0.0001 for 11; otherwise 0.1)"""
 # LIBLINEAR's search: the largest C, and the values of p between 0 and the largest target.
 MAX_C = {0: 2.0**10, 2: 2.0**10, 11: 2.0**20}
 P_STEPS = 20
 DUALS = (1, 3, 4, 7, 12, 13, 21)
 
+Folds = tuple[list[np.ndarray], list[np.ndarray]]  # each one's training rows, and its test rows
+
 
 def add_options(parser: Parser) -> None:
-    parser.option("-s", "type", code(BY_CODE), None, SOLVER_HELP)
+    parser.option("-s", "type", code(BY_CODE), None, SOLVER_HEliblinear_model)
     parser.option("-c", "cost", POSITIVE, None, "C (default 1); with -C, the smallest tried")
-    parser.option("-p", "epsilon", NON_NEGATIVE, None, "half-width of the tube (default 0.1)")
-    parser.option("-n", "nu", FRACTION, 0.5, "nu of the one-class solver")
-    parser.option("-e", "tolerance", POSITIVE, None, TOLERANCE_HELP)
+    text = "half-width of the tube (default 0.1)"
+    parser.option("-p", "epsilon", NON_NEGATIVE, None, text, lambda o: o.type in (11, 12, 13))
+    parser.option("-n", "nu", FRACTION, 0.5, "nu of the one-class solver", lambda o: o.type == 21)
+    parser.option("-e", "tolerance", POSITIVE, None, TOLERANCE_HEliblinear_model)
     parser.option("-B", "bias", FINITE, -1.0, "value of an added constant feature, unless negative")
     parser.switch("-R", "free_bias", "do not penalise the bias; needs -B 1 and -s 0, 2, 5, 6 or 11")
     parser.switch("-C", "search", "search C for -s 0 and 2, or C and p for -s 11")
@@ -74,13 +80,12 @@ def _solver_code(options: Options) -> int:
     return solver
 
 
-class LinearJob:
+class LinearJob(Job):
     def __init__(self, options: Options, solver: int) -> None:
-        self.options, self.solver = options, BY_CODE[solver]
+        self.solver = BY_CODE[solver]
         rule, defaults = RULES[self.solver.estimator], LIBLINEAR_SOLVERS[solver]
-        self.regression, self.backend = rule == "regression", select_backend(options.device, None)
-        self.data = data = read_training_set(options, rule == "one-vs-rest")
-        self.X = InputMatrix(data.X, options.device, training=True).whole()
+        select_backend(options.device)  # refuses a missing GPU before the file is read
+        super().__init__(options, read_training_set(options, rule == "one-vs-rest"), rule)
         self.settings = replace(
             defaults,
             C=options.cost or 1.0,
@@ -92,83 +97,68 @@ class LinearJob:
             seed=options.seed,
         )
 
-    def fit(
-        self, settings: LinearSettings, rows: np.ndarray | None, start: LinearFit | None = None
-    ) -> LinearFit:
-        data, backend = self.data, self.backend
-        X, y = (
-            (self.X, data.y) if rows is None else (take_rows(self.X, rows, backend), data.y[rows])
-        )
-        fit = train_linear(
-            X,
-            None if settings.loss == "one_class" else backend.asarray(y),
-            backend,
-            settings,
-            n_classes=data.n_classes,
-            class_weight=data.class_weight,
-            start=start,
-        )
-        if not fit.converged.all():
+    def check(self, fitted: FittedModel) -> None:
+        if not fitted.history["converged"].all():
             warn("reaching max number of iterations; scale the data, lower -c or raise -e")
-        return fit
 
-    def predictor(self, fit: LinearFit) -> FittedModel:
-        data = self.data
-        coef, intercept = (self.backend.to_host(each) for each in (fit.coef, fit.intercept))
-        if data.n_classes == 2:
-            coef, intercept = coef[-1:], intercept[-1:]
-        weights, bias = np.ascontiguousarray(coef.T), self.options.bias
-        return linear_predictor(self.solver, weights, intercept, bias, data.classes, data.order)
+    def as_in_file(self, fitted: FittedModel) -> FittedModel:
+        model: Any = fitted.model
+        weights, intercept, file = to_numpy(model.weights), to_numpy(model.intercept), self.file
+        if self.settings.loss == "crammer_singer" and file.n_classes == 2:
+            weights, intercept = weights / 2, intercept / 2  # one of two opposite vectors
+        weights, bias = np.ascontiguousarray(weights), self.options.bias
+        return liblinear_model(self.solver, weights, intercept, bias, file.classes, file.order)
 
     def cross_validate(
-        self, folds: np.ndarray, settings: LinearSettings, starts: dict[int, LinearFit]
-    ) -> Tally:
-        """Each fold begins from its entry in `starts`, and leaves its fit there."""
-        predicted = np.empty(len(folds))
-        for fold in range(folds.max() + 1):
-            starts[fold] = self.fit(settings, np.flatnonzero(folds != fold), starts.get(fold))
-            predictor, rows = self.predictor(starts[fold]), np.flatnonzero(folds == fold)
-            values = host_values(predictor.model, self.X, self.backend, rows)
-            predicted[rows] = predictions(predictor, values)
-        return Tally().add(predicted, self.data.true)
+        self, folds: Folds, settings: LinearSettings, earlier: dict[int, FittedModel]
+    ) -> RunningScores:
+        """Each fold begins from its entry in `earlier`, and leaves its model there."""
+
+        def fit(fold: int, part: TrainingData) -> Iterator[tuple[int, FittedModel]]:
+            earlier[fold] = fit_linear(part, settings, earlier.get(fold))
+            yield 0, earlier[fold]
+
+        fits: FoldFits = fold_by_fold(map(self.data.take, folds[0]), fit)
+        ((_, predicted),) = self.predictions(fits, *folds)
+        return RunningScores().add(predicted, self.file.true)
 
 
 def run(options: Options) -> None:
     solver = _solver_code(options)
     path = None if options.folds or options.search else model_path(options)
     job = LinearJob(options, solver)
-    with using(job.backend):
+    with job.backend.activated():
         if path is None:
-            folds = draw_folds(len(job.data.y), options.folds or 5, options.seed, job.data.codes)
+            folds = job.split(options.folds or 5)
             if options.search:
                 _search(job, folds)
             else:
                 job.cross_validate(folds, job.settings, {}).print_cross_validation(job.regression)
             return
-        fit = job.fit(job.settings, None)
-        predictor = job.predictor(fit)
+        job.check(trained := fit_linear(job.data, job.settings))
+        fitted = job.as_in_file(trained)
         if not options.quiet:
-            printer(options, options.model_file)("\n".join(_report(job, fit, predictor)))
-    first_index = job.data.first_index
-    if first_index == 0 and options.format == "liblinear":
-        first_index = 1
-        warn("the data has index 0 and the model's indices start at 1: predict with --zero-based")
-    parameters = predictor.parameters | {"tol": job.settings.tol}
+            printer(options, options.model_file)("\n".join(_report(job, trained, fitted)))
+    parameters = fitted.parameters | {"tol": job.settings.tol}
     parameters |= {"nu": options.nu} if solver == 21 else {"C": job.settings.C}
     parameters |= {"epsilon": job.settings.epsilon} if job.regression else {}
-    predictor = replace(predictor, parameters=parameters, first_index=first_index)
-    write_model(predictor, path, options.format)
+    fitted = replace(fitted, parameters=parameters, first_index=job.file.first_index)
+    write_model(fitted, path, options.format)
 
 
-def _report(job: LinearJob, fit: LinearFit, predictor: FittedModel) -> Iterator[str]:
+def _report(job: LinearJob, trained: FittedModel, fitted: FittedModel) -> Iterator[str]:
     """LIBLINEAR's closing lines for each problem, in its order of classes and with its signs."""
-    model: Any = predictor.model
+    model: Any = fitted.model
+    history = trained.history
     solver, has_bias = job.solver.code, job.options.bias >= 0
-    counts = _support_counts(job, fit, predictor) if solver in DUALS and solver != 7 else None
-    for problem in job.data.order if len(fit.n_iter) > 1 else [0]:  # type: ignore[union-attr]
-        yield f"optimization finished, #iter = {fit.n_iter[problem]}"
+    counts = (
+        support_counts(job.data, job.settings, trained) if solver in DUALS and solver != 7 else None
+    )
+    for problem in job.file.order if len(history["n_iter"]) > 1 else [0]:  # type: ignore[union-attr]
+        yield f"optimization finished, #iter = {history['n_iter'][problem]}"
         # A dual problem's minimum is the negative of the primal one's.
-        yield f"Objective value = {fit.objective[problem] * (-1 if solver in DUALS else 1):f}"
+        objective = history["objective"][problem]
+        yield f"Objective value = {-objective if solver in DUALS else objective:f}"
         if job.settings.penalty == "l1":
             weights = np.append(model.weights[:, problem], [model.intercept[problem]] * has_bias)
             yield f"#nonzeros/#features = {np.count_nonzero(weights)}/{len(weights)}"
@@ -178,26 +168,9 @@ def _report(job: LinearJob, fit: LinearFit, predictor: FittedModel) -> Iterator[
         yield f"rho = {-model.intercept[0]:f}"
 
 
-def _support_counts(job: LinearJob, fit: LinearFit, predictor: FittedModel) -> np.ndarray:
-    """How many dual variables of each problem are not zero."""
-    data, loss = job.data, job.settings.loss
-    if not loss.startswith("squared"):
-        duals = (job.backend.to_host(batch.duals) for batch in fit.batches)
-        counts = np.concatenate([np.count_nonzero(each, axis=1) for each in duals])
-        # Crammer and Singer have a variable for each class; two classes are solved as one.
-        both = 2 if data.n_classes == 2 else 1
-        return counts.sum(keepdims=True) * both if loss == "crammer_singer" else counts
-    # Newton's method keeps no duals. Under a squared loss, they belong to the rows with a loss.
-    values = host_values(predictor.model, job.X, job.backend)
-    if job.regression:
-        return np.count_nonzero(np.abs(values - data.y[:, None]) > job.settings.epsilon, axis=0)
-    own = data.y[:, None] == np.arange(data.n_classes)[-values.shape[1] :]
-    return np.count_nonzero(np.where(own, values, -values) < 1, axis=0)
-
-
 def _smallest_useful_c(job: LinearJob, epsilon: float) -> float:
     """Below this the model is too near zero to predict (Chu et al., 2015; Hsia and Lin, 2020)."""
-    X, y = job.data.X, job.data.y
+    X, y = job.file.X, job.file.y
     squares = X.multiply(X) if is_sparse(X) else X * X
     radius2 = float(squares.sum(axis=1).max()) + job.settings.bias**2
     if job.regression:
@@ -210,15 +183,17 @@ def _smallest_useful_c(job: LinearJob, epsilon: float) -> float:
     return 2.0 ** math.floor(-math.log2(inverse)) if inverse else math.inf
 
 
-def _doubling_c(job: LinearJob, folds: np.ndarray, epsilon: float) -> Iterator[tuple[float, Tally]]:
+def _doubling_c(
+    job: LinearJob, folds: Folds, epsilon: float
+) -> Iterator[tuple[float, RunningScores]]:
     """Doubles C until the folds' weights have stood still five times in a row."""
     largest, still = MAX_C[job.solver.code], 0
     C = min(job.options.cost or _smallest_useful_c(job, epsilon), largest)
-    starts: dict[int, LinearFit] = {}
+    starts: dict[int, FittedModel] = {}
     before = None
     while largest >= C:
         yield C, job.cross_validate(folds, replace(job.settings, C=C, epsilon=epsilon), starts)
-        weights = np.stack([job.backend.to_host(fit.coef) for fit in starts.values()])
+        weights = np.stack([to_numpy(each.model.weights) for each in starts.values()])  # type: ignore[union-attr]
         still = still + 1 if before is None or np.abs(weights - before).max() <= 1e-15 else 0
         if still == 5:
             return
@@ -226,21 +201,21 @@ def _doubling_c(job: LinearJob, folds: np.ndarray, epsilon: float) -> Iterator[t
     printer(job.options)("WARNING: maximum C reached.")
 
 
-def _search(job: LinearJob, folds: np.ndarray) -> None:
-    print(f"Doing parameter search with {folds.max() + 1}-fold cross validation.")
+def _search(job: LinearJob, folds: Folds) -> None:
+    print(f"Doing parameter search with {len(folds[0])}-fold cross validation.")
     say, results = printer(job.options), []
     if not job.regression:
-        for C, tally in _doubling_c(job, folds, 0.0):
-            say(f"log2c={math.log2(C):7.2f}\trate={tally.accuracy:g}")
-            results.append((tally.accuracy, C))
+        for C, scores in _doubling_c(job, folds, 0.0):
+            say(f"log2c={math.log2(C):7.2f}\trate={scores.accuracy:g}")
+            results.append((scores.accuracy, C))
         accuracy, C = max(results, key=lambda result: result[0])
         print(f"Best C = {C:g}  CV accuracy = {accuracy:g}%")
         return
     errors = []
-    for p in np.unique(np.arange(P_STEPS) * np.abs(job.data.y).max() / P_STEPS)[::-1].tolist():
+    for p in np.unique(np.arange(P_STEPS) * np.abs(job.file.y).max() / P_STEPS)[::-1].tolist():
         if p <= (job.options.epsilon or math.inf):
-            for C, tally in _doubling_c(job, folds, p):
-                error = tally.mean_squared_error
+            for C, scores in _doubling_c(job, folds, p):
+                error = scores.mean_squared_error
                 say(f"log2c={math.log2(C):7.2f}\tp={p:7.2f}\tMean squared error={error:g}")
                 errors.append((error, C, p))
     error, C, p = min(errors, key=lambda result: result[0])

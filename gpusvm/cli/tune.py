@@ -6,11 +6,10 @@ import argparse
 import contextlib
 import math
 
-from ..backends import using
 from ..formats.files import writing
 from ..formats.libsvm import KERNEL_PARAMETERS
-from . import kernel_job
-from .data import Tally
+from . import svm_options
+from .data import RunningScores
 from .kernel_job import KernelJob
 from .options import Options, Parser, printer, refuse_overwrite
 
@@ -37,7 +36,7 @@ def add_options(parser: Parser) -> None:
     parser.option("-log2c", "log2c", _exponents, "-5,15,2", "exponents of C; null keeps -c", **grid)
     parser.option("-log2g", "log2g", _exponents, "3,-15,-2", "of gamma; null keeps -g", **grid)
     parser.option("-out", "out", str, None, "also write every result to this file")
-    kernel_job.add_options(parser)
+    svm_options.add_options(parser)
     parser.set_defaults(folds=5)
 
 
@@ -49,13 +48,13 @@ def run(options: Options) -> None:
     has_gamma = "gamma" in KERNEL_PARAMETERS.get(job.kernel.name, ())
     Cs = [2**exponent for exponent in options.log2c if has_c] or [options.cost]
     gammas = [2**exponent for exponent in options.log2g if has_gamma] or [job.kernel.gamma]
-    folds, measure = job.folds(options.folds), "mse" if job.regression else "rate"
+    measure = "mse" if job.regression else "rate"
     # The least loss wins, then the smallest C, then the smallest gamma.
     best = (math.inf, math.inf, math.inf)
-    with using(job.backend), writing(out) if out else contextlib.nullcontext() as results:
-        for C, gamma, predicted in job.held_out(folds, Cs, gammas):
-            tally = Tally().add(predicted, job.data.true)
-            loss = tally.mean_squared_error if job.regression else -tally.accuracy
+    with job.backend.activated(), writing(out) if out else contextlib.nullcontext() as results:
+        for C, gamma, predicted in job.held_out(options.folds, Cs, gammas):
+            scores = RunningScores().add(predicted, job.file.true)
+            loss = scores.mean_squared_error if job.regression else -scores.accuracy
             best = min(best, (loss, C, gamma))
             log2c, log2g, score = f"{math.log2(C):g}", f"{math.log2(gamma):g}", f"{abs(loss):g}"
             leader = f"best c={best[1]}, g={best[2]}, {measure}={abs(best[0]):g}"

@@ -1,65 +1,55 @@
-"""What every estimator shares: the one way in for input, and the one way out for results."""
+"""What every estimator shares: it validates, calls training, and holds one `FittedModel`."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import array_api_compat as compat
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.exceptions import NotFittedError
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
-from ..backends import to_numpy
-from ..backends.arrays import FLOAT32, FLOAT64, fetched
-from ..backends.memory import finish_work
-from ..backends.protocol import Array, Backend, Matrix
-from ..inputs.kinds import HOST, ArrayKind, unwrap
-from ..inputs.matrix import InputMatrix, Progress
-from ..training.progress import counting_rows
+from ..backends import cpu_backend
+from ..backends.protocol import Array
+from ..inputs.arrays import fetched, floating_dtype, is_dask, to_numpy
+from ..inputs.kinds import HOST, ArrayKind
+from ..inputs.matrix import InputMatrix
+from ..models.fitted import RULES, FittedModel, model_on_host
+from ..models.precision import LabelRule, Rule, answer
+from ..training.cross_validation import FoldFits
+from ..training.data import TrainingData
+from ..training.progress import ProgressBar, counting_rows, progress_bar
+from . import pickles
 from .parameters import DEVICE, Constraints, check_parameters
-from .validation import Classes, check_targets, check_weights, encode_labels
+from .targets import Labels, check_targets, check_weights, encode_labels
 
-RowFunction = Callable[[Matrix, Backend], Array]
+# The entries of `FittedModel.details` that are attributes too, with an underscore after the name.
+DETAILS = (
+    *("n_iter", "fit_status", "shape_fit", "class_weight"),
+    *("solver", "residual", "loo_residuals", "agreement"),
+)
+_OTHER_ATTRIBUTES = (
+    *("classes", "n_features_in", "feature_names_in", "coef", "intercept"),
+    *("first_index", "noise_scale", "density_marks"),
+)
 
 
 class Fit:
-    """The checked input of one call of `fit`."""
+    """One call of `fit`: its checked input, and the model that the caller makes of it."""
 
-    def __init__(self, estimator: Estimator, rows: InputMatrix, previous: dict[str, Any]) -> None:
-        self._estimator, self._owner = estimator, type(estimator).__name__
-        self.rows, self.backend, self.n_rows = rows, rows.backend, rows.shape[0]
-        self.previous = previous  # the estimator's attributes before this fit
+    model: FittedModel
 
-    @property
-    def X(self) -> Matrix:
-        return self.rows.whole()
-
-    def labels(self, y: Any, min_classes: int = 2) -> tuple[np.ndarray, np.ndarray]:
-        """The sorted classes and each row's index into them, on the host. Sets ``classes_``."""
-        classes, codes = encode_labels(y, self.n_rows, self._owner)
-        if len(classes) < min_classes:
-            raise ValueError(
-                f"The number of classes has to be greater than one; got 1 class, "
-                f"{classes.tolist()[0]!r}. To model a single class, use OneClassSVM."
-            )
-        self._estimator._set_classes(classes)
-        return classes, codes
-
-    def targets(self, y: Any, multi_output: bool = False) -> np.ndarray:
-        """Regression targets in float64, on the host."""
-        targets, dtype = check_targets(y, self.n_rows, self._owner, multi_output)
-        self._estimator._target_dtype = dtype
-        return targets
-
-    def weights(self, sample_weight: Any) -> np.ndarray | None:
-        """Float64 weights on the host, which may be the caller's own array."""
-        return check_weights(sample_weight, self.n_rows)
+    def __init__(self, data: TrainingData, bar: ProgressBar | None, earlier: FittedModel | None):
+        self.data, self.bar, self.earlier = data, bar, earlier  # `earlier` is for a warm start
 
 
 @functools.cache
@@ -68,15 +58,64 @@ def _merged_constraints(kind: type) -> Constraints:
     return {name: allowed for table in declared for name, allowed in table.items()}
 
 
+@functools.cache
+def _fitted_names(kind: type) -> frozenset[str]:
+    """What a new fit replaces. Any other attribute belongs to the user, or to a subclass."""
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    lazy = {name for name, each in members if isinstance(each, functools.cached_property)}
+    eager = {f"{name}_" for name in (*DETAILS, *_OTHER_ATTRIBUTES)}
+    private = {"_fitted", "_labels", "_function", "_training_rows", "_calibrated"}
+    return frozenset({name for name in lazy if name.endswith("_")} | eager | private)
+
+
 class Estimator(BaseEstimator):
     """The base of all estimators. A subclass lists its parameters' limits in `_constraints`."""
 
     _constraints: ClassVar[Constraints] = {"device": DEVICE}
+    _name: ClassVar[str]  # of the public class that this is, or derives from
+    _path_parameters: ClassVar[tuple[str, ...]] = ("C",)  # what `_fit_path` can vary
 
     device: str
-    _origin: ArrayKind  # of the training X; present only once fitted
-    _classes: Classes
-    _target_dtype: np.dtype
+    verbose: int
+    classes_: Array
+    n_features_in_: int
+    feature_names_in_: np.ndarray
+    _fitted: FittedModel
+    _kind: ArrayKind = HOST  # of the training X
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith(f"{__package__}.") and cls.__name__ in RULES:
+            # Pickles then name the class by its public place, which never moves.
+            cls._name, cls.__module__ = cls.__name__, "gpusvm"
+
+    # What each family supplies
+
+    def _settings(self, data: TrainingData, bar: ProgressBar | None = None) -> Any:
+        """The parameters, as the family's training takes them."""
+        raise NotImplementedError
+
+    def _train_folds(
+        self, data: TrainingData, trains: list[np.ndarray], candidates: list[Any]
+    ) -> FoldFits:
+        raise NotImplementedError
+
+    def _warning(self, fitted: FittedModel) -> str | None:
+        """Why the fit has not converged, if it has not."""
+        raise NotImplementedError
+
+    def _summary(self, fitted: FittedModel) -> dict[str, Any]:
+        """The figures with which the progress bar ends."""
+        return {"objective": float(fitted.history["objective"].sum())}
+
+    def _check_feasible(self, data: TrainingData) -> None:
+        """Refuse what the targets and weights alone rule out."""
+
+    def _dask_obstacle(self) -> str | None:
+        """Why a fit with these parameters needs all rows in one place, if it does."""
+        return "an exact kernel fit compares every row with every other"
+
+    # Fitting
 
     def _check_parameters(self) -> None:
         kind: Any = type(self)
@@ -86,45 +125,68 @@ class Estimator(BaseEstimator):
         kernel = getattr(self, "kernel", None)
         return kernel if isinstance(kernel, str) else None
 
-    def _fitted_kernel(self) -> str | None:
-        """The name of the fitted model's kernel, which decides what X may be at prediction."""
-        return None
+    def _seed(self) -> int:
+        seed = getattr(self, "random_state", None) or 0
+        return int(seed.randint(2**31 - 1) if isinstance(seed, np.random.RandomState) else seed)
 
     @contextlib.contextmanager
-    def _fitting(self, X: Any, features: bool = True) -> Iterator[Fit]:
+    def _fitting(self, X: Any, y: Any, sample_weight: Any) -> Iterator[Fit]:
         """Run a fit. If it fails or is interrupted, the estimator is left as it was before."""
-        self._check_parameters()
+        before = vars(self).copy()
+        try:
+            self._check_parameters()
+            warm = before.get("warm_start") and self.__sklearn_is_fitted__()
+            earlier = self._fitted_model() if warm else None
+            data = self._start_anew(X, y, sample_weight)
+            with (
+                progress_bar(self.verbose, type(self).__name__) as bar,
+                self._kind.computing(data.backend),
+            ):
+                yield (fit := Fit(data, bar, earlier))
+                self._hold(self._keep_rows(fit.model, X, data))
+                if bar:
+                    bar.show(0, **self._summary(fit.model))
+                data.backend.synchronize()  # the model may next be read on another stream
+        except BaseException:
+            self.__dict__ = before
+            raise
+        self._warn(fit.model)
+
+    def _warn(self, fitted: FittedModel) -> None:
+        if message := self._warning(fitted):
+            warnings.warn(message, ConvergenceWarning, stacklevel=5)  # the caller of `fit`
+
+    def _start_anew(self, X: Any, y: Any, sample_weight: Any) -> TrainingData:
+        kind: Any = type(self)
+        for name in _fitted_names(kind).intersection(vars(self)):
+            del self.__dict__[name]
+        data = self._read(X, y, sample_weight)
+        self._kind = data.X.origin
+        return data
+
+    def _read(self, X: Any, y: Any, sample_weight: Any) -> TrainingData:
         kernel = self._named_kernel()
         if compat.is_dask_array(X):
-            rows = self._dask_rows(X, kernel)
+            from ..inputs.dask_matrix import DaskMatrix
+
+            self._check_dask()
+            distributed = DaskMatrix(X, self.device, kernel, per_row=(y, sample_weight))
+            rows: InputMatrix = distributed
+            y, sample_weight = distributed.per_row
         else:
             rows = InputMatrix(X, self.device, training=True, kernel=kernel)
+            y, sample_weight = _on_host(X, y, sample_weight)
         if kernel == "precomputed" and rows.shape[0] != rows.shape[1]:
             raise ValueError(
                 "Precomputed matrix must be a square matrix. Input is a "
                 f"{rows.shape[0]}x{rows.shape[1]} matrix."
             )
-        previous = vars(self).copy()
-        try:
-            self._start_anew(rows.origin)
-            if features:
-                self.n_features_in_ = rows.shape[1]
-                if hasattr(X, "columns"):
-                    validate_data(self, X, skip_check_array=True)
-            with rows.origin.computing(rows.backend):
-                yield Fit(self, rows, previous)
-                finish_work(rows.backend)  # the model may next be read on another stream
-        except BaseException:
-            self.__dict__ = previous
-            raise
+        self.n_features_in_ = rows.shape[1]
+        if hasattr(X, "columns"):
+            validate_data(self, X, skip_check_array=True)
+        return self._with_targets(rows, y, sample_weight)
 
-    def _dask_obstacle(self) -> str | None:
-        """Why a fit with these parameters needs all rows in one place, if it does."""
-        return "an exact kernel fit compares every row with every other"
-
-    def _dask_rows(self, X: Any, kernel: str | None) -> InputMatrix:
-        from ..inputs.dask_matrix import DaskMatrix
-
+    def _check_dask(self) -> None:
         if obstacle := self._dask_obstacle():
             raise TypeError(
                 f"This {type(self).__name__} cannot be fitted on a Dask array: {obstacle}. These "
@@ -133,63 +195,175 @@ class Estimator(BaseEstimator):
                 "LinearSVR(loss='squared_epsilon_insensitive'). Or fit on X.compute(), or on a "
                 "sample: every fitted model predicts on Dask arrays."
             )
-        return DaskMatrix(X, self.device, kernel)
 
-    def _start_anew(self, origin: ArrayKind) -> None:
-        if "_origin" in vars(self):
-            for name in [name for name in vars(self) if name[-1] == "_" and name[0] != "_"]:
-                delattr(self, name)
-        self._origin = origin
+    def _with_targets(self, rows: InputMatrix, y: Any, sample_weight: Any) -> TrainingData:
+        n_rows, owner, rule = rows.shape[0], type(self).__name__, RULES[self._name]
+        classes, details = None, {}
+        if rule == "one-class":
+            y = None
+        elif rule == "regression":
+            y, dtype = check_targets(y, n_rows, owner, self._name == "LSSVMRegressor")
+            details = {"target_dtype": dtype.name} | ({"target_is_2d": True} if y.ndim > 1 else {})
+        else:
+            classes, y = encode_labels(y, n_rows, owner)
+            if len(classes) < 2:
+                raise ValueError(
+                    f"The number of classes has to be greater than one; got 1 class, "
+                    f"{classes.tolist()[0]!r}. To model a single class, use OneClassSVM."
+                )
+        weight, class_weight = check_weights(sample_weight, n_rows), vars(self).get("class_weight")
+        pairwise = self._named_kernel() == "precomputed"
+        return TrainingData(rows, y, weight, classes, class_weight, pairwise, details)
 
-    def _adopt(
-        self,
-        n_features: int | None,
-        classes: Any = None,
-        feature_names: Sequence[str] | None = None,
-        target_dtype: Any = FLOAT32,
-    ) -> None:
-        """Count as fitted on NumPy input, for a model that was trained elsewhere."""
-        self._origin, self._target_dtype = HOST, np.dtype(target_dtype)
-        if n_features is not None:
-            self.n_features_in_ = n_features
-        if classes is not None:
-            self._set_classes(to_numpy(classes))
-        if feature_names is not None:
-            self.feature_names_in_ = np.asarray(feature_names, dtype=object)
+    def _keep_rows(
+        self, fitted: FittedModel, X: Any, data: TrainingData, train: np.ndarray | None = None
+    ) -> FittedModel:
+        """Remember what prediction needs of the caller's X, or of its rows in a fold."""
+        return fitted
 
-    def _set_classes(self, classes: np.ndarray) -> None:
-        self._classes = Classes(classes)
-        as_is = self._origin is HOST or not self._origin.holds(classes)
-        self.classes_ = classes if as_is else self._export(classes)
+    def _hold(self, fitted: FittedModel) -> None:
+        """Become the estimator of this model. Arrays take the training X's type and device."""
+        self._fitted = fitted
+        for name in fitted.details.keys() & DETAILS:
+            value = fitted.details[name]
+            setattr(self, f"{name}_", self._export(value) if type(value) is np.ndarray else value)
+        if (classes := fitted.classes) is not None:
+            as_is = self._kind is HOST or not self._kind.holds(classes)
+            self.classes_ = classes if as_is else self._export(classes)
+        if fitted.labels is not None:
+            self._labels = Labels(fitted.labels, vars(self).get("classes_"))
 
     def _export(self, values: Array) -> Array:
         """A host or backend array, in the training X's type and on its device."""
-        return self._origin.restore(values)
+        return self._kind.restore(values)
+
+    def _fit_path(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        folds: Sequence[tuple[np.ndarray, np.ndarray]],
+        candidates: Sequence[dict[str, Any]],
+    ) -> Iterator[tuple[int, int, Self]]:
+        """For `SVMSearchCV`: copies fitted as `fit` would fit them on each fold's rows alone.
+
+        A fold that lacks a class, and a candidate that cannot be trained, are left out.
+        """
+        base = copy.copy(self)
+        base._check_parameters()
+        data = base._start_anew(X, y, sample_weight)
+        twins = [base._twin(candidate) for candidate in candidates]
+        able = np.array([_able(twins, data.labels_of(train)) for train, _ in folds])
+        chosen, used = (np.flatnonzero(able.any(axis=axis)).tolist() for axis in (0, 1))
+        settings = [twins[index]._twin({})._settings(data) for index in chosen]
+        fits = base._train_folds(data, [folds[i][0] for i in used], settings) if len(used) else None
+        while fits:
+            with base._kind.computing(data.backend):
+                if (found := next(fits, None)) is None:
+                    return
+                index, fold, fitted = chosen[found[0]], used[found[1]], found[2]
+                twin, train = copy.copy(twins[index]), folds[fold][0]
+                twin._hold(twin._keep_rows(fitted, X, data, train))
+            if able[fold, index]:
+                twin._warn(fitted)
+                yield index, fold, twin
+
+    def _twin(self, parameters: dict[str, Any]) -> Self:
+        """A copy with other parameters, which draws its seed as a clone would."""
+        twin = copy.copy(self)
+        twin.__dict__.update(parameters)
+        if isinstance(state := vars(twin).get("random_state"), np.random.RandomState):
+            twin.__dict__["random_state"] = copy.deepcopy(state)
+        return twin
+
+    # The fitted model
 
     def __sklearn_is_fitted__(self) -> bool:
-        return "_origin" in vars(self)
+        return "_fitted" in self.__dict__
 
     def _check_fitted(self) -> None:
-        if "_origin" not in self.__dict__:
+        if not self.__sklearn_is_fitted__():
             raise NotFittedError(
                 f"This {type(self).__name__} instance is not fitted yet. Call 'fit' with "
                 "appropriate arguments before using this estimator."
             )
 
-    def _query(self, X: Any, features: bool = True) -> InputMatrix:
-        """The rows to predict, checked against what `fit` saw."""
+    def _fitted_model(self) -> FittedModel:
         self._check_fitted()
-        rows = InputMatrix(X, self.device, False, "X", self._fitted_kernel())
-        if features:
-            state = self.__dict__
-            if "feature_names_in_" in state or hasattr(X, "columns"):
-                self._compare_feature_names(X)
-            if rows.shape[1] != state.get("n_features_in_", rows.shape[1]):
-                raise ValueError(
-                    f"X has {rows.shape[1]} features, but {type(self).__name__} is expecting "
-                    f"{self.n_features_in_} features as input."
-                )
+        return self._fitted
+
+    def _current_labels(self, fitted: FittedModel) -> Labels:
+        """Predictions follow ``classes_``, which users may assign."""
+        assert fitted.labels is not None
+        labels, given = self.__dict__.get("_labels"), self.__dict__.get("classes_")
+        if given is None and fitted.classes is not None:
+            raise NotFittedError(f"This {type(self).__name__} has no classes_. Assign them too.")
+        if labels is None or labels.source is not given:
+            labels = self._labels = Labels(
+                fitted.labels if given is None else to_numpy(given), given
+            )
+        if labels.values.shape != fitted.labels.shape:
+            raise ValueError(
+                f"classes_ has the shape {labels.values.shape}, but the model has "
+                f"{len(fitted.labels)} classes."
+            )
+        return labels
+
+    def _described(self) -> FittedModel:
+        """The model on the host, with all that a file or a converter needs of the estimator."""
+        fitted, state = self._fitted_model(), vars(self)
+        public: Any = next(kind for kind in type(self).__mro__ if "_name" in vars(kind))
+        parameters = {key: state[key] for key in public._get_param_names() if key != "device"}
+        if getattr(parameters.get("class_weight"), "items", None):
+            parameters["class_weight"] = dict(parameters["class_weight"])
+        names = state.get("feature_names_in_")
+        return replace(
+            fitted,
+            model=model_on_host(fitted.model),
+            classes=None if fitted.classes is None else self._current_labels(fitted).values,
+            feature_names=None if names is None else [str(each) for each in names],
+            parameters=parameters,
+        )
+
+    @classmethod
+    def _from_description(cls, fitted: FittedModel) -> Self:
+        """The estimator, with NumPy attributes, of a model that was trained elsewhere."""
+        estimator = cls()
+        for key in fitted.parameters.keys() - (vars(estimator).keys() - {"device"}):
+            raise ValueError(f"{cls.__name__} has no parameter {key!r} in this release.")
+        names, details = fitted.feature_names, dict(fitted.details)
+        if "shape_fit" in details and isinstance(details["shape_fit"], list):
+            details["shape_fit"] = tuple(details["shape_fit"])
+        attributes = {
+            "n_features_in_": fitted.n_features,
+            "feature_names_in_": None if names is None else np.asarray(names, dtype=object),
+            "first_index_": 0 if fitted.first_index == 0 else None,
+            "noise_scale_": fitted.noise_scale,
+            "density_marks_": fitted.density_marks,
+            "classes_": None if fitted.density_marks is None else np.array([-1, 1]),
+        }
+        attributes = {name: value for name, value in attributes.items() if value is not None}
+        estimator.__dict__.update(fitted.parameters | attributes)
+        estimator._hold(replace(fitted, estimator=cls._name, details=details))
+        return estimator
+
+    # Predicting
+
+    def _query(self, X: Any, fitted: FittedModel | None = None) -> InputMatrix:
+        """The rows to predict, checked against what `fit` saw."""
+        fitted = fitted or self._fitted_model()
+        rows = InputMatrix(X, self.device, False, "X", fitted.kernel_name)
+        if "feature_names_in_" in self.__dict__ or hasattr(X, "columns"):
+            self._compare_feature_names(X)
+        self._check_width(rows.shape[1], fitted)
         return rows
+
+    def _check_width(self, width: int, fitted: FittedModel) -> None:
+        if width != (fitted.n_features or width):
+            raise ValueError(
+                f"X has {width} features, but {type(self).__name__} is expecting "
+                f"{fitted.n_features} features as input."
+            )
 
     def _compare_feature_names(self, X: Any) -> None:
         names = vars(self).get("feature_names_in_")
@@ -199,60 +373,35 @@ class Estimator(BaseEstimator):
         if names is None or given != names.tolist():
             validate_data(self, X, reset=False, skip_check_array=True)
 
-    def _predict_values(
-        self, X: Any, function: RowFunction, width: int = 0, features: bool = True
-    ) -> Array:
-        """Apply `function` to X in chunks, as `InputMatrix.map` does."""
-        if compat.is_dask_array(X):
-            return self._predict_lazily(Estimator._predict_values, X, function, width, features)
-        return self._query(X, features).map(function, width, None, self._progress())
+    def _predict(self, X: Any, fitted: FittedModel, rule: Rule) -> Array:
+        """The rule's answer for each row of X, in X's array type if that can hold it."""
+        if type(X) is not np.ndarray and compat.is_dask_array(X):
+            return self._predict_lazily(X, fitted, rule)
+        rows, width = self._query(X, fitted), fitted.width_per_row
+        function = functools.partial(answer, fitted.model, rule, fitted.has_float64_targets)
+        progress = functools.partial(counting_rows, type(self).__name__) if self.verbose else None
+        if not isinstance(rule, LabelRule):
+            return rows.map(function, width, None, progress)
+        labels = self._current_labels(fitted)
+        if rows.kind is HOST or not rows.kind.holds(labels.values):
+            return rows.map(function, width, labels.values, progress)
+        return rows.map(lambda X, on: labels.take(function(X, on), on), width, None, progress)
 
-    def _predict_labels(
-        self, X: Any, function: RowFunction, width: int = 0, features: bool = True
-    ) -> Array:
-        """The labels at the indices that `function` gives; NumPy if X's type cannot hold them."""
-        if compat.is_dask_array(X):
-            return self._predict_lazily(Estimator._predict_labels, X, function, width, features)
-        rows = self._query(X, features)
-        classes, progress = self._classes, self._progress()
-        if rows.origin is HOST or not rows.origin.holds(classes.values):
-            return rows.map(function, width, classes.values, progress)
-        return rows.map(lambda X, on: classes.take(function(X, on), on), width, None, progress)
-
-    def _predict_targets(
-        self,
-        X: Any,
-        function: Callable[[Matrix, Backend, Any], Array],
-        width: int = 0,
-        features: bool = True,
-    ) -> Array:
-        """As `_predict_values`; `function` also gets the wider of X's and the target's dtype."""
-        if compat.is_dask_array(X):
-            return self._predict_lazily(Estimator._predict_targets, X, function, width, features)
-        rows = self._query(X, features)
-        wide = FLOAT64 in (rows.dtype, self._target_dtype) and rows.backend.has_float64
-        dtype = rows.backend.xp.float64 if wide else rows.backend.xp.float32
-        return rows.map(lambda X, on: function(X, on, dtype), width, None, self._progress())
-
-    def _progress(self) -> Progress | None:
-        if not self.__dict__.get("verbose"):
-            return None
-        return functools.partial(counting_rows, type(self).__name__)
-
-    def _predict_lazily(self, method: Callable[..., Array], X: Any, *arguments: Any) -> Array:
-        """A Dask array of ``method(self, block, *arguments)`` for the blocks of X."""
+    def _predict_lazily(self, X: Any, fitted: FittedModel, rule: Rule) -> Array:
         from ..inputs.dask_tasks import map_rows, row_blocks
 
-        self._check_fitted()
-        X, quiet = row_blocks(X), object.__new__(type(self))
-        # One row shows the shape and dtype of the result, on a machine that may have no card.
-        quiet.__dict__.update(vars(self), verbose=False, device="cpu")
-        row = np.ones((1, X.shape[1]), X.dtype)
-        if vars(self).get("_function") is not None:
-            row = unwrap(X._meta)[1].restore(row)  # a kernel function may insist on the type
-        example = method(quiet, row, *arguments)
-        quiet.device = self.device
-        return map_rows(lambda block: method(quiet, block, *arguments), X, example)
+        X, quiet = row_blocks(X), self._twin({"verbose": False})
+        self._check_width(X.shape[1], fitted)
+        if isinstance(rule, LabelRule):
+            example = self._current_labels(fitted).values[:1]
+        else:
+            dtype = np.float64 if fitted.has_float64_targets else floating_dtype(X.dtype)
+            example = rule(np.zeros((1, fitted.model.n_outputs)), cpu_backend()).astype(dtype)
+        return map_rows(
+            lambda block: quiet._predict(block, quiet._fitted_model(), rule), X, example
+        )
+
+    # Copies and pickles
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -260,7 +409,10 @@ class Estimator(BaseEstimator):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: fetched(value) for name, value in super().__getstate__().items()}
+        return pickles.plain_state(super().__getstate__())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(pickles.live_state(state, self._name))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -270,6 +422,27 @@ class Estimator(BaseEstimator):
         tags.input_tags.sparse = kernel != "precomputed"
         tags.input_tags.positive_only = kernel == "chi2"
         return tags
+
+
+def _on_host(X: Any, *per_row: Any) -> Sequence[Any]:
+    """Arrays with an entry for each row of X. Lazy ones are computed together, to stay aligned."""
+    if any(map(is_dask, per_row)):
+        from ..inputs.dask_alignment import fetch_aligned
+
+        per_row = tuple(fetch_aligned(X, *per_row))
+    return [fetched(each) for each in per_row]
+
+
+def _able(twins: Sequence[Estimator], part: TrainingData) -> list[bool]:
+    """Whether each estimator can be fitted on these targets and weights, with all the classes."""
+    able = [False] * len(twins)
+    whole = not part.n_classes or np.bincount(part.y, minlength=part.n_classes).all()  # type: ignore[arg-type]
+    if whole and (part.weight is None or part.weight.any()):
+        for index, twin in enumerate(twins):
+            with contextlib.suppress(ValueError):
+                twin._check_feasible(part)
+                able[index] = True
+    return able
 
 
 class Classifier(ClassifierMixin, Estimator):
@@ -287,8 +460,8 @@ class Classifier(ClassifierMixin, Estimator):
         -------
         float
         """
-        predicted = to_numpy(self.predict(X))
-        return float(accuracy_score(fetched(y), predicted, sample_weight=fetched(sample_weight)))
+        predicted, y, sample_weight = _on_host(X, self.predict(X), y, sample_weight)
+        return float(accuracy_score(y, predicted, sample_weight=sample_weight))
 
 
 class Regressor(RegressorMixin, Estimator):
@@ -306,5 +479,5 @@ class Regressor(RegressorMixin, Estimator):
         -------
         float
         """
-        predicted = to_numpy(self.predict(X))
-        return float(r2_score(fetched(y), predicted, sample_weight=fetched(sample_weight)))
+        predicted, y, sample_weight = _on_host(X, self.predict(X), y, sample_weight)
+        return float(r2_score(y, predicted, sample_weight=sample_weight))

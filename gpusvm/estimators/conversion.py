@@ -23,7 +23,8 @@ from ..inputs.arrays import to_numpy
 from ..models.fitted import RULES, FittedModel, with_default_ties
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
-from .predictors import DETAILS, estimator_of, predictor_of, public_class
+from .base import DETAILS
+from .lookup import estimator_of, fitted_of, public_class
 
 COUNTERPARTS = {name: getattr(sklearn.svm, name) for name in RULES if hasattr(sklearn.svm, name)}
 COUNTERPARTS["LogisticRegression"] = sklearn.linear_model.LogisticRegression
@@ -181,7 +182,7 @@ def to_sklearn(
     >>> gpusvm.to_sklearn(ours).predict([[0.9]]).tolist()
     ['yes']
     """
-    fitted = with_default_ties(predictor_of(model, allow_callable=True))
+    fitted = with_default_ties(fitted_of(model, allow_callable=True))
     _check_convertible(fitted, allow_other_ties, allow_rough_probabilities)
     kind = COUNTERPARTS[fitted.estimator]
     parameters = _shared_parameters(fitted.parameters, kind)

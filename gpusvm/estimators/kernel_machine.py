@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from ..backends import is_sparse, to_numpy
-from ..backends.arrays import is_dask, is_foreign
-from ..backends.protocol import KERNEL_NAMES, Backend, Kernel, Matrix
+import numpy as np
+
+from ..backends import is_sparse
+from ..backends.protocol import KERNEL_NAMES, Array, Kernel, Matrix
+from ..inputs.arrays import is_dask, is_foreign, to_numpy
 from ..inputs.kinds import unwrap
 from ..inputs.matrix import InputMatrix
 from ..models.arrays import CHUNK_ENTRIES
-from ..training.gamma import resolve_gamma
+from ..models.fitted import FittedModel
+from ..models.kernel import KernelModel
+from ..training.data import TrainingData
 from .base import Estimator
 from .parameters import CALLABLE, GAMMA, Integer, Number, Options
+from .subsets import subset
 
 _RESULT = "The kernel function's result"
 
@@ -33,41 +40,92 @@ class KernelMachine(Estimator):
     degree: int
     gamma: str | float
     coef0: float
-    _model: Any
     _function: Callable[..., Any] | None = None  # the fitted kernel, if it was callable
     _training_rows: Any = None  # what `_function` is called with
 
-    def _fitting(self, X: Any, features: bool = True) -> Any:
-        """As the base's; for a callable kernel, the fit's X is the kernel matrix."""
-        if not callable(self.kernel) or is_dask(X):
-            return super()._fitting(X, features)
-        self._check_parameters()
-        return super()._fitting(_gram(self.kernel, X, X), False)
+    def _kernel_settings(self) -> dict[str, Any]:
+        """The `kernel` and `gamma_rule` of the family's settings."""
+        if callable(self.kernel):
+            return {"kernel": Kernel("precomputed")}
+        rule, number = (self.gamma, 1.0) if isinstance(self.gamma, str) else (None, self.gamma)
+        kernel = Kernel(self.kernel, float(number), int(self.degree), float(self.coef0))
+        return {"kernel": kernel, "gamma_rule": rule}
+
+    def _read(self, X: Any, y: Any, sample_weight: Any) -> TrainingData:
+        # With centres, a callable kernel's whole matrix is never needed.
+        if not callable(self.kernel) or is_dask(X) or vars(self).get("n_centers"):
+            return super()._read(X, y, sample_weight)
+        # The function may be slow, so all else is checked first.
+        data = self._with_targets(InputMatrix(np.zeros((count_samples(X), 1))), y, sample_weight)
+        self._check_feasible(data)
+        K = InputMatrix(call_kernel(self.kernel, X, X), self.device, training=True)
+        return replace(data, X=K, is_kernel_matrix=True)
+
+    def _keep_rows(
+        self, fitted: FittedModel, X: Any, data: TrainingData, train: np.ndarray | None = None
+    ) -> FittedModel:
+        if not callable(self.kernel):
+            if data.is_kernel_matrix:
+                self.n_features_in_ = fitted.width
+            return fitted
+        if data.is_kernel_matrix:
+            X = X if train is None else subset(X, train)
+        else:
+            centres = fitted.details["support"]
+            X = self._export(data.X.take(centres if train is None else train[centres]))
+        self._keep_kernel(X)
+        if "shape_fit" in fitted.details:
+            shape = tuple(getattr(X, "shape", [count_samples(X)]))
+            return replace(fitted, details=fitted.details | {"shape_fit": shape})
+        return fitted
 
     def _keep_kernel(self, X: Any) -> None:
-        """Within a fit, remember a callable kernel and a copy of the caller's rows."""
-        if callable(self.kernel):
-            self._function, self._training_rows = self.kernel, _copy_of(X)
-        elif self._function is not None:
-            self._function = self._training_rows = None
+        """Remember a callable kernel and the rows, in copies that `set_params` cannot reach."""
+        function: Any = self.kernel
+        self._function = copy.deepcopy(function) if hasattr(function, "set_params") else function
+        self._training_rows = _copy_of(X)
 
-    def _resolve_kernel(self, X: Matrix | InputMatrix, backend: Backend) -> Kernel:
-        if callable(self.kernel):
-            return Kernel("precomputed")
-        gamma = resolve_gamma(self.gamma, self.kernel, X, backend)
-        return Kernel(self.kernel, gamma, int(self.degree), float(self.coef0))
-
-    def _fitted_kernel(self) -> str | None:
-        kernel = getattr(self._model, "kernel", None)
-        return None if kernel is None else kernel.name
-
-    def _query(self, X: Any, features: bool = True) -> InputMatrix:
+    def _query(self, X: Any, fitted: FittedModel | None = None) -> InputMatrix:
         if self._function is None:
-            return super()._query(X, features)
+            return super()._query(X, fitted)
         training_rows = self._training_rows
         if type(X) is not type(training_rows) and (is_foreign(X) or is_foreign(training_rows)):
             training_rows = unwrap(X)[1].restore(unwrap(training_rows)[0])
         return _CalledKernel(self._function, X, training_rows, self.device)
+
+    def _check_width(self, width: int, fitted: FittedModel) -> None:
+        if self._function is None:
+            super()._check_width(width, fitted)
+
+    def _kernel_model(self) -> KernelModel:
+        if not isinstance(model := self._fitted_model().model, KernelModel):
+            raise AttributeError("This model is an approximation that has no support vectors.")
+        return model
+
+    def _linear_model(self) -> KernelModel:
+        if (model := self._kernel_model()).kernel.name != "linear":
+            raise AttributeError("coef_ is only available when using a linear kernel")
+        return model
+
+    def _support(self) -> np.ndarray:
+        model = self._kernel_model()
+        rows = np.arange(len(model.coef)) if model.indices is None else model.indices
+        return self._fitted.details.get("support", rows)
+
+    @cached_property
+    def support_vectors_(self) -> Array:
+        """The rows that have coefficients; empty for a precomputed or callable kernel."""
+        vectors = self._kernel_model().vectors
+        if self._fitted.details.get("solver") == "primal":
+            raise AttributeError("The primal solver keeps coef_, not rows. Use X[support_].")
+        return self._export(np.empty((0, 0)) if vectors is None else vectors)
+
+    @cached_property
+    def intercept_(self) -> Array:
+        """The constant in each output's decision function."""
+        fitted = self._fitted_model()
+        model: Any = fitted.model
+        return self._export(to_numpy(model.intercept) * fitted.value_rule.sign)
 
 
 def count_samples(rows: Any) -> int:
@@ -81,11 +139,12 @@ def count_samples(rows: Any) -> int:
 def _copy_of(rows: Any) -> Any:
     if not is_foreign(rows):
         return copy.deepcopy(rows)
-    borrowed, origin = unwrap(rows)
-    return origin.restore(borrowed.copy() if hasattr(borrowed, "copy") else to_numpy(rows).copy())
+    borrowed, kind = unwrap(rows)
+    with kind.computing(kind.home):
+        return kind.restore(borrowed.copy() if hasattr(borrowed, "copy") else to_numpy(rows).copy())
 
 
-def _gram(function: Callable[..., Any], X: Any, Y: Any) -> Any:
+def call_kernel(function: Callable[..., Any], X: Any, Y: Any) -> Any:
     expected = count_samples(X), count_samples(Y)
     K = function(X, Y)
     if is_sparse(K):
@@ -117,7 +176,7 @@ class _CalledKernel(InputMatrix):
         if stop - start < count_samples(X):
             X = X.tocsr() if is_sparse(X) else getattr(X, "iloc", X)
             X = X[start:stop, ...] if is_foreign(X) and not is_sparse(X) else X[start:stop]
-        return _gram(self._function, X, self._training_rows)
+        return call_kernel(self._function, X, self._training_rows)
 
     def _is_ready(self) -> bool:
         return self._small and super()._is_ready()

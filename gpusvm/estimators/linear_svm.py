@@ -10,12 +10,12 @@ import numpy as np
 
 from ..backends.protocol import Array
 from ..inputs.matrix import InputMatrix
-from ..models.linear import LinearModel
 from ..training.linear import REGRESSION_LOSSES, LinearSettings, smallest_c
+from ..training.linear_fits import fit_linear
 from .base import Regressor
 from .linear_base import LinearClassifier, LinearEstimator, Supported
 from .parameters import BOOLEAN, NON_NEGATIVE, POSITIVE, Constraints, Options, check_parameters
-from .validation import encode_labels
+from .targets import encode_labels
 
 _CLASSIFICATION: Supported = {
     ("l2", "squared_hinge"): (True, False),
@@ -176,9 +176,6 @@ class LinearSVR(LinearEstimator, Regressor):
         settings = self._checked("l2", self.loss, _REGRESSION)
         return dataclasses.replace(settings, epsilon=float(self.epsilon))
 
-    def _coef_of(self, model: LinearModel) -> Array:
-        return model.weights[:, 0]
-
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the model.
 
@@ -194,7 +191,8 @@ class LinearSVR(LinearEstimator, Regressor):
         -------
         self
         """
-        self._fit(X, y, sample_weight)
+        with self._fitting(X, y, sample_weight) as fit:
+            fit.model = fit_linear(fit.data, self._settings(fit.data, fit.bar))
         return self
 
     def predict(self, X: Any) -> Array:
@@ -208,8 +206,8 @@ class LinearSVR(LinearEstimator, Regressor):
         -------
         array of shape (n_samples,)
         """
-        model = self._model_for(X)
-        return self._predict_targets(X, lambda *arguments: model.values(*arguments)[:, 0])
+        fitted = self._fitted_model()
+        return self._predict(X, fitted, fitted.value_rule)
 
 
 def l1_min_c(
@@ -248,7 +246,7 @@ def l1_min_c(
     classes, codes = encode_labels(y, rows.shape[0], "l1_min_c")
     bias = float(intercept_scaling) if fit_intercept else 0.0
     settings = LinearSettings("logistic" if loss == "log" else loss, "l1", bias=bias)
-    with rows.origin.computing(rows.backend), np.errstate(all="ignore"):
+    with rows.kind.computing(rows.backend), np.errstate(all="ignore"):
         C = smallest_c(rows.whole(), codes, rows.backend, settings, n_classes=len(classes))
     if math.isinf(C):
         raise ValueError(

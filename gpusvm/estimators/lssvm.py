@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
-from ..backends.protocol import Array, Backend, Matrix
-from ..models.one_vs_rest import best_class, logistic_probabilities
-from ..training.lssvm import LssvmFit, Problem, one_vs_rest
-from ..training.weights import resolve_class_weight
-from .base import Classifier, Fit, Regressor
+from ..backends.protocol import Array
+from ..training.lssvm_fits import train_lssvm
+from .base import Classifier, Regressor
 from .lssvm_base import BaseLSSVM
 from .parameters import BOOLEAN, CLASS_WEIGHT
 from .svm_docs import documented
@@ -88,7 +85,8 @@ class LSSVMClassifier(Classifier, BaseLSSVM):
     """
 
     _constraints = {"probability": [BOOLEAN], "class_weight": CLASS_WEIGHT}
-    _sigmoids: np.ndarray | None = None
+
+    class_weight_: Array
 
     def __init__(
         self,
@@ -142,27 +140,9 @@ class LSSVMClassifier(Classifier, BaseLSSVM):
         -------
         self
         """
-        self._fit(X, y, sample_weight)
+        with self._fitting(X, y, sample_weight) as fit:
+            fit.model = train_lssvm(fit.data, self._settings(fit.data, fit.bar))
         return self
-
-    def _targets(
-        self, fit: Fit, y: Any, sample_weight: Any
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        (classes, codes), weight = fit.labels(y), fit.weights(sample_weight)
-        factors = resolve_class_weight(self.class_weight, classes, codes, weight)
-        self.class_weight_ = self._export(factors)
-        if self.class_weight is not None:
-            weight = factors[codes] * (1.0 if weight is None else weight)
-        return one_vs_rest(codes, len(classes)), weight
-
-    def _shaped(self, values: Array) -> Array:
-        return values[:, 0] if values.shape[1] == 1 else values
-
-    def _wants_probabilities(self) -> bool:
-        return bool(self.probability)
-
-    def _calibrate(self, problem: Problem, result: LssvmFit) -> None:
-        self._sigmoids = problem.calibrate(float(self.C), result) if self.probability else None
 
     @documented
     def decision_function(self, X: Any) -> Array:
@@ -177,11 +157,8 @@ class LSSVMClassifier(Classifier, BaseLSSVM):
         array of shape (n_samples,) or (n_samples, n_classes)
             Between two classes, one value, positive for the second.
         """
-        self._check_fitted()
-        model = self._model
-        return self._predict_values(
-            X, lambda X, backend: self._shaped(model.values(X, backend)), model.n_outputs
-        )
+        fitted = self._fitted_model()
+        return self._predict(X, fitted, fitted.value_rule)
 
     @documented
     def predict(self, X: Any) -> Array:
@@ -196,13 +173,10 @@ class LSSVMClassifier(Classifier, BaseLSSVM):
         array of shape (n_samples,)
             In X's array type, or NumPy's if that cannot hold the labels.
         """
+        fitted = self._fitted_model()
+        return self._predict(X, fitted, fitted.label_rule)
 
-        def classes(X: Matrix, backend: Backend) -> Array:
-            return self._model.values(X, backend, None, lambda values: best_class(values, backend))
-
-        return self._predict_labels(X, classes)
-
-    @available_if(_wants_probabilities)
+    @available_if(lambda self: self.probability)
     @documented
     def predict_proba(self, X: Any) -> Array:
         """Return the probability of each class. Needs ``probability=True``.
@@ -218,18 +192,12 @@ class LSSVMClassifier(Classifier, BaseLSSVM):
         array of shape (n_samples, n_classes)
             The columns follow ``classes_``.
         """
-        self._check_fitted()
-        if self._sigmoids is None:
+        fitted = self._fitted_model()
+        if fitted.sigmoids is None:
             raise NotFittedError(
                 "predict_proba is not available when fitted with probability=False"
             )
-
-        def probabilities(X: Matrix, backend: Backend) -> Array:
-            terms = backend.asarray(self._sigmoids, X.dtype)
-            odds = self._model.values(X, backend) * terms[0, :] + terms[1, :]
-            return logistic_probabilities(odds, backend)
-
-        return self._predict_values(X, probabilities, 4 * len(self._classes.values))
+        return self._predict(X, fitted, fitted.probability_rule)
 
 
 class LSSVMRegressor(Regressor, BaseLSSVM):
@@ -259,8 +227,6 @@ class LSSVMRegressor(Regressor, BaseLSSVM):
     [7.0]
     """
 
-    _flat: bool  # whether the training targets had one dimension
-
     @documented
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Solve for every target at once.
@@ -275,18 +241,9 @@ class LSSVMRegressor(Regressor, BaseLSSVM):
         -------
         self
         """
-        self._fit(X, y, sample_weight)
+        with self._fitting(X, y, sample_weight) as fit:
+            fit.model = train_lssvm(fit.data, self._settings(fit.data, fit.bar))
         return self
-
-    def _targets(
-        self, fit: Fit, y: Any, sample_weight: Any
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        targets = fit.targets(y, multi_output=True)
-        self._flat = targets.ndim == 1
-        return targets.reshape(fit.n_rows, -1), fit.weights(sample_weight)
-
-    def _shaped(self, values: Array) -> Array:
-        return values[:, 0] if self._flat else values
 
     @documented
     def predict(self, X: Any) -> Array:
@@ -301,11 +258,8 @@ class LSSVMRegressor(Regressor, BaseLSSVM):
         array of shape (n_samples,) or (n_samples, n_targets)
             Shaped as the training targets were.
         """
-        self._check_fitted()
-        model = self._model
-        return self._predict_targets(
-            X, lambda *arguments: self._shaped(model.values(*arguments)), model.n_outputs
-        )
+        fitted = self._fitted_model()
+        return self._predict(X, fitted, fitted.value_rule)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

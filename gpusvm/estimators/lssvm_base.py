@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-import copy
-import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 
-from ..backends import is_sparse, to_numpy
+from ..backends import is_sparse
 from ..backends.protocol import Array, Matrix
+from ..inputs.arrays import to_numpy
 from ..inputs.matrix import InputMatrix
-from ..models import KernelModel
-from ..models.arrays import on_host
-from ..solvers.lssvm.exact import Settings
-from ..training.lssvm import SOLVERS, LssvmFit, Problem
-from ..training.progress import ProgressBar, progress_bar
-from .base import Estimator, Fit
-from .kernel_machine import KernelMachine, _gram
+from ..models.fitted import FittedModel
+from ..training.cross_validation import FoldFits
+from ..training.data import TrainingData
+from ..training.lssvm_fits import SOLVERS, LssvmSettings, lssvm_folds, lssvm_path, lssvm_targets
+from ..training.progress import ProgressBar
+from .kernel_machine import KernelMachine, call_kernel
 from .parameters import BOOLEAN, NONE, POSITIVE, RANDOM_STATE, VERBOSE, Integer, Options
-from .subsets import subset
 
 
 class BaseLSSVM(KernelMachine):
@@ -37,11 +32,11 @@ class BaseLSSVM(KernelMachine):
         "random_state": RANDOM_STATE,
         "verbose": VERBOSE,
     }
-    _path_parameters = ("C",)
 
-    _model: KernelModel
-    _support: np.ndarray
-    _dual_coef: Array
+    solver_: str | None
+    n_iter_: int
+    residual_: float
+    loo_residuals_: Array
 
     def __init__(
         self,
@@ -74,197 +69,109 @@ class BaseLSSVM(KernelMachine):
         self.verbose = verbose
         self.device = device
 
-    def _targets(
-        self, fit: Fit, y: Any, sample_weight: Any
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        """The targets, with a column for each output, and the weights."""
-        raise NotImplementedError
-
-    def _shaped(self, values: np.ndarray) -> np.ndarray:
-        """From a column for each output to the shape of predictions."""
-        raise NotImplementedError
-
-    def _wants_probabilities(self) -> bool:
-        return False
-
-    def _calibrate(self, problem: Problem, result: LssvmFit) -> None:
-        """Fit whatever turns decision values into probabilities."""
-
-    def _fitting(self, X: Any, features: bool = True) -> Any:
-        # With centres, a callable kernel's whole matrix is never needed.
-        if self.n_centers is not None:
-            return Estimator._fitting(self, X, features)
-        return super()._fitting(X, features)
-
     def _dask_obstacle(self) -> str | None:
         if callable(self.kernel) or self.kernel == "precomputed":
             return "only the built-in kernels are computed block by block"
         primal = self.kernel == "linear" and self.solver in ("auto", "primal")
         return None if self.n_centers or primal else super()._dask_obstacle()
 
-    def _problem(self, fit: Fit, y: Any, sample_weight: Any, bar: ProgressBar | None) -> Problem:
-        targets, weight = self._targets(fit, y, sample_weight)
-        seed, function, rows = self.random_state, self.kernel, fit.rows
-        if isinstance(seed, np.random.RandomState):
-            seed = seed.randint(2**31 - 1)
-        settings = Settings(
-            float(self.tol),
-            self.solver,
-            int(self.max_iter),
-            "exact" if self.leave_one_out else "cheap" if self._wants_probabilities() else None,
-            None if bar is None else lambda stage, figure: bar.show(1, **{stage: figure}),
-        )
+    def _settings(self, data: TrainingData, bar: ProgressBar | None = None) -> LssvmSettings:
+        function, kind = self.kernel, data.X.origin
 
         def kernel_values(X: Matrix, Y: Matrix) -> Array:
-            assert callable(function)
-            values = _gram(function, rows.origin.restore(X), rows.origin.restore(Y))
+            values = call_kernel(function, kind.restore(X), kind.restore(Y))  # type: ignore[arg-type]
             return InputMatrix(
-                values, name="The kernel function's result", backend=rows.backend
+                values, name="The kernel function's result", backend=data.backend
             ).whole()
 
-        return Problem(
-            rows,
-            targets,
-            np.ones(fit.n_rows) if weight is None else weight,
-            self._resolve_kernel(rows, fit.backend),
-            settings,
-            self.n_centers and int(self.n_centers),
-            seed or 0,
-            kernel_values if callable(function) and self.n_centers else None,
+        return LssvmSettings(
+            **self._kernel_settings(),
+            C=float(self.C),
+            tol=float(self.tol),
+            solver=self.solver,
+            max_iter=int(self.max_iter),
+            n_centers=self.n_centers and int(self.n_centers),
+            leave_one_out=bool(self.leave_one_out),
+            probability=bool(vars(self).get("probability")),
+            seed=self._seed(),
+            function=kernel_values if callable(function) and self.n_centers else None,
+            progress=bar.stage if bar else None,
+            explain=bar.write if bar else None,
         )
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
-        with self._fitting(X) as fit, progress_bar(self.verbose, type(self).__name__) as bar:
-            problem = self._problem(fit, y, sample_weight, bar)
-            result = problem.fit(float(self.C))
-            self._keep(X, problem, result)
-            if bar is not None:
-                bar.show(0, solver=result.solver, residual=result.residual)
-        self._warn_unless_solved()
+    def _train_folds(
+        self, data: TrainingData, trains: list[np.ndarray], candidates: list[Any]
+    ) -> FoldFits:
+        return lssvm_folds(data, trains, candidates)
 
-    def _keep(self, X: Any, problem: Problem, result: LssvmFit) -> None:
-        self._calibrate(problem, result)
-        self._model, self._support, self._dual_coef = result.model, result.support, result.dual_coef
-        if problem.function:
-            X = self._export(problem.rows.take(result.support))
-            self._model = replace(result.model, indices=None)
-        self._keep_kernel(X)
-        self.solver_, self.n_iter_, self.residual_ = result.solver, result.n_iter, result.residual
-        if self.leave_one_out:
-            assert result.loo_residuals is not None
-            self.loo_residuals_ = self._export(self._shaped(result.loo_residuals))
+    def _hold(self, fitted: FittedModel) -> None:
+        self.solver_ = None  # unless the model says
+        super()._hold(fitted)
 
-    def _warn_unless_solved(self) -> None:
-        if self.residual_ <= 2 * self.tol:
-            return
-        if 0 <= self.max_iter <= self.n_iter_:
+    def _summary(self, fitted: FittedModel) -> dict[str, Any]:
+        return {"solver": self.solver_, "residual": self.residual_}
+
+    def _warning(self, fitted: FittedModel) -> str | None:
+        n_iter, residual, solver = (fitted.details[key] for key in ("n_iter", "residual", "solver"))
+        if residual <= 2 * self.tol:
+            return None
+        if 0 <= self.max_iter <= n_iter:
             cause = f"It reached max_iter={self.max_iter}; raise that, or set it to -1."
         else:
             cause = (
                 f"With C={self.C:g} the system is too close to singular, as happens when C is huge "
                 "and rows repeat, or features are large. Lower C, scale the features, or raise tol."
             )
-            if self.solver_ in ("cg", "stored_cg"):
+            if solver in ("cg", "stored_cg"):
                 cause += " solver='cholesky' may also get further."
-            if self._model.kernel.name == "precomputed":
+            if fitted.kernel_name == "precomputed":
                 cause += " Check too that the kernel matrix is symmetric."
-        warnings.warn(
-            f"The {self.solver_} solver stopped at a relative residual of {self.residual_:.3g}, "
-            f"above tol={self.tol:g}. {cause}",
-            ConvergenceWarning,
-            stacklevel=4,
+        return (
+            f"The {solver} solver stopped at a relative residual of {residual:.3g}, "
+            f"above tol={self.tol:g}. {cause}"
         )
-
-    def _fitted_along(
-        self, X: Any, y: Any, sample_weight: Any, Cs: Sequence[float]
-    ) -> tuple[list[BaseLSSVM], np.ndarray]:
-        """A fitted copy for each C, and the targets."""
-        base, copies = copy.copy(self), []
-        base.random_state = copy.deepcopy(self.random_state)  # each fit draws as a clone would
-        with base._fitting(X) as fit:
-            problem = base._problem(fit, y, sample_weight, None)
-            for C, result in zip(Cs, problem.path([float(C) for C in Cs]), strict=True):
-                copies.append(copy.copy(base).set_params(C=C))
-                copies[-1]._keep(X, problem, result)
-        for fitted in copies:
-            fitted._warn_unless_solved()
-        return copies, problem.targets
-
-    def _fit_path(
-        self,
-        X: Any,
-        y: Any,
-        sample_weight: Any,
-        folds: Sequence[tuple[np.ndarray, np.ndarray]],
-        candidates: Sequence[dict[str, Any]],
-    ) -> Iterator[tuple[int, int, BaseLSSVM | Exception]]:
-        """For `SVMSearchCV`: a fitted copy, or the reason for none, for each candidate and fold."""
-        for fold, (train, _) in enumerate(folds):
-            rows = subset(X, train, train if self.kernel == "precomputed" else None)
-            given = subset(y, train), subset(sample_weight, train)
-            for index, outcome in self._outcomes(rows, given[0], given[1], candidates):
-                yield index, fold, outcome if isinstance(outcome, Exception) else outcome[0]
 
     def _loo_path(
         self, X: Any, y: Any, sample_weight: Any, candidates: Sequence[dict[str, Any]]
     ) -> Iterator[tuple[int, np.ndarray | Exception]]:
         """For `SVMSearchCV`: each row's value under each candidate when it is left out."""
         solver = "auto" if self.solver in ("cg", "stored_cg") else self.solver
-        exact = copy.copy(self).set_params(leave_one_out=True, solver=solver)
-        for index, outcome in exact._outcomes(X, y, sample_weight, candidates):
-            if isinstance(outcome, Exception):
-                yield index, outcome
-            else:
-                fitted, targets = outcome
-                yield index, fitted._shaped(targets) - to_numpy(fitted.loo_residuals_)
-
-    def _outcomes(
-        self, X: Any, y: Any, sample_weight: Any, candidates: Sequence[dict[str, Any]]
-    ) -> list[tuple[int, tuple[BaseLSSVM, np.ndarray] | Exception]]:
-        """Fit all candidates together or, to find the ones at fault if that fails, one by one."""
+        base = self._twin({"leave_one_out": True, "solver": solver, "probability": False})
         try:
-            Cs = [candidate.get("C", self.C) for candidate in candidates]
-            copies, targets = self._fitted_along(X, y, sample_weight, Cs)
-        except Exception as error:
-            if len(candidates) == 1:
-                return [(0, error)]
-            alone = (self._outcomes(X, y, sample_weight, [each])[0][1] for each in candidates)
-            return list(enumerate(alone))
-        return [(index, (fitted, targets)) for index, fitted in enumerate(copies)]
+            base._check_parameters()
+            data = base._start_anew(X, y, sample_weight)
+            twins = [base._twin(candidate) for candidate in candidates]
+            with base._kind.computing(data.backend):
+                fits = dict(lssvm_path(data, [twin._settings(data) for twin in twins]))
+            for index, fitted in fits.items():
+                twins[index]._warn(fitted)
+        except Exception as error:  # fit them one by one, to find those at fault
+            for index, each in enumerate(candidates):
+                alone = len(candidates) == 1
+                yield (
+                    index,
+                    error if alone else next(self._loo_path(X, y, sample_weight, [each]))[1],
+                )
+            return
+        for index, fitted in fits.items():
+            residuals = fitted.details["loo_residuals"]
+            yield index, lssvm_targets(data).reshape(residuals.shape) - residuals
 
     @cached_property
     def support_(self) -> Array:
         """The training row of each coefficient."""
-        self._check_fitted()
-        return self._export(self._support.copy())
-
-    @cached_property
-    def support_vectors_(self) -> Array:
-        """The rows that have coefficients; empty for a precomputed or callable kernel."""
-        self._check_fitted()
-        if self.solver_ == "primal":
-            raise AttributeError("The primal solver keeps coef_, not rows. Use X[support_].")
-        vectors = self._model.vectors
-        return self._export(np.empty((0, 0)) if vectors is None else vectors)
+        return self._export(self._support().copy())
 
     @cached_property
     def dual_coef_(self) -> Array:
         """The coefficients of the rows, for each output."""
-        self._check_fitted()
-        return self._export(on_host(self._dual_coef).T.copy())
-
-    @cached_property
-    def intercept_(self) -> Array:
-        """The constant of each output."""
-        self._check_fitted()
-        return self._export(on_host(self._model.intercept).copy())
+        coef = self._kernel_model().coef
+        return self._export(to_numpy(self._fitted.details.get("dual_coef", coef)).T.copy())
 
     @property
     def coef_(self) -> Array:
         """The weights of the features, for the linear kernel only; CSR if nearly all are unused."""
-        self._check_fitted()
-        if self._model.kernel.name != "linear":
-            raise AttributeError("coef_ is only available when using a linear kernel")
-        if is_sparse(self._model.vectors) and not self._model.collapses():
-            return self._export(self._model.sparse_weights())
-        return self._export(on_host(self._model.as_linear().weights).T.copy())
+        model = self._linear_model()
+        if is_sparse(model.vectors) and not model.collapses():
+            return self._export(model.sparse_weights())
+        return self._export(to_numpy(model.as_linear().weights).T.copy())

@@ -8,11 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import OutlierMixin
+from sklearn.utils.metaestimators import available_if
 
-from ..backends.protocol import Array, Backend, Matrix
-from ..models.arrays import on_host
-from .base import Fit
-from .svm_base import BaseSVM, Targets
+from ..backends.protocol import Array
+from ..inputs.arrays import to_numpy
+from ..models.precision import Values
+from ..training.svm import train_svm
+from .svm_base import BaseSVM
 from .svm_docs import documented
 
 
@@ -34,10 +36,6 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         ``decision_function = score_samples - offset_``.
     {attributes}
     """
-
-    _form = "one_class"
-    # LIBSVM calls a row on the boundary an outlier, so a model from one of its files does too.
-    _boundary_is_inside = True
 
     def __init__(
         self,
@@ -71,15 +69,9 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         -------
         self
         """
-        self._fit(X, y, sample_weight)
+        with self._fitting(X, y, sample_weight) as fit:
+            fit.model = train_svm(fit.data, self._settings(fit.data, fit.bar), fit.earlier)
         return self
-
-    def _targets(self, fit: Fit, y: Any, sample_weight: Any) -> Targets:
-        self.__dict__.pop("_boundary_is_inside", None)
-        return Targets(None, fit.weights(sample_weight))
-
-    def _values(self, X: Matrix, backend: Backend) -> Array:
-        return self._model.values(X, backend)[:, 0]
 
     @documented
     def decision_function(self, X: Any) -> Array:
@@ -93,7 +85,8 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         -------
         array of shape (n_samples,)
         """
-        return self._predict_values(X, self._values)
+        fitted = self._fitted_model()
+        return self._predict(X, fitted, fitted.value_rule)
 
     @documented
     def score_samples(self, X: Any) -> Array:
@@ -107,9 +100,8 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         -------
         array of shape (n_samples,)
         """
-        self._check_fitted()
-        intercept = float(on_host(self._model.intercept)[0])
-        return self._predict_values(X, lambda X, backend: self._values(X, backend) - intercept)
+        offset = float(self._offset()[0])
+        return self._predict(X, self._fitted, Values(flat=True, shift=offset))
 
     @documented
     def predict(self, X: Any) -> Array:
@@ -123,16 +115,30 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         -------
         array of shape (n_samples,)
         """
+        fitted = self._fitted_model()
+        return self._predict(X, fitted, fitted.label_rule)
 
-        def labels(X: Matrix, backend: Backend) -> Array:
-            xp, values = backend.xp, self._values(X, backend)
-            inside = values >= 0 if self._boundary_is_inside else values > 0
-            return xp.astype(inside, xp.int64 if backend.has_float64 else xp.int32) * 2 - 1
+    @available_if(lambda self: hasattr(self, "density_marks_"))
+    @documented
+    def predict_proba(self, X: Any) -> Array:
+        """Return probabilities, for a model from a LIBSVM file that has marks for them.
 
-        return self._predict_values(X, labels)
+        Parameters
+        ----------
+        {X}
+
+        Returns
+        -------
+        array of shape (n_samples, 2)
+            Of being an outlier, and an inlier.
+        """
+        return self._predict(X, self._fitted, self._fitted.probability_rule)
+
+    def _offset(self) -> np.ndarray:
+        model: Any = self._fitted_model().model
+        return np.negative(to_numpy(model.intercept))
 
     @cached_property
     def offset_(self) -> Array:
         """What `decision_function` takes off `score_samples`."""
-        self._check_fitted()
-        return self._export(np.negative(on_host(self._model.intercept)))
+        return self._export(self._offset())

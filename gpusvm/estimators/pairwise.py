@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..backends import is_sparse, require_memory
-from ..backends.arrays import is_foreign
 from ..backends.protocol import KERNEL_NAMES, Array, Kernel, Matrix
+from ..inputs.arrays import is_foreign
 from ..inputs.matrix import InputMatrix
 from ..training.gamma import resolve_gamma
 from .parameters import DEVICE, GAMMA, Integer, Number, Options, check_parameters
@@ -97,12 +97,12 @@ def kernel_matrix(
         f"A kernel matrix of {n:,} x {m:,} {left.dtype} values",
         "Use kernel_matmul, which never stores it, or pass fewer rows at a time.",
     )
-    with left.origin.computing(backend):
+    with left.kind.computing(backend):
         columns = right.whole()
         resolved = _resolve(columns, left, kernel, gamma, degree, coef0)
         dtype = getattr(backend.xp, left.dtype.name)
         if backend is left.home:
-            return left.origin.restore(backend.kernel_block(resolved, left.whole(), columns, dtype))
+            return left.kind.restore(backend.kernel_block(resolved, left.whole(), columns, dtype))
         return left.map(lambda rows, _: backend.kernel_block(resolved, rows, columns, dtype), m)
 
 
@@ -152,7 +152,7 @@ def kernel_matmul(
             f"V has shape {tuple(V.shape)}, but needs an entry or a row for each of Y's "
             f"{right.shape[0]} rows."
         )
-    with left.origin.computing(backend):
+    with left.kind.computing(backend):
         if is_sparse(V):
             V = V.toarray()
         if is_vector:

@@ -7,7 +7,7 @@ from typing import Any
 from ..formats.files import File, FormatError, name_of
 from ..formats.models import format_of, read_model, write_model
 from ..models.fitted import with_n_features
-from .predictors import estimator_of, predictor_of
+from .lookup import estimator_of, fitted_of
 
 
 def save(
@@ -46,7 +46,7 @@ def save(
     ['yes']
     """
     format = format_of(path) or "native" if format is None else format
-    write_model(predictor_of(model), path, format, dtype=dtype, name=name)
+    write_model(fitted_of(model), path, format, dtype=dtype, name=name)
 
 
 def load(path: File, *, n_features: int | None = None) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.utils import _safe_indexing
 
 from ..backends import backend_of, is_sparse
-from ..backends.arrays import is_foreign
+from ..inputs.arrays import is_foreign
 from ..inputs.kinds import unwrap
 from ..models.arrays import take_rows
 

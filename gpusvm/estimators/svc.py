@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -10,14 +11,16 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.metaestimators import available_if
 
-from ..backends.protocol import Array, Backend, Matrix
-from ..models import OneVsOne, Platt
-from ..models.voting import plain_voting
-from ..training.forms import SvmFit
-from ..training.weights import resolve_class_weight
-from .base import Classifier, Fit
+from ..backends.protocol import Array
+from ..models.fitted import FittedModel
+from ..models.precision import Logarithms
+from ..training.data import TrainingData
+from ..training.forms import SvmSettings
+from ..training.progress import ProgressBar
+from ..training.svm import train_svm
+from .base import Classifier
 from .parameters import BOOLEAN, CLASS_WEIGHT, RANDOM_STATE, Options
-from .svm_base import BaseSVM, Targets
+from .svm_base import BaseSVM
 from .svm_docs import documented
 
 
@@ -48,7 +51,7 @@ class BaseSVC(Classifier, BaseSVM):
     decision_function_shape: str
     break_ties: bool
     random_state: Any
-    _voting: OneVsOne
+    class_weight_: Array
 
     @documented
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -65,50 +68,30 @@ class BaseSVC(Classifier, BaseSVM):
         -------
         self
         """
-        self._fit(X, y, sample_weight)
+        with self._fitting(X, y, sample_weight) as fit:
+            fit.model = train_svm(fit.data, self._settings(fit.data, fit.bar), fit.earlier)
         return self
 
-    def _targets(self, fit: Fit, y: Any, sample_weight: Any) -> Targets:
-        classes, codes = fit.labels(y)
-        return Targets(codes, fit.weights(sample_weight), classes)
-
-    def _reweigh(self, targets: Targets) -> Targets:
-        codes, weight, classes = targets
-        assert codes is not None
-        factors = resolve_class_weight(self.class_weight, np.asarray(classes), codes)
-        self.class_weight_ = self._export(factors)
-        if self.class_weight is None:
-            return targets
-        return Targets(codes, factors[codes] * (1.0 if weight is None else weight), classes)
-
-    def _calibrates(self) -> bool:
-        return _wants_probabilities(self)
-
-    def _fold_generator(self) -> np.random.Generator | None:
-        if not self._calibrates():
-            return None
-        seed = self.random_state
-        if isinstance(seed, np.random.RandomState):
-            seed = seed.randint(2**31 - 1)
-        return np.random.default_rng(seed or 0)
-
-    def _keep(self, result: SvmFit) -> None:
-        super()._keep(result)
-        self._voting, self._platt = plain_voting(len(self._classes.values)), result.platt
-
-    @cached_property
-    def _platt(self) -> Platt | None:
-        """Set by `fit`. A search leaves `_calibrate` in its place, to be called if need be."""
-        return self.__dict__.pop("_calibrate", lambda: None)()
-
-    def _sign(self) -> float:
-        # LIBSVM's values favour the first class; between two, scikit-learn's favour the second.
-        return -1.0 if self._voting.n_classes == 2 else 1.0
-
-    def _through(self, step: Callable[..., Array]) -> Callable[[Matrix, Backend], Array]:
-        return lambda X, backend: self._model.values(
-            X, backend, None, partial(step, backend=backend)
+    def _settings(self, data: TrainingData, bar: ProgressBar | None = None) -> SvmSettings:
+        settings = super()._settings(data, bar)
+        return (
+            settings._replace(calibration_seed=self._seed())
+            if _wants_probabilities(self)
+            else settings
         )
+
+    def _keep_rows(
+        self, fitted: FittedModel, X: Any, data: TrainingData, train: np.ndarray | None = None
+    ) -> FittedModel:
+        if train is not None and _wants_probabilities(self):
+            # Most of a search's scorers never ask for probabilities, which cost five more fits.
+            self._calibrated = partial(_fit_again, data, train, self._twin({})._settings(data))
+        return super()._keep_rows(fitted, X, data, train)
+
+    def _with_sigmoids(self) -> FittedModel:
+        if fit_again := self.__dict__.pop("_calibrated", None):
+            self._fitted = replace(self._fitted, platt=fit_again().platt)
+        return self._fitted_model()
 
     @documented
     def decision_function(self, X: Any) -> Array:
@@ -125,13 +108,8 @@ class BaseSVC(Classifier, BaseSVM):
             class's votes plus less than a third to order ties; with "ovo", a value for each pair
             of classes, positive for its first.
         """
-        self._check_fitted()
-        model, k = self._model, self._voting.n_classes
-        if k == 2:
-            return self._predict_values(X, lambda X, backend: -model.values(X, backend)[:, 0])
-        if self.decision_function_shape == "ovo":
-            return self._predict_values(X, model.values, model.n_outputs)
-        return self._predict_values(X, self._through(self._voting.scores), k)
+        fitted, by_pair = self._fitted_model(), self.decision_function_shape == "ovo"
+        return self._predict(X, fitted, fitted.value_rule if by_pair else fitted.score_rule)
 
     @documented
     def predict(self, X: Any) -> Array:
@@ -146,12 +124,11 @@ class BaseSVC(Classifier, BaseSVM):
         array of shape (n_samples,)
             In X's array type, or NumPy's if that cannot hold the labels.
         """
-        self._check_fitted()
+        fitted = self._fitted_model()
         if self.break_ties and self.decision_function_shape == "ovo":
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
-        voting = self._voting
-        step = voting.best_scores if self.break_ties and voting.n_classes > 2 else voting.winners
-        return self._predict_labels(X, self._through(step))
+        rule = fitted.tie_breaking_rule if self.break_ties else fitted.label_rule
+        return self._predict(X, fitted, rule)
 
     @available_if(_has_probabilities)
     @documented
@@ -187,30 +164,30 @@ class BaseSVC(Classifier, BaseSVM):
         return self._probabilities(X, log=True)
 
     def _probabilities(self, X: Any, log: bool) -> Array:
-        self._check_fitted()
-        platt = self._platt
-        if platt is None:
+        fitted = self._with_sigmoids()
+        if fitted.platt is None:
             raise NotFittedError(
                 "predict_proba is not available when fitted with probability=False"
             )
-
-        def step(values: Array, backend: Backend) -> Array:
-            probabilities = platt.probabilities(values, backend)
-            return backend.xp.log(probabilities) if log else probabilities
-
-        return self._predict_values(X, self._through(step), self._voting.n_classes)
+        rule = fitted.probability_rule
+        return self._predict(X, fitted, Logarithms(rule) if log else rule)
 
     @cached_property
     def probA_(self) -> Array:
         """The slopes of Platt's sigmoids."""
-        self._check_fitted()
-        return self._export(np.empty(0) if self._platt is None else self._platt.slope.copy())
+        platt = self._with_sigmoids().platt
+        return self._export(np.empty(0) if platt is None else platt[0].copy())
 
     @cached_property
     def probB_(self) -> Array:
         """The offsets of Platt's sigmoids."""
-        self._check_fitted()
-        return self._export(np.empty(0) if self._platt is None else self._platt.offset.copy())
+        platt = self._with_sigmoids().platt
+        return self._export(np.empty(0) if platt is None else platt[1].copy())
+
+
+def _fit_again(data: TrainingData, train: np.ndarray, settings: SvmSettings) -> FittedModel:
+    with data.X.kind.computing(data.backend):
+        return train_svm(data.take(train), settings)
 
 
 @documented
@@ -235,8 +212,6 @@ class SVC(BaseSVC):
     >>> SVC().fit([[0, 0], [0, 1], [2, 2], [2, 3]], ["a", "a", "b", "b"]).predict([[2, 2.5]])
     array(['b'], dtype='<U1')
     """
-
-    _form = "c_svc"
 
     def __init__(
         self,
@@ -280,8 +255,6 @@ class NuSVC(BaseSVC):
     {classifier attributes}
     {attributes}
     """
-
-    _form = "nu_svc"
 
     def __init__(
         self,

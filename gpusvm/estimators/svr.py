@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from ..backends.protocol import Array
-from .base import Fit, Regressor
-from .svm_base import BaseSVM, Targets
+from ..training.svm import train_svm
+from .base import Regressor
+from .svm_base import BaseSVM
 from .svm_docs import documented
 
 
@@ -28,11 +29,9 @@ class BaseSVR(Regressor, BaseSVM):
         -------
         self
         """
-        self._fit(X, y, sample_weight)
+        with self._fitting(X, y, sample_weight) as fit:
+            fit.model = train_svm(fit.data, self._settings(fit.data, fit.bar), fit.earlier)
         return self
-
-    def _targets(self, fit: Fit, y: Any, sample_weight: Any) -> Targets:
-        return Targets(fit.targets(y), fit.weights(sample_weight))
 
     @documented
     def predict(self, X: Any) -> Array:
@@ -47,9 +46,8 @@ class BaseSVR(Regressor, BaseSVM):
         array of shape (n_samples,)
             In the wider of X's and the training target's floating dtypes.
         """
-        return self._predict_targets(
-            X, lambda X, backend, dtype: self._model.values(X, backend, dtype)[:, 0]
-        )
+        fitted = self._fitted_model()
+        return self._predict(X, fitted, fitted.value_rule)
 
 
 @documented
@@ -68,8 +66,6 @@ class SVR(BaseSVR):
     ----------
     {attributes}
     """
-
-    _form = "epsilon_svr"
 
     def __init__(
         self,
@@ -109,8 +105,6 @@ class NuSVR(BaseSVR):
     ----------
     {attributes}
     """
-
-    _form = "nu_svr"
 
     def __init__(
         self,

@@ -8,11 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..backends import backend_of, is_sparse, to_numpy
-from ..backends.arrays import is_foreign
-from ..backends.csr import times
-from ..backends.memory import finish_work
+from ..backends import backend_of, is_sparse, times
 from ..backends.protocol import Array, Backend, Matrix
+from ..inputs.arrays import is_foreign, to_numpy
 
 T = TypeVar("T")
 
@@ -65,9 +63,9 @@ def in_chunks(
 ) -> Array:
     """``function(X)``, a few rows at a time if each row needs `width` entries of working space."""
     n_rows = X.shape[0]
-    if n_rows * width <= backend.chunk_entries:
+    if n_rows * width <= CHUNK_ENTRIES:
         return function(X)
-    step = max(backend.chunk_entries // width, 1)
+    step = max(CHUNK_ENTRIES // width, 1)
     starts = range(0, n_rows, step)
     return backend.xp.concat([function(X[i : min(i + step, n_rows), :]) for i in starts])
 
@@ -75,7 +73,7 @@ def in_chunks(
 class Packable:
     """A model that keeps what it builds for each backend, and pickles as host arrays alone."""
 
-    def _kept(self, key: object, build: Callable[..., T], *arguments: Any) -> T:
+    def cached(self, key: object, build: Callable[..., T], *arguments: Any) -> T:
         """``build(*arguments)``, called once for each key whatever the number of threads."""
         try:
             return self.__dict__["_packed"][key]
@@ -87,9 +85,19 @@ class Packable:
                 built = build(*arguments)
                 for part in key if isinstance(key, tuple) else (key,):
                     if hasattr(part, "xp"):  # a backend
-                        finish_work(part)
+                        part.synchronize()
                 packed[key] = built
             return packed[key]
+
+    _kept = cached
+
+    @property
+    def has_cache(self) -> bool:
+        return "_packed" in self.__dict__
+
+    def for_width(self, n_features: int) -> Any:
+        """The model that computes this one's values for rows of that width."""
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         return {

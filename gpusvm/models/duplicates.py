@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..backends.csr import times
+from ..backends import times
 from ..backends.protocol import Array, Backend, Matrix
 from .arrays import (
     CHUNK_ENTRIES,

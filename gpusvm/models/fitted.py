@@ -1,22 +1,24 @@
-"""A fitted model with all that surrounds it: what a file holds, and an estimator is made from."""
+"""The fitted model: decision values, with the labels, calibration and facts that go with them."""
 
 from __future__ import annotations
 
-import functools
 import operator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ..backends.protocol import Array, Backend
 from .approximate import FourierModel, TableModel
-from .arrays import cast, widest_float
 from .kernel import KernelModel
 from .linear import LinearModel
-from .one_vs_rest import best_class, logistic_probabilities, softmax
-from .probability import Platt
-from .voting import OneVsOne
+from .one_vs_rest import BestClass, OnlyClass
+from .precision import LabelRule, ProbabilityRule, Rule, Values
+from .probability import N_DENSITY_MARKS as N_DENSITY_MARKS
+from .probability import Certainty, Density, Platt, Sigmoids, Softmax
+from .probability import density_levels as density_levels
+from .voting import BestScore, OneVsOne, VoteScores, plain_voting
 from .widths import resized
 
 Model = KernelModel | LinearModel | FourierModel | TableModel
@@ -35,34 +37,22 @@ RULES = {
     "OneClassSVM": "one-class",
 }
 ONE_CLASS_LABELS = np.array([-1, 1])
-N_DENSITY_MARKS = 10
-
-
-@dataclass(frozen=True, eq=False)
-class CoupledPlatt(Platt):
-    """Coupling for one class, and for two as scikit-learn does it: iterating to within 0.005."""
-
-    def probabilities(self, values: Array, backend: Backend) -> Array:
-        xp = backend.xp
-        if self.voting.n_classes == 1:
-            return xp.ones((values.shape[0], 1), dtype=values.dtype, device=backend.device)
-        plain = super().probabilities(cast(values, widest_float(backend), backend), backend)
-        zeros = xp.zeros_like(plain[:, 0])
-        pairwise = xp.reshape(xp.stack([zeros, plain[:, 0], plain[:, 1], zeros]), (2, 2, -1))
-        coupled = backend.couple(pairwise)
-        return cast(xp.stack([coupled[0, :], coupled[1, :]], axis=1), values.dtype, backend)
 
 
 @dataclass(frozen=True, eq=False)
 class FittedModel:
-    """Every array is on the host."""
+    """What training returns, an estimator holds and a file stores.
+
+    The arrays of `model` may lie on any backend, and all others are on the host. Its rules turn
+    the model's values into answers, through `precision.answer`.
+    """
 
     estimator: str  # a key of RULES
     model: Model
-    classes: np.ndarray | None = None  # ascending
+    classes: np.ndarray | None = None  # ascending, unless the user has assigned others
     order: np.ndarray | None = None  # of the labels, for breaking ties; see `listed_order`
     platt: np.ndarray | None = None  # (2, pairs): LIBSVM's probA and probB
-    couples_two: bool = False  # see CoupledPlatt
+    couples_two: bool = False  # see `Platt`
     sigmoids: np.ndarray | None = None  # (2, outputs): one-vs-rest log odds' slopes and offsets
     noise_scale: float | None = None  # of a regressor's Laplace-distributed error
     density_marks: np.ndarray | None = None  # one-class decision values at steps of probability
@@ -72,6 +62,8 @@ class FittedModel:
     parameters: dict[str, Any] = field(default_factory=dict)  # the estimator's
     details: dict[str, Any] = field(default_factory=dict)  # facts of the fit; see docs/formats.md
     multinomial: bool = False  # probabilities are the softmax of several values, not their sigmoids
+    # What the solver reported, for warnings and warm starts. Files do not keep it.
+    history: dict[str, Any] = field(default_factory=dict)
 
     @property
     def rule(self) -> str:
@@ -121,91 +113,112 @@ class FittedModel:
     def breaks_ties(self) -> bool:
         return self.scores_by_votes and bool(self.parameters.get("break_ties"))
 
-    @functools.cached_property
+    @cached_property
+    def kernel_name(self) -> str | None:
+        return self.model.kernel.name if isinstance(self.model, KernelModel) else None
+
+    @cached_property
+    def has_float64_targets(self) -> bool:
+        """Whether this is a regressor that answers in float64 whatever the rows' dtype."""
+        return self.rule == "regression" and self.details.get("target_dtype") != "float32"
+
+    @cached_property
+    def width_per_row(self) -> int:
+        """The entries of working space that one row of a prediction takes."""
+        model = self.model
+        if isinstance(model, FourierModel):
+            return 4 * len(model.phases) + model.n_outputs
+        if isinstance(model, KernelModel) and model.vectors is None:
+            return model.coef.shape[0] + model.n_outputs
+        return model.n_outputs
+
+    @cached_property
     def voting(self) -> OneVsOne:
         assert self.classes is not None
-        return OneVsOne(len(self.classes), self.order)
+        k = len(self.classes)
+        return plain_voting(k) if self.order is None else OneVsOne(k, self.order)
 
-    @functools.cached_property
+    @cached_property
+    def label_rule(self) -> LabelRule:
+        """Gives indices into `labels`."""
+        assert self.labels is not None
+        if len(self.labels) == 1:
+            return OnlyClass()
+        return self.voting if self.rule == "one-vs-one" else BestClass(self.order)
+
+    @cached_property
+    def tie_breaking_rule(self) -> LabelRule:
+        """As `label_rule`, but a tied vote goes to the highest of `score_rule`'s scores."""
+        return BestScore(self.voting) if self.voting.n_classes > 2 else self.label_rule
+
+    @cached_property
+    def value_rule(self) -> Values:
+        """A regressor's targets, or decision values with scikit-learn's shapes and signs."""
+        flat = self.model.n_outputs == 1 and not self.details.get("target_is_2d")
+        # LIBSVM's values favour the first class; between two, scikit-learn's favour the second.
+        return Values(flat, -1.0 if flat and self.rule == "one-vs-one" else 1.0)
+
+    @cached_property
+    def score_rule(self) -> Rule:
+        """As `value_rule`, but with a column for each class in place of each pair."""
+        return VoteScores(self.voting) if self.voting.n_classes != 2 else self.value_rule
+
+    @cached_property
     def coupling(self) -> Platt | None:
         if self.platt is None:
             return None
-        iterates = self.voting.n_classes < (3 if self.couples_two else 2)
-        return (CoupledPlatt if iterates else Platt)(self.voting, *self.platt)
+        return Platt(self.voting, self.platt[0], self.platt[1], self.couples_two)
+
+    @cached_property
+    def probability_rule(self) -> ProbabilityRule:
+        """Gives a column for each of `labels`."""
+        assert self.labels is not None
+        if len(self.labels) == 1:
+            return Certainty()
+        if self.density_marks is not None:
+            return Density(self.density_marks)
+        if self.multinomial and self.model.n_outputs > 1:
+            return Softmax()
+        return self.coupling or Sigmoids(self.sigmoids)
 
     def winners(self, values: Array, backend: Backend) -> Array:
-        """The index in `labels` of each row's prediction."""
-        assert self.labels is not None
-        if len(self.labels) == 1:
-            return backend.asarray(np.zeros(values.shape[0], np.int32))
-        if self.breaks_ties:
-            return self.voting.best_scores(values, backend)
-        if self.rule == "one-vs-one":
-            return self.voting.winners(values, backend)
-        return best_class(values, backend, self.order)
+        """The index in `labels` of each row's prediction, from float64 values."""
+        return (self.tie_breaking_rule if self.breaks_ties else self.label_rule)(values, backend)
 
     def probabilities(self, values: Array, backend: Backend) -> Array:
-        """A column for each of `labels`."""
-        assert self.labels is not None
-        if len(self.labels) == 1:
-            return backend.asarray(np.ones((values.shape[0], 1)), values.dtype)
-        if self.coupling is not None:
-            return self.coupling.probabilities(values, backend)
-        if self.density_marks is not None:
-            return density_probabilities(values, self.density_marks, backend)
-        if self.multinomial and values.shape[1] > 1:
-            return softmax(values, backend)
-        if self.sigmoids is not None:
-            terms = backend.asarray(self.sigmoids, values.dtype)
-            values = values * terms[0, :] + terms[1, :]
-        return logistic_probabilities(values, backend)
+        return self.probability_rule(values, backend)
 
 
 def model_on_host(model: Model) -> Model:
     return type(model)(**model.__getstate__())
 
 
-def with_n_features(predictor: FittedModel, n_features: int, may_cut: bool = False) -> FittedModel:
+def with_n_features(fitted: FittedModel, n_features: int, may_cut: bool = False) -> FittedModel:
     """A model of any width, fixed to one."""
-    if predictor.n_features == operator.index(n_features):
-        return predictor
-    if predictor.n_features is not None:
-        raise ValueError(f"The model has {predictor.n_features} features, not {n_features}.")
-    if not (1 if may_cut else predictor.width) <= n_features < 2**31:
+    if fitted.n_features == operator.index(n_features):
+        return fitted
+    if fitted.n_features is not None:
+        raise ValueError(f"The model has {fitted.n_features} features, not {n_features}.")
+    if not (1 if may_cut else fitted.width) <= n_features < 2**31:
         raise ValueError(
-            f"The model uses {predictor.width} features, so their number must be from that to "
+            f"The model uses {fitted.width} features, so their number must be from that to "
             f"2**31 - 1, not {n_features}."
         )
-    assert isinstance(predictor.model, KernelModel | LinearModel)
-    return replace(
-        predictor, model=resized(predictor.model, n_features), n_features=int(n_features)
-    )
+    assert isinstance(fitted.model, KernelModel | LinearModel)
+    return replace(fitted, model=resized(fitted.model, n_features), n_features=int(n_features))
 
 
-def with_default_ties(predictor: FittedModel) -> FittedModel:
+def with_default_ties(fitted: FittedModel) -> FittedModel:
     """The same predictions without an `order`, where that is possible."""
-    model: Any = predictor.model
-    if predictor.order is None or isinstance(model, TableModel):
-        return predictor
-    plain = replace(predictor, order=None)
-    if (plain.listed_order == predictor.order).all():
+    model: Any = fitted.model
+    if fitted.order is None or isinstance(model, TableModel):
+        return fitted
+    plain = replace(fitted, order=None)
+    if (plain.listed_order == fitted.order).all():
         return plain
-    if len(predictor.order) == 2:
+    if len(fitted.order) == 2:
         # Only a value of exactly zero is at stake, and the least step makes it positive.
         return replace(plain, model=replace(model, intercept=np.nextafter(model.intercept, np.inf)))
     # One-vs-rest values tie where they come from the intercepts alone, as for a row of zeros.
     distinct = len(np.unique(model.intercept)) == len(model.intercept)
-    return plain if predictor.rule == "one-vs-rest" and distinct else predictor
-
-
-def density_levels() -> np.ndarray:
-    """An inlier's probability, by the number of marks that its decision value has reached."""
-    return np.clip(np.arange(N_DENSITY_MARKS + 1) / N_DENSITY_MARKS, 0.001, 0.999)
-
-
-def density_probabilities(values: Array, marks: np.ndarray, backend: Backend) -> Array:
-    """The probabilities of outlier and inlier (Que and Lin, 2022)."""
-    xp = backend.xp
-    reached = xp.searchsorted(backend.asarray(marks, values.dtype), values[:, 0], side="right")
-    inlier = xp.take(backend.asarray(density_levels(), values.dtype), reached)
-    return xp.stack([1 - inlier, inlier], axis=1)
+    return plain if fitted.rule == "one-vs-rest" and distinct else fitted

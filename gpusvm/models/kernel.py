@@ -2,37 +2,23 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from ..backends import backend_of
-from ..backends.csr import times, without_empty_columns
-from ..backends.memory import finish_work, using
-from ..backends.precision import EPS32, largest_entry
-from ..backends.protocol import Array, Backend, Kernel, Matrix
-from ..backends.tally import class_pairs
-from .arrays import (
-    Packable,
-    cast,
-    in_chunks,
-    is_sparse,
-    on_backend,
-    on_host,
-    sparse_row_dots,
-    take_rows,
-    widest_float,
-)
+from ..backends import backend_of, times
+from ..backends.csr import without_empty_columns
+from ..backends.protocol import Array, Backend, Expansion, Kernel, Matrix
+from ..backends.tally import class_pairs, pair_slots
+from .arrays import Packable, cast, is_sparse, on_backend, on_host, take_rows, widest_float
 from .duplicates import first_copies
 from .linear import LinearModel
-from .voting import plain_voting
 
-# Score in float64 once one float32 rounding of every term could move a value by this much of scale.
-MAX_FLOAT32_NOISE = 1e-2
+# Turning a dot product into a kernel value takes as long as this many multiply-adds.
+ENTRY_WORK = 12
 # Linear weights may take this many entries even where sparse vectors take fewer.
 SMALL_WEIGHTS = 1 << 22
 
@@ -61,30 +47,59 @@ class KernelModel(Packable):
     def n_outputs(self) -> int:
         return self.intercept.shape[0]
 
-    def values(
-        self,
-        X: Matrix,
-        backend: Backend,
-        dtype: Any = None,
-        then: Callable[[Array], Array] | None = None,
-    ) -> Array:
-        """Decision values of shape (rows, outputs), in `dtype` or else X's.
+    @property
+    def sums_by_class(self) -> bool:
+        """Whether there are over two classes. Two have one column, which needs no segments."""
+        return self.segments is not None and len(self.segments) > 3
 
-        `then` maps each chunk of values to the result, so that they never all exist at once.
-        """
-        if self.kernel.name == "linear" and self.collapses():
-            return self.as_linear().values(X, backend, dtype, then)
-        if dtype is None:
-            dtype = X.dtype
-        key = (backend, X.dtype, dtype)
-        evaluate, width = self._kept(key, self._evaluator, *key)
-        if then is None:
-            return in_chunks(evaluate, X, width, backend)
-        return in_chunks(lambda rows: then(evaluate(rows)), X, width, backend)
+    @property
+    def work_per_row(self) -> int:
+        """Roughly, the multiply-adds that one row takes."""
+        return _stored_entries(self.vectors) + ENTRY_WORK * self.coef.shape[0]
+
+    def for_width(self, n_features: int) -> KernelModel | LinearModel:
+        return self.as_linear() if self.kernel.name == "linear" and self.collapses() else self
+
+    def values(self, X: Matrix, backend: Backend, _: Any = None) -> Array:
+        """Decision values in float64, of shape (rows, outputs)."""
+        if (model := self.for_width(X.shape[1])) is not self:
+            return model.values(X, backend)
+        if self.vectors is not None:
+            return self.values_in_own_dtype(cast(X, backend.xp.float64, backend), backend)
+        if self.indices is not None:
+            columns = self.cached(("columns", backend), backend.asarray, self.indices)
+            X = X[:, columns] if is_sparse(X) else backend.xp.take(X, columns, axis=1)
+        return self._joined(
+            self._times_coef(cast(X, backend.xp.float64, backend), backend), backend
+        )
+
+    def values_in_own_dtype(self, X: Matrix, backend: Backend) -> Array:
+        if self.coef.shape[0]:
+            return self._joined(self.expansion(backend)(X), backend)
+        shape = X.shape[0], self.n_outputs * (1 + self.sums_by_class)
+        return self._joined(backend.xp.zeros(shape, dtype=X.dtype, device=backend.device), backend)
+
+    def expansion(self, backend: Backend) -> Expansion:
+        return self.cached(backend, self._expansion, backend)
+
+    def some_vectors(self, rows: np.ndarray, backend: Backend) -> Matrix:
+        """The vectors at these host indices, on `backend`."""
+        home = backend_of(self.vectors)
+        with home.activated():
+            part = on_host(take_rows(self.vectors, rows, home))
+        return on_backend(part, backend)
+
+    def output_sums(self, terms: np.ndarray) -> np.ndarray:
+        """For a host table shaped as `coef`, the sum of each output's entries."""
+        if self.segments is None or not self.sums_by_class:
+            return terms.sum(axis=0)
+        sums = np.concatenate([terms[start:stop].sum(axis=0) for start, stop in self._spans()])
+        first, second = pair_slots(len(self.segments) - 1)
+        return sums[first] + sums[second]
 
     def as_linear(self) -> LinearModel:
         """The same values from weights, summed in float64. For the linear kernel only."""
-        return self._kept("linear", self._collapse)
+        return self.cached("linear", self._collapse)
 
     def sparse_weights(self) -> Matrix:
         """A linear kernel's weights for sparse vectors, as a host CSR of (outputs, features)."""
@@ -113,16 +128,10 @@ class KernelModel(Packable):
             indices=None if self.indices is None else self.indices[rows],
         )
 
-    @property
-    def _class_offsets(self) -> np.ndarray | None:
-        """The segments, unless there are but two classes, whose one column needs none."""
-        return self.segments if self.segments is not None and len(self.segments) > 3 else None
-
     def collapses(self) -> bool:
         """Whether dense weights take little more room than the vectors do."""
-        vectors: Any = self.vectors
-        stored = vectors.nnz if is_sparse(vectors) else vectors.shape[0] * vectors.shape[1]
-        return vectors.shape[1] * self.n_outputs <= max(4 * stored, SMALL_WEIGHTS)
+        n_weights = self.vectors.shape[1] * self.n_outputs  # type: ignore[union-attr]
+        return n_weights <= SMALL_WEIGHTS or n_weights <= 4 * _stored_entries(self.vectors)
 
     def _collapse(self) -> LinearModel:
         vectors: Any = self.vectors
@@ -130,63 +139,18 @@ class KernelModel(Packable):
         if not backend.has_float64:
             vectors = on_host(vectors)
             backend = backend_of(vectors)
-        with using(backend):
-            sums = self._segment_products(backend)(cast(vectors, backend.xp.float64, backend).T)
-            zeros = backend.asarray(np.zeros(self.n_outputs))
-            weights = self._joiner(backend, sums.dtype)(sums, zeros)
-            finish_work(backend)
+        with backend.activated():
+            weights = self._times_coef(cast(vectors, backend.xp.float64, backend).T, backend)
+            if self.sums_by_class:
+                counter, zeros = self._joining(backend, weights.dtype)
+                weights = counter.pair_values(weights, backend.xp.zeros_like(zeros))
+            backend.synchronize()
         return LinearModel(weights, self.intercept, self.scale)
 
-    def _evaluator(
-        self, backend: Backend, given: Any, wanted: Any
-    ) -> tuple[Callable[[Matrix], Array], int]:
-        """The function from rows to values, and the entries that it needs for each row."""
-        width = 2 * self.n_outputs
-        working = given
-        if self.vectors is None:
-            working = widest_float(backend)
-            sums = self._precomputed_sums(backend)
-            width += self.coef.shape[0]
-        else:
-            sums = self._kept(backend, self._expansion, backend)
-            if given != widest_float(backend) and self._outgrows_float32():
-                working = widest_float(backend)
-                width += 0 if is_sparse(self.vectors) else self.vectors.shape[1]
-        join = self._joiner(backend, working)
-        intercept = on_backend(self.intercept, backend, backend.xp.result_type(working, wanted))
-        widens = self.vectors is not None and working != given
-        narrows = intercept.dtype != wanted
-
-        def evaluate(X: Matrix) -> Array:
-            values = join(sums(cast(X, working, backend) if widens else X), intercept)
-            return cast(values, wanted, backend) if narrows else values
-
-        return evaluate, width
-
-    def _outgrows_float32(self) -> bool:
-        vectors: Any = self.vectors
-        radius2 = 0.0
-        if self.kernel.name in ("linear", "poly") and vectors.shape[0]:
-            backend = backend_of(vectors)
-            wide = cast(vectors, widest_float(backend), backend)
-            if is_sparse(wide):
-                radius2 = float(sparse_row_dots(wide, wide.data, backend).max())
-            else:
-                radius2 = float(backend.xp.max(backend.xp.vecdot(wide, wide)))
-        mass = float(np.abs(on_host(self.coef)).sum(axis=0).max(initial=0))
-        return mass * largest_entry(self.kernel, radius2) * EPS32 > MAX_FLOAT32_NOISE * self.scale
-
-    def _expansion(self, backend: Backend) -> Callable[[Matrix], Array]:
-        vectors: Any = self.vectors
-        if not backend.has_float64:
-            vectors = on_backend(vectors, backend, backend.xp.float32)
-        vectors = on_backend(vectors, backend)
-        coef, offsets = self.coef, self._class_offsets
-        if not coef.shape[0]:
-            n_sums = self.n_outputs * (1 if offsets is None else 2)
-            return lambda X: backend.xp.zeros(
-                (X.shape[0], n_sums), dtype=X.dtype, device=backend.device
-            )
+    def _expansion(self, backend: Backend) -> Expansion:
+        narrow = None if backend.has_float64 else backend.xp.float32
+        vectors, coef = on_backend(self.vectors, backend, narrow), self.coef
+        offsets = self.segments if self.sums_by_class else None
         first = first_copies(vectors, backend)
         if first is not None:
             kept, coef, offsets = _merge_copies(first, on_host(coef), offsets)
@@ -194,32 +158,32 @@ class KernelModel(Packable):
         coef = on_backend(coef, backend, widest_float(backend))
         return backend.expansion(self.kernel, vectors, coef, offsets)
 
-    def _precomputed_sums(self, backend: Backend) -> Callable[[Matrix], Array]:
-        products = self._segment_products(backend)
-        columns = None if self.indices is None else backend.asarray(self.indices.astype(np.int32))
+    def _spans(self) -> Iterable[tuple[int, int]]:
+        return pairwise(self.segments.tolist())  # type: ignore[union-attr]
 
-        def sums(K: Matrix) -> Array:
-            if columns is not None:
-                K = K[:, columns] if is_sparse(K) else backend.xp.take(K, columns, axis=1)
-            return products(cast(K, widest_float(backend), backend))
+    def _times_coef(self, A: Matrix, backend: Backend) -> Array:
+        """``A @ coef``, with the sums over each class side by side."""
+        coef = self.cached(("coef", backend), on_backend, self.coef, backend, backend.xp.float64)
+        if not self.sums_by_class:
+            return times(A, coef)
+        parts = [times(A[:, start:stop], coef[start:stop, :]) for start, stop in self._spans()]
+        return backend.xp.concat(parts, axis=1)
 
-        return sums
+    def _joined(self, sums: Array, backend: Backend) -> Array:
+        """From the sums over each class to a value for each output."""
+        key = backend, sums.dtype
+        counter, intercept = self.cached(key, self._joining, *key)
+        return sums + intercept if counter is None else counter.pair_values(sums, intercept)
 
-    def _segment_products(self, backend: Backend) -> Callable[[Matrix], Array]:
-        """``A -> A @ coef``, with the sums over each class side by side."""
-        coef = on_backend(self.coef, backend, widest_float(backend))
-        if self._class_offsets is None:
-            return lambda A: times(A, coef)
-        spans = [slice(*ends) for ends in pairwise(self._class_offsets.tolist())]
-        return lambda A: backend.xp.concat(
-            [times(A[:, span], coef[span, :]) for span in spans], axis=1
-        )
+    def _joining(self, backend: Backend, dtype: Any) -> tuple[Any, Array]:
+        intercept = on_backend(self.intercept, backend, dtype)
+        if not self.sums_by_class:
+            return None, intercept
+        return backend.tally(np.arange(self.coef.shape[1] + 1), dtype), intercept
 
-    def _joiner(self, backend: Backend, dtype: Any) -> Callable[[Array, Array], Array]:
-        """From sums over each class, and the intercepts, to values for each pair of classes."""
-        if self._class_offsets is None:
-            return operator.add
-        return plain_voting(len(self._class_offsets) - 1).tally(backend, dtype).pair_values
+
+def _stored_entries(vectors: Any) -> int:
+    return vectors.nnz if is_sparse(vectors) else vectors.shape[0] * vectors.shape[1]
 
 
 def reordered_pairs(order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

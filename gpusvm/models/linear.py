@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..backends.csr import times
-from ..backends.precision import EPS32, HUGE32
+from ..backends import backend_of
+from ..backends.precision import HUGE32
 from ..backends.protocol import Array, Backend, Matrix
-from .arrays import Packable, cast, in_chunks, is_sparse, on_backend, on_host, widest_float
+from .arrays import Packable, on_backend, on_host
 
 
 @dataclass(frozen=True, eq=False)
 class LinearModel(Packable):
-    """The arrays may lie on any backend, and must not be changed."""
+    """The arrays may lie on any backend. Float64 ones are used there as they are, never copied."""
 
     weights: Array  # dense, (features, outputs)
     intercept: Array  # (outputs,)
@@ -26,47 +25,29 @@ class LinearModel(Packable):
     def n_outputs(self) -> int:
         return self.weights.shape[1]
 
-    def values(
-        self,
-        X: Matrix,
-        backend: Backend,
-        dtype: Any = None,
-        then: Callable[[Array], Array] | None = None,
-    ) -> Array:
-        """Decision values of shape (rows, outputs), in `dtype` or else X's.
+    def values(self, X: Matrix, backend: Backend) -> Array:
+        """Decision values in float64, of shape (rows, outputs)."""
+        return self._values(X, backend, backend.xp.float64)
 
-        `then` maps each chunk of values to the result, so that they never all exist at once.
-        """
-        if dtype is None:
-            dtype = X.dtype
-        key = (backend, X.dtype, dtype)
-        weights, intercept = self._kept(key, self._pack, *key)
+    def values_in_own_dtype(self, X: Matrix, backend: Backend) -> Array:
+        return self._values(X, backend, X.dtype)
 
-        def evaluate(rows: Matrix) -> Array:
-            rows = rows if is_sparse(rows) else cast(rows, weights.dtype, backend)
-            values = times(rows, weights) + intercept
-            values = cast(values, dtype, backend)
-            return values if then is None else then(values)
+    def weight_norms(self) -> np.ndarray:
+        """For each output, on the host."""
+        return self.cached("norms", lambda: np.linalg.norm(on_host(self.weights), axis=0))
 
-        width = 0 if then is None else self.n_outputs
-        if weights.dtype != X.dtype and not is_sparse(X):
-            width += X.shape[1]
-        return in_chunks(evaluate, X, width, backend)
+    def fits_float32(self) -> bool:
+        return bool(1 / HUGE32 < self.weight_norms().max() < HUGE32)
 
-    def _pack(self, backend: Backend, given: Any, wanted: Any) -> tuple[Array, Array]:
-        # A large intercept cancels a large product: the data lies far from the origin.
-        cancels = np.abs(on_host(self.intercept)).max(initial=0) * EPS32 > 1e-5 * self.scale
-        largest = np.abs(on_host(self.weights)).max(initial=0)
-        fits = largest == 0 or 1 / HUGE32 < largest < HUGE32
-        dtype = given if fits and not cancels else widest_float(backend)
-        return (
-            on_backend(self.weights, backend, dtype),
-            on_backend(self.intercept, backend, backend.xp.result_type(dtype, wanted)),
+    def _values(self, X: Matrix, backend: Backend, dtype: Any) -> Array:
+        weights, intercept = self._arrays(backend, dtype)
+        return backend.times(X, weights) + intercept
+
+    def _arrays(self, backend: Backend, dtype: Any) -> tuple[Array, Array]:
+        arrays = weights, intercept = self.weights, self.intercept
+        alike = type(weights) is type(intercept) and backend_of(weights) is backend
+        if alike and weights.dtype == dtype == intercept.dtype:
+            return arrays
+        return self.cached(
+            (backend, dtype), lambda: tuple(on_backend(a, backend, dtype) for a in arrays)
         )
-
-
-class BorrowedLinearModel(LinearModel):
-    """Float64 host arrays, used as they lie, so that it costs nothing to make."""
-
-    def _kept(self, key: Any, build: Any, *arguments: Any) -> Any:
-        return self.weights, self.intercept

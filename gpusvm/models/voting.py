@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from ..backends.protocol import Array, Backend
-from .arrays import Packable
+from .precision import VALUE_ERROR, Float32Pass, LabelRule, Rule
 
 
 @dataclass(frozen=True, eq=False)
-class OneVsOne(Packable):
-    """Turns values of shape (rows, pairs), ordered as `backends.tally` says, into classes.
+class OneVsOne(LabelRule):
+    """The class that wins most pairs, for values ordered as `backends.tally` says.
 
     `order` lists the classes as LIBSVM numbered them, if not ascending. A tied vote goes to the
     class that comes first in it, and a pair value of exactly zero to the one that comes last.
@@ -27,23 +27,55 @@ class OneVsOne(Packable):
     def rank(self) -> np.ndarray:
         return np.arange(self.n_classes) if self.order is None else np.argsort(self.order)
 
-    def winners(self, values: Array, backend: Backend) -> Array:
-        """The index of each row's class."""
-        return self.tally(backend, values.dtype).winners(values)
+    def __call__(self, values: Array, backend: Backend) -> Array:
+        return self.counter(backend, values.dtype).winners(values)
 
-    def best_scores(self, values: Array, backend: Backend) -> Array:
-        """As `winners`, but a tie goes to the highest of `scores`."""
-        return backend.xp.argmax(self.scores(values, backend), axis=1)
+    def within(self, values: Array, error: float, backend: Backend) -> tuple[Array, Array]:
+        winners = self.counter(backend, values.dtype).winners(values, error)
+        return winners, winners < 0
 
-    def scores(self, values: Array, backend: Backend) -> Array:
-        """scikit-learn's one-vs-rest scores."""
-        return self.tally(backend, values.dtype).scores(values)
-
-    def tally(self, backend: Backend, dtype: Any) -> Any:
-        return self._kept((backend, dtype), lambda: backend.tally(self.rank, dtype))
+    def counter(self, backend: Backend, dtype: Any) -> Any:
+        return self.cached((backend, dtype), lambda: backend.tally(self.rank, dtype))
 
 
 @functools.lru_cache(maxsize=16)
 def plain_voting(n_classes: int) -> OneVsOne:
     """Voting among classes in ascending order, whose tables all such models share."""
     return OneVsOne(n_classes)
+
+
+@dataclass(frozen=True, eq=False)
+class VoteScores(Rule):
+    """scikit-learn's one-vs-rest scores: each class's votes, plus less than a third."""
+
+    voting: OneVsOne
+
+    def __call__(self, values: Array, backend: Backend) -> Array:
+        return self.voting.counter(backend, values.dtype).scores(values)
+
+    def pays(self, rough: Float32Pass) -> bool:
+        return rough.relative <= VALUE_ERROR
+
+    def checked(
+        self, values: Array, rough: Float32Pass, sizes: Array | None, backend: Backend
+    ) -> tuple[Array, Array]:
+        # A score jumps by one where any of its pairs changes sign.
+        scaled = values if sizes is None else values / sizes
+        nearest = backend.xp.min(abs(scaled), axis=1)
+        return self(values, backend), ~(nearest > float(rough.likely.max()))
+
+
+@dataclass(frozen=True, eq=False)
+class BestScore(LabelRule):
+    """The class of the highest of `VoteScores`."""
+
+    voting: OneVsOne
+
+    def __call__(self, values: Array, backend: Backend) -> Array:
+        return backend.xp.argmax(VoteScores(self.voting)(values, backend), axis=1)
+
+    def within(self, values: Array, error: float, backend: Backend) -> tuple[Array, Array]:
+        # Among classes of equal rank, a vote that may be tied is in doubt.
+        level = np.zeros(self.voting.n_classes, np.int32)
+        winners = self.cached(backend, backend.tally, level, values.dtype).winners(values, error)
+        return winners, winners < 0

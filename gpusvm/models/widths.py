@@ -54,25 +54,28 @@ def resized(model: KernelModel | LinearModel, width: int) -> KernelModel | Linea
     return replace(plain, vectors=with_columns(vectors, width), coef=coef)
 
 
-class AnyWidth:
+@dataclass(frozen=True, eq=False)
+class AnyWidthKernelModel(KernelModel):
     """Keeps a resized model for each of the last few widths that it has met."""
 
-    def values(self: Any, X: Matrix, backend: Backend, *args: Any, **options: Any) -> Array:
-        if isinstance(self, LinearModel) and is_sparse(X) and X.shape[1] > len(self.weights):
-            X = X[:, : len(self.weights)]  # weights for a hashed width might not fit
-        kept, width = self._kept("widths", dict), X.shape[1]
-        if (model := kept.get(width)) is None:
+    def for_width(self, n_features: int) -> KernelModel | LinearModel:
+        kept: dict[int, Any] = self.cached("widths", dict)
+        if (model := kept.get(n_features)) is None:
             if len(kept) >= MAX_KEPT_WIDTHS:
                 kept.clear()
-            model = kept[width] = resized(self, width)
-        return model.values(X, backend, *args, **options)
+            model = kept[n_features] = resized(self, n_features)
+        return model.for_width(n_features)
 
 
 @dataclass(frozen=True, eq=False)
-class AnyWidthKernelModel(AnyWidth, KernelModel):
-    pass
+class AnyWidthLinearModel(LinearModel):
+    """Cuts the rows or the weights, whichever are wider."""
 
+    def for_width(self, n_features: int) -> LinearModel:
+        if n_features >= len(self.weights):
+            return self
+        return LinearModel(self.weights[:n_features], self.intercept, self.scale)
 
-@dataclass(frozen=True, eq=False)
-class AnyWidthLinearModel(AnyWidth, LinearModel):
-    pass
+    def _values(self, X: Matrix, backend: Backend, dtype: Any) -> Array:
+        X = X if X.shape[1] <= len(self.weights) else X[:, : len(self.weights)]
+        return LinearModel._values(self.for_width(X.shape[1]), X, backend, dtype)

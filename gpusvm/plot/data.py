@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from ..backends import is_sparse, to_numpy
-from ..backends.arrays import floating_dtype
+from ..backends import is_sparse
 from ..estimators.subsets import subset
+from ..inputs.arrays import floating_dtype, to_numpy
 from ..inputs.kinds import unwrap
 
 CHUNK_ENTRIES = 1 << 22

@@ -15,12 +15,13 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from ..backends import is_sparse, to_numpy
+from ..backends import is_sparse
 from ..estimators.kernel_machine import count_samples
 from ..estimators.lssvm_base import BaseLSSVM
 from ..estimators.parameters import BOOLEAN, NONE, Constraints, Instance, Integer, Number
 from ..estimators.subsets import subset
-from ..training.forms import SvmFit
+from ..estimators.svm_base import BaseSVM
+from ..inputs.arrays import to_numpy
 from .data import CHUNK_ENTRIES, Table
 
 CONSTRAINTS: Constraints = {
@@ -169,9 +170,8 @@ class Subject:
     def epsilon(self) -> float:
         """The half-width of a regressor's tube; zero if it has none, or it is not known."""
         model = self.estimator
-        fit = getattr(model, "_last_fit", None)
-        if isinstance(fit, SvmFit):
-            return float(-fit.margin[0] if hasattr(model, "nu") else fit.settings.epsilon)
+        if isinstance(model, BaseSVM) and (history := model._fitted.history):
+            return float(-history["margin"][0] if hasattr(model, "nu") else history["epsilon"])
         # LIBSVM's files hold neither epsilon nor the training shape: their epsilon is a default.
         known = hasattr(model, "shape_fit_") or self.name == "LinearSVR"
         return float(getattr(model, "epsilon", 0.0)) if known else 0.0

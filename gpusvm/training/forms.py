@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..backends.protocol import Kernel
 from ..backends.tally import class_pairs
-from ..models import KernelModel, Platt
 from ..models.arrays import take_rows
-from ..solvers.duals import DualSolutions
+from ..models.kernel import KernelModel
+from ..solvers.smo import DualSolutions, SmoSettings
 from .points import Points, weight_before
-from .problems import Problems, ragged_range
+from .problems import RaggedBatch, ragged_range
 
-# LIBSVM's names, in the order of its numbering.
-FORMS = ("c_svc", "nu_svc", "one_class", "epsilon_svr", "nu_svr")
+# LIBSVM's names, in the order of its numbering, and their estimators.
+FORMS = {
+    "c_svc": "SVC",
+    "nu_svc": "NuSVC",
+    "one_class": "OneClassSVM",
+    "epsilon_svr": "SVR",
+    "nu_svr": "NuSVR",
+}
 # Measured: scaling an earlier solution pays if the objective falls for this share of the way.
 _MIN_REACH = 0.4
 
@@ -27,14 +33,17 @@ Guess = np.ndarray | None
 
 
 class SvmSettings(NamedTuple):
-    """What one fit minimises. A form ignores the parameters that it does not have."""
+    """What one fit minimises, and how. A form ignores the parameters that it does not have."""
 
     form: str
     kernel: Kernel
     C: float = 1.0
     nu: float = 0.5
     epsilon: float = 0.1
-    tol: float = 1e-3
+    tol: float = 1e-3  # replaces that of `smo`
+    gamma_rule: str | None = None  # derives the kernel's gamma from the rows
+    calibration_seed: int | None = None  # draws the folds for a classifier's probabilities, if any
+    smo: SmoSettings = SmoSettings()
 
     @property
     def cost(self) -> float:
@@ -44,46 +53,61 @@ class SvmSettings(NamedTuple):
 
 @dataclass
 class SvmFit:
-    """A model, on its training backend, and how it was reached.
+    """A model, on its training backend, and the solver's account of each of its outputs.
 
-    The host arrays have an entry for each output of the model. `margin` is what nu-SVC's
-    coefficients were divided by (LIBSVM reports its inverse as C), and minus nu-SVR's epsilon.
+    `solved.margin` is what nu-SVC's coefficients were divided by (LIBSVM reports its inverse as
+    C), and minus nu-SVR's epsilon.
     """
 
     model: KernelModel
     settings: SvmSettings
-    n_rows: int
-    n_iter: np.ndarray
-    converged: np.ndarray
-    gap: np.ndarray
-    objective: np.ndarray
-    margin: np.ndarray
-    platt: Platt | None = None
+    solved: DualSolutions
+
+    def history(self) -> dict[str, Any]:
+        """`FittedModel.history`: plain values, with all that `Start` needs."""
+        facts: dict[str, Any] = {"C": self.settings.C, "epsilon": self.settings.epsilon}
+        facts |= {name: each for name, each in vars(self.solved).items() if name != "coef"}
+        # The margin is lost in the solver's error.
+        return facts | {"lacks_margin": self.rescaled_gap >= 0.1}
+
+    def as_start(self) -> Start:
+        return Start.of(self.model, self.history())
 
     @property
     def rescaled_gap(self) -> float:
         """A nu-SVC's error in units of its decision values, which are divided by the margin."""
         if self.settings.form != "nu_svc":
             return 0.0
-        divisors = _divisors(self.margin, self.gap)
-        if (divisors != self.margin).any():
+        margin, gap = self.solved.margin, self.solved.gap
+        divisors = _divisors(margin, gap)
+        if (divisors != margin).any():
             return math.inf
         unscaled = np.abs(self.model.coef).max(initial=0) * np.abs(divisors).min()
-        return float((np.maximum(self.gap, 1e-13 * unscaled) / np.abs(divisors)).max())
-
-    @property
-    def lacks_margin(self) -> bool:
-        """Whether a nu-SVC's margin is lost in the solver's error."""
-        return self.rescaled_gap >= 0.1
+        return float((np.maximum(gap, 1e-13 * unscaled) / np.abs(divisors)).max())
 
 
-class Form:
+class Start(NamedTuple):
+    """An earlier solution of the same form, on as many rows and classes."""
+
+    rows: np.ndarray
+    coef: np.ndarray
+    C: float
+    objective: np.ndarray
+    margin: np.ndarray
+    gap: np.ndarray
+
+    @classmethod
+    def of(cls, model: Any, history: dict[str, Any]) -> Start:
+        return cls(model.indices, model.coef, *(history[name] for name in cls._fields[2:]))
+
+
+class Formulation:
     """The dual problems over one set of points, for any values of the parameters."""
 
     def __init__(self, points: Points) -> None:
         self.points = points
 
-    def problems(self, settings: SvmSettings, start: SvmFit | None, guess: Guess) -> Problems:
+    def problems(self, settings: SvmSettings, start: Start | None, guess: Guess) -> RaggedBatch:
         """The problems to solve, begun near an earlier fit on the same rows if there is one.
 
         Without one, a nu form starts with the points that `guess` puts furthest on the wrong side.
@@ -94,9 +118,8 @@ class Form:
         """The model that the solutions stand for."""
         raise NotImplementedError
 
-    def _earlier(self, start: SvmFit) -> np.ndarray:
-        assert start.model.indices is not None
-        return self.points.gather(start.model.indices, start.model.coef)
+    def _earlier(self, start: Start) -> np.ndarray:
+        return self.points.gather(start.rows, start.coef)
 
     def _assemble(
         self,
@@ -115,11 +138,10 @@ class Form:
             )
         vectors = None if kernel.name == "precomputed" else take_rows(data.X, rows, data.backend)
         model = KernelModel(kernel, vectors, coef, solved.intercept, segments, rows, scale)
-        progress = solved.n_iter, solved.converged, solved.gap, solved.objective, solved.margin
-        return SvmFit(model, settings, data.n_rows, *progress)
+        return SvmFit(model, settings, solved)
 
 
-class ClassPairs(Form):
+class ClassPairs(Formulation):
     """C-SVC and nu-SVC: a problem for each pair of classes that both have weight."""
 
     def __init__(self, points: Points) -> None:
@@ -129,7 +151,7 @@ class ClassPairs(Form):
         self.live, self.lengths, point, self.sign, self.slot = pair_layout(self.counts)
         self.rows, self.weight = points.rows[point], points.weight[point]
 
-    def problems(self, settings: SvmSettings, start: SvmFit | None, guess: Guess) -> Problems:
+    def problems(self, settings: SvmSettings, start: Start | None, guess: Guess) -> RaggedBatch:
         lengths, cap = self.lengths, settings.cost * self.weight
         sizes = lengths[::2] + lengths[1::2]
         tol, alpha = np.full(len(sizes), settings.tol), None
@@ -151,18 +173,18 @@ class ClassPairs(Form):
                 total = _run_sums(alpha, sizes)
                 squared_norm = 2 * (self._of_live(start.objective) + total)
                 reach = total / np.maximum(squared_norm, 1e-12 * total + 1e-300)
-                old_C = start.settings.C
+                old_C = start.C
                 alpha = _carried_over(alpha, self.weight, lengths, old_C, settings.C, reach)
             linear = -self.sign
         gamma = np.full(len(sizes), settings.kernel.gamma)
         coef = None if alpha is None else alpha * self.sign
-        return Problems(self.rows, cap * self.sign, linear, coef, sizes, gamma, tol)
+        return RaggedBatch(self.rows, cap * self.sign, linear, coef, sizes, gamma, tol)
 
     def fit(self, settings: SvmSettings, solved: DualSolutions) -> SvmFit:
         points, k = self.points, len(self.counts)
         table = np.zeros(len(points.rows) * (k - 1))
         table[self.slot] = solved.coef
-        rows, coef = points.spread(table.reshape(-1, k - 1), settings.cost)
+        rows, coef = points.to_rows(table.reshape(-1, k - 1), settings.cost)
         assert points.data.y is not None
         labels = points.data.y[rows]
         if self.live is not None:
@@ -170,11 +192,8 @@ class ClassPairs(Form):
         if settings.form == "nu_svc":
             divisors = _divisors(solved.margin, solved.gap)
             coef /= divisors[pairs_by_class(k)][labels]
-            rescaled = {
-                "intercept": solved.intercept / divisors,
-                "objective": solved.objective / divisors**2,
-            }
-            solved = DualSolutions(**vars(solved) | rescaled)
+            intercept, objective = solved.intercept / divisors, solved.objective / divisors**2
+            solved = replace(solved, intercept=intercept, objective=objective)
         return self._assemble(settings, solved, rows, coef, labels.searchsorted(np.arange(k + 1)))
 
     def _of_live(self, values: np.ndarray) -> np.ndarray:
@@ -192,10 +211,10 @@ class ClassPairs(Form):
         return DualSolutions(**fields)
 
 
-class OneClass(Form):
+class OneClass(Formulation):
     """One problem, whose coefficients sum to nu times the total weight."""
 
-    def problems(self, settings: SvmSettings, start: SvmFit | None, guess: Guess) -> Problems:
+    def problems(self, settings: SvmSettings, start: Start | None, guess: Guess) -> RaggedBatch:
         points = self.points
         sizes, total = np.array([len(points.rows)]), settings.nu * points.weight.sum(keepdims=True)
         alpha = None if start is None else self._earlier(start)[:, 0]
@@ -205,15 +224,15 @@ class OneClass(Form):
         # Gradients scale with the sum; under a small one, any start would pass for converged.
         tol = settings.tol * np.minimum(total, 1.0)
         gamma = np.array([settings.kernel.gamma])
-        return Problems(points.rows, points.weight, np.zeros(len(coef)), coef, sizes, gamma, tol)
+        return RaggedBatch(points.rows, points.weight, np.zeros(len(coef)), coef, sizes, gamma, tol)
 
     def fit(self, settings: SvmSettings, solved: DualSolutions) -> SvmFit:
-        rows, coef = self.points.spread(solved.coef[:, None], 1.0)
+        rows, coef = self.points.to_rows(solved.coef[:, None], 1.0)
         scale = max(abs(float(solved.intercept[0])), min(float(coef.sum()), 1.0))
         return self._assemble(settings, solved, rows, coef, scale=scale)
 
 
-class Regression(Form):
+class Regression(Formulation):
     """SVR and nu-SVR: one problem, with a positive and a negative variable for each point."""
 
     def __init__(self, points: Points) -> None:
@@ -223,7 +242,7 @@ class Regression(Form):
         self.centre = float(np.median(points.y))
         self.targets = points.y - self.centre
 
-    def problems(self, settings: SvmSettings, start: SvmFit | None, guess: Guess) -> Problems:
+    def problems(self, settings: SvmSettings, start: Start | None, guess: Guess) -> RaggedBatch:
         points, n = self.points, len(self.targets)
         # Until the last line: the positive variables, then the negative ones.
         lengths, weight = np.array([n, n]), np.tile(points.weight, 2)
@@ -231,14 +250,14 @@ class Regression(Form):
         if start is not None:
             earlier = self._earlier(start)[:, 0]
             alpha = np.maximum(np.concatenate([earlier, -earlier]), 0.0)
-            alpha = _carried_over(alpha, weight, lengths, start.settings.C, settings.C)
+            alpha = _carried_over(alpha, weight, lengths, start.C, settings.C)
         epsilon = settings.epsilon
         if settings.form == "nu_svr":
             epsilon, each = 0.0, settings.nu * cap.sum() / 4
             rank = None if guess is None else np.outer([1, -1], guess[:, 0] - points.y).ravel()
             alpha = _with_sums(alpha, cap, lengths, np.array([each, each]), rank)
         signs = np.array([1.0, -1.0])
-        return Problems(
+        return RaggedBatch(
             points.rows.repeat(2),
             (cap[:n, None] * signs).ravel(),
             (epsilon * signs - self.targets[:, None]).ravel(),
@@ -249,13 +268,15 @@ class Regression(Form):
         )
 
     def fit(self, settings: SvmSettings, solved: DualSolutions) -> SvmFit:
-        rows, coef = self.points.spread((solved.coef[::2] + solved.coef[1::2])[:, None], settings.C)
-        solved = DualSolutions(**vars(solved) | {"intercept": solved.intercept + self.centre})
+        rows, coef = self.points.to_rows(
+            (solved.coef[::2] + solved.coef[1::2])[:, None], settings.C
+        )
+        solved = replace(solved, intercept=solved.intercept + self.centre)
         scale = float(np.abs(self.targets).mean()) or 1.0
         return self._assemble(settings, solved, rows, coef, scale=scale)
 
 
-def formulate(form: str, points: Points) -> Form:
+def formulate(form: str, points: Points) -> Formulation:
     if form in ("c_svc", "nu_svc"):
         return ClassPairs(points)
     return OneClass(points) if form == "one_class" else Regression(points)

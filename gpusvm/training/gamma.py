@@ -11,7 +11,7 @@ import numpy as np
 
 from ..backends import is_sparse
 from ..backends.protocol import Array, Backend, Kernel, Matrix
-from ..backends.values import largest_magnitude, moments
+from ..backends.values import largest_magnitude
 from ..inputs.matrix import InputMatrix
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ _SQUARES_VANISH = 1e-130
 def resolve_gamma(
     gamma: float | str, kernel: str, X: Matrix | InputMatrix, backend: Backend
 ) -> float:
-    """A number for `gamma`; 1 where X has no spread, or the kernel no use for it.
+    """A number for `gamma`; 1 where X has no variance, or the kernel no use for it.
 
     "auto" is ``1 / n_features`` and "scale" is ``1 / (n_features * X.var())``. "median" is one
     over the median distance between two rows, in the kernel's own measure of distance (squared
@@ -41,18 +41,29 @@ def resolve_gamma(
     return _scale(X, backend) if gamma == "scale" else _median(kernel, X, backend)
 
 
+def with_gamma(
+    kernel: Kernel, rule: str | None, X: Matrix | InputMatrix, backend: Backend
+) -> Kernel:
+    """The kernel with the gamma that a named rule gives, if there is one."""
+    if rule is None:
+        return kernel
+    return Kernel(
+        kernel.name, resolve_gamma(rule, kernel.name, X, backend), kernel.degree, kernel.coef0
+    )
+
+
 def _scale(X: Matrix | InputMatrix, backend: Backend) -> float:
     with np.errstate(over="ignore", invalid="ignore"):
-        spread = X.shape[1] * variance(X, backend)
-    if spread == 0 and not 0 < _largest(X, backend) < _SQUARES_VANISH:
+        total_variance = X.shape[1] * variance(X, backend)
+    if total_variance == 0 and not 0 < _largest(X, backend) < _SQUARES_VANISH:
         return 1.0
-    if spread == 0 or not 0 < 1.0 / spread < math.inf:
+    if total_variance == 0 or not 0 < 1.0 / total_variance < math.inf:
         raise ValueError(
             "The dual coefficients or intercepts are not finite for X on this scale: its variance "
             "is beyond float64, so gamma cannot be derived from it. Rescale X, for example with "
             "MaxAbsScaler."
         )
-    return 1.0 / spread
+    return 1.0 / total_variance
 
 
 def _measured(
@@ -71,7 +82,7 @@ def _largest(X: Matrix | InputMatrix, backend: Backend) -> float:
 def variance(X: Matrix | InputMatrix, backend: Backend) -> float:
     """The variance of all entries in float64, merged block by block (Chan, Golub and LeVeque)."""
     total = X.shape[0] * X.shape[1]
-    parts = list(chain(*_measured(X, backend, moments)))
+    parts = list(chain(*_measured(X, backend, lambda values, backend: backend.moments(values))))
     if absent := total - sum(part[0] for part in parts):
         parts.append((absent, 0.0, 0.0))
     count, mean, squares = parts[0]

@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..backends.protocol import Backend, Kernel, Matrix
 from ..models.duplicates import first_copies
+from .data import TrainingData
 from .problems import ragged_range
 
 
-class TrainingSet:
-    """A matrix and its targets, shared by any number of fits.
+class SortedRows:
+    """A matrix and its targets, with their order and their copies, for any number of fits."""
 
-    `y` is on the host: class indices below `n_classes`, float64 targets, or None for one class.
-    """
-
-    def __init__(
-        self, X: Matrix, y: np.ndarray | None, backend: Backend, kernel: Kernel, n_classes: int = 0
-    ) -> None:
+    def __init__(self, data: TrainingData) -> None:
+        X, y, backend, n_classes = data.X.whole(), data.y, data.backend, data.n_classes
         self.X, self.y, self.backend, self.n_classes = X, y, backend, n_classes
         self.n_rows: int = X.shape[0]
-        first = None if kernel.name == "precomputed" else first_copies(X, backend)
+        first = None if data.is_kernel_matrix else first_copies(X, backend)
         # Rows in the order of their points, and a number that only a point's copies share.
         self.order: np.ndarray
         self.copy_of: np.ndarray | None = None
@@ -44,7 +40,7 @@ class Points:
     Copies have the same gradient, so one variable with the sum of their bounds stands for them.
     """
 
-    def __init__(self, data: TrainingSet, weight: np.ndarray | None) -> None:
+    def __init__(self, data: SortedRows, weight: np.ndarray | None) -> None:
         members, copy_of = data.order, data.copy_of
         if weight is None:
             weight = np.ones(data.n_rows)
@@ -78,7 +74,7 @@ class Points:
         table = table[self._members]
         return table if self._starts is None else np.add.reduceat(table, self._starts, axis=0)
 
-    def spread(self, coef: np.ndarray, C: float) -> tuple[np.ndarray, np.ndarray]:
+    def to_rows(self, coef: np.ndarray, C: float) -> tuple[np.ndarray, np.ndarray]:
         """The support rows, by class and then ascending, and their share of points' coefficients.
 
         Copies fill up in order, so at most one of them is neither empty nor at its bound.

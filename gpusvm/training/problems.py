@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.protocol import Backend, Kernel, Matrix
-from ..solvers.duals import DualBatch, DualSolutions, SmoSettings
-from ..solvers.smo import solve_duals
+from ..backends.protocol import Array, Backend, Kernel, Matrix
+from ..solvers.smo import DualBatch, DualSolutions, SmoSettings, solve_duals
 
 # Padded variables in one batch; with the solver's own arrays, each takes about 100 bytes.
 BATCH_VARIABLES = 1 << 23
@@ -19,7 +18,7 @@ MAX_PADDING = 3
 SMALL_BATCH = 1 << 16
 
 
-class Problems(NamedTuple):
+class RaggedBatch(NamedTuple):
     """`DualBatch` without padding. The first four arrays have an entry for each variable."""
 
     rows: np.ndarray
@@ -38,109 +37,99 @@ def ragged_range(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return shifts
 
 
-def solve_together(
-    groups: Sequence[Problems],
+def solve_in_batches(
+    problems: RaggedBatch,
     per_sign: bool,
     kernel: Kernel,
     X: Matrix,
     backend: Backend,
     settings: SmoSettings,
-) -> list[DualSolutions]:
-    """Solve all groups' problems in as few batches as pays. Coefficients return end to end."""
+) -> DualSolutions:
+    """Solve in as few padded batches as pays. Coefficients return end to end, on the host."""
+    sizes = problems.sizes
+    solved: dict[str, np.ndarray] = {}
+    for chosen, variables in _batches(sizes):
+        part = RaggedBatch._make(
+            [None if each is None else each[variables] for each in problems[:4]]
+            + [each[chosen] for each in problems[4:]]
+        )
+        batch, used = _padded(part, per_sign, backend)
+        found = vars(solve_duals(batch, kernel, X, backend, replace(settings, tol=part.tol)))
+        found["coef"] = backend.to_host(found["coef"])[used].ravel()
+        if isinstance(chosen, slice):
+            return DualSolutions(**found)
+        for name, values in found.items():
+            where, length = (variables, sizes.sum()) if name == "coef" else (chosen, len(sizes))
+            solved.setdefault(name, np.empty(length, values.dtype))[where] = values
+    return DualSolutions(*(solved.get(each.name, np.empty(0)) for each in fields(DualSolutions)))
+
+
+def joined(groups: Sequence[RaggedBatch]) -> RaggedBatch:
     if len(groups) == 1:
-        return [_solve(groups[0], per_sign, kernel, X, backend, settings)]
+        return groups[0]
     if any(group.start is not None for group in groups):
         groups = [
             group._replace(start=np.zeros(len(group.rows))) if group.start is None else group
             for group in groups
         ]
-    joined = (
-        None if parts[0] is None else np.concatenate(parts) for parts in zip(*groups, strict=True)
+    columns = zip(*groups, strict=True)
+    return RaggedBatch._make(
+        None if parts[0] is None else np.concatenate(parts) for parts in columns
     )
-    solved = vars(_solve(Problems._make(joined), per_sign, kernel, X, backend, settings))
-    solutions, problem, variable = [], 0, 0
+
+
+def by_group(solved: DualSolutions, groups: Sequence[RaggedBatch]) -> Iterator[DualSolutions]:
+    """The solutions of `joined` problems, parted again."""
+    problem, variable = 0, 0
     for group in groups:
-        own = {name: each[problem : problem + len(group.sizes)] for name, each in solved.items()}
-        own["coef"] = solved["coef"][variable : variable + len(group.rows)]
-        solutions.append(DualSolutions(**own))
+        own = {
+            name: each[problem : problem + len(group.sizes)] for name, each in vars(solved).items()
+        }
+        own["coef"] = solved.coef[variable : variable + len(group.rows)]
+        yield DualSolutions(**own)
         problem, variable = problem + len(group.sizes), variable + len(group.rows)
-    return solutions
 
 
-def _solve(
-    problems: Problems,
-    per_sign: bool,
-    kernel: Kernel,
-    X: Matrix,
-    backend: Backend,
-    settings: SmoSettings,
-) -> DualSolutions:
-    sizes = problems.sizes
+def _batches(sizes: np.ndarray) -> Iterator[tuple[Any, Any]]:
+    """Each batch's problems and their variables. Sizes in a batch are alike, the largest first."""
     if not len(sizes):  # folds that are each left with one class
-        return DualSolutions(*(np.empty(0) for _ in fields(DualSolutions)))
-    width, total = int(sizes.max()), len(problems.rows)
-    if len(sizes) == 1 or len(sizes) * width <= min(2 * total + SMALL_BATCH, BATCH_VARIABLES):
-        return _solve_batch(problems, width, per_sign, kernel, X, backend, settings)
-
-    offsets = sizes.cumsum() - sizes
-    solved: dict[str, np.ndarray] = {}
-    for chosen in _similar_sizes(sizes):
-        variables = ragged_range(offsets[chosen], sizes[chosen])
-        part = Problems._make(
-            [None if each is None else each[variables] for each in problems[:4]]
-            + [each[chosen] for each in problems[4:]]
-        )
-        width = int(part.sizes[0])
-        solutions = _solve_batch(part, width, per_sign, kernel, X, backend, settings)
-        for name, values in vars(solutions).items():
-            where, length = (variables, total) if name == "coef" else (chosen, len(sizes))
-            solved.setdefault(name, np.empty(length, values.dtype))[where] = values
-    return DualSolutions(**solved)
-
-
-def _similar_sizes(sizes: np.ndarray) -> Iterator[np.ndarray]:
-    """The problems of each batch, largest first."""
-    order = np.argsort(-sizes, kind="stable")
+        return
+    padded = len(sizes) * int(sizes.max())
+    if len(sizes) == 1 or padded <= min(2 * int(sizes.sum()) + SMALL_BATCH, BATCH_VARIABLES):
+        yield slice(None), slice(None)
+        return
+    order, offsets = np.argsort(-sizes, kind="stable"), sizes.cumsum() - sizes
     while len(order):
         width = sizes[order[0]]
         similar = np.count_nonzero(sizes[order] * MAX_PADDING >= width)
         count = max(min(max(similar, SMALL_BATCH // width), BATCH_VARIABLES // width), 1)
-        yield order[:count]
-        order = order[count:]
+        chosen, order = order[:count], order[count:]
+        yield chosen, ragged_range(offsets[chosen], sizes[chosen])
 
 
-def _solve_batch(
-    problems: Problems,
-    width: int,
-    per_sign: bool,
-    kernel: Kernel,
-    X: Matrix,
-    backend: Backend,
-    settings: SmoSettings,
-) -> DualSolutions:
+def _padded(problems: RaggedBatch, per_sign: bool, backend: Backend) -> tuple[DualBatch, Any]:
+    """The batch, and an index of the entries that are no padding."""
     sizes = problems.sizes
-    shape = (len(sizes), width)
-    used = None if len(problems.rows) == shape[0] * width else np.arange(width) < sizes[:, None]
+    shape = (len(sizes), int(sizes.max()))
+    full = len(problems.rows) == shape[0] * shape[1]
+    used: Any = ... if full else np.arange(shape[1]) < sizes[:, None]
 
-    def padded(values: np.ndarray) -> np.ndarray:
-        if used is None:
-            return values.reshape(shape)
+    def put(values: np.ndarray) -> Array:
+        if full:
+            return backend.asarray(values.reshape(shape))
         table = np.zeros(shape, values.dtype)
         table[used] = values
-        return table
+        return backend.asarray(table)
 
-    put, xp = backend.asarray, backend.xp
-    bound = put(padded(problems.bound))
+    bound = put(problems.bound)
     batch = DualBatch(
-        rows=put(padded(problems.rows)),
-        lower=xp.minimum(bound, 0.0),
-        upper=xp.maximum(bound, 0.0),
-        linear=put(padded(problems.linear)),
-        start=None if problems.start is None else put(padded(problems.start)),
+        rows=put(problems.rows),
+        lower=backend.xp.minimum(bound, 0.0),
+        upper=backend.xp.maximum(bound, 0.0),
+        linear=put(problems.linear),
+        start=None if problems.start is None else put(problems.start),
         sizes=sizes,
         gamma=problems.gamma,
         per_sign=np.full(shape[0], per_sign),
     )
-    solutions = solve_duals(batch, kernel, X, backend, replace(settings, tol=problems.tol))
-    coef = backend.to_host(solutions.coef)
-    return DualSolutions(**vars(solutions) | {"coef": coef.ravel() if used is None else coef[used]})
+    return batch, used

@@ -24,6 +24,13 @@ class ProgressBar:
         self._bar.set_postfix_str(", ".join(text), refresh=False)
         self._bar.update(steps)
 
+    def write(self, text: Any) -> None:
+        """Print lines above the bar, such as a solver's plan."""
+        self._bar.write(str(text), file=self._bar.fp)
+
+    def stage(self, name: str, figure: float) -> None:
+        self.show(1, **{name: figure})
+
     def smo(self, gap: float, support_vectors: int) -> None:
         """The callback that `SmoSettings.progress` takes."""
         self.show(gap=float(gap), support_vectors=int(support_vectors))

@@ -5,140 +5,184 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends import backend_of, require_memory
-from ..backends.protocol import Backend, Matrix
-from ..solvers.duals import SmoSettings
-from .forms import Form, SvmFit, SvmSettings, formulate
-from .platt import N_FOLDS, calibrate, own_values, stratified_folds
-from .points import Points, TrainingSet
-from .problems import solve_together
+from ..backends import cpu_backend, require_memory
+from ..models.arrays import CHUNK_ENTRIES, take_rows
+from ..models.fitted import FittedModel
+from ..models.kernel import KernelModel
+from .calibration import N_FOLDS, pair_sigmoids
+from .cross_validation import held_out, held_out_weights
+from .data import TrainingData
+from .forms import FORMS, Formulation, Start, SvmFit, SvmSettings, formulate, pairs_by_class
+from .gamma import with_gamma
+from .points import Points, SortedRows
+from .problems import by_group, joined, solve_in_batches
 
 # Host memory for one variable: its layout, its problem, its solution and its coefficient.
 BYTES_PER_VARIABLE = 96
+# A nu form of this many rows starts from a fit, to this tolerance, of one row in so many.
 _PILOTED = ("nu_svc", "one_class", "nu_svr")
 _PILOT_FROM, _PILOT_STRIDE, _PILOT_TOL = 3000, 17, 1e-2
 
 
 class Trial(NamedTuple):
-    """One fit among many. `start` is an earlier fit on the same training set."""
+    """One fit among many."""
 
-    form: Form
+    form: Formulation
     settings: SvmSettings
-    start: SvmFit | None = None
+    start: Start | None = None
 
 
 def train_svm(
-    X: Matrix,
-    y: np.ndarray | None,
-    backend: Backend,
-    settings: SvmSettings,
-    smo: SmoSettings,
-    *,
-    classes: Sequence[object] | np.ndarray = (),
-    weight: np.ndarray | None = None,
-    probability: np.random.Generator | None = None,
-    start: SvmFit | None = None,
-) -> SvmFit:
-    """Fit any of the five forms.
+    data: TrainingData, settings: SvmSettings, earlier: FittedModel | None = None
+) -> FittedModel:
+    """Fit any of the five forms, starting from an `earlier` model if it has the same shape."""
+    factors, weight = svm_weights(data)
+    check_feasible(data, weight, settings)
+    seed = settings.calibration_seed
+    check_memory(data, 1 if seed is None else 1 + N_FOLDS)
+    rows = SortedRows(data)
+    kernel = with_gamma(settings.kernel, settings.gamma_rule, rows.X, data.backend)
+    settings = settings._replace(kernel=kernel)
+    trials = [
+        Trial(formulate(settings.form, Points(rows, weight)), settings, _start(earlier, data))
+    ]
+    if seed is None:
+        return svm_model(data, solve_trials(trials)[0], factors)
 
-    `y` and `weight` are on the host: indices into `classes` or float64 targets, and float64
-    weights that include any class weights. `settings.tol` replaces `smo.tol`. Given a generator
-    to draw folds with, a classifier also gets Platt's sigmoids. `start` is ignored unless it has
-    the same form and the same numbers of rows and classes.
-    """
-    check_feasible(y, weight, settings, classes)
-    n_fits = 1 if probability is None else 1 + N_FOLDS
-    check_memory(X.shape[0], len(classes), n_fits)
-    data = TrainingSet(X, y, backend, settings.kernel, len(classes))
-    n_outputs = max(len(classes) * (len(classes) - 1) // 2, 1)
-    if start is not None:
-        earlier = start.settings.form, start.n_rows, start.model.n_outputs
-        start = start if earlier == (settings.form, data.n_rows, n_outputs) else None
-    trials = [Trial(formulate(settings.form, Points(data, weight)), settings, start)]
-    if probability is None:
-        return train_together(trials, smo)[0]
+    # Only sample weights count as rows. Class weights shape the classifiers alone, as in LIBSVM.
+    assert data.y is not None and factors is not None
+    counts = (factors[data.y] > 0) * (1.0 if data.weight is None else data.weight)
+    *shares, rest = held_out_weights(counts, data.y, N_FOLDS, seed, smallest_class=N_FOLDS)
+    shares = [share for share in shares if share.any()]
+    for share in shares:
+        points = Points(rows, (counts - share) * factors[data.y])
+        trials.append(Trial(formulate(settings.form, points), settings))
+    fitted, *others = (svm_model(data, fit, factors) for fit in solve_trials(trials))
+    # The classes too small to hold out are scored by the model itself. The sigmoids' smoothed
+    # targets keep their probabilities modest.
+    shares.append(rest)
+    tests = [share.nonzero()[0] for share in shares]
+    fits = ((0, fold, model) for fold, model in enumerate([*others, fitted]))
+    ((_, table),) = held_out(fits, tests, lambda each, i: _own_values(each.model, rows, tests[i]))
+    weight = np.concatenate([share[share > 0] for share in shares])
+    codes = data.y[np.concatenate(tests)]
+    return replace(fitted, platt=pair_sigmoids(table, codes, weight, fitted.model.intercept))  # type: ignore[union-attr]
 
-    folds = stratified_folds(data, weight, probability)
-    for fold in range(folds.max() + 1):
-        kept = (folds != fold) * (1.0 if weight is None else weight)
-        trials.append(Trial(formulate(settings.form, Points(data, kept)), settings))
-    fit, *others = train_together(trials, smo)
-    fit.platt = calibrate(data, weight, fit.model, folds, [other.model for other in others])
+
+def svm_weights(data: TrainingData) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """Each class's factor and each row's weight. As in scikit-learn, "balanced" counts rows."""
+    factors = None if data.classes is None else data.class_factors(balance_weights=False)
+    return factors, data.weight_with(factors)
+
+
+def svm_model(
+    data: TrainingData, fit: SvmFit, factors: np.ndarray | None, n_rows: int | None = None
+) -> FittedModel:
+    """The fitted model. `n_rows` is the size of the fold, if it was fitted on one."""
+    form, n_iter, n_rows = fit.settings.form, fit.solved.n_iter, n_rows or data.n_rows
+    width = n_rows if data.is_kernel_matrix else data.X.shape[1]
+    details: dict[str, Any] = {"fit_status": int(not fit.solved.converged.all())}
+    details |= {
+        "shape_fit": (n_rows, width),
+        "n_iter": int(n_iter[0]) if factors is None else n_iter,
+    }
+    if factors is not None:
+        details["class_weight"] = factors
+    order = np.arange(2) if form == "one_class" else None  # a row on the boundary is inside
+    return data.fitted(
+        FORMS[form], fit.model, details, order=order, n_features=width, history=fit.history()
+    )
+
+
+def _start(earlier: FittedModel | None, data: TrainingData) -> Start | None:
+    if earlier is None or not earlier.history or earlier.details["shape_fit"][0] != data.n_rows:
+        return None
+    n_classes = 0 if earlier.classes is None else len(earlier.classes)
+    return Start.of(earlier.model, earlier.history) if n_classes == data.n_classes else None
+
+
+def solve_trials(trials: Sequence[Trial]) -> list[SvmFit]:
+    """Fit trials in one batch. They share their rows, form, `smo` and all of a kernel but gamma."""
+    rows, shared = trials[0].form.points.data, trials[0].settings
+    guesses = _guesses(trials) if shared.form in _PILOTED else {}
+    per_sign = shared.form in ("nu_svc", "nu_svr")
+    with np.errstate(over="ignore"):  # a bound that overflows is infinite, which the solver allows
+        groups = [
+            form.problems(settings, start, guesses.get(i))
+            for i, (form, settings, start) in enumerate(trials)
+        ]
+        arguments = shared.kernel, rows.X, rows.backend, shared.smo
+        solved = by_group(solve_in_batches(joined(groups), per_sign, *arguments), groups)
+        fits = [each.form.fit(each.settings, own) for each, own in zip(trials, solved, strict=True)]
+    if shared.form != "nu_svc" or shared.smo.max_iter >= 0:
+        return fits
+    return [_refined(trial.form, fit) for trial, fit in zip(trials, fits, strict=True)]
+
+
+def _refined(form: Formulation, fit: SvmFit) -> SvmFit:
+    """nu-SVC's error is divided by its margin, so a narrow one calls for a smaller tolerance."""
+    settings, closer = fit.settings, 1.0
+    for _ in range(2):
+        if (error := fit.rescaled_gap) < min(10 * settings.tol, 0.1):
+            break
+        closer *= 1e-3 if error >= 0.1 else 0.5 * settings.tol / error
+        smo = replace(settings.smo, max_iter=10_000 + 10 * int(fit.solved.n_iter.max()))
+        tighter = settings._replace(tol=settings.tol * closer, smo=smo)
+        (better,) = solve_trials([Trial(form, tighter, fit.as_start())])
+        if better.solved.gap.max() <= fit.solved.gap.max():
+            n_iter = fit.solved.n_iter + better.solved.n_iter
+            solved = replace(better.solved, n_iter=n_iter, converged=fit.solved.converged)
+            fit = SvmFit(better.model, settings, solved)
     return fit
 
 
-def train_together(trials: Sequence[Trial], smo: SmoSettings) -> list[SvmFit]:
-    """Fit trials in one batch. They share a training set, a form and all of a kernel but gamma."""
-    fits = _solve(trials, smo)
-    if smo.max_iter < 0:
-        # nu-SVC's error is divided by its margin, so a narrow one calls for a closer look.
-        for i, (form, settings, _) in enumerate(trials):
-            closer = 1.0
-            for _ in range(2):
-                if (error := fits[i].rescaled_gap) >= min(10 * settings.tol, 0.1):
-                    closer *= 1e-3 if fits[i].lacks_margin else 0.5 * settings.tol / error
-                    fits[i] = _refined(form, fits[i], closer, smo)
-    return fits
-
-
-def _refined(form: Form, fit: SvmFit, closer: float, smo: SmoSettings) -> SvmFit:
-    """The fit at a tolerance smaller by that factor, as far as a bounded effort gets."""
-    settings, steps = fit.settings, 10_000 + 10 * int(fit.n_iter.max())
-    trial = Trial(form, settings._replace(tol=settings.tol * closer), fit)
-    (better,) = _solve([trial], replace(smo, max_iter=steps))
-    if better.gap.max() > fit.gap.max():
-        return fit
-    n_iter = fit.n_iter + better.n_iter
-    return replace(better, settings=settings, n_iter=n_iter, converged=fit.converged)
-
-
-# A bound that overflows is infinite, which the solver allows.
-@np.errstate(over="ignore")
-def _solve(trials: Sequence[Trial], smo: SmoSettings) -> list[SvmFit]:
-    data, shared = trials[0].form.points.data, trials[0].settings
-    guesses = _guesses(trials, smo) if shared.form in _PILOTED else {}
-    groups = [
-        each.form.problems(each.settings, each.start, guesses.get(i))
-        for i, each in enumerate(trials)
-    ]
-    per_sign = shared.form in ("nu_svc", "nu_svr")
-    solutions = solve_together(groups, per_sign, shared.kernel, data.X, data.backend, smo)
-    return [
-        trial.form.fit(trial.settings, solved)
-        for trial, solved in zip(trials, solutions, strict=True)
-    ]
-
-
-def _guesses(trials: Sequence[Trial], smo: SmoSettings) -> dict[int, np.ndarray]:
+def _guesses(trials: Sequence[Trial]) -> dict[int, np.ndarray]:
     """Decision values for large nu problems, from the same problems on a few of their points.
 
     A nu form cannot start from zero. Each misplaced coefficient of its start costs two kernel
     rows to move, so a start that is nearly right halves the work.
     """
-    pilots = {}
+    rows, pilots = trials[0].form.points.data, {}
     for i, (form, settings, start) in enumerate(trials):
-        size = len(form.points.rows) / max(form.points.data.n_classes / 2, 1)
-        if start is None and size >= _PILOT_FROM:
+        if start is None and len(form.points.rows) >= _PILOT_FROM * max(rows.n_classes / 2, 1):
             thinned = formulate(settings.form, form.points.thinned(_PILOT_STRIDE))
-            pilots[i] = Trial(thinned, settings._replace(tol=max(settings.tol, _PILOT_TOL)))
-    if not pilots:
-        return {}
-    brief = replace(smo, max_iter=trials[0].form.points.data.n_rows, progress=None)
-    fits = zip(pilots, _solve(list(pilots.values()), brief), strict=True)
-    points = [trial.form.points for trial in trials]
-    return {i: own_values(fit.model, points[i].data, points[i].rows) for i, fit in fits}
+            brief = replace(settings.smo, max_iter=rows.n_rows, progress=None)
+            pilots[i] = Trial(
+                thinned, settings._replace(tol=max(settings.tol, _PILOT_TOL), smo=brief)
+            )
+    fits = zip(pilots, solve_trials(list(pilots.values())) if pilots else (), strict=True)
+    return {i: _own_values(fit.model, rows, trials[i].form.points.rows, True) for i, fit in fits}
 
 
-def check_memory(n_rows: int, n_classes: int, n_fits: int) -> None:
+def _own_values(model: Any, data: SortedRows, rows: np.ndarray, rough: bool = False) -> np.ndarray:
+    """Decision values of training rows, on the host; for a classifier, of each row's own pairs."""
+    backend, xp, k = data.backend, data.backend.xp, data.n_classes
+    model, table = model.for_width(data.X.shape[1]), np.empty((len(rows), max(k - 1, 1)))
+    rough = rough and isinstance(model, KernelModel) and model.vectors is not None
+    step = max(CHUNK_ENTRIES // max(data.X.shape[1], model.n_outputs), 1024)
+    for begin in range(0, len(rows), step):
+        part = rows[begin : begin + step]
+        X = take_rows(data.X, part, backend)
+        values = (model.values_in_own_dtype if rough else model.values)(X, backend)
+        if k > 2:
+            own = pairs_by_class(k)[data.y[part]]  # type: ignore[index]
+            own += np.arange(len(part))[:, None] * model.n_outputs
+            values = xp.take(xp.reshape(values, (-1,)), backend.asarray(own.ravel()))
+        table[begin : begin + step] = backend.to_host(values).reshape(len(part), -1)
+    return table
+
+
+def check_memory(data: TrainingData, n_fits: int) -> None:
     """Refuse one-vs-one problems whose variables alone would not fit."""
+    n_rows, n_classes = data.n_rows, data.n_classes
     n_bytes = BYTES_PER_VARIABLE * n_fits * (n_rows + n_classes) * max(n_classes - 1, 0)
     if n_bytes > 1 << 26:
         require_memory(
-            backend_of(np.empty(0)),
+            cpu_backend(),
             n_bytes,
             f"One-vs-one training of {n_classes:,} classes on {n_rows:,} rows",
             "Use fewer classes or rows, or a one-vs-rest model such as LinearSVC. If the target "
@@ -146,16 +190,12 @@ def check_memory(n_rows: int, n_classes: int, n_fits: int) -> None:
         )
 
 
-def check_feasible(
-    y: np.ndarray | None,
-    weight: np.ndarray | None,
-    settings: SvmSettings,
-    classes: Sequence[object] | np.ndarray = (),
-) -> None:
+def check_feasible(data: TrainingData, weight: np.ndarray | None, settings: SvmSettings) -> None:
     """Refuse a problem that has no solution, before any kernel value is computed."""
     if settings.form == "nu_svr" and math.isinf(settings.C):
         raise ValueError("C=inf leaves nu-SVR without a solution. Use a finite C, or SVR.")
-    if not len(classes) or (weight is None and settings.form == "c_svc"):
+    y, classes = data.y, data.classes
+    if classes is None or (weight is None and settings.form == "c_svc"):
         return
     assert y is not None
     totals = np.bincount(y, weight, minlength=len(classes))
@@ -171,7 +211,7 @@ def check_feasible(
     small, large = present[totals[present].argmin()], totals.argmax()
     limit = 2 * totals[small] / (totals[small] + totals[large])
     if settings.nu > limit * (1 + 1e-12):
-        names, unit = np.asarray(classes).tolist(), "rows" if weight is None else "in weight"
+        names, unit = classes.tolist(), "rows" if weight is None else "in weight"
         digits = 2 - math.floor(math.log10(limit))
         raise ValueError(
             f"The specified nu is infeasible: nu={settings.nu:g} for classes {names[large]!r} "

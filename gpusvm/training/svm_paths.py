@@ -1,66 +1,69 @@
-"""Many fits on subsets of one training set, in large batches, with warm starts along C."""
+"""Kernel SVMs on many folds of one training set, in large batches, with warm starts along C."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..backends import is_sparse
 from ..backends.costs import solver_costs
 from ..backends.protocol import Kernel
-from ..solvers.duals import SmoSettings
-from .forms import Form, SvmFit, SvmSettings, formulate
-from .points import Points, TrainingSet
-from .svm import BYTES_PER_VARIABLE, Trial, train_together
+from ..models.arrays import take_rows
+from .cross_validation import FoldFits
+from .data import TrainingData
+from .forms import Formulation, Start, SvmSettings, formulate
+from .gamma import with_gamma
+from .points import Points, SortedRows
+from .svm import BYTES_PER_VARIABLE, Trial, check_memory, solve_trials, svm_model, svm_weights
 
 # For the problems and models of one batch, and again for a stored kernel matrix; less if a quarter
 # of the free memory is less.
 BUDGET_BYTES = 2 << 30
 
 
-class Subset(NamedTuple):
-    """Rows with their weights, zero for the rest, and the named settings to fit them with."""
-
-    weight: np.ndarray
-    settings: dict[Hashable, SvmSettings]
-
-
 class _Path(NamedTuple):
-    """Fits that differ in C alone, ascending."""
+    """The candidates of one fold that differ in C alone, ascending."""
 
-    form: Form
-    steps: list[tuple[Hashable, SvmSettings]]
+    fold: int
+    train: np.ndarray
+    factors: np.ndarray | None
+    form: Formulation
+    steps: list[tuple[int, SvmSettings]]
 
 
-def train_paths(
-    data: TrainingSet, subsets: Iterable[Subset], smo: SmoSettings
-) -> Iterator[tuple[Hashable, SvmFit]]:
-    """Every fit with its name, in no fixed order. Subsets are read only as memory allows.
+def svm_folds(
+    data: TrainingData, trains: Sequence[np.ndarray], candidates: Sequence[SvmSettings]
+) -> FoldFits:
+    """Candidates share a form, `smo` and all of a kernel but gamma. None gets probabilities.
 
-    All paths advance together: one batch holds the next C of every subset, gamma and class pair.
+    All paths advance together: one batch holds the next C of every fold, gamma and class pair.
     """
-    paths = (path for subset in subsets for path in _paths(data, subset))
+    check_memory(data, 1)
+    rows = SortedRows(data)
+    paths = (
+        path
+        for fold, train in enumerate(trains)
+        for path in _paths(data, rows, fold, train, candidates)
+    )
     budget = min(BUDGET_BYTES, data.backend.free_memory() // 4)
-    while group := list(itertools.islice(paths, max(budget // _path_bytes(data), 1))):
+    while group := list(itertools.islice(paths, max(budget // _path_bytes(rows), 1))):
         by_kernel: dict[Kernel, list[_Path]] = {}
         for path in group:
             by_kernel.setdefault(path.steps[0][1].kernel, []).append(path)
         computed = []
         for kernel, own in by_kernel.items():
-            if _keeps_rows(data, kernel, budget):
-                source = data.backend.dual_source(kernel, data.X, budget)
-                yield from _advance(own, replace(smo, source=source))
-                del source
+            if _keeps_rows(rows, kernel, budget):
+                yield from _advance(data, own, data.backend.dual_source(kernel, rows.X, budget))
             else:
                 computed += own
-        yield from _advance(computed, smo)
+        yield from _advance(data, computed, None)
 
 
-def _keeps_rows(data: TrainingSet, kernel: Kernel, budget: int) -> bool:
+def _keeps_rows(data: SortedRows, kernel: Kernel, budget: int) -> bool:
     """Whether to fit one kernel's paths apart, so that its matrix is computed only once."""
     X, n_rows = data.X, data.n_rows
     if kernel.name == "precomputed" or 4 * n_rows**2 > budget:
@@ -69,30 +72,51 @@ def _keeps_rows(data: TrainingSet, kernel: Kernel, budget: int) -> bool:
     return cost > solver_costs(data.backend).features_to_store
 
 
-def _paths(data: TrainingSet, subset: Subset) -> list[_Path]:
-    steps: dict[SvmSettings, list[tuple[Hashable, SvmSettings]]] = {}
-    for name, settings in sorted(subset.settings.items(), key=lambda item: item[1].C):
-        steps.setdefault(settings._replace(C=1.0), []).append((name, settings))
-    if not steps:
-        return []
-    form = formulate(next(iter(steps)).form, Points(data, subset.weight))
-    return [_Path(form, each) for each in steps.values()]
+def _paths(
+    data: TrainingData,
+    rows: SortedRows,
+    fold: int,
+    train: np.ndarray,
+    candidates: Sequence[SvmSettings],
+) -> list[_Path]:
+    factors, weight = svm_weights(data.labels_of(train))
+    weight = np.bincount(train, weight, minlength=data.n_rows).astype(np.float64)
+    kernels: dict[tuple[Kernel, str | None], Kernel] = {}
+    steps: dict[tuple[Any, ...], list[tuple[int, SvmSettings]]] = {}
+    for index, settings in sorted(enumerate(candidates), key=lambda item: item[1].C):
+        kernel, rule = choice = settings.kernel, settings.gamma_rule
+        if choice not in kernels:
+            looks = rule in ("scale", "median") and kernel.name not in ("linear", "precomputed")
+            X = take_rows(rows.X, train, data.backend) if looks else rows.X
+            kernels[choice] = with_gamma(kernel, rule, X, data.backend)
+        settings = settings._replace(kernel=kernels[choice])
+        key = settings.kernel, settings.nu, settings.epsilon, settings.tol
+        steps.setdefault(key, []).append((index, settings))
+    form = formulate(candidates[0].form, Points(rows, weight))
+    return [_Path(fold, train, factors, form, each) for each in steps.values()]
 
 
-def _path_bytes(data: TrainingSet) -> int:
+def _path_bytes(data: SortedRows) -> int:
     """The memory for one path's variables and its model's vectors."""
     X = data.X
     values = 2 * X.nnz if is_sparse(X) else X.shape[0] * X.shape[1]
     return BYTES_PER_VARIABLE * data.n_rows * max(data.n_classes - 1, 2) + 8 * values
 
 
-def _advance(paths: list[_Path], smo: SmoSettings) -> Iterator[tuple[Hashable, SvmFit]]:
-    starts: list[SvmFit | None] = [None] * len(paths)
-    for step in range(max(len(path.steps) for path in paths) if paths else 0):
+def _advance(data: TrainingData, paths: list[_Path], source: Any) -> FoldFits:
+    starts: list[Start | None] = [None] * len(paths)
+    for step in range(max((len(path.steps) for path in paths), default=0)):
         going = [i for i, path in enumerate(paths) if step < len(path.steps)]
-        trials = [Trial(paths[i].form, paths[i].steps[step][1], starts[i]) for i in going]
-        for i, fit in zip(going, train_together(trials, smo), strict=True):
+        smo = replace(paths[0].steps[0][1].smo, source=source)
+        trials = [
+            Trial(paths[i].form, paths[i].steps[step][1]._replace(smo=smo), starts[i])
+            for i in going
+        ]
+        for i, fit in zip(going, solve_trials(trials), strict=True):
             # A capped fit must stop where a fit on its own would, so it starts cold too.
-            if smo.max_iter < 0:
-                starts[i] = replace(fit, model=replace(fit.model, vectors=None))
-            yield paths[i].steps[step][0], fit
+            starts[i] = fit.as_start() if smo.max_iter < 0 else None
+            fold, train, factors, _, steps = paths[i]
+            position = np.empty(data.n_rows, np.intp)
+            position[train] = np.arange(len(train))
+            fit.model = replace(fit.model, indices=position[fit.model.indices])
+            yield steps[step][0], fold, svm_model(data, fit, factors, len(train))

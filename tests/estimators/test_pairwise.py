@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from sklearn.metrics.pairwise import pairwise_kernels
 
 from gpusvm import kernel_matmul, kernel_matrix
+from gpusvm.backends import cpu_backend
 from gpusvm.inputs import matrix as rows
 from gpusvm.training.gamma import resolve_gamma
 
@@ -30,8 +31,9 @@ def test_values_are_scikit_learns(put, name, form):
     assert_allclose(to_host(product), want @ V, atol=1e-8)
 
 
-def test_x_decides_type_device_and_dtype(put, monkeypatch):
-    monkeypatch.setattr(rows, "CHUNK_BYTES", dict.fromkeys(rows.CHUNK_BYTES, 300))
+def test_x_decides_type_device_and_dtype(put, backend, monkeypatch):
+    for each in {backend, cpu_backend()}:
+        monkeypatch.setattr(each, "chunk_bytes", 300)
     want = kernel_oracle(X, Y, gamma=0.2)
     for device in ("auto", "cpu"):
         got = kernel_matmul(

@@ -9,10 +9,10 @@ from sklearn.exceptions import DataConversionWarning, NotFittedError
 from sklearn.utils.class_weight import compute_class_weight
 
 import gpusvm
-from gpusvm.backends import require_memory, using
-from gpusvm.backends.csr import canonical_rows
-from gpusvm.backends.values import check_finite
-from gpusvm.estimators.validation import encode_labels
+from gpusvm.backends import require_memory
+from gpusvm.estimators.targets import encode_labels
+from gpusvm.inputs.checks import check_finite
+from gpusvm.inputs.sparse import canonical_rows
 from gpusvm.training.progress import progress_bar
 from gpusvm.training.weights import resolve_class_weight
 
@@ -245,7 +245,7 @@ def test_a_copy_that_cannot_fit_is_refused_before_it_is_made():
 @pytest.mark.gpu
 @pytest.mark.parametrize("xp", ["cupy"], indirect=True)
 def test_a_full_card_is_explained(backend):
-    with pytest.raises(MemoryError, match=r"bytes.*device='cpu'"), using(backend):
+    with pytest.raises(MemoryError, match=r"bytes.*device='cpu'"), backend.activated():
         backend.xp.empty(2**45)
 
 
@@ -267,10 +267,10 @@ def test_an_integer_beyond_float64_is_a_bad_parameter():
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
 def test_one_bad_value_in_a_large_array_is_found(value, place, dtype):
     X = np.full((100_001, 3), np.finfo(dtype).max, dtype)
-    check_finite(X, np, "X")
+    check_finite(X, "X")
     X.flat[place] = value
     with pytest.raises(ValueError, match="must be finite"):
-        check_finite(X, np, "X")
+        check_finite(X, "X")
 
 
 @pytest.mark.parametrize("seed", range(12))

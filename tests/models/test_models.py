@@ -11,10 +11,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import minimize
 
 from gpusvm.backends.protocol import Kernel
-from gpusvm.models import KernelModel, LinearModel, OneVsOne, Platt
 from gpusvm.models.duplicates import first_copies
-from gpusvm.models.kernel import reordered_pairs
-from gpusvm.training.platt import fit_sigmoids
+from gpusvm.models.kernel import KernelModel, reordered_pairs
+from gpusvm.models.linear import LinearModel
+from gpusvm.models.probability import Platt
+from gpusvm.models.voting import OneVsOne
+from gpusvm.training.calibration import fit_sigmoids
 
 
 def one_vs_one(counts, kernel, distinct=None):
@@ -40,16 +42,10 @@ def one_vs_one(counts, kernel, distinct=None):
 @pytest.mark.parametrize(
     ("counts", "distinct"), [([5, 8], None), ([7, 0, 9, 1], None), ([600, 0, 500, 30], 40)]
 )
-def test_pair_values_sum_over_both_classes(put, backend, monkeypatch, kernel, counts, distinct):
+def test_pair_values_sum_over_both_classes(put, backend, kernel, counts, distinct):
     model, expected = one_vs_one(counts, kernel, distinct)
     X = np.random.default_rng(1).normal(size=(23, 3))
     assert_allclose(to_host(model.values(put(X), backend)), expected(X), atol=1e-9)
-
-    monkeypatch.setattr(backend, "chunk_entries", 8 * model.n_outputs)
-    chunks = []
-    values = model.values(put(X), backend, then=lambda part: chunks.append(part.shape[0]) or part)
-    assert max(chunks) <= 8
-    assert_allclose(to_host(values), expected(X), atol=1e-9)
     assert "_packed" not in vars(pickle.loads(pickle.dumps(model)))
 
 
@@ -78,7 +74,7 @@ def test_votes_and_ties_go_as_in_libsvm(put, backend, k, shuffled):
     for i, j in combinations(range(k), 2):
         votes[np.arange(60), np.where(listed[:, i, j] > 0, i, j)] += 1
 
-    winners = OneVsOne(k, order if shuffled else None).winners(put(values), backend)
+    winners = OneVsOne(k, order if shuffled else None)(put(values), backend)
     assert_array_equal(to_host(winners), order[votes.argmax(1)])
 
 
@@ -88,18 +84,18 @@ def test_coupling_recovers_consistent_probabilities(put, backend, k):
     first, second = np.triu_indices(k, 1)
     values = (np.log(wanted[:, first] / wanted[:, second]) + 0.5) / 2
     platt = Platt(OneVsOne(k), np.full(len(first), -2.0), np.full(len(first), 0.5))
-    found = to_host(platt.probabilities(put(values), backend))
+    found = to_host(platt(put(values), backend))
     # LIBSVM's stopping rule leaves this much.
     assert_allclose(found, wanted, atol=5e-3)
     assert_allclose(found.sum(axis=1), 1, atol=1e-12)
-    assert_allclose(to_host(platt.probabilities(put(values[:1]), backend)), found[:1], atol=1e-12)
+    assert_allclose(to_host(platt(put(values[:1]), backend)), found[:1], atol=1e-12)
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1.0, 1e6])
 def test_sigmoids_maximise_platts_likelihood(unit):
     rng, lengths = np.random.default_rng(0), np.array([40, 25, 3, 90, 10, 10])
     values = rng.normal(size=lengths.sum()) + np.repeat([1, -1, 9, -9, -1, 1], lengths)
-    slope, offset = fit_sigmoids(values * unit, lengths)
+    slope, offset = fit_sigmoids(values * unit, lengths, np.ones(len(values)))
 
     for index, (begin, positive, negative) in enumerate([(0, 40, 25), (65, 3, 90)]):
         own = values[begin : begin + positive + negative]
@@ -119,7 +115,7 @@ def test_linear_values_far_from_the_origin_survive_float32(put, backend):
     X = (np.random.default_rng(0).normal(size=(20, 3)) + 1e5).astype(np.float32)
     weights = np.array([[0.3], [0.7], [1.1]])
     values = to_host(LinearModel(weights, np.array([-2.1e5])).values(put(X), backend))
-    assert_allclose(values, (X @ weights - 2.1e5).astype(np.float32), atol=1e-6, strict=True)
+    assert_allclose(values, X @ weights - 2.1e5, atol=1e-9, strict=True)
 
 
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from . import native
+from .. import native
 
 
 class CpuTally:
@@ -17,9 +17,9 @@ class CpuTally:
         self._module.join_pairs(sums, len(self._rank), intercept, values)
         return values
 
-    def winners(self, values: np.ndarray) -> np.ndarray:
+    def winners(self, values: np.ndarray, error: float = 0.0) -> np.ndarray:
         winners = np.empty(len(values), np.int32)
-        self._module.winners(np.ascontiguousarray(values), self._rank, winners)
+        self._module.winners(np.ascontiguousarray(values), self._rank, winners, error)
         return winners
 
     def scores(self, values: np.ndarray) -> np.ndarray:

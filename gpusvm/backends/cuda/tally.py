@@ -23,15 +23,15 @@ class CudaTally:
     def pair_values(self, sums: Array, intercept: Array) -> Array:
         sums = cupy.ascontiguousarray(sums)
         values = cupy.empty((len(sums), len(intercept)), intercept.dtype)
-        self._module.spread(
+        self._module.launch_threads(
             *("join_pairs", sums.size, sums, int(sums.dtype == FLOAT64), len(sums)),
             *(self._n_classes, cupy.ascontiguousarray(intercept)),
             *(values, int(values.dtype == FLOAT64)),
         )
         return values
 
-    def winners(self, values: Array) -> Array:
-        self._count(values, None, winners := cupy.empty(len(values), np.int32))
+    def winners(self, values: Array, error: float = 0.0) -> Array:
+        self._count(values, None, winners := cupy.empty(len(values), np.int32), error)
         return winners
 
     def scores(self, values: Array) -> Array:
@@ -40,9 +40,11 @@ class CudaTally:
         )
         return scores
 
-    def _count(self, values: Array, scores: Array | None, winners: Array | None) -> None:
-        self._module.spread(
+    def _count(
+        self, values: Array, scores: Array | None, winners: Array | None, error: float = 0.0
+    ) -> None:
+        self._module.launch_threads(
             *("count_votes", len(values) * self._lanes, cupy.ascontiguousarray(values)),
             *(int(values.dtype == FLOAT64), len(values), self._n_classes, self._rank, self._lanes),
-            *(scores, winners),
+            *(float(error), scores, winners),
         )

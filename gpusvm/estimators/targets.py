@@ -11,11 +11,11 @@ import numpy as np
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.multiclass import check_classification_targets
 
-from ..backends import is_sparse, to_numpy
-from ..backends.arrays import FLOAT64, floating_dtype
-from ..backends.memory import finish_work
+from ..backends import is_sparse
+from ..backends.arrays import FLOAT64
 from ..backends.protocol import Array, Backend
-from ..backends.values import check_finite, check_real, host_floats
+from ..inputs.arrays import floating_dtype, to_numpy
+from ..inputs.checks import check_finite, check_real, host_floats
 
 
 def _per_row(values: Any, n_rows: int, name: str) -> np.ndarray:
@@ -64,7 +64,7 @@ def check_targets(
     """Regression targets in float64, and the floating dtype that they came in."""
     y = _check_y(y, n_rows, owner, multi_output)
     targets = host_floats(y, FLOAT64, "y")
-    check_finite(targets, np, "y")
+    check_finite(targets, "y")
     return targets, floating_dtype(y.dtype)
 
 
@@ -110,7 +110,7 @@ def encode_labels(y: Any, n_rows: int, owner: str) -> tuple[np.ndarray, np.ndarr
         classes, codes = _unique(y := _unboxed(y.tolist()))
     suspect = len(classes) > max(2, n_rows // 2)
     if classes.dtype.kind == "f":
-        check_finite(classes, np, "y")
+        check_finite(classes, "y")
         suspect = suspect or (classes != np.rint(classes)).any()
     if suspect:
         check_classification_targets(y)
@@ -129,7 +129,7 @@ def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray | None:
             f"Sample weights must be 1D array or scalar. sample_weight has shape {weights.shape}."
         )
     weights = host_floats(weights, FLOAT64, "sample_weight")
-    check_finite(weights, np, "sample_weight")
+    check_finite(weights, "sample_weight")
     if weights.max() <= 0:
         raise ValueError(
             "Invalid input - all samples have zero or negative weights. At least one entry of "
@@ -138,22 +138,18 @@ def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray | None:
     return np.maximum(weights, 0.0) if weights.min() < 0 else weights
 
 
-class Classes:
-    """The sorted labels, with a copy on each device that has predicted them."""
+class Labels:
+    """An estimator's ``classes_``, on the host and on each device that has predicted them."""
 
-    def __init__(self, values: np.ndarray) -> None:
-        self.values = values
-        self._copies: dict[Backend, Array] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Classes, (self.values,)
+    def __init__(self, values: np.ndarray, source: Any) -> None:
+        self.values, self.source = values, source
+        self._copies: dict[Backend, tuple[bytes, Array]] = {}
 
     def take(self, indices: Array, backend: Backend) -> Array:
         """The labels at `indices`, which stay on their device."""
-        if backend.name == "cpu":
-            return self.values[indices]
-        if backend not in self._copies:
-            copy = backend.asarray(self.values)
-            finish_work(backend)
-            self._copies.setdefault(backend, copy)
-        return backend.xp.take(self._copies[backend], indices)
+        content, kept = self.values.tobytes(), self._copies.get(backend)  # users may edit in place
+        if kept is None or kept[0] != content:
+            kept = content, backend.asarray(self.values)
+            backend.synchronize()
+            self._copies[backend] = kept
+        return backend.xp.take(kept[1], indices)

@@ -1,0 +1,39 @@
+"""From a user's object to its `FittedModel`, and from one to the estimator of its kind."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from ..models.fitted import RULES, FittedModel
+from .base import Estimator
+
+
+def public_class(name: str) -> Any:
+    return getattr(importlib.import_module("gpusvm"), name)
+
+
+def fitted_of(estimator: Any, allow_callable: bool = False) -> FittedModel:
+    """A fitted estimator's model on the host, sharing arrays with it."""
+    if not isinstance(estimator, Estimator):
+        kind, advice = type(estimator), f"These are {', '.join(RULES)}."
+        if hasattr(estimator, "best_estimator_"):
+            advice = "Pass its best_estimator_."
+        elif hasattr(estimator, "steps"):
+            advice = "Pass its last step, and keep the others some other way."
+        elif kind.__module__.startswith("sklearn.svm"):
+            advice = "Convert it with gpusvm.from_sklearn first."
+        raise TypeError(
+            f"Expected one of gpusvm's fitted estimators, got {kind.__name__}. {advice}"
+        )
+    if getattr(estimator, "_function", None) is not None and not allow_callable:
+        raise ValueError(
+            "A model with a callable kernel cannot be saved, exported or compressed, because the "
+            "function is code. Use pickle, or fit with kernel='precomputed'."
+        )
+    return estimator._described()
+
+
+def estimator_of(fitted: FittedModel) -> Any:
+    """The fitted estimator, with NumPy attributes, that predicts as `fitted` does."""
+    return public_class(fitted.estimator)._from_description(fitted)

@@ -1,0 +1,285 @@
+"""The one place that chooses the precision of a prediction.
+
+An answer is what a `Rule` makes of a model's float64 values. Float32 rows are first scored in
+float32, where that pays. The rule then holds a bound on the error against what its answer needs,
+and the rows that this leaves in doubt are redone in float64.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..backends import cpu_backend
+from ..backends.precision import EPS32, HUGE32, dot_error
+from ..backends.protocol import Array, Backend, Kernel, Matrix
+from ..inputs.arrays import to_numpy
+from .arrays import Packable, cast, is_sparse, on_backend, sparse_row_dots, take_rows
+from .kernel import KernelModel
+from .linear import LinearModel
+
+# The promises: for a probability, and for a value as a share of the values' standard deviation.
+PROBABILITY_ERROR, VALUE_ERROR = 1e-4, 1e-3
+# Beyond this share of the margin, an error would leave so many labels in doubt that the float32
+# pass costs more than it saves.
+LABEL_ERROR_LIMIT = 0.6
+# Rows scored in both precisions, and the factor on the largest difference between the two.
+PROBE_ROWS, PROBE_SAFETY = 32, 4.0
+# A linear model with fewer outputs or features is bound by memory, so float64 sums cost no more.
+LINEAR_OUTPUTS, LINEAR_FEATURES = 9, 48
+
+
+class Float32Pass:
+    """A model's values in float32, with two bounds on the error of a row of typical size.
+
+    `worst` holds however the roundings line up, and decides labels. `likely` takes the roundings
+    of different terms to be independent, so that they grow as a square root (Higham and Mary,
+    2019). Terms that are nearly equal round alike, so it is raised to cover the error that the
+    model's own rows show. A row's error grows with its entry in `sizes`.
+    """
+
+    def __init__(
+        self, model: Any, backend: Backend, worst: np.ndarray, independent: np.ndarray, size: float
+    ) -> None:
+        self.model, self._backend, self._typical_size = model, backend, size
+        rounding = 2 * EPS32 * np.abs(to_numpy(model.intercept))
+        self._worst, self._independent = worst + rounding, independent + rounding
+        self.worst = float(self._worst.max())
+
+    def sizes(self, X: Matrix) -> Array | None:
+        """A column of factors on the bounds, none below one; None if they hold for any row."""
+        sizes = _feature_norms(X, self.model.kernel, self._backend)
+        if sizes is None:
+            return None
+        return self._backend.xp.maximum(sizes / self._typical_size, 1.0)[:, None]
+
+    def own_rows(self) -> Matrix:
+        """Some of the model's vectors, at even steps along the sum of their coefficients."""
+        mass = np.abs(to_numpy(self.model.coef)).sum(axis=1).cumsum()
+        rows = np.unique(mass.searchsorted(mass[-1] * (np.arange(PROBE_ROWS) + 0.5) / PROBE_ROWS))
+        return self.model.some_vectors(rows, self._backend)
+
+    @cached_property
+    def _probe(self) -> tuple[np.ndarray, np.ndarray]:
+        backend = self._backend
+        X = cast(self.own_rows(), backend.xp.float32, backend)
+        exact = to_numpy(self.model.values(*_with_float64(X, backend)))
+        error = np.abs(to_numpy(self.model.values_in_own_dtype(X, backend)) - exact)
+        if (sizes := self.sizes(X)) is not None:
+            error /= to_numpy(sizes)
+        likely = np.maximum(self._independent, PROBE_SAFETY * error.max(axis=0))
+        return np.minimum(likely, self._worst), exact.std(axis=0)
+
+    @property
+    def likely(self) -> np.ndarray:
+        """For each output."""
+        return self._probe[0]
+
+    @cached_property
+    def relative(self) -> float:
+        """The largest share that `likely` is of an output's standard deviation."""
+        return float(np.max(self.likely / np.maximum(self._probe[1], 1e-300)))
+
+
+class _LinearPass(Float32Pass):
+    """A linear model keeps no rows, so those of the batch stand in for them."""
+
+    def __init__(self, model: LinearModel, X: Matrix, backend: Backend) -> None:
+        self._X, self._norms = X, backend.xp.vecdot(X, X) ** 0.5
+        size = max(float(backend.xp.mean(self._norms)), HUGE32**-0.5)
+        unit = EPS32 * size * model.weight_norms()
+        super().__init__(
+            model, backend, (X.shape[1] + 2) * unit, dot_error(X.shape[1]) * unit, size
+        )
+
+    def sizes(self, X: Matrix) -> Array:
+        norms = self._norms[: X.shape[0]]
+        return self._backend.xp.maximum(norms / self._typical_size, 1.0)[:, None]
+
+    def own_rows(self) -> Matrix:
+        return self._X[: min(PROBE_ROWS, self._X.shape[0]), :]
+
+
+def _feature_norms(X: Matrix, kernel: Kernel, backend: Backend) -> Array | None:
+    """``s(x)`` such that ``|K(x, y)| <= s(x) s(y)``; None for a kernel that never exceeds one."""
+    if kernel.name not in ("linear", "poly"):
+        return None
+    squares = sparse_row_dots(X, X.data, backend) if is_sparse(X) else backend.xp.vecdot(X, X)
+    if kernel.name == "linear":
+        return squares**0.5
+    return (float(kernel.gamma) * squares + abs(float(kernel.coef0))) ** (kernel.degree / 2)
+
+
+def _kernel_pass(model: KernelModel, backend: Backend) -> Float32Pass:
+    terms, size = to_numpy(model.coef), 1.0
+    if model.kernel.name in ("linear", "poly"):
+        vectors = to_numpy(model.vectors).astype(np.float64, copy=False)
+        norms: Any = _feature_norms(vectors, model.kernel, cpu_backend())
+        size = max(float(norms.mean()), HUGE32**-0.5)
+        terms = terms * (size * norms[:, None])
+    mass, net = model.output_sums(np.abs(terms)), np.abs(model.output_sums(terms))
+    unit = model.expansion(backend).float32_error
+    # An error that all of a row's entries share acts on the net sum. With several classes, each
+    # class's sum is rounded before the pair's two cancel.
+    independent = unit * (np.sqrt(model.output_sums(terms * terms)) / 2 + net)
+    independent += EPS32 * mass / 2 if model.sums_by_class else 0.0
+    return Float32Pass(model, backend, (unit + 2 * EPS32) * mass, independent, size)
+
+
+def float32_pass(model: Any, X: Matrix, backend: Backend) -> Float32Pass | None:
+    """The pass for these float32 rows, unless float64 would be about as quick."""
+    n_rows, n_features = X.shape
+    if isinstance(model, KernelModel) and model.vectors is not None:
+        if n_rows * model.work_per_row > backend.float32_from:
+            return model.cached(("float32", backend), _kernel_pass, model, backend)
+    elif isinstance(model, LinearModel) and not is_sparse(X):
+        wide = model.n_outputs >= LINEAR_OUTPUTS and n_features >= LINEAR_FEATURES
+        pays = wide and n_rows * n_features * model.n_outputs > 30 * backend.float32_from
+        if (pays or not backend.has_float64) and model.fits_float32():
+            return _LinearPass(model, X, backend)
+    return None
+
+
+class Rule(Packable):
+    """Turns a model's values into an answer. Unless a subclass says how, only float64 will do."""
+
+    def __call__(self, values: Array, backend: Backend) -> Array:
+        """The answer for values of shape (rows, outputs)."""
+        raise NotImplementedError
+
+    def pays(self, rough: Float32Pass) -> bool:
+        """Whether the pass would settle most rows."""
+        return False
+
+    def checked(
+        self, values: Array, rough: Float32Pass, sizes: Array | None, backend: Backend
+    ) -> tuple[Array, Array | None]:
+        """The answer for the pass's values, and a mask of the rows in doubt or None."""
+        raise NotImplementedError
+
+
+class LabelRule(Rule):
+    """Gives the index of each row's label."""
+
+    def pays(self, rough: Float32Pass) -> bool:
+        return rough.worst < LABEL_ERROR_LIMIT * rough.model.scale
+
+    def checked(
+        self, values: Array, rough: Float32Pass, sizes: Array | None, backend: Backend
+    ) -> tuple[Array, Array]:
+        # Dividing a row by its size changes no label, and gives all rows one bound.
+        return self.within(values if sizes is None else values / sizes, rough.worst, backend)
+
+    def within(self, values: Array, error: float, backend: Backend) -> tuple[Array, Array]:
+        """The labels, and a mask of those that this error in each value could change."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Values(Rule):
+    """The values themselves, times `sign` and plus `shift`; if `flat`, the one column."""
+
+    flat: bool = False
+    sign: float = 1.0
+    shift: float = 0.0
+
+    def __call__(self, values: Array, backend: Backend) -> Array:
+        values = values[:, 0] if self.flat else values
+        values = -values if self.sign < 0 else values
+        return values + self.shift if self.shift else values
+
+    def pays(self, rough: Float32Pass) -> bool:
+        return rough.relative <= VALUE_ERROR
+
+    def checked(
+        self, values: Array, rough: Float32Pass, sizes: Array | None, backend: Backend
+    ) -> tuple[Array, Array | None]:
+        doubt = None if sizes is None else ~(rough.relative * sizes[:, 0] <= VALUE_ERROR)
+        return self(values, backend), doubt
+
+
+class ProbabilityRule(Rule):
+    """Gives a column for each label."""
+
+    def logarithms(self, values: Array, backend: Backend) -> Array:
+        return backend.xp.log(self(values, backend))
+
+    def odds_error(self, rough: Float32Pass) -> float:
+        """A bound on the error of any class's log odds."""
+        return math.inf
+
+    def pays(self, rough: Float32Pass) -> bool:
+        return self.odds_error(rough) <= 8 * PROBABILITY_ERROR
+
+    def checked(
+        self, values: Array, rough: Float32Pass, sizes: Array | None, backend: Backend
+    ) -> tuple[Array, Array | None]:
+        # A probability p moves by p (1 - p) times its log odds, and the largest moves most.
+        result, error = self(values, backend), self.odds_error(rough)
+        if sizes is None and error / 4 <= PROBABILITY_ERROR:
+            return result, None
+        error, top = error * (1.0 if sizes is None else sizes[:, 0]), backend.xp.max(result, axis=1)
+        return result, ~(error * (top * (1 - top) + error) <= PROBABILITY_ERROR)
+
+
+@dataclass(frozen=True, eq=False)
+class Logarithms(Rule):
+    """Of probabilities."""
+
+    of: ProbabilityRule
+
+    def __call__(self, values: Array, backend: Backend) -> Array:
+        return self.of.logarithms(values, backend)
+
+    def pays(self, rough: Float32Pass) -> bool:
+        return self.of.odds_error(rough) <= 4 * PROBABILITY_ERROR
+
+    def checked(
+        self, values: Array, rough: Float32Pass, sizes: Array | None, backend: Backend
+    ) -> tuple[Array, Array | None]:
+        error = self.of.odds_error(rough)
+        doubt = None if sizes is None else ~(error * sizes[:, 0] <= 4 * PROBABILITY_ERROR)
+        return self(values, backend), doubt
+
+
+def answer(model: Any, rule: Rule, wide: bool, X: Matrix, backend: Backend) -> Array:
+    """The rule's answer for each row. Numbers have X's dtype or, if `wide`, float64."""
+    xp, model = backend.xp, model.for_width(X.shape[1])
+    if X.dtype != xp.float32:
+        return rule(model.values(X, backend), backend)
+    with np.errstate(all="ignore"):  # what overflows float32 is in doubt
+        result = _from_float32(model, rule, X, backend)
+        if isinstance(rule, LabelRule):
+            return result
+        return cast(result, xp.float64 if wide and backend.has_float64 else X.dtype, backend)
+
+
+def _from_float32(model: Any, rule: Rule, X: Matrix, backend: Backend) -> Array:
+    rough = float32_pass(model, X, backend)
+    if rough is None or not rule.pays(rough):
+        return _from_float64(model, rule, X, backend)
+    values = model.values_in_own_dtype(X, backend)
+    result, doubt = rule.checked(values, rough, rough.sizes(X), backend)
+    if doubt is None or not len(rows := backend.to_host(doubt).nonzero()[0]):
+        return result
+    xp = backend.xp
+    redone = _from_float64(model, rule, take_rows(X, rows, backend), backend)
+    width = math.prod(result.shape[1:])
+    places = backend.asarray((rows[:, None] * width + np.arange(width)).ravel())
+    updates = xp.reshape(cast(redone, result.dtype, backend), (-1,))
+    return xp.reshape(backend.scatter(xp.reshape(result, (-1,)), places, updates), result.shape)
+
+
+def _from_float64(model: Any, rule: Rule, X: Matrix, backend: Backend) -> Array:
+    X, able = _with_float64(X, backend)
+    result = rule(model.values(X, able), able)
+    return result if able is backend else on_backend(result, backend)
+
+
+def _with_float64(X: Matrix, backend: Backend) -> tuple[Matrix, Backend]:
+    """The host stands in for a device that has no float64."""
+    return (X, backend) if backend.has_float64 else (backend.to_host(X), cpu_backend())

@@ -1,0 +1,168 @@
+"""LS-SVM training: data and settings in, fitted models out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..backends.protocol import Array, Kernel, Matrix
+from ..inputs.arrays import to_numpy
+from ..models.fitted import FittedModel
+from ..solvers.lssvm.exact import Settings
+from .calibration import N_FOLDS, class_sigmoids
+from .cross_validation import FoldFits, copies_of, fold_by_fold, held_out, held_out_weights
+from .data import TrainingData
+from .gamma import with_gamma
+from .lssvm import SOLVERS as SOLVERS
+from .lssvm import LssvmFit, Problem, one_vs_rest
+
+# Held-out values beyond this many add little to a calibration.
+ENOUGH_HELD_OUT = 20_000
+
+
+@dataclass(frozen=True)
+class LssvmSettings:
+    """The parameters of `LSSVMClassifier`, with its meanings."""
+
+    kernel: Kernel
+    gamma_rule: str | None = None  # derives the kernel's gamma from the rows
+    C: float = 1.0
+    tol: float = 1e-6
+    solver: str = "auto"
+    max_iter: int = -1
+    n_centers: int | None = None
+    leave_one_out: bool = False
+    probability: bool = False
+    seed: int = 0
+    # With centres, this stands for a precomputed kernel: the values between two matrices of rows.
+    function: Callable[[Matrix, Matrix], Array] | None = None
+    progress: Callable[[str, float], None] | None = None  # called with a stage and its figure
+    explain: Callable[[str], None] | None = None  # called with the solver's plan
+
+
+def train_lssvm(data: TrainingData, settings: LssvmSettings) -> FittedModel:
+    """Classes give a classifier, and targets of one or two dimensions a regressor."""
+    problem, factors = _problem(data, settings)
+    return _fitted(data, settings, problem, factors, problem.fit(settings.C))
+
+
+def lssvm_path(
+    data: TrainingData, candidates: Sequence[LssvmSettings]
+) -> Iterator[tuple[int, FittedModel]]:
+    """Each candidate's index and model. Those of one kernel must differ in C alone."""
+    groups: dict[tuple[Kernel, str | None], list[int]] = {}
+    for index, settings in enumerate(candidates):
+        groups.setdefault((settings.kernel, settings.gamma_rule), []).append(index)
+    for indices in groups.values():
+        problem, factors = _problem(data, candidates[indices[0]])
+        fits = problem.path([candidates[index].C for index in indices])
+        for index, fit in zip(indices, fits, strict=True):
+            yield index, _fitted(data, candidates[index], problem, factors, fit)
+
+
+def lssvm_folds(
+    data: TrainingData, trains: Sequence[np.ndarray], candidates: Sequence[LssvmSettings]
+) -> FoldFits:
+    return fold_by_fold(map(data.take, trains), lambda _, part: lssvm_path(part, candidates))
+
+
+def lssvm_targets(data: TrainingData) -> np.ndarray:
+    """With a column for each output."""
+    assert data.y is not None
+    return (
+        one_vs_rest(data.y, data.n_classes) if data.n_classes else data.y.reshape(data.n_rows, -1)
+    )
+
+
+def _problem(data: TrainingData, settings: LssvmSettings) -> tuple[Problem, np.ndarray | None]:
+    factors = data.class_factors() if data.n_classes else None
+    weight = data.weight_with(factors)
+    leave_one_out = "exact" if settings.leave_one_out else "cheap" if settings.probability else None
+    problem = Problem(
+        data.X,
+        lssvm_targets(data),
+        np.ones(data.n_rows) if weight is None else weight,
+        with_gamma(settings.kernel, settings.gamma_rule, data.X, data.backend),
+        Settings(
+            settings.tol, settings.solver, settings.max_iter, leave_one_out, settings.progress
+        ),
+        settings.n_centers,
+        settings.seed,
+        settings.function,
+    )
+    return problem, factors
+
+
+def _fitted(
+    data: TrainingData,
+    settings: LssvmSettings,
+    problem: Problem,
+    factors: np.ndarray | None,
+    fit: LssvmFit,
+) -> FittedModel:
+    model, width = fit.model, data.X.shape[1]
+    details: dict[str, Any] = {"solver": fit.solver, "n_iter": fit.n_iter, "residual": fit.residual}
+    if factors is not None:
+        details["class_weight"] = factors
+    if settings.leave_one_out:
+        assert fit.loo_residuals is not None
+        flat = model.n_outputs == 1 and not data.details.get("target_is_2d")
+        details["loo_residuals"] = fit.loo_residuals[:, 0] if flat else fit.loo_residuals
+    if fit.solver == "primal":
+        details |= {"support": fit.support, "dual_coef": to_numpy(fit.dual_coef)}
+    if settings.function:  # it will be called with the centres alone
+        model, width, details["support"] = (
+            replace(model, indices=None),
+            len(fit.support),
+            fit.support,
+        )
+    sigmoids = _sigmoids(data, settings, problem, fit) if settings.probability else None
+    name = "LSSVMClassifier" if data.n_classes else "LSSVMRegressor"
+    return data.fitted(name, model, details, sigmoids=sigmoids, n_features=width)
+
+
+def _sigmoids(
+    data: TrainingData, settings: LssvmSettings, problem: Problem, fit: LssvmFit
+) -> np.ndarray:
+    """Platt scaling of each row's value when it is left out: alone if `fit` says, or with a fold.
+
+    Only sample weights count as rows. Class weights shape the classifiers alone.
+    """
+    assert data.y is not None
+    counts = (problem.weight > 0) * (1.0 if data.weight is None else data.weight)
+    if fit.loo_residuals is not None:
+        rows = counts.nonzero()[0]
+        weight, targets, residuals = counts[rows], problem.targets[rows], fit.loo_residuals[rows]
+        if (copies := copies_of(weight)[:, None]).max() > 1:
+            # With a leverage h, leaving out one of m copies divides a residual by 1 - h / m.
+            own = targets - problem._values(fit.model, rows)
+            with np.errstate(all="ignore"):
+                leverage = np.clip(np.nan_to_num(1 - own / residuals), 0, 1)
+                residuals = np.where(copies > 1, own / (1 - leverage / copies), residuals)
+        return class_sigmoids(targets - residuals, targets > 0, weight)
+
+    shares = [
+        each for each in held_out_weights(counts, data.y, N_FOLDS, settings.seed) if each.any()
+    ]
+    tests = [share.nonzero()[0] for share in shares]
+    n_folds = 1 + np.cumsum([len(test) for test in tests]).searchsorted(ENOUGH_HELD_OUT)
+    shares, tests = shares[:n_folds], tests[:n_folds]
+    rough = replace(problem.settings, leave_one_out=None, tol=max(settings.tol, 1e-4))
+    factor = problem.weight / np.where(counts > 0, counts, 1.0)
+
+    def fit_fold(_: int, part: TrainingData) -> Iterator[tuple[int, FittedModel]]:
+        assert part.weight is not None
+        model = replace(problem, weight=part.weight, settings=rough).fit(settings.C).model
+        yield 0, part.fitted("LSSVMClassifier", model, {})
+
+    fits = fold_by_fold(
+        (replace(data, weight=(counts - each) * factor) for each in shares), fit_fold
+    )
+    ((_, values),) = held_out(
+        fits, tests, lambda each, fold: problem._values(each.model, tests[fold])
+    )  # type: ignore[arg-type]
+    weight = np.concatenate([share[share > 0] for share in shares])
+    return class_sigmoids(values, problem.targets[np.concatenate(tests)] > 0, weight)
