@@ -42,7 +42,7 @@ __device__ __forceinline__ Count block_count(int x, Exchange<int>& exchange) {
 }
 
 // The entry with the smallest `key`; of equals, that of the last thread. Keys are never NaN.
-// The same barrier can turn a flag into whether any thread's is set.
+// If `any` is given, it becomes the OR of all threads' flags, at no extra barrier.
 template <typename Entry>
 __device__ __forceinline__ Entry block_min(const Entry& own, Exchange<Entry>& exchange,
                                            bool* any = nullptr) {

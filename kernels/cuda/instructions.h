@@ -36,7 +36,7 @@ struct DeviceMath {
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
     return result;
   }
-  // For x <= 0. Unlike the library's it has no branch, so a thread's entries overlap.
+  // For x <= 0. Unlike the library's it has no branch, so a thread's calls interleave.
   static __device__ __forceinline__ double exp2(double x) {
     constexpr double kRounder = 6755399441055744.0;  // 1.5 * 2^52
     const double rounded = x + kRounder;
@@ -46,7 +46,7 @@ struct DeviceMath {
     for (int k = Exp2Series::kDegree - 1; k >= 0; --k)
       result = fma(result, fraction, kExp2Series.at[k]);
     const int high = __double2hiint(result) + int(unsigned(__double2loint(rounded)) << 20);
-    // Zero below 2^-1020. The compiler would turn a visible choice into a branch.
+    // Zero below 2^-1020, through an opaque mask: the compiler would turn `?:` into a branch.
     int keep = unsigned(__double2hiint(x)) < 0xc08fe000u ? -1 : 0;
     asm("" : "+r"(keep));
     return __hiloint2double(high & keep, __double2loint(result) & keep);
@@ -70,7 +70,7 @@ struct DeviceMath {
 
 __device__ __forceinline__ unsigned shared_address(const void* pointer) {
   unsigned address = __cvta_generic_to_shared(pointer);
-  // Hides the sum's terms, so that constants added later become the instructions' own offsets.
+  // Makes the value opaque, so that constants added to it later become immediate offsets.
   asm("" : "+r"(address));
   return address;
 }
@@ -170,7 +170,7 @@ __device__ __forceinline__ float minus_magnitude(float x) {
   return x;
 }
 
-// For passes that are bound by memory, of which one build serves both dtypes.
+// The dtype is chosen at run time: memory-bound kernels lose nothing, and compile only once.
 __device__ __forceinline__ double load(const void* array, bool is_double, Index i) {
   return is_double ? static_cast<const double*>(array)[i]
                    : widen(static_cast<const float*>(array)[i]);

@@ -14,7 +14,7 @@ constexpr int kWarpRows = 32, kLaneRows = 4;
 GPUSVM_INLINE int lane_row(unsigned lane, int i) { return 8 * i + lane / 4; }
 GPUSVM_INLINE int lane_column(unsigned lane, int fragment) { return 8 * fragment + lane % 4 * 2; }
 
-// A tile row is 128 bytes, as wide as the banks. Permuting its eight 16-byte units by the row's
+// A tile row is 128 bytes, as wide as the banks. Swizzling its eight 16-byte units by the row's
 // number sends the same unit of eight neighbouring rows to eight different groups of banks.
 // The pattern repeats every eight rows, so a lane needs one address for all of its fragments.
 constexpr int kEightRows = 8 * 128;
@@ -42,7 +42,7 @@ GPUSVM_INLINE int half_weights_offset(unsigned lane, int columns) {
   return (lane / 16 * columns + lane % 16) * 16;
 }
 
-// A lane's double k, of four, in one of 8 rows or columns. Both sides deal out features alike.
+// A lane's double k, of four, in one of 8 rows or columns. Rows and columns use the same order.
 GPUSVM_INLINE int double_offset(unsigned lane, int k) {
   return unit_offset(lane / 4, k + lane / 2 % 2 * 4) + lane % 2 * 8;
 }

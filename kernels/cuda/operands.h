@@ -1,4 +1,4 @@
-// What the tile kernel reads. backends/cuda/operands.py builds these structs, word for word.
+// What the tile kernel reads. backends/cuda/operands.py builds the same structs, field by field.
 #pragma once
 
 #include "instructions.h"
@@ -12,7 +12,7 @@ enum Method { kSplitHalves, kDoubleMma, kProducts, kDifferences, kSparse, kLooku
 // doubles, or the high halves of 32 features and then their low halves.
 constexpr int kChunkBytes = 128, kUnitBytes = 16, kUnitsPerChunk = kChunkBytes / kUnitBytes;
 
-// Split weights multiply entries of K that have been magnified by 2^kEntryBits. The weights of a
+// Before they are split in halves, entries of K are multiplied by 2^kEntryBits. The weights of a
 // column are scaled by a power of two that brings the largest into the same range.
 constexpr int kEntryBits = 14;
 
@@ -24,10 +24,9 @@ __device__ __forceinline__ double weight_scale(double largest) {
 // The rows of a matrix: packed, CSR, or those of a stored kernel matrix.
 struct PackedMatrix {
   const char* data;
-  Index stride;     // bytes from one row to the next
-  Index is_double;  // stored kernel matrix only
-  const void*
-      terms;  // packed only: each row's squared norm, and the factor that undoes its scaling
+  Index stride;       // bytes from one row to the next
+  Index is_double;    // stored kernel matrix only
+  const void* terms;  // packed only: a `RowTerms` for each row
   const Index* indptr;
   const int* indices;
 };

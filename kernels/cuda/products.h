@@ -50,7 +50,8 @@ struct RowHalves {
       address[k] = shared_address(columns + half_columns_offset(lane, 2 * k));
 #pragma unroll
     for (int n = 0; n < fragments; ++n) {
-      // The branch also stops the assembler from starting so many fragments at once that it spills.
+      // Skips columns past the end. The branch also limits how many fragments the assembler starts
+      // at once, which would otherwise spill.
       if (n % kAtOnce == 0 && n > 0 && n + 1 < fragments && 8 * n >= n_columns) return;
       unsigned b[steps][4];
 #pragma unroll
@@ -73,7 +74,7 @@ struct RowHalves {
     }
   }
 
-  // The same by a warpgroup, in pieces of 16 rows a warp by 64 columns, `batches` at a time.
+  // The same by a warpgroup, in pieces of 16 rows a warp by 64 columns, with `batches` in flight.
   template <bool only_chunk, int batches, int fragments>
   __device__ __forceinline__ void multiply_in_group(WarpTile<float, fragments>& tile,
                                                     const char* columns) const {
@@ -98,6 +99,7 @@ struct RowHalves {
     }
   }
 
+  // Starts the products of each warp's rows 16 m to 16 m + 15 with 64 columns.
   __device__ __forceinline__ void start_batch(float (&sum)[kGroupFragments][4], int m,
                                               unsigned columns) const {
     open_batch();

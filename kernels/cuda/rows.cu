@@ -1,5 +1,4 @@
-// The passes before and after the tile kernel. They are bound by memory, so one build serves
-// every dtype.
+// Prepares the rows and weights for the tile kernel, and collects its sums.
 #include "operands.h"
 
 namespace gpusvm {
@@ -17,8 +16,8 @@ struct RawMatrix {
 // Squared norms outside [low, high] are unsafe, though zero never is.
 struct NormCheck {
   double low, high;
-  unsigned long long* tally;  // the count of unsafe rows, then the bits of the largest norm
-  int* unsafe;                // their numbers, in no fixed order; may be null
+  unsigned long long* counters;  // the count of unsafe rows, then the bits of the largest norm
+  int* unsafe;                   // their numbers, in no fixed order; may be null
 };
 
 constexpr int kRowLanes = 8;
@@ -29,11 +28,11 @@ __device__ __forceinline__ void split_in_halves(double x, unsigned short& high,
   high = rounded, low = to_half(float(x - from_half(rounded)));
 }
 
-// Sets *refused if any value is not finite or lies below `lowest`. With `mend` it replaces those by
+// Sets *refused if any value is not finite or lies below `lowest`. With `replace`, those become
 // zeros, so that the kernels queued behind see valid input and the host need not wait.
-// Launch: any grid. Without `mend`, a lone block also clears the flag.
+// Launch: any grid. Without `replace`, a grid of one block also clears the flag.
 extern "C" __global__ void screen_values(void* values, Index is_double, Index count, double lowest,
-                                         Index mend, int* __restrict__ refused) {
+                                         Index replace, int* __restrict__ refused) {
   const Index step = Index(gridDim.x) * blockDim.x;
   const auto is_fault = [&](Index i) {
     const double value = load(values, is_double, i);
@@ -43,11 +42,11 @@ extern "C" __global__ void screen_values(void* values, Index is_double, Index co
 #pragma unroll 8
   for (Index i = thread_number(); i < count; i += step) faulty |= is_fault(i);
 #pragma unroll 1
-  for (Index i = thread_number(); faulty && mend && i < count; i += step) {
+  for (Index i = thread_number(); faulty && replace && i < count; i += step) {
     if (is_fault(i)) store(values, is_double, i, 0);
   }
   faulty = __syncthreads_or(faulty);
-  if (threadIdx.x == 0 && (faulty || (gridDim.x == 1 && !mend))) *refused = faulty;
+  if (threadIdx.x == 0 && (faulty || (gridDim.x == 1 && !replace))) *refused = faulty;
 }
 
 // The mean of every `step`-th row. Launch: kRowLanes threads a feature.
@@ -81,31 +80,31 @@ extern "C" __global__ void fill_dense(RawMatrix x, void* out) {
   }
 }
 
-__device__ __forceinline__ void screen_row(const NormCheck& screen, Index row, double norm2) {
-  if (!(norm2 <= screen.high && (norm2 >= screen.low || norm2 == 0))) {
-    const unsigned long long place = atomicAdd(screen.tally, 1ull);
-    if (screen.unsafe) screen.unsafe[place] = int(row);
+__device__ __forceinline__ void check_norm(const NormCheck& check, Index row, double norm2) {
+  if (!(norm2 <= check.high && (norm2 >= check.low || norm2 == 0))) {
+    const unsigned long long place = atomicAdd(check.counters, 1ull);
+    if (check.unsafe) check.unsafe[place] = int(row);
   }
   // The bits of non-negative doubles order as integers, with NaN above them all.
   const unsigned long long bits = __double_as_longlong(fabs(norm2));
-  if (!screen.unsafe && bits > __ldcg(screen.tally + 1)) atomicMax(screen.tally + 1, bits);
+  if (!check.unsafe && bits > __ldcg(check.counters + 1)) atomicMax(check.counters + 1, bits);
 }
 
-// Centres, screens and packs the rows in `subset`; any of the three may be left out by a null.
-// A CSR matrix can only be screened. Launch: kRowLanes threads a row.
+// Centres, checks and packs the rows in `selection`; any of the three may be left out by a null.
+// A CSR matrix can only be checked. Launch: kRowLanes threads a row.
 //
 // A centred row with a squared norm beyond `far` is packed as zeros with an infinite norm, which
 // makes its RBF entries 0 where products would overflow.
-extern "C" __global__ void pack_rows(RawMatrix x, RowSelection subset,
-                                     const double* __restrict__ centre, double far,
-                                     NormCheck screen, Index method, Index is_double,
-                                     char* __restrict__ packed, Index stride, void* terms) {
+extern "C" __global__ void pack_rows(RawMatrix x, RowSelection selection,
+                                     const double* __restrict__ centre, double far, NormCheck check,
+                                     Index method, Index is_double, char* __restrict__ packed,
+                                     Index stride, void* terms) {
   const Index position = thread_number() / kRowLanes;
   const int lane = threadIdx.x % kRowLanes;
-  const bool inside = position < subset.count_of(0);
+  const bool inside = position < selection.count_of(0);
   Index begin = 0, length = 0;
   if (inside) {
-    const Index row = subset.row_at(position);
+    const Index row = selection.row_at(position);
     begin = x.indptr ? x.indptr[row] : row * x.features;
     length = x.indptr ? x.indptr[row + 1] - begin : x.features;
   }
@@ -118,20 +117,20 @@ extern "C" __global__ void pack_rows(RawMatrix x, RowSelection subset,
     norm2 += __shfl_xor_sync(kAllLanes, norm2, offset);
   }
   if (!inside) return;
-  if (screen.tally && lane == 0) screen_row(screen, position, norm2);
+  if (check.counters && lane == 0) check_norm(check, position, norm2);
   if (!packed) return;
   if (centre && !(norm2 <= far)) norm2 = infinity<double>(), length = 0;
 
   // A power of two that brings the norm near 2^13, where both halves are normal numbers.
   const int exponent = max(min(((__double2hiint(norm2) >> 20) - 1023) / 2 - 13, 100), -100);
-  const double magnify = __hiloint2double((1023 - exponent) << 20, 0);
+  const double scale_up = __hiloint2double((1023 - exponent) << 20, 0);
   char* out = packed + position * stride;
 #pragma unroll 2
   for (Index f = lane; f < stride / (is_double ? 8 : 4); f += kRowLanes) {
     const double entry = f < length ? value(f) : 0.0;
     if (method == kSplitHalves) {
       unsigned short* chunk = reinterpret_cast<unsigned short*>(out + f / 32 * kChunkBytes);
-      split_in_halves(entry * magnify, chunk[f % 32], chunk[f % 32 + 32]);
+      split_in_halves(entry * scale_up, chunk[f % 32], chunk[f % 32 + 32]);
     } else {
       store(out, is_double, f, entry);
     }
@@ -182,7 +181,8 @@ extern "C" __global__ void collect_sums(Partials partials, RowSelection rows, Ro
   store(target.data, is_double, target.offset(problem, row) + weight, sum);
 }
 
-// largest[p, c] = the largest magnitude among x[i * step + c] for problem p's rows i, as bits.
+// largest[p, c] = the largest magnitude among x[i * step + c] for problem p's rows i, as the bits
+// of a double.
 // Launch: any number of threads along x, and of blocks along y.
 extern "C" __global__ void find_largest(RawMatrix x, RowSelection rows, Index step, Index problems,
                                         Index columns, unsigned long long* largest) {

@@ -1,7 +1,8 @@
-// The two ways to multiply a warp's tile of K into columns of V, and to hand on the sums.
+// The two ways to multiply a warp's tile of K into columns of V.
 //
-// Each copies a tile's weights, takes the fragments of a panel in order as their entries are
-// finished, and adds at most kTermsPerSum terms in float before they are added up in double.
+// In each, `copy` brings a tile's weights to shared memory, `take` adds one finished fragment of a
+// panel to the sums, and `flush` adds the sums to doubles in global memory. A flush every kTiles
+// tiles keeps each float sum to kTermsPerSum terms.
 #pragma once
 
 #include "products.h"
@@ -13,7 +14,7 @@ using Accumulators = WarpTile<Real, kFragments>;
 
 constexpr int kTermsPerSum = 128;
 
-// Weights for every position in the subset of columns, by passes of WEIGHTS columns of V.
+// The weights of every selected column, in one array for each pass of WEIGHTS columns of V.
 struct PackedWeights {
   const Real* data;
   Index positions;
@@ -28,8 +29,8 @@ __device__ __forceinline__ double* partial_sums(const Partials& partials, const 
   return partials.at(job.problem, job.split, job.first_row + row) + blockIdx.y * kSums;
 }
 
-// A multiply-add for each entry and weight. A column's weights are neighbours. WEIGHTS is 1, or 2
-// past a multiple of 4, so that pairs of columns differ in their banks.
+// A multiply-add for each entry and weight. A column's weights lie side by side. WEIGHTS is 1, 2,
+// 6, 10 or 14, so that the four lanes of a row read different banks.
 struct PlainSums {
   static constexpr int kTiles = sizeof(Real) == 4 ? kTermsPerSum / (kColumns / 4) : 1 << 30;
 
@@ -86,8 +87,8 @@ struct PlainSums {
 };
 
 #if SPLIT_WEIGHTS
-// A second product on the tensor cores, of entries and weights that are both split in halves. A
-// tile's sums are laid out as the next product's rows are, so they never leave their registers.
+// K times V on the tensor cores, with entries and weights both split in halves. The first
+// product's result has the layout of this one's left operand, so K never leaves its registers.
 //
 // Weights come in runs of eight: the run's high halves for every column, then its low halves.
 struct SplitSums {

@@ -17,12 +17,13 @@ constexpr int kThreads = 32 * WARPS, kRows = kWarpRows * WARPS, kColumns = COLUM
 constexpr int kCopyThreads = COPY_WARPS ? 32 * COPY_WARPS : kThreads;
 constexpr int kSums = kWeights ? kWeights : 1;
 constexpr bool kPacked = kMethod <= kDifferences, kUsesTerms = kMethod < kDifferences;
-// Rows of one chunk are copied once, and finish a panel of columns before they start the next.
+// Rows that fit in one chunk are copied once, and their tiles are finished a panel at a time.
+// For longer rows, the panel is the whole tile.
 constexpr bool kOneChunk = STEPS != 0;
 constexpr int kPanel = !kOneChunk ? kColumns : BATCHES ? kGroupColumns : 32;
 constexpr int kFragments = kPanel / 8;
 constexpr bool kSplitWeights = SPLIT_WEIGHTS;
-// A compiler that was not told of Hopper's own instructions gets the same tiles by single warps.
+// Warpgroups need sm_90a. If CuPy compiles for another target, single warps take the same tiles.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 constexpr int kBatches = BATCHES;
 #else
@@ -37,11 +38,12 @@ static_assert(!COPY_WARPS || (COPY_WARPS == 4 && (WARPS == 8 || WARPS == 12) && 
               "4 copy warps serve one block of 8 or 12 warps");
 static_assert(!kSplitWeights || kPanel % 16 == 0, "split weights take 16 columns at a time");
 
+// A packed row's squared norm, and the factor that undoes its scaling.
 struct RowTerms {
   Real norm2, scale;
 };
 
-// A row's share of the formula: a factor for its dot products, and an offset for its exponents.
+// The parts of the kernel's formula that depend on the row alone.
 struct alignas(2 * sizeof(Real)) RowFactors {
   Real scale, offset;
 };
@@ -50,27 +52,28 @@ struct alignas(kTileAlignment) Stage {
   char tiles[kPacked ? (kColumns + (kOneChunk ? 0 : kRows)) * kChunkBytes : 128];  // columns first
 };
 
-// What finishes a tile. Tiles of several chunks span several stages, so fewer are in flight.
+// What a tile needs besides its features: the terms and weights of its columns.
 struct alignas(16) ColumnValues {
   Vector<RowTerms, 2> terms[kColumns / 2];
   alignas(16) Real weights[kColumns * kSums];  // laid out as sums.h says
 };
+// A tile of several chunks takes at least two stages, so only half as many are in flight.
 constexpr int kTilesInFlight = kMethod == kSplitHalves && !kOneChunk ? (kStages + 1) / 2 : kStages;
 
 struct TileJob {
   unsigned problem, split;
   int first_row, n_rows, first_column, n_columns;
-  Index row_begin, column_begin;  // positions in the subsets
+  Index row_begin, column_begin;  // positions in the row selections
 };
 
-// `Variant.shared_bytes` in backends/cuda/variants.py finds its size.
+// `Variant.shared_bytes` in backends/cuda/variants.py must equal its size.
 struct SharedMemory {
   Stage stages[kStages];
   char only_chunk[kOneChunk ? kRows * kChunkBytes : 128];
   ColumnValues values[kTilesInFlight];
   RowFactors row_factors[kRows];
   int row_ids[kRows];
-  TileJob job;                                // here, it takes no registers from the tile
+  TileJob job;                                // kept here, so that it takes no registers
   Barrier filled[kStages], emptied[kStages];  // between copy warps and the others
 
   __device__ __forceinline__ ColumnValues& values_from(unsigned first_column) {

@@ -1,16 +1,19 @@
-// Tiles of K over a ragged batch of row and column sets, either stored or multiplied into weights.
+// Computes K(x, y) tile by tile, and either stores it or multiplies it into weights V. Each problem
+// of a batch selects its own rows of x and of y; the rows of y are K's columns.
 //
-// Launch:    one block per (problem, tile of rows, slab of columns), the slab varying fastest so
-//            that neighbouring blocks share their rows in L2; blockIdx.y picks WEIGHTS columns
-//            of V. Warps split the rows, so none needs another's sums.
-// Layout:    STAGES chunks of both sides are in flight in shared memory.
+// Terms:     a block takes one run of rows and a slab of columns, a tile of COLUMNS at a time. It
+//            reads a tile's features in chunks of 128 bytes a row, through a ring of STAGES
+//            buffers in shared memory. A panel is the part of a tile that is in registers at once.
+// Launch:    one block per (problem, run of rows, slab), the slab varying fastest so that
+//            neighbouring blocks share their rows in L2; blockIdx.y picks WEIGHTS columns of V.
+//            Warps split the rows, so none needs another's sums.
 // Order:     fixed by the shapes, without atomics.
 //
 // Macros:    KIND and METHOD; DEGREE, or 0 to read it from `formula`;
 //            REAL, the type computed in; WEIGHTS, or 0 to store K as STORED;
 //            STEPS, the 16-feature steps in a row of split halves that is one chunk long, or 0;
 //            SPLIT_WEIGHTS, for RBF on split halves whose weights are split too;
-//            WARPS, COLUMNS, STAGES, BLOCKS and BATCHES, as in `Tiling`.
+//            and the fields of `Tiling` in backends/cuda/tuning.py, in capitals.
 #include "products.h"
 #include "sums.h"
 #include "tile_job.h"
@@ -80,7 +83,7 @@ __device__ __forceinline__ void await_copies() {
   if constexpr (kBatches > 0) publish_copies();
 }
 
-// A template, so that only the method's own branch is compiled.
+// Adds one chunk of features to the tile. A template, so that only one branch is compiled.
 template <typename AnyAccumulators>
 __device__ __forceinline__ void add_chunk(AnyAccumulators& tile, const char* rows,
                                           const char* columns, int columns_left,
@@ -138,7 +141,7 @@ __device__ __forceinline__ void for_each_panel(AnyAccumulators& tile, const char
   }
 }
 
-// A stored matrix is symmetric, and is read along the rows of `y`, where lanes are neighbours.
+// For CSR rows or a stored matrix. That is symmetric, so read (j, i): lanes then read neighbours.
 __device__ __forceinline__ Real unpacked_entry(const PackedMatrix& x, int i, const PackedMatrix& y,
                                                int j) {
   if constexpr (kMethod == kSparse) return merge_rows<kIsDistance, kKind>(x, i, y, j);
@@ -228,6 +231,7 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * COPY_WARPS, BLOCKS)
   const auto copy_rows = [&](int stage, int chunk) {
     copy_chunk<kRows>(shared.rows(stage), x, chunk, [&](int i) { return shared.row_ids[i]; });
   };
+  // The first column, the chunk and the stage of the next copies.
   int next_first = 0, next_chunk = 0, next_stage = 0;
   // If the chunks divide the stages, a stage always holds the same chunk of the block's rows.
   const bool rows_stay = chunks == 1 || chunks == kStages || 2 * chunks == kStages;
@@ -245,7 +249,6 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * COPY_WARPS, BLOCKS)
         if constexpr (kWeights > 0) WeightedSums::copy(values, weights, job, next_first);
         next_chunk = 0, next_first += kColumns;
       }
-
       if (++next_stage == kStages) next_stage = 0, rows_loaded = rows_stay;
     }
     close_copy_group();
@@ -263,7 +266,7 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * COPY_WARPS, BLOCKS)
       return wait_for_copies<0>();
     }
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(WARPS == 8 ? 232 : 160));
-    // Groups keep the lag that they start with, so one's exponentials meet another's products.
+    // Warpgroups that start apart stay apart, so one multiplies while another exponentiates.
     __nanosleep(threadIdx.x / 128 * 800);
   } else {
     if constexpr (kOneChunk) copy_rows(0, 0);
@@ -278,7 +281,8 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * COPY_WARPS, BLOCKS)
   const int warp_row = threadIdx.x / 32 * kWarpRows;
   // The warps of a group multiply together or not at all.
   const int leading_row = kBatches ? warp_row & -(kGroupWarps * kWarpRows) : warp_row;
-  // Warps w and w + 4 share a tensor core, so one multiplies while the other starts its copies.
+  // Warps w and w + 4 share a tensor core. Where there are stages enough, w starts its copies
+  // before its products and w + 4 after them, so that one of the two is always multiplying.
   const bool copies_first = WARPS <= 4 || kStages < 3 || COPY_WARPS || threadIdx.x < 4 * 32;
   if (!copies_first) await_copies<(kStages < 3 ? 0 : kStages - 2)>();
   WeightedSums sums;
@@ -289,6 +293,7 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * COPY_WARPS, BLOCKS)
     Accumulators tile = {};
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk) {
+      // Frees the stage that was read last, and waits until the next holds this chunk.
       if constexpr (COPY_WARPS) {
         __syncwarp();
         if (step > 0 && threadIdx.x % 32 == 0) shared.emptied[current].arrive();
@@ -302,7 +307,6 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * COPY_WARPS, BLOCKS)
         __syncthreads();
       } else {
         if (copies_first) await_copies<kStages - 2>();
-        // Publishes this stage's copies, and frees the stage that the last step read.
         __syncthreads();
         if (copies_first) start_next_copies();
       }
@@ -312,7 +316,7 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * COPY_WARPS, BLOCKS)
                   job.n_columns - first, formula.features - chunk * (kChunkBytes / sizeof(Real)));
       }
       if (copies_first) continue;
-      // In this order, a fence never follows copies that have only just begun.
+      // The wait comes first, as its fence could otherwise stall on the new copies.
       await_copies<(kStages < 3 ? 0 : kStages - 3)>();
       start_next_copies();
     }

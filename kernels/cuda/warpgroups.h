@@ -1,4 +1,5 @@
-// Hopper's asynchronous matrix instructions, which four neighbouring warps issue together.
+// Hopper's asynchronous matrix instructions, which a warpgroup of four warps issues together, and
+// the barriers by which copy warps feed them.
 //
 // Each warp gives 16 rows from its registers and gets their sums back, both laid out as for
 // `multiply_add`. The columns stay in shared memory, where the tensor cores read them directly.
@@ -11,8 +12,8 @@ namespace gpusvm {
 
 constexpr int kGroupWarps = 4, kGroupColumns = 64, kGroupFragments = kGroupColumns / 8;
 
-// Names the 16 halves from `unit` on, of columns that start at a multiple of 1024 bytes. The
-// fields are the address, the bytes between runs of eight columns, and layout.h's permutation.
+// The matrix descriptor for 16 features, from `unit` on, of columns aligned to 1024 bytes. It holds
+// the address, the bytes between runs of eight columns, and the 128-byte swizzle of layout.h.
 __device__ __forceinline__ unsigned long long describe_columns(unsigned address, int unit) {
   constexpr unsigned long long kLayout = 1ull << 16 | (kEightRows / 16ull) << 32 | 1ull << 62;
   return kLayout | (address % (1 << 18) / 16 + unit);

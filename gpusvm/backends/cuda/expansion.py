@@ -40,7 +40,7 @@ def kernel_block(backend: CudaBackend, kernel: Kernel, X: Matrix, Y: Matrix, dty
     for left in range(0, y.n_rows, width):
         vectors = Vectors(backend, kernel, y.part(left, width))
         route = vectors.route(out.dtype == FLOAT32, x.data.dtype)
-        columns = RowSelection(vectors.plain.n_rows)
+        columns = RowSelection(vectors.matrix.n_rows)
         height = _part_rows(x.n_rows, vectors.row_bytes(x, route), workspace)
         for top in range(0, x.n_rows, height):
             for packed, rows, scatter in vectors.passes(x.part(top, height), route):
@@ -52,7 +52,7 @@ def kernel_block(backend: CudaBackend, kernel: Kernel, X: Matrix, Y: Matrix, dty
 
 
 class _ExpansionPlan(NamedTuple):
-    """How one shape of X is served. For a few rows, planning would take longer than the work."""
+    """The launches for one shape of X, kept because planning takes longer than a few rows do."""
 
     key: tuple[Any, ...]
     route: Route
@@ -119,8 +119,8 @@ class CudaExpansion:
         )
 
     def _pack_weights(self, kernel: Kernel, engine: Engine) -> PackedWeights:
-        # Split entries vanish below 1e-12. That is nothing beside a classifier's margin, but other
-        # callers may take ratios of tiny sums.
+        # Split entries vanish below 1e-12. Only classifiers have several segments, and their
+        # margins dwarf that; other callers may take ratios of tiny sums.
         split = (
             self._n_segments > 1
             and self._n_weights >= _SPLIT_WEIGHTS_FROM

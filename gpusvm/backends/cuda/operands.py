@@ -43,12 +43,12 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 
 class Method(enum.IntEnum):
-    SPLIT_HALVES = 0
-    DOUBLE_MMA = 1
-    PRODUCTS = 2
-    DIFFERENCES = 3
-    SPARSE = 4
-    LOOKUP = 5
+    SPLIT_HALVES = 0  # float32 dot products on half-precision tensor cores
+    DOUBLE_MMA = 1  # float64 dot products on tensor cores
+    PRODUCTS = 2  # float64 dot products by multiply-adds, on sm_75
+    DIFFERENCES = 3  # distances, feature by feature
+    SPARSE = 4  # by merging two CSR rows
+    LOOKUP = 5  # from a stored kernel matrix
 
 
 class Engine(NamedTuple):
@@ -63,7 +63,7 @@ class Engine(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class RowSelection:
-    """The rows that each problem takes from a matrix. Pointers are arrays or addresses."""
+    """The rows that each problem takes, as in operands.h. Pointers are arrays or addresses."""
 
     size: int
     counts: Any = None
@@ -150,5 +150,5 @@ class PackedMatrix:
         return cls(Engine(Method.LOOKUP, FLOAT64), 0, K, K.shape[1] * K.itemsize)
 
 
-# The earlier names, until their importers have moved.
-Subset, Packed, Plain = RowSelection, PackedMatrix, RawMatrix
+# The earlier name, until its importers have moved.
+Plain = RawMatrix

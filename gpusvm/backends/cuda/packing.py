@@ -28,25 +28,25 @@ if TYPE_CHECKING:
     from . import CudaBackend
 
 _ROW_LANES, _THREADS = 8, 128
-# Any point is a valid centre, and a sample's mean is nearly the best.
+# RBF rows are centred on the mean of this many. Any centre is valid; a near one rounds less.
 _CENTRE_ROWS = 2048
-_SCREENED_BY_BLOCK = 1 << 12
+_VALUES_PER_BLOCK = 1 << 12
 _HUGE64 = 1e300
 
 
 class NormCheck(NamedTuple):
-    """Counts the rows whose squared norms lie outside [low, high], into a zeroed `tally`.
+    """Counts the rows whose squared norms lie outside [low, high], into zeroed `counters`.
 
-    With `unsafe` it lists them there; without, ``tally[1]`` gets the bits of the largest norm.
+    With `unsafe` it lists them there; without, ``counters[1]`` gets the bits of the largest norm.
     """
 
     low: float = 0.0
     high: float = math.inf
-    tally: Array | None = None
+    counters: Array | None = None
     unsafe: Array | None = None
 
 
-_NO_SCREEN = by_value(*NormCheck())
+_NO_CHECK = by_value(*NormCheck())
 
 
 def launch_pass(backend: CudaBackend, name: str, threads: int, *args: Any) -> None:
@@ -60,7 +60,7 @@ def find_faults(
 
     With a `mended` flag, which is returned and never cleared, such values are replaced by zeros.
     """
-    blocks = min(ceil_div(values.size, _SCREENED_BY_BLOCK), 8 * backend.multiprocessors) or 1
+    blocks = min(ceil_div(values.size, _VALUES_PER_BLOCK), 8 * backend.multiprocessors) or 1
     flag = mended
     if flag is None:
         flag = (cupy.empty if blocks == 1 else cupy.zeros)((), np.int32)
@@ -88,11 +88,11 @@ def measure_rows(
     backend: CudaBackend, X: RawMatrix, centre: Array | None, limit: float
 ) -> tuple[float, int]:
     """The largest squared norm, and how many exceed `limit`. Waits for the device."""
-    tally = cupy.zeros(2, np.int64)
-    screen = by_value(*NormCheck(0.0, limit, tally))
-    arguments = X.struct(), first_rows(X.n_rows).struct, centre, math.inf, screen
+    counters = cupy.zeros(2, np.int64)
+    check = by_value(*NormCheck(0.0, limit, counters))
+    arguments = X.struct(), first_rows(X.n_rows).struct, centre, math.inf, check
     launch_pass(backend, "pack_rows", X.n_rows * _ROW_LANES, *arguments, 0, 0, None, 0, None)
-    found = tally.get()
+    found = counters.get()
     radius2 = float(found.view(FLOAT64)[1])
     return math.inf if math.isnan(radius2) else radius2, int(found[0])
 
@@ -113,10 +113,10 @@ def pack(
     X: RawMatrix,
     engine: Engine,
     centre: Array | None,
-    screen: NormCheck | None = None,
-    subset: RowSelection | None = None,
+    check: NormCheck | None = None,
+    selection: RowSelection | None = None,
 ) -> PackedMatrix:
-    """X, or the rows of it in `subset`, as `engine` reads them."""
+    """X, or the rows of it in `selection`, as `engine` reads them."""
     if engine.method == Method.SPARSE:
         if not X.sparse:
             require_cupy_indices(X.data.shape, X.data.size)
@@ -137,10 +137,10 @@ def pack(
         "pack_rows",
         X.n_rows * _ROW_LANES,
         X.struct(),
-        (subset or first_rows(X.n_rows)).struct,
+        (selection or first_rows(X.n_rows)).struct,
         None if engine.method == Method.DIFFERENCES else centre,
         _HUGE64 if is_double else HUGE32,
-        _NO_SCREEN if screen is None else by_value(*screen),
+        _NO_CHECK if check is None else by_value(*check),
         int(engine.method),
         int(is_double),
         packed,

@@ -25,14 +25,14 @@ from .variants import GpuLimits, Variant, formula_of, weight_passes, with_tiling
 if TYPE_CHECKING:
     from . import CudaBackend
 
-# Chunks for a block to work through. Starting it takes about as long as two.
+# The fewest chunks that a block works through, and enough to hide its start, which takes about two.
 _LEAST_STEPS, _GOOD_STEPS = 4, 16
 
 
 class PackedWeights:
     """Columns of V for so many `positions`, laid out for the kernel as sums.h says.
 
-    If they are split in halves, `largest` has each segment's and column's, before scaling.
+    If they are split in halves, `largest` is the largest magnitude in each segment and column.
     """
 
     def __init__(self, data: Array, positions: int, largest: Array | None = None) -> None:
@@ -97,7 +97,7 @@ class Tiles:
             splits = ceil_div(blocks_each * backend.multiprocessors, row_blocks)
             return ceil_div(n_columns, max(splits, least_splits, 1) * tiling.columns)
 
-        # Many blocks even out the load, but are made short only to fill the card.
+        # Many blocks even out the load. Blocks under _GOOD_STEPS are used only to fill the GPU.
         balanced = tiles_in_slab(tuning.waves, min(tuning.wide_splits, chunks // 3) if wide else 1)
         filling = min(tiles_in_slab(tiling.blocks), ceil_div(_GOOD_STEPS, chunks))
         self._slab = max(balanced, filling, ceil_div(_LEAST_STEPS, chunks)) * tiling.columns
@@ -105,7 +105,7 @@ class Tiles:
         self.sums_per_row = self._splits * self._passes * self._width
 
     def partials(self, sums: Array | None, n_rows: int) -> Struct:
-        """The struct for `sums_per_row` doubles for each row of each problem."""
+        """The `Partials` of operands.h; `sums` has `sums_per_row` doubles for each row."""
         return by_value(sums, self._splits, self._slab, n_rows, self._passes * self._width)
 
     def bind(
@@ -158,6 +158,3 @@ class Tiles:
             *(partials, rows.struct, columns.struct, problems, self._n_weights, weights.largest),
             *(by_value(*target), int(target.array.dtype == FLOAT64)),
         )
-
-
-Weights = PackedWeights  # the earlier name, until its importers have moved

@@ -24,10 +24,10 @@ class Tiling:
 class Tuning:
     """A setting may change how results round, but each keeps the promised accuracy."""
 
-    # Few features: the exponential dominates, and small independent blocks overlap it with their
-    # neighbours' products. Many: large tiles cut the traffic through L2.
+    # With few features the exponentials dominate, and small blocks overlap theirs with other
+    # blocks' products. With many, large tiles cut the traffic through L2.
     halves_short: Tiling = Tiling(4, 128, 2, 4)  # up to 32 features; columns by 32s
-    halves_narrow: Tiling = Tiling(4, 64, 2, 3)
+    halves_narrow: Tiling = Tiling(4, 64, 2, 3)  # longer rows, where the wide tiling does not serve
     halves_wide: Tiling = Tiling(8, 128, 4, 1)
     # The same three on Hopper: warps by 4s and columns by 64s.
     group_short: Tiling = Tiling(4, 128, 2, 3, 2)
@@ -35,12 +35,12 @@ class Tuning:
     group_wide: Tiling = Tiling(8, 128, 4, 1, 1)
     double_narrow: Tiling = Tiling(4, 32, 2, 3)
     double_wide: Tiling = Tiling(8, 64, 4, 1)
-    plain: Tiling = Tiling(4, 32, 2, 3)
+    plain: Tiling = Tiling(4, 32, 2, 3)  # without tensor cores
     sparse: Tiling = Tiling(4, 8, 2, 8)
     lookup: Tiling = Tiling(4, 16, 2, 4)
     wide_chunks: int = 3  # wide tilings serve rows of at least this many 128-byte chunks
     wide_entries: int = 1 << 22  # and at least this many kernel entries
-    group_work: int = 1 << 28  # entries times chunks; below it, warpgroups gain less than a launch
+    group_work: int = 1 << 28  # the least entries times chunks for which Hopper uses warpgroups
     waves: int = 16  # columns are split until each multiprocessor has this many blocks
     wide_splits: int = 8  # and up to this often for wide rows, to keep a wave's rows in L2
     workspace: int = 1 << 28  # bytes of packed rows and partial sums for one part of X

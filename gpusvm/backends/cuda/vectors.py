@@ -1,4 +1,4 @@
-"""The fixed side of a kernel product: measured once, and packed for each engine on demand."""
+"""The rows Y of ``K(., Y)``, such as support vectors, and the engine that is accurate on them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ from .packing import NormCheck, as_dense, centre_of, measure_rows, pack
 if TYPE_CHECKING:
     from . import CudaBackend
 
-# Tensor cores multiply this many zeros in the time it takes to walk past one stored entry.
+# Sparse rows are made dense if that stores at most this many values for each non-zero: tensor
+# cores multiply that many in the time that merging two sparse rows takes for one.
 _DENSE_PER_STORED = 32
 _ALWAYS_DENSE_FEATURES = 64
 # Split halves keep 22 bits, which costs as much accuracy as a float32 sum of this many terms.
@@ -70,22 +71,25 @@ class BuiltOnce:
 
 
 class Vectors:
-    """Rows Y of ``K(., Y)``. Making them waits for the device once."""
+    """Y, measured once (which waits for the GPU), and packed for each engine on demand."""
 
     def __init__(self, backend: CudaBackend, kernel: Kernel, Y: RawMatrix) -> None:
         dense_limit = max(_DENSE_PER_STORED * Y.data.size, _ALWAYS_DENSE_FEATURES * Y.n_rows)
         if Y.n_rows * Y.n_features <= dense_limit:
             Y = as_dense(backend, Y)
-        self.backend, self.kernel, self.plain = backend, kernel, Y
+        self.backend, self.kernel, self.matrix = backend, kernel, Y
+        self.plain = Y  # the earlier name, until its users have moved
         # The length of the plain float32 dot product that errs as much as split halves do.
         self.float32_depth = max(Y.n_features, _SPLIT_AS_FEATURES)
         self._centre = centre_of(backend, Y) if kernel.name == "rbf" and not Y.sparse else None
-        limit = self._limit(kernel, single=True)
+        limit = self._safe_radius2(kernel, single=True)
         self.radius2, self._n_unsafe = measure_rows(backend, Y, self._centre, limit)
         self._built = BuiltOnce()
 
     def packed(self, engine: Engine) -> PackedMatrix:
-        return self._built.get(engine, lambda: pack(self.backend, self.plain, engine, self._centre))
+        return self._built.get(
+            engine, lambda: pack(self.backend, self.matrix, engine, self._centre)
+        )
 
     def passes(
         self, X: RawMatrix, route: Route
@@ -99,15 +103,15 @@ class Vectors:
             return
         X = as_dense(self.backend, X)
         count, unsafe = cupy.zeros(1, np.int64), cupy.empty(X.n_rows, np.int32)
-        screen = NormCheck(route.low, route.high, count, unsafe)
-        yield pack(self.backend, X, route.engine, self._centre, screen), first_rows(X.n_rows), None
+        check = NormCheck(route.low, route.high, count, unsafe)
+        yield pack(self.backend, X, route.engine, self._centre, check), first_rows(X.n_rows), None
         redone = RowSelection(X.n_rows, count, count_stride=0)
         gathered = replace(redone, rows=unsafe)
-        yield pack(self.backend, X, route.fallback, None, subset=gathered), redone, unsafe
+        yield pack(self.backend, X, route.fallback, None, selection=gathered), redone, unsafe
 
     def row_bytes(self, X: RawMatrix, route: Route) -> int:
         """The memory that `passes` takes for each row of X."""
-        if self.plain.sparse:
+        if self.matrix.sparse:
             return 1 if X.sparse else 24 * X.n_features
         dense = X.n_features * X.data.itemsize if X.sparse else 0
         return dense + sum(engine.row_bytes(X.n_features) + 20 for engine in route.engines)
@@ -115,7 +119,7 @@ class Vectors:
     def route(self, single: bool, x_dtype: np.dtype) -> Route:
         """The fastest way to entries as accurate as float32 (`single`) or float64 promises."""
         kernel = self.kernel
-        if self.plain.sparse:
+        if self.matrix.sparse:
             return Route(Engine(Method.SPARSE, FLOAT64))
         if kernel.name in ("laplacian", "chi2"):
             return Route(self._differences(kernel, single and x_dtype == FLOAT32))
@@ -124,17 +128,17 @@ class Vectors:
 
         # An entry's error is in proportion to the entry, and rows of very different norms are far
         # apart. So a pair is safe if either of its rows is.
-        limit = self._limit(kernel, single)
+        limit = self._safe_radius2(kernel, single)
         if self.radius2 <= limit:
             return Route(self._products(single))
         direct = self._differences(kernel, single and x_dtype == FLOAT32)
-        if single and (limit < 0 or 2 * self._n_unsafe > self.plain.n_rows):
+        if single and (limit < 0 or 2 * self._n_unsafe > self.matrix.n_rows):
             return Route(direct) if direct.real == FLOAT32 else self.route(False, x_dtype)
         return Route(direct) if limit < 0 else Route(self._products(single), direct, high=limit)
 
     def training_engine(self, gammas: np.ndarray, precise: bool) -> Engine:
         """The engine for K(Y, Y). Unless `precise`, the solver has found float32 good enough."""
-        if self.plain.sparse:
+        if self.matrix.sparse:
             return Engine(Method.SPARSE, FLOAT64)
         ends = [replace(self.kernel, gamma=float(end)) for end in (gammas.min(), gammas.max())]
         single = (
@@ -144,7 +148,9 @@ class Vectors:
         )
         if self.kernel.name in ("laplacian", "chi2"):
             return self._differences(ends[1], single)
-        if self.kernel.name == "rbf" and any(self.radius2 > self._limit(e, False) for e in ends):
+        if self.kernel.name == "rbf" and any(
+            self.radius2 > self._safe_radius2(e, False) for e in ends
+        ):
             return Engine(Method.DIFFERENCES, FLOAT64)
         return self._products(single)
 
@@ -154,27 +160,29 @@ class Vectors:
         return Engine(Method.DOUBLE_MMA if self.backend.arch >= 80 else Method.PRODUCTS, FLOAT64)
 
     def _differences(self, kernel: Kernel, single: bool) -> Engine:
-        """Float32 serves only rows that it holds exactly."""
+        """Direct differences, in float32 only if the rows are float32 and so need no rounding."""
         as_direct = Kernel("laplacian", kernel.gamma)
         single = (
             single
-            and self.plain.data.dtype == FLOAT32
-            and self.radius2 <= self._limit(as_direct, True)
+            and self.matrix.data.dtype == FLOAT32
+            and self.radius2 <= self._safe_radius2(as_direct, True)
         )
         return Engine(Method.DIFFERENCES, FLOAT32 if single else FLOAT64)
 
-    def _limit(self, kernel: Kernel, single: bool) -> float:
-        if single and self.plain.n_features > _MOST_SINGLE_FEATURES:
+    def _safe_radius2(self, kernel: Kernel, single: bool) -> float:
+        if single and self.matrix.n_features > _MOST_SINGLE_FEATURES:
             return -1.0
         if kernel.name == "rbf" and not kernel.gamma > _LEAST_GAMMA[single]:
             return -1.0
-        n_features = self.float32_depth if single else self.plain.n_features
+        n_features = self.float32_depth if single else self.matrix.n_features
         return float(safe_radius2(kernel, n_features, single))
 
     def _dot_route(self) -> Route:
-        """Float32 for the rows whose products neither overflow, vanish, nor blur a sigmoid."""
+        """Float32, but float64 for rows whose dot products could overflow or underflow, or are so
+        large that their rounding would show in a sigmoid.
+        """
         kernel, radius2 = self.kernel, self.radius2
-        limit = self._limit(kernel, True)
+        limit = self._safe_radius2(kernel, True)
         if not TINY32 <= radius2 <= limit:
             return Route(self._products(False))
         least_base = TINY32 ** (1 / max(kernel.degree, 1)) if kernel.name == "poly" else TINY32

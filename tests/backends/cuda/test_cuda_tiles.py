@@ -248,7 +248,7 @@ def test_offsets_beyond_32_bits(cuda):
             return by_value(x.data.ptr - far * 19 * 8, True, far + 5, 19, None, None)
 
     rows = RowSelection(5, rows=ids)
-    packed = pack(cuda, Moved(x, 5, 19), Engine(Method.DIFFERENCES, FLOAT64), None, subset=rows)
+    packed = pack(cuda, Moved(x, 5, 19), Engine(Method.DIFFERENCES, FLOAT64), None, selection=rows)
     packed.struct = by_value(packed.data.data.ptr - far * packed.stride, packed.stride, 0, 0, 0, 0)
     out = cupy.empty((5, 5))
     target = Target(out.data.ptr - far * 5 * 8, 0, 5, ids)
