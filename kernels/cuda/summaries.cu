@@ -1,5 +1,5 @@
-// Small tables that the host asks about long arrays. Each block sums up one span in a fixed order,
-// and the host joins the spans.
+// Reductions of long arrays to small tables. Each block reduces one span in a fixed order, and the
+// host combines the spans.
 #include "duals.h"
 
 namespace gpusvm {
@@ -49,8 +49,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) table[2 * blockIdx.x] = first + mean, table[2 * blockIdx.x + 1] = squares;
 }
 
-// As `Directions` in backends/directions.py. table[group, problem, span] holds the least of
-// `rising`, the least of minus `falling`, the free variables' sum of gradients, and their number.
+// The gradients of the variables that can rise and that can fall, whose extremes give the KKT gap.
+// table[group, problem, span] holds the least of `rising`, the least of minus `falling`, the free
+// variables' sum of gradients, and their number. `second` marks the variables of group 1.
 // Launch: a block along x for each span of each problem, and along y for each group.
 extern "C" __global__ void __launch_bounds__(kThreads)
     find_directions(Variables all, const bool* __restrict__ second, Index width, Index span,
