@@ -175,7 +175,7 @@ class Estimator(BaseEstimator):
             y, sample_weight = distributed.per_row
         else:
             rows = InputMatrix(X, self.device, training=True, kernel=kernel)
-            y, sample_weight = _on_host(X, y, sample_weight)
+            y, sample_weight = aligned_on_host(X, y, sample_weight)
         if kernel == "precomputed" and rows.shape[0] != rows.shape[1]:
             raise ValueError(
                 "Precomputed matrix must be a square matrix. Input is a "
@@ -424,7 +424,7 @@ class Estimator(BaseEstimator):
         return tags
 
 
-def _on_host(X: Any, *per_row: Any) -> Sequence[Any]:
+def aligned_on_host(X: Any, *per_row: Any) -> Sequence[Any]:
     """Arrays with an entry for each row of X. Lazy ones are computed together, to stay aligned."""
     if any(map(is_dask, per_row)):
         from ..inputs.dask_alignment import fetch_aligned
@@ -460,7 +460,7 @@ class Classifier(ClassifierMixin, Estimator):
         -------
         float
         """
-        predicted, y, sample_weight = _on_host(X, self.predict(X), y, sample_weight)
+        predicted, y, sample_weight = aligned_on_host(X, self.predict(X), y, sample_weight)
         return float(accuracy_score(y, predicted, sample_weight=sample_weight))
 
 
@@ -479,5 +479,5 @@ class Regressor(RegressorMixin, Estimator):
         -------
         float
         """
-        predicted, y, sample_weight = _on_host(X, self.predict(X), y, sample_weight)
+        predicted, y, sample_weight = aligned_on_host(X, self.predict(X), y, sample_weight)
         return float(r2_score(y, predicted, sample_weight=sample_weight))

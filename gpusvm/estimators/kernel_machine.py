@@ -12,7 +12,7 @@ import numpy as np
 
 from ..backends import is_sparse
 from ..backends.protocol import KERNEL_NAMES, Array, Kernel, Matrix
-from ..inputs.arrays import is_dask, is_foreign, to_numpy
+from ..inputs.arrays import is_dask, is_exotic, is_foreign, to_numpy
 from ..inputs.kinds import unwrap
 from ..inputs.matrix import InputMatrix
 from ..models.arrays import CHUNK_ENTRIES
@@ -139,6 +139,8 @@ def count_samples(rows: Any) -> int:
 def _copy_of(rows: Any) -> Any:
     if not is_foreign(rows):
         return copy.deepcopy(rows)
+    if is_exotic(rows):  # borrowing would widen it
+        return subset(rows, np.arange(len(rows)))
     borrowed, kind = unwrap(rows)
     with kind.computing(kind.home):
         return kind.restore(borrowed.copy() if hasattr(borrowed, "copy") else to_numpy(rows).copy())

@@ -125,7 +125,7 @@ def _kernel_pass(model: KernelModel, backend: Backend) -> Float32Pass:
     unit = model.expansion(backend).float32_error
     # An error that all of a row's entries share acts on the net sum. With several classes, each
     # class's sum is rounded before the pair's two cancel.
-    independent = unit * (np.sqrt(model.output_sums(terms * terms)) / 2 + net)
+    independent = unit * (np.sqrt(model.output_sums(terms * terms)) / 4 + net)
     independent += EPS32 * mass / 2 if model.sums_by_class else 0.0
     return Float32Pass(model, backend, (unit + 2 * EPS32) * mass, independent, size)
 
