@@ -130,6 +130,9 @@ class DualSource(Protocol):
 class Expansion(Protocol):
     """``K(., Y) @ V`` with Y and V packed for one backend. Threads may share it."""
 
+    # A bound on the error for float32 X, as a share of ``sum |V| * max K``: at most 1e-5.
+    float32_error: float
+
     def __call__(self, X: Matrix) -> Array:
         """Values for the rows of X, in X's dtype, without storing K.
 
@@ -140,16 +143,19 @@ class Expansion(Protocol):
 
 
 class VoteCounter(Protocol):
-    """One-vs-one bookkeeping for a fixed set of classes, in the order of `class_pairs`."""
+    """One-vs-one bookkeeping for a fixed set of classes, whose pairs `votes.py` puts in order."""
 
     def pair_values(self, sums: Array, intercept: Array) -> Array:
-        """Each pair's decision value, in the intercept's dtype, from an expansion by class."""
+        """Each pair's value, in the intercept's dtype, from sums laid out as `pair_slots` says."""
 
-    def winners(self, values: Array) -> Array:
-        """The index of the class that wins each row's vote."""
+    def winners(self, values: Array, error: float = 0.0) -> Array:
+        """The index of each row's class, or -1 if that much error in each value might change it."""
 
     def scores(self, values: Array) -> Array:
-        """scikit-learn's one-vs-rest scores."""
+        """scikit-learn's one-vs-rest scores: votes, plus summed values squashed to within 1/3.
+
+        Here, as there, a pair value of exactly zero is a vote for the pair's first class.
+        """
 
 
 class RowStreamer(Protocol):
@@ -187,7 +193,6 @@ class Backend(Protocol):
     writable: bool = True  # whether its arrays can be changed in place
     # The working memory for one chunk of rows. Fixed, so that results do not depend on free memory.
     chunk_bytes: int
-    chunk_entries: int
     # The multiply-adds from which a float32 prediction repays checking it and redoing some rows.
     float32_from: float
     stream_rows: RowStreamer | None = None
@@ -253,8 +258,12 @@ class Backend(Protocol):
     def linalg(self) -> Linalg:
         """The steps of dense factorisations."""
 
-    def tally(self, rank: np.ndarray, dtype: DType) -> VoteCounter:
-        """Votes on values of `dtype`. A tie goes to the class of the lowest `rank`."""
+    def vote_counter(self, rank: np.ndarray, dtype: DType) -> VoteCounter:
+        """Counts votes from values of `dtype`, among classes that `rank` puts in order.
+
+        A tied vote goes to the class of the lowest rank, and a pair value of exactly zero to the
+        class of the higher one.
+        """
 
     def couple(self, pairwise: Array) -> Array:
         """Class probabilities from pairwise ones, as `coupling.couple` defines them."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.tally import class_pairs
+from ..backends.votes import class_pairs
 from ..formats.libsvm import KERNEL_PARAMETERS, KERNELS
 from ..formats.models import FORMATS, write_model
 from ..models.fitted import FittedModel, model_on_host

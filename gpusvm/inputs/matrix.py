@@ -29,7 +29,6 @@ T = TypeVar("T")
 # Takes the results of the chunks and the number of rows in all, and yields the same results.
 Progress = Callable[[Iterator[Array], int], Iterator[Array]]
 
-CHUNK_BYTES: dict[str, int] = {}  # TRANSITIONAL: tests now set `backend.chunk_bytes`
 # Streamed chunks are this many times smaller: several are under way, on the host and the device.
 _STREAM_SHARE = 8
 # Up to this many values, checking on the host is quicker than waiting for a device's answer.
@@ -229,9 +228,7 @@ class InputMatrix:
         return self.dtype.itemsize * self.shape[1]
 
     def _chunk_rows(self, row_bytes: int) -> int:
-        return max(
-            1, CHUNK_BYTES.get(self.backend.name, self.backend.chunk_bytes) // max(row_bytes, 1)
-        )
+        return max(1, self.backend.chunk_bytes // max(row_bytes, 1))
 
     def chunks(self, n_rows: int | None = None) -> Iterator[tuple[int, Matrix]]:
         """Each chunk's first row and its matrix; by default as many rows as fit in a chunk."""

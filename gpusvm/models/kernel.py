@@ -12,7 +12,7 @@ import numpy as np
 from ..backends import backend_of, times
 from ..backends.csr import without_empty_columns
 from ..backends.protocol import Array, Backend, Expansion, Kernel, Matrix
-from ..backends.tally import class_pairs, pair_slots
+from ..backends.votes import class_pairs, pair_slots
 from .arrays import Packable, cast, is_sparse, on_backend, on_host, take_rows, widest_float
 from .duplicates import first_copies
 from .linear import LinearModel
@@ -29,7 +29,7 @@ class KernelModel(Packable):
 
     One-vs-one follows LIBSVM. The vectors are sorted by class, and `coef` has a column for each
     of a vector's other classes, ascending. There is one output for each pair of classes, in the
-    order and with the sign that `backends.tally` describes; that holds for two classes too.
+    order and with the sign that `backends.votes` describes; that holds for two classes too.
 
     With the precomputed kernel there are no vectors: X holds kernel values, and `indices` picks
     its columns (all of them, if None). The arrays may lie on any backend and must not be changed.
@@ -179,7 +179,7 @@ class KernelModel(Packable):
         intercept = on_backend(self.intercept, backend, dtype)
         if not self.sums_by_class:
             return None, intercept
-        return backend.tally(np.arange(self.coef.shape[1] + 1), dtype), intercept
+        return backend.vote_counter(np.arange(self.coef.shape[1] + 1), dtype), intercept
 
 
 def _stored_entries(vectors: Any) -> int:

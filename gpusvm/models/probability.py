@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..backends.protocol import Array, Backend
-from ..backends.tally import class_pairs
+from ..backends.votes import class_pairs
 from .arrays import cast, widest_float
 from .precision import Float32Pass, ProbabilityRule
 from .voting import OneVsOne

@@ -14,7 +14,7 @@ from .precision import VALUE_ERROR, Float32Pass, LabelRule, Rule
 
 @dataclass(frozen=True, eq=False)
 class OneVsOne(LabelRule):
-    """The class that wins most pairs, for values ordered as `backends.tally` says.
+    """The class that wins most pairs, for values ordered as `backends.votes` says.
 
     `order` lists the classes as LIBSVM numbered them, if not ascending. A tied vote goes to the
     class that comes first in it, and a pair value of exactly zero to the one that comes last.
@@ -35,7 +35,7 @@ class OneVsOne(LabelRule):
         return winners, winners < 0
 
     def counter(self, backend: Backend, dtype: Any) -> Any:
-        return self.cached((backend, dtype), lambda: backend.tally(self.rank, dtype))
+        return self.cached((backend, dtype), lambda: backend.vote_counter(self.rank, dtype))
 
 
 @functools.lru_cache(maxsize=16)
@@ -77,5 +77,7 @@ class BestScore(LabelRule):
     def within(self, values: Array, error: float, backend: Backend) -> tuple[Array, Array]:
         # Among classes of equal rank, a vote that may be tied is in doubt.
         level = np.zeros(self.voting.n_classes, np.int32)
-        winners = self.cached(backend, backend.tally, level, values.dtype).winners(values, error)
+        winners = self.cached(backend, backend.vote_counter, level, values.dtype).winners(
+            values, error
+        )
         return winners, winners < 0

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends.protocol import Kernel
-from ..backends.tally import class_pairs
+from ..backends.votes import class_pairs
 from ..models.arrays import take_rows
 from ..models.kernel import KernelModel
 from ..solvers.smo import DualSolutions, SmoSettings

@@ -1,4 +1,4 @@
-"""Large host input: bounded memory, the way through a card, progress, and threads."""
+"""Large host input: bounded memory, the way through a GPU, progress, and threads."""
 
 import threading
 import tracemalloc
@@ -60,7 +60,7 @@ def test_a_memory_map_is_scored_in_memory_that_does_not_grow_with_it(
 def test_prediction_shows_progress_on_request_when_there_are_several_chunks(small_chunks, capsys):
     model = SVC().fit(X, NAMES)
     quiet = model.predict(Z)
-    model.set_params(verbose=True).predict(Z[:CHUNK_ROWS])
+    model.set_params(verbose=True).predict(Z[: CHUNK_ROWS // 2])
     assert capsys.readouterr() == ("", "")
     assert_array_equal(model.predict(Z), quiet)
     assert "203/203" in capsys.readouterr().err
@@ -108,7 +108,7 @@ def test_kernel_matrices_stream_too(cupy, small_chunks):
 @pytest.mark.parametrize(
     "value,message", [(np.nan, "NaN"), (-np.inf, "infinity"), (-1, "Negative")]
 )
-def test_the_card_finds_bad_values_and_never_computes_with_them(
+def test_the_gpu_finds_bad_values_and_never_computes_with_them(
     cupy, small_chunks, row, value, message
 ):
     spoiled, seen, threads = np.abs(Z), [], threading.active_count()

@@ -13,7 +13,7 @@ from ..protocol import Array, Backend, DType, DualSource, Expansion, Kernel, Mat
 from . import memory, products, summaries
 from .kernels import Block, CpuDualSource, CpuExpansion
 from .linear import CpuDesign
-from .tally import CpuTally
+from .votes import CpuVoteCounter
 
 if TYPE_CHECKING:
     from ..linalg import Linalg
@@ -25,8 +25,7 @@ class CpuBackend(Backend):
     device = "cpu"
     on_host = True
     chunk_bytes = 16 << 20
-    float32_from = 2e5
-    chunk_entries = 1 << 22
+    float32_from = 3e4
 
     free_memory = staticmethod(memory.free_memory)
     all_finite = staticmethod(summaries.all_finite)
@@ -66,8 +65,8 @@ class CpuBackend(Backend):
 
         return CpuLinalg()
 
-    def tally(self, rank: np.ndarray, dtype: DType) -> VoteCounter:
-        return CpuTally(rank)
+    def vote_counter(self, rank: np.ndarray, dtype: DType) -> VoteCounter:
+        return CpuVoteCounter(rank)
 
     def couple(self, pairwise: Array) -> Array:
         load("coupling").couple(np.ascontiguousarray(pairwise), out := np.empty(pairwise.shape[1:]))

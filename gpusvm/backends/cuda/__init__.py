@@ -22,8 +22,8 @@ from .linear import CudaDesign, cuda_design
 from .modules import Module
 from .packing import find_faults
 from .source import CudaDualSource
-from .tally import CudaTally
 from .tuning import Tuning
+from .votes import CudaVoteCounter
 
 
 class CudaBackend(Backend):
@@ -34,7 +34,6 @@ class CudaBackend(Backend):
     device: cupy.cuda.Device
     chunk_bytes = 256 << 20
     float32_from = 1e8  # the check waits for the GPU once
-    chunk_entries = 1 << 25
 
     def __init__(self, device_id: int) -> None:
         self.device = cupy.cuda.Device(device_id)
@@ -135,8 +134,8 @@ class CudaBackend(Backend):
 
         return CudaLinalg(self.device)
 
-    def tally(self, rank: np.ndarray, dtype: DType) -> CudaTally:
-        return CudaTally(self, rank)
+    def vote_counter(self, rank: np.ndarray, dtype: DType) -> CudaVoteCounter:
+        return CudaVoteCounter(self, rank)
 
     def couple(self, pairwise: Array) -> Array:
         return couple(pairwise, self)

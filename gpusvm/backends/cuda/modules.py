@@ -81,5 +81,3 @@ class Module:
     def launch_threads(self, name: str, threads: int, *args: Any) -> None:
         """Queue a kernel with at least so many threads, for which any block size would do."""
         self.launch(name, -(-threads // _DEFAULT_BLOCK), _DEFAULT_BLOCK, *args)
-
-    spread = launch_threads  # TRANSITIONAL

@@ -15,10 +15,10 @@ from ..linalg import Linalg
 from ..linear import Design
 from ..memory import require_memory
 from ..protocol import Array, Backend, DType, DualSource, Expansion, Kernel, Matrix, Moments
-from ..tally import Tally
 from . import summaries
 from .expansion import GenericExpansion, kernel_block
 from .source import GenericSource
+from .votes import GenericVoteCounter
 
 
 class GenericBackend(Backend):
@@ -30,7 +30,6 @@ class GenericBackend(Backend):
     name = "generic"
     has_sparse = False
     chunk_bytes = 64 << 20
-    chunk_entries = 1 << 22
 
     def __init__(self, xp: ModuleType, device: object, host: Backend) -> None:
         self.xp, self.device, self.host = xp, device, host
@@ -108,8 +107,8 @@ class GenericBackend(Backend):
     def dual_source(self, kernel: Kernel, X: Matrix, cache_bytes: int = 0) -> DualSource:
         return GenericSource(self, kernel, X)
 
-    def tally(self, rank: np.ndarray, dtype: DType) -> Tally:
-        return Tally(self, rank, dtype)
+    def vote_counter(self, rank: np.ndarray, dtype: DType) -> GenericVoteCounter:
+        return GenericVoteCounter(self, rank, dtype)
 
     def couple(self, pairwise: Array) -> Array:
         return couple(pairwise, self)

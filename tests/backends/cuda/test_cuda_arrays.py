@@ -48,14 +48,14 @@ def test_no_block_reduces_a_long_axis_alone(cuda):
 def test_replaced_functions_match_numpy_without_waiting(cuda, counted):
     A = np.random.default_rng(0).normal(size=(2, LONG + 1))
     A[1, 0] = np.nan
-    xp, on_card = cuda.xp, cupy.asarray(A)
+    xp, on_gpu = cuda.xp, cupy.asarray(A)
     with counted() as cost:
         pairs = [
-            (xp.vecdot(on_card, on_card[0]), A @ A[0]),
-            (xp.mean(on_card, axis=1), A.mean(axis=1)),
-            (xp.argmax(on_card[:, 1:].round(), axis=1), A[:, 1:].round().argmax(axis=1)),
-            (xp.clip(on_card, -1, 0.5), A.clip(-1, 0.5)),
-            (xp.clip(on_card, 0.1, None), A.clip(0.1)),
+            (xp.vecdot(on_gpu, on_gpu[0]), A @ A[0]),
+            (xp.mean(on_gpu, axis=1), A.mean(axis=1)),
+            (xp.argmax(on_gpu[:, 1:].round(), axis=1), A[:, 1:].round().argmax(axis=1)),
+            (xp.clip(on_gpu, -1, 0.5), A.clip(-1, 0.5)),
+            (xp.clip(on_gpu, 0.1, None), A.clip(0.1)),
         ]
     assert cost.syncs == 0
     for found, expected in pairs:
@@ -63,34 +63,34 @@ def test_replaced_functions_match_numpy_without_waiting(cuda, counted):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_the_variance_joins_its_spans(every_card, dtype):
+def test_the_variance_joins_its_spans(every_gpu, dtype):
     X = (np.random.default_rng(0).normal(size=(1301, 7)) + 1e4).astype(dtype)
-    assert_allclose(variance(cupy.asarray(X), every_card), X.var(dtype=float), rtol=1e-11)
-    assert variance(cupy.full(X.shape, 0.1, dtype), every_card) == 0
+    assert_allclose(variance(cupy.asarray(X), every_gpu), X.var(dtype=float), rtol=1e-11)
+    assert variance(cupy.full(X.shape, 0.1, dtype), every_gpu) == 0
 
 
 @pytest.mark.parametrize("per_sign", [[False, False, False], [True, False, True]])
-def test_directions_match_the_array_code(every_card, per_sign):
+def test_directions_match_the_array_code(every_gpu, per_sign):
     rng, shape = np.random.default_rng(0), (3, 9001)
     bound, gradient = rng.choice([-2.0, 0.0, 1.0], shape), rng.normal(size=shape)
     coef = bound * rng.choice([0, 0.5, 1], shape)
     coef[2, -1], bound[2, -1], gradient[2, -1] = 0.5, 1, np.nan
     arrays = map(cupy.asarray, (np.minimum(bound, 0), np.maximum(bound, 0), coef, gradient))
     duals = Duals(None, *arrays, None, None, np.array(per_sign))
-    found, expected = directions(duals, every_card), Directions(duals, every_card)
+    found, expected = directions(duals, every_gpu), Directions(duals, every_gpu)
     for name in ("rising", "falling", "least", "most"):
         assert_array_equal(*(cupy.asnumpy(getattr(each, name)) for each in (found, expected)))
     assert_allclose(found.free_totals(), expected.free_totals(), atol=1e-11)
 
 
 @pytest.mark.parametrize("n, d", [(1, 1), (9001, 3), (701, 53), (70, 256), (3, 601)])
-def test_large_float32_rows_are_multiplied_where_they_lie(every_card, monkeypatch, n, d):
+def test_large_float32_rows_are_multiplied_where_they_lie(every_gpu, monkeypatch, n, d):
     monkeypatch.setattr("gpusvm.backends.cuda.linear._WIDENED_ENTRIES", 0)
     monkeypatch.setattr("gpusvm.backends.linear.Design._widened", None)
     rng = np.random.default_rng(0)
     X = rng.normal(size=(n, d)).astype("float32")
     A, W, U = np.c_[X, np.full(n, 2.0)], rng.normal(size=(2, d + 1)), rng.normal(size=(2, n))
-    design = every_card.linear(cupy.asarray(X), 2.0)
+    design = every_gpu.linear(cupy.asarray(X), 2.0)
     assert_allclose(design.forward(cupy.asarray(W)).get(), W @ A.T, atol=1e-10)
     assert_allclose(design.backward(cupy.asarray(U)).get(), U @ A, atol=1e-10)
     assert_allclose(design.squares(cupy.asarray(U)).get(), U @ A**2, atol=1e-10)
@@ -98,11 +98,11 @@ def test_large_float32_rows_are_multiplied_where_they_lie(every_card, monkeypatc
 
 def test_sparse_products_take_either_index_dtype(cuda):
     X = sp.random(30, 20, density=0.3, random_state=0, format="csr")
-    on_card = cuda.asarray(X)
-    on_card.indices = on_card.indices.astype(np.int64)
-    on_card.indptr = on_card.indptr.astype(np.int64)
+    on_gpu = cuda.asarray(X)
+    on_gpu.indices = on_gpu.indices.astype(np.int64)
+    on_gpu.indptr = on_gpu.indptr.astype(np.int64)
     W = np.arange(20.0)[None]
-    assert_allclose(cuda.linear(on_card, 0).forward(cupy.asarray(W)).get(), W @ X.T)
+    assert_allclose(cuda.linear(on_gpu, 0).forward(cupy.asarray(W)).get(), W @ X.T)
 
 
 def test_sparse_copies_are_found_without_cusparse_products(cuda, monkeypatch):
@@ -118,10 +118,10 @@ def test_sparse_copies_are_found_without_cusparse_products(cuda, monkeypatch):
 )
 def test_sparse_linear_models_use_no_cusparse_products(cuda, monkeypatch, model, shape):
     X, y = sp.random(*shape, density=0.3, random_state=0, format="csr"), np.arange(shape[0]) % 3
-    expected, on_card = model.fit(X, y).decision_function(X), cuda.asarray(X)
-    for kind in (type(on_card), type(on_card.T)):
+    expected, on_gpu = model.fit(X, y).decision_function(X), cuda.asarray(X)
+    for kind in (type(on_gpu), type(on_gpu.T)):
         monkeypatch.setattr(kind, "__matmul__", None)
-    assert_allclose(model.fit(on_card, y).decision_function(on_card).get(), expected, atol=2e-2)
+    assert_allclose(model.fit(on_gpu, y).decision_function(on_gpu).get(), expected, atol=2e-2)
 
 
 def test_a_fit_leaves_nothing_queued(cuda, monkeypatch):

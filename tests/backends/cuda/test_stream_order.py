@@ -1,6 +1,6 @@
 """The streaming pipeline's events, on queues that run in any order that the events allow.
 
-On a card, a missing wait would nearly always go unnoticed.
+On a GPU, a missing wait would nearly always go unnoticed.
 """
 
 import collections

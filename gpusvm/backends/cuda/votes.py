@@ -1,4 +1,4 @@
-"""`backends.tally.Tally` in one launch for each step, by the kernels of kernels/cuda/tally.cu."""
+"""The `VoteCounter` in one launch for each step, by the kernels of kernels/cuda/tally.cu."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from . import CudaBackend
 
 
-class CudaTally:
+class CudaVoteCounter:
     def __init__(self, backend: CudaBackend, rank: np.ndarray) -> None:
         self._module, self._n_classes = backend.module("tally.cu"), len(rank)
         self._rank = backend.asarray(rank, np.int32)

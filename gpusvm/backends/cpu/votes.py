@@ -1,4 +1,4 @@
-"""`backends.tally.Tally` in one compiled pass for each step."""
+"""The `VoteCounter` in one compiled pass for each step."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import numpy as np
 from .. import native
 
 
-class CpuTally:
+class CpuVoteCounter:
     def __init__(self, rank: np.ndarray) -> None:
         self._module, self._rank = native.load("kernels"), rank.astype(np.int32)
 
