@@ -156,7 +156,7 @@ def test_a_fit_costs_the_host_no_more_for_more_pairs(cuda, counted, n_classes):
 
 
 def test_shrinking_adds_little_to_the_rounds(cuda, counted, monkeypatch):
-    for module in ("smo", "shrinking"):
+    for module in ("smo.solve", "smo.shrinking"):
         monkeypatch.setattr(f"gpusvm.solvers.{module}.SAMPLED_FROM", 2000)
     rng = np.random.default_rng(0)
     X = rng.normal(size=(2500, 4)).astype("float32")
