@@ -177,5 +177,5 @@ def test_a_prediction_waits_only_for_the_check_of_its_input(cuda, counted, n_cla
     model.predict(X[:1])
     with counted() as cost:
         model.predict(X[:1])
-    assert cost.launches + cost.array_ops <= 7
+    assert cost.launches + cost.array_ops <= 8  # one is the cast to float64, which saves a wait
     assert (cost.syncs, cost.to_device, cost.to_host_bytes) == (1, 0, 4)
