@@ -25,7 +25,7 @@ class Linalg:
     # The edge of the diagonal tiles of a large factorisation.
     tile = 512
     # Bytes that an iterative solver may spend to go faster. A constant of the device, so that
-    # results never depend on what happens to be free.
+    # results depend on what happens to be free only where that is less.
     workspace = 1 << 30
     # What kernel entries cost beside matrix products, relative to the same ratio on a CPU.
     kernel_cost = 1.0

@@ -84,6 +84,6 @@ class KernelJob(Job):
 
 def _lssvm() -> Any:
     """Imported only when needed, since SciPy's linear algebra is slow to load."""
-    from ..training import lssvm_fits
+    from ..training import lssvm
 
-    return lssvm_fits
+    return lssvm

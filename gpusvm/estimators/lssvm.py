@@ -9,7 +9,7 @@ from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
 from ..backends.protocol import Array
-from ..training.lssvm_fits import train_lssvm
+from ..training.lssvm import train_lssvm
 from .base import Classifier, Regressor
 from .lssvm_base import BaseLSSVM
 from .parameters import BOOLEAN, CLASS_WEIGHT
@@ -43,7 +43,7 @@ class LSSVMClassifier(Classifier, BaseLSSVM):
     random_state : int or RandomState, optional
         Draws the centres, and the folds for `probability`. None is the same as 0.
     verbose : bool, default=False
-        Whether to show a progress bar.
+        Whether to show the solver's plan and a progress bar.
     device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
         Where to compute. "auto" follows the array, in `fit` and in each prediction.
     probability : bool, default=False
@@ -66,7 +66,9 @@ class LSSVMClassifier(Classifier, BaseLSSVM):
         Each target, less its value under a fit without that row. Needs `leave_one_out`.
     solver_ : {"cholesky", "cg", "stored_cg", "primal", "nystrom"}
     residual_ : float
-        The worst output's relative residual, recomputed in float64.
+        The worst output's relative residual, recomputed in float64. If the primal solver's `coef_`
+        has converged but float64 cannot hold a `dual_coef_` that gives it, this is above `tol`,
+        and reading `dual_coef_` warns.
     n_iter_ : int
         Iterations or, with a factor, steps of refinement.
     n_features_in_ : int

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 
 from ..backends import is_sparse
 from ..backends.protocol import Array, Matrix
@@ -15,7 +17,7 @@ from ..inputs.matrix import InputMatrix
 from ..models.fitted import FittedModel
 from ..training.cross_validation import FoldFits
 from ..training.data import TrainingData
-from ..training.lssvm_fits import SOLVERS, LssvmSettings, lssvm_folds, lssvm_path, lssvm_targets
+from ..training.lssvm import SOLVERS, LssvmSettings, lssvm_folds, lssvm_path, lssvm_targets
 from ..training.progress import ProgressBar
 from .kernel_machine import KernelMachine, call_kernel
 from .parameters import BOOLEAN, NONE, POSITIVE, RANDOM_STATE, VERBOSE, Integer, Options
@@ -76,7 +78,7 @@ class BaseLSSVM(KernelMachine):
         return None if self.n_centers or primal else super()._dask_obstacle()
 
     def _settings(self, data: TrainingData, bar: ProgressBar | None = None) -> LssvmSettings:
-        function, kind = self.kernel, data.X.origin
+        function, kind = self.kernel, data.X.kind
 
         def kernel_values(X: Matrix, Y: Matrix) -> Array:
             values = call_kernel(function, kind.restore(X), kind.restore(Y))  # type: ignore[arg-type]
@@ -107,6 +109,8 @@ class BaseLSSVM(KernelMachine):
     def _hold(self, fitted: FittedModel) -> None:
         self.solver_ = None  # unless the model says
         super()._hold(fitted)
+        if "dual_residual" in fitted.details:
+            self.residual_ = fitted.details["dual_residual"]
 
     def _summary(self, fitted: FittedModel) -> dict[str, Any]:
         return {"solver": self.solver_, "residual": self.residual_}
@@ -166,6 +170,15 @@ class BaseLSSVM(KernelMachine):
     def dual_coef_(self) -> Array:
         """The coefficients of the rows, for each output."""
         coef = self._kernel_model().coef
+        if "dual_residual" in self._fitted.details:
+            warnings.warn(
+                f"dual_coef_ has a relative residual of {self.residual_:.3g}, and dual_coef_ @ X "
+                "need not give coef_: with these features and this C, that sum cancels too many "
+                "digits of float64. coef_, intercept_ and predictions have converged. For a "
+                "dual_coef_ that has too, scale the features or lower C.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
         return self._export(to_numpy(self._fitted.details.get("dual_coef", coef)).T.copy())
 
     @property

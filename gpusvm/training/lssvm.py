@@ -1,38 +1,24 @@
-"""LS-SVM training: rows, targets and weights in, a model out."""
+"""LS-SVM training: data and settings in, fitted models out."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ..backends import backend_of, is_sparse, require_memory, times
-from ..backends.csr import is_mostly_empty, with_empty_columns, without_empty_columns
+from ..backends import cpu_backend, require_memory
 from ..backends.protocol import Array, Kernel, Matrix
-from ..inputs.matrix import InputMatrix
-from ..models.arrays import take_rows
-from ..models.kernel import KernelModel
-from ..solvers.lssvm.band import BandReduction
-from ..solvers.lssvm.bases import Centres, Columns
-from ..solvers.lssvm.dual import solve_dual
-from ..solvers.lssvm.normal_equations import NormalEquations, normal_equations, solve_on_centres
+from ..inputs.arrays import to_numpy
+from ..models.fitted import FittedModel
 from ..solvers.lssvm.plan import SOLVERS as SOLVERS
-from ..solvers.lssvm.plan import (
-    LssvmCosts,
-    LssvmOptions,
-    LssvmPlan,
-    LssvmShape,
-    centre_bytes,
-    is_primal,
-    plan_on,
-)
-from ..solvers.lssvm.primal import column_sums, solve_primal
-from ..solvers.lssvm.system import DualSystem, KernelMatrix, LssvmSolution, as_dtype
-from .held_out import draw_folds
-from .platt import N_FOLDS, fit_sigmoids
+from ..solvers.lssvm.plan import LssvmOptions, LssvmPlan
+from .calibration import N_FOLDS, class_sigmoids
+from .cross_validation import FoldFits, copies_of, fold_by_fold, held_out, held_out_weights
+from .data import TrainingData
+from .gamma import with_gamma
+from .lssvm_problem import LssvmFit, LssvmProblem
 
 # Held-out values beyond this many add little to a calibration.
 ENOUGH_HELD_OUT = 20_000
@@ -41,358 +27,163 @@ BYTES_PER_TARGET = 32
 
 
 @dataclass(frozen=True)
-class LssvmFit:
-    """`dual_coef` has a row for each training row in `support`.
+class LssvmSettings:
+    """The parameters of `LSSVMClassifier`, with its meanings."""
 
-    The primal solver's model has the weights as its vectors, and no training rows.
-    """
+    kernel: Kernel
+    gamma_rule: str | None = None  # derives the kernel's gamma from the rows
+    C: float = 1.0
+    tol: float = 1e-6
+    solver: str = "auto"
+    max_iter: int = -1
+    n_centers: int | None = None
+    leave_one_out: bool = False
+    probability: bool = False
+    seed: int = 0
+    # With centres, this stands for a precomputed kernel: the values between two matrices of rows.
+    function: Callable[[Matrix, Matrix], Array] | None = None
+    progress: Callable[[str, float], None] | None = None  # called with a stage and its figure
+    explain: Callable[[str], None] | None = None  # called with the solver's plan
+    plan: LssvmPlan | None = None  # replaces the planner's
 
-    model: KernelModel
-    dual_coef: Array
-    support: np.ndarray
-    solver: str
-    n_iter: int
-    residual: float
-    loo_residuals: np.ndarray | None  # on the host, for every training row
-    solution: LssvmSolution  # for the solvers' targets
+
+def train_lssvm(data: TrainingData, settings: LssvmSettings) -> FittedModel:
+    """Classes give a classifier, and targets of one or two dimensions a regressor."""
+    problem, factors = _problem(data, settings)
+    return _fitted(data, settings, problem, factors, problem.fit(settings.C))
 
 
-def one_vs_rest(codes: np.ndarray, n_classes: int) -> np.ndarray:
-    """Targets of -1 and +1, with one column for each class, or for the second of two."""
+def lssvm_path(
+    data: TrainingData, candidates: Sequence[LssvmSettings]
+) -> Iterator[tuple[int, FittedModel]]:
+    """Each candidate's index and model. Those of one kernel must differ in C alone."""
+    groups: dict[tuple[Kernel, str | None], list[int]] = {}
+    for index, settings in enumerate(candidates):
+        groups.setdefault((settings.kernel, settings.gamma_rule), []).append(index)
+    for indices in groups.values():
+        problem, factors = _problem(data, candidates[indices[0]])
+        fits = problem.path([candidates[index].C for index in indices])
+        for index, fit in zip(indices, fits, strict=True):
+            yield index, _fitted(data, candidates[index], problem, factors, fit)
+
+
+def lssvm_folds(
+    data: TrainingData, trains: Sequence[np.ndarray], candidates: Sequence[LssvmSettings]
+) -> FoldFits:
+    return fold_by_fold(map(data.take, trains), lambda _, part: lssvm_path(part, candidates))
+
+
+def lssvm_targets(data: TrainingData) -> np.ndarray:
+    """A column for each output: a target, or -1 and +1 for each class or the second of two."""
+    assert data.y is not None
+    if not (k := data.n_classes):
+        return data.y.reshape(data.n_rows, -1)
+    classes = np.arange(k) if k > 2 else np.ones(1, int)
     require_memory(
-        backend_of(codes),
-        BYTES_PER_TARGET * len(codes) * (n_classes if n_classes > 2 else 1),
-        f"One-vs-rest training of {n_classes:,} classes on {len(codes):,} rows",
+        cpu_backend(),
+        BYTES_PER_TARGET * data.n_rows * len(classes),
+        f"One-vs-rest training of {k:,} classes on {data.n_rows:,} rows",
         "Use fewer classes or rows. If the target is a quantity, use LSSVMRegressor.",
     )
-    classes = np.arange(n_classes) if n_classes > 2 else np.ones(1, int)
-    return np.where(codes[:, None] == classes, 1.0, -1.0)
+    return np.where(data.y[:, None] == classes, 1.0, -1.0)
 
 
-@dataclass
-class LssvmProblem:
-    """Everything about a fit but C. `targets` (rows, outputs) and `weight` are on the host.
+def _problem(data: TrainingData, settings: LssvmSettings) -> tuple[LssvmProblem, np.ndarray | None]:
+    factors = data.class_factors() if data.n_classes else None
+    weight = data.weight_with(factors)
+    leave_one_out = "exact" if settings.leave_one_out else "cheap" if settings.probability else None
+    options = LssvmOptions(
+        settings.tol,
+        settings.solver,
+        settings.max_iter,
+        leave_one_out,
+        settings.progress,
+        settings.explain,
+        settings.plan,
+    )
+    problem = LssvmProblem(
+        data.X,
+        lssvm_targets(data),
+        np.ones(data.n_rows) if weight is None else weight,
+        with_gamma(settings.kernel, settings.gamma_rule, data.X, data.backend),
+        options,
+        settings.n_centers,
+        settings.seed,
+        settings.function,
+    )
+    return problem, factors
 
-    With `n_centers`, the rows are only ever read in chunks. A `function` then stands for a
-    precomputed kernel: it gives the kernel values between two matrices of rows.
+
+def _fitted(
+    data: TrainingData,
+    settings: LssvmSettings,
+    problem: LssvmProblem,
+    factors: np.ndarray | None,
+    fit: LssvmFit,
+) -> FittedModel:
+    model, width, solution = fit.model, data.X.shape[1], fit.solution
+    details: dict[str, Any] = {"solver": solution.solver, "n_iter": solution.n_iter}
+    if solution.model_error <= 2 * settings.tol < solution.error:
+        details |= {"residual": solution.model_error, "dual_residual": solution.error}
+    else:
+        details["residual"] = solution.error
+    if factors is not None:
+        details["class_weight"] = factors
+    if settings.leave_one_out:
+        assert fit.loo_residuals is not None
+        flat = model.n_outputs == 1 and not data.details.get("target_is_2d")
+        details["loo_residuals"] = fit.loo_residuals[:, 0] if flat else fit.loo_residuals
+    if solution.solver == "primal":
+        details |= {"support": fit.support, "dual_coef": to_numpy(fit.dual_coef)}
+    if settings.function:  # it will be called with the centres alone
+        model, width = replace(model, indices=None), len(fit.support)
+        details["support"] = fit.support
+    sigmoids = _sigmoids(data, settings, problem, fit) if settings.probability else None
+    name = "LSSVMClassifier" if data.n_classes else "LSSVMRegressor"
+    return data.fitted(name, model, details, sigmoids=sigmoids, n_features=width)
+
+
+def _sigmoids(
+    data: TrainingData, settings: LssvmSettings, problem: LssvmProblem, fit: LssvmFit
+) -> np.ndarray:
+    """Platt scaling of each row's value when it is left out: alone if `fit` says, or with a fold.
+
+    Only sample weights count as rows. Class weights shape the classifiers alone.
     """
+    assert data.y is not None
+    counts = (problem.weight > 0) * (1.0 if data.weight is None else data.weight)
+    if fit.loo_residuals is not None:
+        rows = counts.nonzero()[0]
+        weight, targets, residuals = counts[rows], problem.targets[rows], fit.loo_residuals[rows]
+        if (copies := copies_of(weight)[:, None]).max() > 1:
+            # With a leverage h, leaving out one of m copies divides a residual by 1 - h / m.
+            own = targets - problem.values(fit.model, rows)
+            with np.errstate(all="ignore"):
+                leverage = np.clip(np.nan_to_num(1 - own / residuals), 0, 1)
+                residuals = np.where(copies > 1, own / (1 - leverage / copies), residuals)
+        return class_sigmoids(targets - residuals, targets > 0, weight)
 
-    rows: InputMatrix
-    targets: np.ndarray
-    weight: np.ndarray
-    kernel: Kernel
-    settings: LssvmOptions = field(default_factory=LssvmOptions)
-    n_centers: int | None = None
-    seed: int = 0
-    function: Callable[[Matrix, Matrix], Array] | None = None
+    shares = [
+        each for each in held_out_weights(counts, data.y, N_FOLDS, settings.seed) if each.any()
+    ]
+    tests = [share.nonzero()[0] for share in shares]
+    n_folds = 1 + np.cumsum([len(test) for test in tests]).searchsorted(ENOUGH_HELD_OUT)
+    shares, tests = shares[:n_folds], tests[:n_folds]
+    rough = replace(problem.options, leave_one_out=None, explain=None, tol=max(settings.tol, 1e-4))
+    factor = problem.weight / np.where(counts > 0, counts, 1.0)
 
-    def __post_init__(self) -> None:
-        solver = self.settings.solver
-        if solver == "primal" and self.kernel.name != "linear":
-            raise ValueError(
-                f"solver='primal' needs the linear kernel, not {self.kernel.name!r}. "
-                "Use solver='auto', or set n_centers."
-            )
-        if self.n_centers and solver != "auto":
-            raise ValueError(
-                f"solver={solver!r} solves the exact problem, and n_centers={self.n_centers} asks "
-                "for an approximation, which has its own solver. Use solver='auto'."
-            )
-        if self.settings.leave_one_out == "exact" and solver in ("cg", "stored_cg"):
-            raise ValueError(
-                f"Leave-one-out residuals come from a factor, and solver={solver!r} makes none. "
-                "Use solver='auto' or 'cholesky'."
-            )
-        self.backend = self.rows.backend
-        self._used = np.flatnonzero(self.weight)
-        self._all_used = len(self._used) == len(self.weight)
-        if len(self._used) < (2 if self.settings.leave_one_out == "exact" else 1):
-            raise ValueError(
-                f"Too few rows have a positive weight: n_samples={len(self._used)}. A fit needs "
-                "one, and leave-one-out residuals need two."
-            )
-        # Solvers get targets that are centred and of unit length.
-        used = self.targets if self._all_used else self.targets[self._used]
-        size = np.abs(used).max(axis=0)
-        size[size == 0] = 1.0
-        self._offset = size * (used / size).mean(axis=0)
-        length = size * np.linalg.norm((used - self._offset) / size, axis=0)
-        self._length = np.where(length > 0, length, 1.0)
+    def fit_fold(_: int, part: TrainingData) -> Iterator[tuple[int, FittedModel]]:
+        assert part.weight is not None
+        model = replace(problem, weight=part.weight, options=rough).fit(settings.C).model
+        yield 0, part.fitted("LSSVMClassifier", model, {})
 
-    @np.errstate(all="ignore")  # what overflows fails the check of the residual
-    def fit(self, C: float, start: LssvmFit | None = None) -> LssvmFit:
-        """Iterations begin at `start`, this problem's fit at another C."""
-        if self.n_centers:
-            return self._fit_centres(C, start)
-        if self._is_primal:
-            return self._fit_primal(C, start)
-        return self._fit_dual(C, self._matrix, start)
+    fits = fold_by_fold(
+        (replace(data, weight=(counts - each) * factor) for each in shares), fit_fold
+    )
 
-    @np.errstate(all="ignore")
-    def path(self, Cs: Sequence[float]) -> list[LssvmFit]:
-        """A fit for each C, in order, sharing the work that does not depend on it."""
-        if self.n_centers or self._is_primal or len(Cs) == 1:
-            return self._along(Cs, lambda index, start: self.fit(Cs[index], start))
-        for C in Cs:
-            self._cost(C)  # refuses what is out of range before any work is shared
-        K, options, everything = self._matrix, self.settings, slice(0, len(self._used))
-        plan = self._plan(self._shape(K.X, values_of_c=len(Cs), float32=False))
-        if plan.store_kernel:
-            whole = K.block(everything, everything, self.backend.xp.float64)
-            K = KernelMatrix(Kernel("precomputed"), whole, self.backend)
-        shared: list[LssvmSolution] = []
-        if plan.band_reduction:
-            loo = bool(options.leave_one_out)
-            shared += BandReduction(self._system(1.0, K)).solutions(
-                [*map(float, Cs)], options.tol, loo
-            )
+    def score(fitted: Any, fold: int) -> np.ndarray:
+        return problem.values(fitted.model, tests[fold])
 
-        def fit(index: int, start: LssvmFit | None) -> LssvmFit:
-            if shared and shared[index].error <= options.tol:
-                return self._exact(shared[index])
-            return self._fit_dual(Cs[index], K, start)
-
-        return self._along(Cs, fit)
-
-    def _along(
-        self, Cs: Sequence[float], fit: Callable[[int, LssvmFit | None], LssvmFit]
-    ) -> list[LssvmFit]:
-        """Fits from the smallest C up, each given the one before it to start from."""
-        fits, start = {}, None
-        for index in np.argsort(Cs).tolist():
-            fits[index] = last = fit(index, start)
-            # A capped fit must stop where a fit on its own would.
-            warm = self.settings.max_iter < 0 and last.solution.model_error <= self.settings.tol
-            start = last if warm else None
-        return [fits[index] for index in range(len(Cs))]
-
-    def calibrate(self, C: float, fit: LssvmFit) -> np.ndarray:
-        """Rows of slopes and offsets that turn a classifier's values into log-odds, by Platt."""
-        rows, values = self._held_out_values(C, fit)
-        positive, values = self.targets[rows].T > 0, np.nan_to_num(values.T, posinf=0, neginf=0)
-        counts = np.stack([positive.sum(axis=1), (~positive).sum(axis=1)], axis=1)
-        # A class that has no weight, or all of it, is certain.
-        terms = np.stack([np.zeros(len(counts)), np.where(counts[:, 0], 50.0, -50.0)])
-        if (mixed := counts.all(axis=1)).any():
-            runs = np.take_along_axis(values, np.argsort(~positive, axis=1, kind="stable"), axis=1)
-            terms[:, mixed] = np.negative(fit_sigmoids(runs[mixed].ravel(), counts[mixed].ravel()))
-        return terms
-
-    def _held_out_values(self, C: float, fit: LssvmFit) -> tuple[np.ndarray, np.ndarray]:
-        """Rows, and their values when left out: alone if `fit` says, and otherwise with a fold."""
-        if fit.loo_residuals is not None:
-            return self._used, (self.targets - fit.loo_residuals)[self._used]
-        codes = np.c_[np.zeros(len(self._used)), self.targets[self._used]].argmax(axis=1)
-        folds = np.full(len(self.weight), -1)
-        folds[self._used] = draw_folds(len(codes), min(N_FOLDS, len(codes)), self.seed, codes)
-        settings = replace(self.settings, leave_one_out=None, tol=max(self.settings.tol, 1e-4))
-        rows: list[np.ndarray] = []
-        values = []
-        for fold in np.unique(folds[self._used]):
-            problem = replace(self, weight=self.weight * (folds != fold), settings=settings)
-            rows.append(self._used[folds[self._used] == fold])
-            values.append(self._values(problem.fit(C).model, rows[-1]))
-            if sum(map(len, rows)) >= ENOUGH_HELD_OUT:
-                break
-        return np.concatenate(rows), np.concatenate(values)
-
-    def _shape(self, X: Matrix | None, **more: Any) -> LssvmShape:
-        """X is some of the rows, which tells how sparse they are."""
-        entries = X.nnz / X.shape[0] if X is not None and is_sparse(X) else None
-        sizes = len(self._used), self.rows.shape[1], self.targets.shape[1]
-        shape = LssvmShape(self.kernel, *sizes, entries, distributed=not self.rows.gathered)
-        return replace(shape, **more)
-
-    def _plan(self, shape: LssvmShape) -> LssvmPlan:
-        return plan_on(self.backend, shape, self.settings)
-
-    @cached_property
-    def _linear_shape(self) -> LssvmShape:
-        rows = self._features[0]
-        if not rows.sparse:
-            return self._shape(None)
-        stored = rows.whole().nnz if rows.gathered else self._column_means[1]
-        empty = self.rows.shape[1] - rows.shape[1]
-        return self._shape(None, sparse_entries=stored / rows.shape[0], empty_features=empty)
-
-    @cached_property
-    def _is_primal(self) -> bool:
-        linear, costs = self.kernel.name == "linear", LssvmCosts.of(self.backend)
-        return linear and is_primal(self._linear_shape, costs, self.settings)
-
-    def _cost(self, C: float) -> np.ndarray:
-        low, high = (
-            float(C) * float(self.weight[self._used].min()),
-            float(C) * float(self.weight.max()),
-        )
-        if not 1e-150 < low <= high < 1e150:
-            raise ValueError(
-                f"C times the positive weights ranges from {low:.3g} to {high:.3g}, beyond "
-                "what float64 can solve for. Keep it between 1e-150 and 1e150."
-            )
-        return C * self.weight
-
-    def _unit_targets(self, rows: np.ndarray | slice) -> Array:
-        return self.backend.asarray((self.targets[rows] - self._offset) / self._length)
-
-    def _submatrix(self, indices: np.ndarray) -> Matrix:
-        """These rows; of a precomputed kernel, these columns too."""
-        X = self.rows.take(indices)
-        if self.function:
-            return self.function(X, X)
-        return self._columns(X, indices) if self.kernel.name == "precomputed" else X
-
-    def _columns(self, K: Array, indices: np.ndarray) -> Array:
-        return self.backend.xp.take(K, self.backend.asarray(indices), axis=1)
-
-    @cached_property
-    def _matrix(self) -> KernelMatrix:
-        # The model keeps its vectors, so they must be a copy; it keeps no precomputed kernel.
-        shared = self._all_used and self.kernel.name == "precomputed"
-        X = self.rows.whole() if shared else self._submatrix(self._used)
-        return KernelMatrix(self.kernel, X, self.backend)
-
-    def _system(self, C: float, K: KernelMatrix, start: LssvmFit | None = None) -> DualSystem:
-        guess = start.dual_coef / self.backend.asarray(self._length) if start else None
-        ridge = self.backend.asarray(1 / self._cost(C)[self._used])
-        return DualSystem(K, ridge, self._unit_targets(self._used), guess)
-
-    def _fit_dual(self, C: float, K: KernelMatrix, start: LssvmFit | None) -> LssvmFit:
-        system = self._system(C, K, start)
-        plan = self._plan(self._shape(K.X, kernel=K.kernel, float32=system.suits_float32()))
-        return self._exact(solve_dual(system, plan.attempts, self.settings))
-
-    def _exact(self, solution: LssvmSolution) -> LssvmFit:
-        fit = self._result(solution, self._matrix, self._used)
-        if fit.loo_residuals is None or self._all_used:
-            return fit
-        # A row without weight is left out already.
-        residuals, unused = np.empty_like(self.targets), np.flatnonzero(self.weight == 0)
-        residuals[self._used] = fit.loo_residuals
-        residuals[unused] = self.targets[unused] - self._values(fit.model, unused)
-        return replace(fit, loo_residuals=residuals)
-
-    @cached_property
-    def _centres(self) -> tuple[np.ndarray, Centres]:
-        """Rows drawn evenly from those of positive weight, less any that the others span."""
-        assert self.n_centers
-        backend, count = self.backend, min(self.n_centers, len(self._used))
-        require_memory(
-            backend,
-            centre_bytes(count, backend.linalg.tile),
-            f"A fit with {count:,} centres",
-            "Lower n_centers.",
-        )
-        indices = np.sort(np.random.default_rng(self.seed).choice(self._used, count, replace=False))
-        basis = self._basis(indices)
-        kept = basis.independent()
-        return (
-            (indices, basis) if len(kept) == count else (indices[kept], self._basis(indices[kept]))
-        )
-
-    def _basis(self, indices: np.ndarray) -> Centres:
-        K = KernelMatrix(self.kernel, self._submatrix(indices), self.backend)
-        if function := self.function:
-            vectors = self.rows.take(indices)
-            return Centres(K, lambda X: function(X, vectors))
-        return Centres(K, (lambda X: self._columns(X, indices)) if K.given else None)
-
-    def _equations(
-        self, rows: InputMatrix, basis: Centres | Columns, C: float, plan: LssvmPlan
-    ) -> NormalEquations:
-        targets, cost = self._unit_targets(slice(None)), self._cost(C)
-        return normal_equations(rows, basis, targets, cost, plan.workspace, self.settings)
-
-    def _fit_centres(self, C: float, start: LssvmFit | None) -> LssvmFit:
-        indices, basis = self._centres
-        single = basis.suits_float32(float(self._cost(C).sum()))
-        plan = self._plan(self._shape(basis.K.X, centres=basis.size, float32=single))
-        equations = self._equations(self.rows, basis, C, plan)
-        solution = solve_on_centres(equations, plan.attempts, start.solution if start else None)
-        return self._result(solution, basis.K, indices)
-
-    @cached_property
-    def _features(self) -> tuple[InputMatrix, Array | None]:
-        """The rows without their empty columns if those are most, and then the columns kept."""
-        rows = self.rows
-        if not (rows.sparse and rows.gathered and is_mostly_empty(rows.whole())):
-            return rows, None
-        X, columns = without_empty_columns(rows.whole())
-        return InputMatrix(X, backend=self.backend), columns
-
-    @cached_property
-    def _column_means(self) -> tuple[Array, int]:
-        """The weighted means of `_features`, and how many entries they store if sparse."""
-        shares = self.weight / self.weight.max()
-        sums, stored = self._features[0].total(column_sums, shares[:, None] / shares.sum())
-        return sums[:, 0], stored
-
-    def _solve_primal(self, C: float, start: LssvmFit | None) -> LssvmSolution:
-        """The weights of `_features`, and the dual coefficients of the rows in use."""
-        rows, options, backend = self._features[0], self.settings, self.backend
-        self._cost(C)
-        plan, spent = self._plan(self._linear_shape), 0
-        *in_dual, last = plan.attempts
-        if in_dual:
-            X = rows.whole() if self._all_used else rows.take(self._used)
-            system = self._system(C, KernelMatrix(self.kernel, X, backend), start)
-            found = solve_dual(system, in_dual, options)
-            if found.error <= options.tol or 0 <= options.max_iter <= found.n_iter:
-                weights = times(as_dtype(X, backend.xp.float64, backend).T, found.coef)
-                return replace(found, coef=weights, dual=found.coef, solver="primal")
-            spent = found.n_iter
-        equations = self._equations(rows, Columns(self._column_means[0], backend), C, plan)
-        equations.budget.spent = spent
-        solution = solve_primal(equations, last, start.solution if start else None)
-        dual = solution.dual if self._all_used else take_rows(solution.dual, self._used, backend)
-        return replace(solution, dual=dual)
-
-    def _fit_primal(self, C: float, start: LssvmFit | None) -> LssvmFit:
-        backend, xp = self.backend, self.backend.xp
-        solution = self._solve_primal(C, start)
-        fit = self._result(solution, None, self._used)
-        weights = backend.linalg.copy(fit.dual_coef.T, xp.float64)
-        identity = xp.eye(weights.shape[0], dtype=xp.float64, device=backend.device)
-        if (columns := self._features[1]) is not None:
-            weights = with_empty_columns(weights, columns, self.rows.whole())
-        return replace(
-            fit,
-            model=replace(fit.model, vectors=weights, coef=identity, indices=None),
-            dual_coef=solution.dual * backend.asarray(self._length),
-        )
-
-    def _result(
-        self, solution: LssvmSolution, K: KernelMatrix | None, support: np.ndarray
-    ) -> LssvmFit:
-        """Undo the scaling of the targets."""
-        backend, loo = self.backend, solution.loo_residuals
-        length = backend.asarray(self._length)
-        model = KernelModel(
-            self.kernel,
-            None if K is None or K.given else K.X,
-            solution.coef * length,
-            solution.intercept * length + backend.asarray(self._offset),
-            indices=support,
-            scale=float(self._length.min()) / len(self._used) ** 0.5,
-        )
-        loo = None if loo is None else backend.to_host(loo) * self._length
-        progress = solution.solver, solution.n_iter, solution.model_error
-        return LssvmFit(model, model.coef, support, *progress, loo, solution)
-
-    def _values(self, model: KernelModel, indices: np.ndarray) -> np.ndarray:
-        """A model's values for some of the training rows, on the host."""
-        if not self.rows.gathered:
-            return self.rows.map(lambda X, on: model.values(X, on, on.xp.float64))[indices]
-        backend, parts = self.backend, []
-        width = self.rows.shape[1] + (model.coef.shape[0] if self.function else 0)
-        if self.function:
-            assert model.indices is not None
-            vectors, model = self.rows.take(model.indices), replace(model, indices=None)
-        for part in np.array_split(indices, 1 + min(len(indices) - 1, len(indices) * width >> 22)):
-            X = self.rows.take(part)
-            X = self.function(X, vectors) if self.function else X
-            parts.append(backend.to_host(model.values(X, backend, backend.xp.float64)))
-        return np.concatenate(parts)
-
-
-Problem, Settings = LssvmProblem, LssvmOptions
+    ((_, values),) = held_out(fits, tests, score)
+    weight = np.concatenate([share[share > 0] for share in shares])
+    return class_sigmoids(values, problem.targets[np.concatenate(tests)] > 0, weight)

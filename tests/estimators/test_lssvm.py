@@ -13,6 +13,7 @@ from helpers import blobs, kernel_oracle, load_shared, to_host
 from lssvm_oracle import KERNELS, RBF, predictions, problem, residual, signs
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from sklearn.linear_model import LinearRegression
 from sklearn.metrics import log_loss
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
@@ -235,9 +236,24 @@ def test_an_interrupt_ends_a_fit_and_keeps_the_earlier_model(params):
 
 
 @pytest.mark.parametrize("params", [{}, {"solver": "cg"}, {"n_centers": 5}, {"kernel": "linear"}])
-def test_verbose_shows_the_solver_and_its_residual(capsys, params):
+def test_verbose_shows_the_plan_the_solver_and_its_residual(capsys, params):
     model = LSSVMClassifier(verbose=True, **params).fit(*blobs())
-    assert f"solver {model.solver_}, residual {model.residual_:.2e}" in capsys.readouterr().err
+    shown = capsys.readouterr().err
+    assert "LS-SVM, " in shown and " in float" in shown
+    assert f"solver {model.solver_}, residual {model.residual_:.2e}" in shown
+
+
+def test_dual_coefficients_that_cannot_give_the_weights_say_so():
+    X, Y, _ = problem(300)
+    model = LSSVMRegressor(kernel="linear").fit(X * 1e8, Y)
+
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        with pytest.warns(ConvergenceWarning, match="need not give coef_"):
+            recomputed = residual(each, 1e16 * X @ X.T, Y, 1.0)
+        assert 1e-3 < recomputed < 10 * each.residual_
+    assert_allclose(model.predict(X * 1e8), LinearRegression().fit(X, Y).predict(X), atol=1e-9)
+    assert model.fit(X, Y).residual_ < 1e-10
+    assert_allclose(model.dual_coef_ @ X, model.coef_, atol=1e-10)
 
 
 @pytest.mark.parametrize(
@@ -268,7 +284,7 @@ def test_a_matrix_too_large_to_store_is_refused_at_once():
         LSSVMRegressor(solver="cholesky").fit(X, X[:, 0])
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(80))
 def test_any_fit_is_converged_or_says_that_it_is_not(seed):
     rng = np.random.default_rng(seed)
     X, Y, weight = problem(rng.choice([1, 2, 7, 60, 300]), rng.choice([1, 3, 40]), seed=seed)
@@ -276,11 +292,14 @@ def test_any_fit_is_converged_or_says_that_it_is_not(seed):
     X, weight = X.astype(rng.choice(["f4", "f8"])), weight ** rng.choice([0, 1, 8])
     kernel, C = KERNELS[rng.choice(list(KERNELS))], 10.0 ** rng.integers(-4, 6)
     solver = str(rng.choice(["cholesky", "cg", "stored_cg"]))
+    if seed >= 60:
+        kernel, solver = KERNELS["linear"], "primal"
     rows = scipy.sparse.csr_matrix(X) if seed % 3 == 0 else X
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = LSSVMRegressor(C=C, solver=solver, max_iter=500, **kernel).fit(rows, Y, weight)
+        assert np.isfinite(model.dual_coef_).all()
 
     assert all(each.category is ConvergenceWarning for each in caught)
     assert np.isfinite(model.predict(rows)).all()

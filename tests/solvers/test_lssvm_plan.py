@@ -14,7 +14,7 @@ from gpusvm.backends import cpu_backend
 from gpusvm.backends.protocol import Kernel
 from gpusvm.inputs.matrix import InputMatrix
 from gpusvm.solvers.lssvm.plan import LssvmCosts, LssvmOptions, LssvmShape, plan_lssvm
-from gpusvm.training.lssvm import LssvmProblem
+from gpusvm.training.lssvm_problem import LssvmProblem
 
 COSTS = LssvmCosts(tile=512, workspace=1 << 30, kernel_cost=1.0, summed_columns=(600, 3000))
 RBF, LINEAR = Kernel("rbf", 0.03), Kernel("linear")

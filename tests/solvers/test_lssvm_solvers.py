@@ -18,7 +18,7 @@ from gpusvm.backends.protocol import Kernel
 from gpusvm.inputs.matrix import InputMatrix
 from gpusvm.solvers.lssvm.panels import LowerPanels, TiledFactor
 from gpusvm.solvers.lssvm.plan import Attempt, LssvmOptions, LssvmPlan
-from gpusvm.training.lssvm import LssvmProblem
+from gpusvm.training.lssvm_problem import LssvmProblem
 
 EXACT = ["cholesky", "cg", "stored_cg"]
 
@@ -41,7 +41,7 @@ def planned(X, Y, weight, kernel, plan, n_centers=None, **options):
 
 
 def values(fit, X):
-    return fit.model.values(X, cpu_backend(), np.float64)
+    return fit.model.values(X, cpu_backend())
 
 
 def sampled(rows):

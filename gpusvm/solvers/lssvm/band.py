@@ -78,7 +78,7 @@ class BandReduction:
     def solutions(
         self, Cs: list[float], tol: float, leave_one_out: bool
     ) -> Iterator[LssvmSolution]:
-        """One solution for each C, refined and judged as any other."""
+        """One solution for each C, refined against its float64 residual."""
         factors = [_BandFactor(self, 1 / C) for C in Cs]
         diagonals = self._inverse_diagonals(factors) if leave_one_out else None
         for index, (C, factor) in enumerate(zip(Cs, factors, strict=True)):

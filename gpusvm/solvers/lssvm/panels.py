@@ -34,7 +34,7 @@ def inverse_root(tile: Array, backend: Backend, last: bool) -> tuple[Array, Arra
     """W and signs s with ``inv(tile) = W' diag(s) W``; no signs stands for all positive.
 
     Eigenvalues too small to divide by are raised. The factor is then that of a nearby matrix,
-    which is harmless: solutions are always refined and judged against the true one.
+    which is harmless: solutions are always refined and checked against the true one.
     """
     xp, linalg = backend.xp, backend.linalg
     root = linalg.inverse_cholesky(tile)

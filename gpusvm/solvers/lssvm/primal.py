@@ -2,7 +2,7 @@
 
 The dual coefficients a are the weighted errors of the fit, and ``X'a`` should give w back. That sum
 cancels: on large features, the last bit of w moves it by more than w itself. So a is refined as an
-unknown of its own (Björck, 1967), and judged in the bordered system, like any other solver's.
+unknown of its own (Björck, 1967), and checked in the bordered system, like any other solver's.
 """
 
 from __future__ import annotations
@@ -75,9 +75,9 @@ def solve_primal(
     solution = replace(
         equations.solution(first, "primal"), coef=weights, intercept=intercept, error=error
     )
-    # Where float64 cannot hold the dual coefficients, an accurate factor vouches for the weights.
-    vouched = error > tol and equations.factor_is_accurate()
-    return replace(solution, dual=dual, model_error=min(first.error, error) if vouched else error)
+    # Where float64 cannot hold the dual coefficients, an accurate factor still checks the weights.
+    checked = error > tol and equations.factor_is_accurate()
+    return replace(solution, dual=dual, model_error=min(first.error, error) if checked else error)
 
 
 class _WeightsAndDuals:

@@ -1,1 +1,0 @@
-from .plan import LssvmOptions as Settings  # noqa: F401

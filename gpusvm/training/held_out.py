@@ -1,1 +1,0 @@
-from .cross_validation import draw_folds as draw_folds  # BRIDGE
