@@ -29,6 +29,7 @@ from ..training.cross_validation import FoldFits
 from ..training.data import TrainingData
 from ..training.progress import ProgressBar, counting_rows, progress_bar
 from . import pickles
+from .folds import Folds, fitted_copies
 from .parameters import DEVICE, Constraints, check_parameters
 from .targets import Labels, check_targets, check_weights, encode_labels
 
@@ -161,7 +162,7 @@ class Estimator(BaseEstimator):
         for name in _fitted_names(kind).intersection(vars(self)):
             del self.__dict__[name]
         data = self._read(X, y, sample_weight)
-        self._kind = data.X.origin
+        self._kind = data.X.kind
         return data
 
     def _read(self, X: Any, y: Any, sample_weight: Any) -> TrainingData:
@@ -238,35 +239,10 @@ class Estimator(BaseEstimator):
         return self._kind.restore(values)
 
     def _fit_path(
-        self,
-        X: Any,
-        y: Any,
-        sample_weight: Any,
-        folds: Sequence[tuple[np.ndarray, np.ndarray]],
-        candidates: Sequence[dict[str, Any]],
+        self, X: Any, y: Any, sample_weight: Any, folds: Folds, candidates: Sequence[dict[str, Any]]
     ) -> Iterator[tuple[int, int, Self]]:
-        """For `SVMSearchCV`: copies fitted as `fit` would fit them on each fold's rows alone.
-
-        A fold that lacks a class, and a candidate that cannot be trained, are left out.
-        """
-        base = copy.copy(self)
-        base._check_parameters()
-        data = base._start_anew(X, y, sample_weight)
-        twins = [base._twin(candidate) for candidate in candidates]
-        able = np.array([_able(twins, data.labels_of(train)) for train, _ in folds])
-        chosen, used = (np.flatnonzero(able.any(axis=axis)).tolist() for axis in (0, 1))
-        settings = [twins[index]._twin({})._settings(data) for index in chosen]
-        fits = base._train_folds(data, [folds[i][0] for i in used], settings) if len(used) else None
-        while fits:
-            with base._kind.computing(data.backend):
-                if (found := next(fits, None)) is None:
-                    return
-                index, fold, fitted = chosen[found[0]], used[found[1]], found[2]
-                twin, train = copy.copy(twins[index]), folds[fold][0]
-                twin._hold(twin._keep_rows(fitted, X, data, train))
-            if able[fold, index]:
-                twin._warn(fitted)
-                yield index, fold, twin
+        """For `SVMSearchCV`: each candidate's index, each fold's, and a fitted copy."""
+        return fitted_copies(self, X, y, sample_weight, folds, candidates)
 
     def _twin(self, parameters: dict[str, Any]) -> Self:
         """A copy with other parameters, which draws its seed as a clone would."""
@@ -431,18 +407,6 @@ def aligned_on_host(X: Any, *per_row: Any) -> Sequence[Any]:
 
         per_row = tuple(fetch_aligned(X, *per_row))
     return [fetched(each) for each in per_row]
-
-
-def _able(twins: Sequence[Estimator], part: TrainingData) -> list[bool]:
-    """Whether each estimator can be fitted on these targets and weights, with all the classes."""
-    able = [False] * len(twins)
-    whole = not part.n_classes or np.bincount(part.y, minlength=part.n_classes).all()  # type: ignore[arg-type]
-    if whole and (part.weight is None or part.weight.any()):
-        for index, twin in enumerate(twins):
-            with contextlib.suppress(ValueError):
-                twin._check_feasible(part)
-                able[index] = True
-    return able
 
 
 class Classifier(ClassifierMixin, Estimator):

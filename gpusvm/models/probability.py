@@ -38,7 +38,7 @@ class Platt(ProbabilityRule):
 
     def odds_error(self, rough: Float32Pass) -> float:
         # The least error can change where the iteration stops, and with that its result.
-        return math.inf if self.iterates else abs(self.slope[0]) * rough.likely[0]
+        return math.inf if self.iterates else float(abs(self.slope[0]) * rough.likely[0])
 
     def __call__(self, values: Array, backend: Backend) -> Array:
         xp, k = backend.xp, self.voting.n_classes

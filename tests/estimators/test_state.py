@@ -56,7 +56,7 @@ def test_assigned_classes_are_predicted_saved_and_pickled(put, name):
         model.predict(X)
 
 
-@pytest.mark.parametrize("n_classes", [2])
+@pytest.mark.parametrize("n_classes", [2, 3])
 def test_weights_may_be_assigned_to_an_unfitted_model(put, n_classes):
     theirs, ours = (
         sklearn.linear_model.LogisticRegression().fit(X, y % n_classes),

@@ -67,16 +67,19 @@ def test_answers_do_not_depend_on_the_dtype(put, name, data):
     X, y = dataset(data, classes)
     model = make().fit(X, y)
     Z = on_the_boundary(model, X)
-    single, double = put(Z), Z.astype(float)
+    single, double = put(Z), put(Z.astype(float))
 
-    assert_array_equal(to_host(model.predict(single)), model.predict(double))
-    values, exact = to_host(model.decision_function(single)), model.decision_function(double)
+    assert_array_equal(to_host(model.predict(single)), to_host(model.predict(double)))
+    values, exact = (
+        to_host(model.decision_function(single)),
+        to_host(model.decision_function(double)),
+    )
     assert values.dtype == np.float32
     allowed = 1e-3 * exact[: len(X)].std(axis=0) + 2.0**-23 * np.abs(exact)
     assert (np.abs(values - exact) <= allowed).all()
     if hasattr(model, "predict_proba"):
         found = to_host(model.predict_proba(single))
-        assert_allclose(found, model.predict_proba(double), rtol=0, atol=1e-4)
+        assert_allclose(found, to_host(model.predict_proba(double)), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("data", ["plain", "coordinates", "year"])
