@@ -36,10 +36,6 @@ def is_sparse(values: Any) -> bool:
     return type(values) is not np.ndarray and (is_scipy_sparse(values) or is_cupy_sparse(values))
 
 
-def is_cupy_array(values: Any) -> bool:
-    return type(values) is getattr(sys.modules.get("cupy"), "ndarray", None)
-
-
 def numpy_dtype(values: Array) -> np.dtype:
     """The NumPy dtype that matches an array's own; float32 for a narrow float that NumPy lacks."""
     if isinstance(values.dtype, np.dtype):

@@ -219,6 +219,8 @@ class Backend(Protocol):
 
     def scatter(self, values: Array, indices: Array, updates: Array) -> Array:
         """``values[indices] = updates`` on a vector, for increasing indices. May work in place."""
+        values[indices] = updates
+        return values
 
     def all_finite(self, values: Array) -> bool:
         """Whether a contiguous float32 or float64 array is free of NaN and infinity."""

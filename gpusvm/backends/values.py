@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from types import ModuleType
 
-from .protocol import Array, Backend
+import numpy as np
+
+from .protocol import Array, Backend, Moments
 
 
 def blocks(values: Array, xp: ModuleType, size: int = 1 << 18) -> Iterator[Array]:
@@ -20,3 +22,17 @@ def largest_magnitude(values: Array, backend: Backend) -> float:
 
 
 from .moved import __getattr__  # noqa  # TRANSITIONAL
+
+
+def block_moments(values: Array, xp: ModuleType, size: int) -> list[Moments]:
+    """`Backend.moments`, for blocks of this size."""
+    parts = []
+    for block in blocks(values, xp, size):
+        first, shifted = float(block[0]), xp.astype(block, xp.float64)
+        shifted -= first
+        mean = float(xp.sum(shifted)) / block.shape[0]
+        shifted -= mean
+        # NumPy's `vecdot` would start BLAS threads, which then spin against ours.
+        squares = np.einsum("i,i", shifted, shifted) if xp is np else xp.vecdot(shifted, shifted)
+        parts.append((block.shape[0], first + mean, float(squares)))
+    return parts

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
+from array_api_compat import is_cupy_array
 
 from ..backends import (
     backend_of,
@@ -18,7 +19,7 @@ from ..backends import (
     require_memory,
     select_backend,
 )
-from ..backends.arrays import FLOAT32, FLOAT64, is_cupy_array
+from ..backends.arrays import FLOAT32, FLOAT64
 from ..backends.protocol import Array, Backend, Matrix
 from .arrays import floating_dtype, is_dask, is_exotic, is_foreign, to_numpy, widened
 from .checks import check_finite, check_not_negative, check_real, check_shape, host_floats
@@ -165,16 +166,12 @@ class InputMatrix:
             check_not_negative(values, self.name)
 
     def _deliver(self, matrix: Matrix) -> Matrix:
-        backend = self.backend
-        if self.home is backend:
-            self._check(matrix, backend)
-            return matrix
-        early = self.home.on_host and matrix.size <= _CHECKED_BEFORE_UPLOAD
-        if early:
-            self._check(matrix, self.home)
-        matrix = move(matrix, backend)
-        if not early:
-            self._check(matrix, backend)
+        """Rows from `home`, checked and on `backend`."""
+        home, backend = self.home, self.backend
+        if home is backend or (home.on_host and matrix.size <= _CHECKED_BEFORE_UPLOAD):
+            self._check(matrix, home)
+            return matrix if home is backend else move(matrix, backend)
+        self._check(matrix := move(matrix, backend), backend)
         return matrix
 
     def slice(self, start: int, stop: int) -> Matrix:
@@ -228,7 +225,7 @@ class InputMatrix:
         return self.dtype.itemsize * self.shape[1]
 
     def _chunk_rows(self, row_bytes: int) -> int:
-        return max(1, self.backend.chunk_bytes // max(row_bytes, 1))
+        return max(1, self.backend.chunk_bytes // row_bytes)
 
     def chunks(self, n_rows: int | None = None) -> Iterator[tuple[int, Matrix]]:
         """Each chunk's first row and its matrix; by default as many rows as fit in a chunk."""

@@ -9,7 +9,18 @@ import numpy as np
 
 from ..arrays import is_scipy_sparse
 from ..native import load
-from ..protocol import Array, Backend, DType, DualSource, Expansion, Kernel, Matrix, VoteCounter
+from ..protocol import (
+    Array,
+    Backend,
+    DType,
+    DualSource,
+    Expansion,
+    Kernel,
+    Matrix,
+    Moments,
+    VoteCounter,
+)
+from ..values import block_moments
 from . import memory, products, summaries
 from .kernels import Block, CpuDualSource, CpuExpansion
 from .linear import CpuDesign
@@ -30,7 +41,6 @@ class CpuBackend(Backend):
     free_memory = staticmethod(memory.free_memory)
     all_finite = staticmethod(summaries.all_finite)
     is_canonical = staticmethod(summaries.is_canonical)
-    moments = staticmethod(summaries.moments)
     times = staticmethod(products.times)
 
     def asarray(self, values: Array, dtype: DType = None) -> Array:
@@ -44,9 +54,8 @@ class CpuBackend(Backend):
     def to_host(self, values: Array) -> Array:
         return values
 
-    def scatter(self, values: Array, indices: Array, updates: Array) -> Array:
-        values[indices] = updates
-        return values
+    def moments(self, values: Array) -> list[Moments]:
+        return block_moments(values, np, 1 << 15)  # which stays in the cache
 
     def kernel_block(self, kernel: Kernel, X: Matrix, Y: Matrix, dtype: DType) -> Array:
         return Block(kernel, X)(Y, np.empty((X.shape[0], Y.shape[0]), dtype))

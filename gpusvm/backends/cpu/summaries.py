@@ -8,14 +8,11 @@ import numpy as np
 
 from .. import csr
 from ..native import load
-from ..protocol import Moments
-from ..values import blocks
 
 # BLAS starts threads for longer vectors, which would then spin against ours.
 _SHORT = 8192
 # From these sizes, a compiled pass repays waking our threads.
 _MANY_VALUES, _MANY_INDICES = 1 << 18, 1 << 12
-_CACHED_BLOCK = 1 << 15
 
 
 def all_finite(values: np.ndarray) -> bool:
@@ -31,14 +28,3 @@ def is_canonical(indices: np.ndarray, indptr: np.ndarray, n_columns: int) -> boo
     if indices.size > _MANY_INDICES and indices.dtype == indptr.dtype == np.int32:
         return bool(load("matvec").is_canonical(indices, indptr, n_columns))
     return csr.is_canonical(indices, indptr, n_columns, np)
-
-
-def moments(values: np.ndarray) -> list[Moments]:
-    parts = []
-    for block in blocks(values, np, _CACHED_BLOCK):
-        first = float(block[0])
-        shifted = np.subtract(block, first, dtype=np.float64)
-        mean = float(shifted.sum()) / block.size
-        shifted -= mean
-        parts.append((block.size, first + mean, float(np.einsum("i,i", shifted, shifted))))
-    return parts

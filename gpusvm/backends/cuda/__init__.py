@@ -87,11 +87,6 @@ class CudaBackend(Backend):
         with self.device:
             return values.get() if cupyx.scipy.sparse.issparse(values) else cupy.asnumpy(values)
 
-    def scatter(self, values: Array, indices: Array, updates: Array) -> Array:
-        with self.device:
-            values[indices] = updates
-        return values
-
     def all_finite(self, values: Array) -> bool:
         with self.device:
             return not find_faults(self, cupy.ascontiguousarray(values)).get()

@@ -15,7 +15,7 @@ from ..linalg import Linalg
 from ..linear import Design
 from ..memory import require_memory
 from ..protocol import Array, Backend, DType, DualSource, Expansion, Kernel, Matrix, Moments
-from . import summaries
+from ..values import block_moments, blocks
 from .expansion import GenericExpansion, kernel_block
 from .source import GenericSource
 from .votes import GenericVoteCounter
@@ -87,10 +87,10 @@ class GenericBackend(Backend):
         return self.host.free_memory()
 
     def all_finite(self, values: Array) -> bool:
-        return summaries.all_finite(values, self.xp)
+        return all(self.xp.all(self.xp.isfinite(block)) for block in blocks(values, self.xp))
 
     def moments(self, values: Array) -> list[Moments]:
-        return summaries.moments(values, self.xp)
+        return block_moments(values, self.xp, 1 << 22)
 
     def times(self, A: Matrix, B: Array) -> Array:
         dtype = self.xp.result_type(A.dtype, B.dtype)
