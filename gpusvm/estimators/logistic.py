@@ -1,11 +1,15 @@
-"""Logistic regression with LIBLINEAR's objective."""
+"""Logistic regression, with scikit-learn's objective or LIBLINEAR's."""
 
 from __future__ import annotations
 
+import math
+import warnings
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 
+from ..backends import is_sparse
 from ..backends.protocol import Array, Backend
 from ..models.one_vs_rest import logistic_probabilities
 from ..training.linear import LinearSettings
@@ -16,51 +20,65 @@ _SUPPORTED: Supported = {("l2", "logistic"): (True, False), ("l1", "logistic"): 
 
 
 class LogisticRegression(LinearClassifier):
-    """One-vs-rest logistic regression: minimises ``penalty(w) + C * sum(log(1 + exp(-y f)))``.
+    """Logistic regression: minimises ``penalty(w) + C * sum(weight * -log p(y))``.
 
-    This is scikit-learn's ``solver="liblinear"``, not its default: the intercept is penalised,
-    and several classes are fitted one against the rest rather than as one multinomial model.
+    As in scikit-learn, more than two classes share one multinomial model, and the intercept is not
+    penalised. With ``solver="liblinear"`` it is, and each class is fitted against the rest.
 
     Parameters
     ----------
-    penalty : {"auto", "l2", "l1"}, default="auto"
-        ``|w|^2 / 2`` or ``|w|_1``. "auto" leaves the choice to `l1_ratio`.
+    penalty : {"auto", "l2", "l1", "elasticnet", None}, default="auto"
+        ``|w|^2 / 2``, ``|w|_1``, their mixture, or none. "auto" leaves the choice to `l1_ratio`.
     C : float, default=1.0
-        The weight of the loss against the penalty.
-    l1_ratio : {0, 1}, default=0
-        0 for the L2 penalty and 1 for L1. There is no elastic net.
-    dual, tol, fit_intercept, intercept_scaling, class_weight, random_state, verbose, device
+        The weight of the loss against the penalty. ``np.inf`` removes the penalty.
+    l1_ratio : float, default=0.0
+        The L1 term's share of the penalty, from 0 to 1.
+    dual : bool or "auto", default="auto"
+        As in `LinearSVC`. True needs ``solver="liblinear"``.
+    tol : float, default=1e-4
+        The bound on each entry of the gradient of the objective, divided by C and the total
+        weight. With ``solver="liblinear"``, as in `LinearSVC`.
+    fit_intercept, class_weight, random_state, verbose, device
         As in `LinearSVC`.
-    solver : {"liblinear"}, default="liblinear"
-        Names the objective.
+    intercept_scaling : float, default=1
+        As in `LinearSVC`, for ``solver="liblinear"`` only.
+    solver : str, default="lbfgs"
+        Names the objective, not the method. "lbfgs", "newton-cg", "newton-cholesky", "sag" and
+        "saga" all give the same fit, with any penalty. "liblinear" takes L2 or L1.
     max_iter : int, default=100
-        The limit on Newton steps plus whole sweeps of coordinate descent.
+        The limit on Newton steps plus whole sweeps of dual coordinate descent.
     warm_start : bool, default=False
+        Start from `coef_` and `intercept_`, except with ``solver="liblinear"``.
     n_jobs : int, optional
-        These two have no effect, as with scikit-learn's ``solver="liblinear"``.
+        Has no effect, as in scikit-learn.
 
     Attributes
     ----------
     coef_ : array of shape (n_classes, n_features), or (1, n_features) for two classes
-    intercept_ : array with one entry per row of `coef_`, or 0.0 without `fit_intercept`
+    intercept_ : array with one entry per row of `coef_`
+        Zeros without `fit_intercept`, or 0.0 with ``solver="liblinear"``.
     classes_ : array of shape (n_classes,)
-    n_iter_ : array with one entry per row of `coef_`
+    n_iter_ : array of shape (1,)
+        With ``solver="liblinear"``, one entry per row of `coef_`.
     n_features_in_ : int
     feature_names_in_ : array of shape (n_features,)
         Only when X has column names.
     """
 
     _constraints: ClassVar[Constraints] = {
-        "penalty": [Options("auto", "l1", "l2")],
+        # "deprecated" is scikit-learn's name for "auto".
+        "penalty": [Options("auto", "l1", "l2", "elasticnet", "deprecated"), NONE],
+        "C": [Number(0.0, math.inf, "right")],
         "l1_ratio": [Number(0, 1, "both"), NONE],
-        "solver": [Options("liblinear")],
+        "tol": [Number(0.0)],
+        "solver": [Options("lbfgs", "liblinear", "newton-cg", "newton-cholesky", "sag", "saga")],
         "warm_start": [BOOLEAN],
         "n_jobs": [Integer(), NONE],
     }
 
     def __init__(
         self,
-        penalty: str = "auto",
+        penalty: str | None = "auto",
         *,
         C: float = 1.0,
         l1_ratio: float | None = 0.0,
@@ -70,7 +88,7 @@ class LogisticRegression(LinearClassifier):
         intercept_scaling: float = 1,
         class_weight: Any = None,
         random_state: Any = None,
-        solver: str = "liblinear",
+        solver: str = "lbfgs",
         max_iter: int = 100,
         verbose: int = 0,
         warm_start: bool = False,
@@ -93,15 +111,57 @@ class LogisticRegression(LinearClassifier):
         self.n_jobs = n_jobs
         self.device = device
 
+    def _penalty(self) -> str:
+        """As `LinearSettings` names it."""
+        if self.penalty is None or math.isinf(self.C):
+            return "none"
+        if self.penalty in ("l1", "l2"):
+            return self.penalty
+        if self.penalty == "elasticnet" and self.l1_ratio is None:
+            raise ValueError("l1_ratio must be specified when penalty is elasticnet.")
+        return "l2" if not self.l1_ratio else "l1" if self.l1_ratio == 1 else "elasticnet"
+
     def _objective(self) -> LinearSettings:
-        if self.l1_ratio not in (None, 0, 1) or (self.l1_ratio and self.penalty == "l2"):
+        penalty = self._penalty()
+        if self.solver == "liblinear":
+            if penalty in ("elasticnet", "none"):
+                raise ValueError(
+                    f"Unsupported set of arguments: solver='liblinear' with penalty={penalty!r}. "
+                    "Use penalty='l2' or 'l1' and a finite C, or the default solver."
+                )
+            return self._checked(penalty, "logistic", _SUPPORTED)
+        if self.dual not in ("auto", False):
             raise ValueError(
-                f"Unsupported set of arguments: penalty={self.penalty!r}, "
-                f"l1_ratio={self.l1_ratio!r}. Use l1_ratio=0 or penalty='l2' for the L2 penalty, "
-                "and l1_ratio=1 or penalty='l1' for L1. There is no elastic net."
+                f"Solver {self.solver} supports only dual=False, got dual={self.dual}. Leave dual "
+                "out, or pass solver='liblinear' for LIBLINEAR's one-vs-rest model."
             )
-        penalty = "l1" if self.l1_ratio or self.penalty == "l1" else "l2"
-        return self._checked(penalty, "logistic", _SUPPORTED)
+        ratio = float(self.l1_ratio or 0)
+        return LinearSettings(
+            "logistic", penalty, penalize_bias=False, multinomial=True, l1_ratio=ratio
+        )
+
+    def _settings(self) -> LinearSettings:
+        settings = super()._settings()
+        if (
+            self.l1_ratio
+            and self.penalty in ("l1", "l2")
+            and self.l1_ratio != (self.penalty == "l1")
+        ):
+            warnings.warn(
+                f"penalty={self.penalty!r} overrides l1_ratio={self.l1_ratio}. Leave penalty out "
+                "for l1_ratio to count.",
+                stacklevel=4,
+            )
+        if not settings.multinomial:
+            return settings
+        C = 1.0 if settings.penalty == "none" else settings.C
+        return replace(settings, C=C, bias=float(self.fit_intercept))
+
+    def _warm_start(self) -> tuple[Array, Array] | None:
+        if not (self.warm_start and self.solver != "liblinear" and hasattr(self, "coef_")):
+            return None
+        coef = self.coef_.toarray() if is_sparse(self.coef_) else self.coef_
+        return coef, getattr(self, "intercept_", 0.0)
 
     def _set_n_iter(self, n_iter: np.ndarray) -> None:
         self.n_iter_ = self._export(n_iter.astype(np.int32))
