@@ -136,13 +136,26 @@ class CpuDesign(Design):
         getattr(load("linear"), name)(self.view, *batches, out)
         return out
 
+    def _shares_entries(self, batch: np.ndarray) -> bool:
+        """Whether one pass over sparse rows for the whole batch repays transposing it."""
+        return self.sparse and len(batch) >= 4 and self._arrays[0].size > 4 * (self.width + self.n_rows)
+
+    def _side_by_side(self, transposed: bool, batch: np.ndarray, length: int) -> np.ndarray:
+        out = np.empty((length, len(batch)))
+        load("linear").sparse_times(self.view, transposed, batch.T.copy(), out)
+        return out.T.copy()
+
     def forward(self, W: np.ndarray) -> np.ndarray:
+        if self._shares_entries(W):
+            return self._side_by_side(False, W, self.n_rows)
         return self._product("forward", (self.n_rows,), W)
 
     def forward_where(self, D: np.ndarray, W: np.ndarray) -> np.ndarray:
         return self._product("forward_where", (self.n_rows,), D, W)
 
     def backward(self, U: np.ndarray) -> np.ndarray:
+        if self._shares_entries(U) and U[:, :64].all():  # else rows are skipped
+            return self._side_by_side(True, U, self.width)
         return self._product("backward", (self.width,), U)
 
     def normal(self, D: np.ndarray, V: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -172,13 +173,20 @@ class NewtonSystem:
         self._sampling_pays = not fresh or steps + cost < max(affordable, 20)
         return solution if steps < limit or limit == MAX_CG_STEPS else None
 
+    @cached_property
+    def _dither(self) -> Array:
+        multiples = np.arange(self.design.n_rows) * 0.6180339887498949
+        return self.design.backend.asarray(multiples - np.floor(multiples))
+
     def _sampled_factor(self, curvature: Array, ridge: Array) -> Operator:
         design, xp = self.design, self.xp
-        # A row is drawn whenever the running sum of the curvature passes a mark.
-        sums = xp.cumulative_sum(curvature, axis=1, include_initial=True)
-        unit = xp.maximum(sums[:, -1:] / self.plan.sample_rows, 1e-300)
-        marks = xp.floor(sums / unit)
-        H = design.gram((marks[:, 1:] - marks[:, :-1]) * unit)
+        # Each row is drawn about as many times as it has units of curvature. Multiples of the
+        # golden ratio do the rounding, as random numbers would.
+        unit = xp.maximum(xp.sum(curvature, axis=1, keepdims=True) / self.plan.sample_rows, 1e-300)
+        draws = curvature / unit
+        draws += self._dither
+        H = design.gram(xp.floor(draws))
+        H *= unit[..., None]
         sampled = xp.linalg.diagonal(H)
         if not self.problem.l2:  # no ridge stands in for the rare columns that the sample missed
             ridge = ridge + xp.maximum(design.squares(curvature) / 2 - sampled, 1e-290)

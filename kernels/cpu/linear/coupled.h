@@ -12,12 +12,13 @@ namespace gpusvm::linear {
 template <typename Real>
 void coupled_normal(Job& job, const Design<DenseRows<Real>>& x, Index classes, const double* D,
                     const double* V, double* out) {
-  const Index n = x.n_rows, tile = std::min<Index>(tile_rows(x), 256);
+  const Index n = x.n_rows;
   const auto block = [&](Index, Index, Index begin, Index end, double* sums) {
     const Index count = end - begin, stride = count + 8;
-    const Buffer<double> Z(classes * stride);
-    std::vector<double> mean(count), total(count, 1e-300);
-    forward_block(x, classes, begin, end, V, D, Z.data(), stride);
+    std::vector<double> Z(classes * stride), mean(count), total(count, 1e-300);
+    const auto tile = tile_of(x, D + begin, n, classes, begin, end);
+    tile ? tile->forward(classes, V, Z.data(), stride)
+         : forward_block(x, classes, begin, end, V, D, Z.data(), stride);
     for (Index k = 0; k < classes; ++k) {
       const double *d = D + k * n + begin, *z = &Z[k * stride];
 #pragma omp simd
@@ -30,18 +31,17 @@ void coupled_normal(Job& job, const Design<DenseRows<Real>>& x, Index classes, c
 #pragma omp simd
       for (Index i = 0; i < count; ++i) z[i] = d[i] * (z[i] - mean[i]);
     }
-    backward_block(x, classes, begin, end, Z.data(), stride, nullptr, sums);
+    tile ? tile->backward(classes, {Z.data(), stride, 1}, sums)
+         : backward_block(x, classes, begin, end, Z.data(), stride, nullptr, sums);
   };
-  sum_rows(job, n, classes, x.width(), x.entries() + n, tile, out, block);
+  sum_rows(job, n, classes, x.width(), x.entries() + n, tile_rows(x, classes), out, block);
 }
 
-// Sparse rows get copies of V and out with the classes side by side, so that one vector operation
-// serves an entry for several of them.
+// Sparse rows get copies of V and out with the classes side by side.
 template <typename Real, typename Int>
 void coupled_normal(Job& job, const Design<SparseRows<Real, Int>>& x, Index classes,
                     const double* D, const double* V, double* out) {
-  const Index n = x.n_rows, width = x.width();
-  const Index side = classes <= 4 ? 4 : round_up(classes, 8);
+  const Index n = x.n_rows, width = x.width(), side = round_up(classes, 4);
   const Buffer<double> given(width * side), result(width * side);
   for (Index j = 0; j < width; ++j) {
     for (Index k = 0; k < side; ++k) given[j * side + k] = k < classes ? V[k * width + j] : 0;
@@ -52,28 +52,10 @@ void coupled_normal(Job& job, const Design<SparseRows<Real, Int>>& x, Index clas
       double mean = 0, total = 0;
       for (Index k = 0; k < classes; ++k) total += D[k * n + i];
       if (total == 0) continue;
-      const auto entries = [&](auto body) {
-        x.each(i, body);
-        if (x.bias != 0) body(x.n_columns, x.bias);
-      };
-      in_pieces<32, 4>(0, side, [&](Index first, auto size) {
-        double own[size] = {};
-        entries([&, v = &given[first]](Index j, double value) {
-#pragma omp simd
-          for (Index c = 0; c < size(); ++c) own[c] += value * v[j * side + c];
-        });
-        std::copy_n(own, size(), &z[first]);
-      });
+      row_times(x, i, side, given.data(), z.data());
       for (Index k = 0; k < classes; ++k) mean += D[k * n + i] * z[k];
       for (Index k = 0; k < classes; ++k) z[k] = D[k * n + i] * (z[k] - mean / total);
-      in_pieces<32, 4>(0, side, [&](Index first, auto size) {
-        double own[size];
-        std::copy_n(&z[first], size(), own);
-        entries([&, sum = sums + first](Index j, double value) {
-#pragma omp simd
-          for (Index c = 0; c < size(); ++c) sum[j * side + c] += value * own[c];
-        });
-      });
+      add_row_times(x, i, side, z.data(), sums);
     }
   };
   sum_rows(job, n, 1, width * side, (x.entries() + n) * (2 + side / 4), 0, result.data(), block);

@@ -5,11 +5,10 @@
 // Rows whose multiplier is zero are not read, which is most of them late in a hinge-loss fit.
 #pragma once
 
-#include <cstring>
 #include <numeric>
+#include <optional>
 
-#include "cpu/core/simd.h"
-#include "cpu/linear/rows.h"
+#include "cpu/linear/tile.h"
 
 namespace gpusvm::linear {
 
@@ -40,7 +39,9 @@ void each_block(Job& job, Index n_rows, Index problems, Index chunks, Index tile
 }
 
 template <typename X>
-Index tile_rows(const X& x) {
+Index tile_rows(const X& x, Index problems) {
+  if (RowTile::suits(x, problems))
+    return std::clamp<Index>(kTileEntries / x.width() / 48, 1, 4) * 48;
   return X::kDense ? std::clamp<Index>(kTileEntries / x.width() / 4 * 4, 4, 1024) : 0;
 }
 
@@ -62,14 +63,6 @@ void sum_rows(Job& job, Index n_rows, Index problems, Index size, Index work, In
   for (Index chunk = 0; chunk < chunks - 1; ++chunk) {
     for (Index j = 0; j < total; ++j) out[j] += partial[chunk * stride + j];
   }
-}
-
-// Calls body(first, size) for pieces of [0, count) whose size is known at compile time.
-template <Index kSize = 16, Index kLeast = 1, typename Body>
-void in_pieces(Index first, Index count, Body&& body) {
-  for (; first + kSize <= count; first += kSize)
-    body(first, std::integral_constant<Index, kSize>{});
-  if constexpr (kSize > kLeast) in_pieces<kSize / 2, kLeast>(first, count, body);
 }
 
 // Four dense rows, against the vectors of a few problems, which are `width` apart. Each entry
@@ -136,14 +129,7 @@ class FourRows {
  private:
   static constexpr Index kStep = kLanes<double>;
 
-  GPUSVM_INLINE Vec<double> at(int r, Index j) const {
-    typedef std::decay_t<decltype(*X::values)> Given
-        __attribute__((vector_size(kStep * sizeof(*X::values))));
-    typedef double Wide __attribute__((vector_size(kStep * sizeof(double))));
-    Given given;
-    std::memcpy(&given, row_[r] + j, sizeof given);
-    return Vec<double>::register_type(__builtin_convertvector(given, Wide));
-  }
+  GPUSVM_INLINE Vec<double> at(int r, Index j) const { return widened(row_[r] + j); }
 
   const X& x_;
   Index d_, width_;
@@ -161,18 +147,38 @@ inline Index list_rows(const double* multiplier, Index begin, Index end, Index* 
   return count;
 }
 
-// Calls body(first problem, how many, rows, their count). A few problems share all dense rows if
-// most multipliers are not zero, or there are none. Otherwise each gets the rows that it needs.
+// Whether several problems should share all of `count` rows: if most of their multipliers, which
+// are `stride` apart, are not zero, or there are none.
+inline bool share_rows(const double* multipliers, Index stride, Index problems, Index count) {
+  Index zeros = 0;
+  for (Index k = 0; multipliers && problems > 1 && k < problems; ++k) {
+    zeros += std::count(multipliers + k * stride, multipliers + k * stride + count, 0.0);
+  }
+  return !multipliers || (problems > 1 && 2 * zeros < problems * count);
+}
+
+// Rows [begin, end), if they are to be shared by enough problems to repay the copy.
+template <typename X>
+std::optional<RowTile> tile_of(const X& x, const double* multipliers, Index stride, Index problems,
+                               Index begin, Index end) {
+  std::optional<RowTile> tile;
+  if constexpr (X::kDense) {
+    if (RowTile::suits(x, problems) && share_rows(multipliers, stride, problems, end - begin)) {
+      tile.emplace(end - begin, x.width()).fill(x, end - begin, [=](Index i) { return begin + i; });
+    }
+  }
+  return tile;
+}
+
+// Calls body(first problem, how many, rows, their count). A few problems share dense rows,
+// or each gets the rows that it needs.
 // The multipliers start at row `begin`, and those of the problems are `stride` apart.
 template <typename X, typename Body>
 void each_group(const X&, const double* multipliers, Index stride, Index problems, Index begin,
                 Index end, Body&& body) {
-  Index rows[kRowsPerCheck], zeros = 0;
+  Index rows[kRowsPerCheck];
   if constexpr (X::kDense) {
-    for (Index k = 0; multipliers && problems > 1 && k < problems; ++k) {
-      zeros += std::count(multipliers + k * stride, multipliers + k * stride + end - begin, 0.0);
-    }
-    if (!multipliers || (problems > 1 && 2 * zeros < problems * (end - begin))) {
+    if (share_rows(multipliers, stride, problems, end - begin)) {
       std::iota(rows, rows + end - begin, begin);
       return in_pieces<FourRows<X>::kMostProblems>(
           0, problems, [&](Index k, auto size) { body(k, size, rows, end - begin); });
@@ -193,7 +199,10 @@ void forward_block(const X& x, Index count, Index begin, Index end, const double
     for (Index i = begin; i < end; ++i) out[i - begin] = x.dot(i, W);
     return;
   }
-  for (Index k = 0; wanted && k < count; ++k) std::fill_n(out + k * stride, end - begin, 0.0);
+  const auto tile = tile_of(x, wanted ? wanted + begin : nullptr, x.n_rows, count, begin, end);
+  for (Index k = 0; (wanted || tile) && k < count; ++k)
+    std::fill_n(out + k * stride, end - begin, 0.0);
+  if (tile) return tile->forward(count, W, out, stride);
   const auto group = [&](Index k, auto size, const Index* rows, Index listed) {
     const double* w = W + k * x.width();
     const auto z = [=](Index p, Index r) -> double& {
@@ -220,7 +229,8 @@ template <typename X>
 void forward(Job& job, const X& x, Index problems, const double* W, const double* wanted,
              double* out) {
   const Index work = x.entries() + x.n_rows, n = x.n_rows;
-  each_block(job, n, problems, chunk_count(work, 64), tile_rows(x), work * problems > 2 * kTaskWork,
+  each_block(job, n, problems, chunk_count(work, 64), tile_rows(x, problems),
+             work * problems > 2 * kTaskWork,
              [&](Index k, Index count, Index begin, Index end, Index) {
                forward_block(x, count, begin, end, W + k * x.width(),
                              wanted ? wanted + k * n : nullptr, out + k * n + begin, n);
@@ -233,6 +243,16 @@ template <typename X>
 void backward_block(const X& x, Index count, Index begin, Index end, const double* U, Index stride,
                     const double* V, double* sums) {
   const Index width = x.width();
+  if (const auto tile = tile_of(x, U, stride, count, begin, end)) {
+    if (!V) return tile->backward(count, {U, stride, 1}, sums);
+    const Index rows = end - begin;
+    std::vector<double> Z(count * rows);
+    tile->forward(count, V, Z.data(), rows);
+    for (Index k = 0; k < count; ++k) {
+      for (Index i = 0; i < rows; ++i) Z[k * rows + i] *= U[k * stride + i];
+    }
+    return tile->backward(count, {Z.data(), rows, 1}, sums);
+  }
   const auto group = [&](Index k, auto size, const Index* rows, Index listed) {
     const auto u = [=](Index p, Index r) { return U[(k + p) * stride + rows[r] - begin]; };
     const double* v = V ? V + k * width : nullptr;
@@ -263,11 +283,49 @@ void backward_block(const X& x, Index count, Index begin, Index end, const doubl
 template <typename X>
 void backward(Job& job, const X& x, Index problems, const double* U, const double* V, double* out) {
   const Index n = x.n_rows, width = x.width();
-  sum_rows(job, n, problems, width, x.entries() + n, tile_rows(x), out,
+  sum_rows(job, n, problems, width, x.entries() + n, tile_rows(x, problems), out,
            [&](Index k, Index count, Index begin, Index end, double* sums) {
              backward_block(x, count, begin, end, U + k * n + begin, n, V ? V + k * width : nullptr,
                             sums);
            });
+}
+
+// out = x B for one sparse row x. B has its `count` vectors side by side, so that one vector
+// operation serves an entry for several of them.
+template <typename X>
+GPUSVM_INLINE void row_times(const X& x, Index i, Index count, const double* B, double* out) {
+  in_pieces<32>(0, count, [&](Index first, auto size) {
+    typedef double Piece __attribute__((vector_size(size() * sizeof(double))));
+    Piece even{}, odd{};  // two chains of additions
+    const auto add = [from = B + first, count](Piece& sum, Index j, double value) {
+      Piece entries;
+      std::memcpy(&entries, from + j * count, sizeof entries);
+      sum += value * entries;
+    };
+    Index e = x.offsets[i];
+    for (const Index end = x.offsets[i + 1]; e + 1 < end; e += 2) {
+      add(even, x.columns[e], x.values[e]), add(odd, x.columns[e + 1], x.values[e + 1]);
+    }
+    if (e < x.offsets[i + 1]) add(even, x.columns[e], x.values[e]);
+    if (x.bias != 0) add(odd, x.n_columns, x.bias);
+    even += odd;
+    std::memcpy(out + first, &even, sizeof even);
+  });
+}
+
+// out += x' b, laid out as B above.
+template <typename X>
+GPUSVM_INLINE void add_row_times(const X& x, Index i, Index count, const double* b, double* out) {
+  in_pieces<32>(0, count, [&](Index first, auto size) {
+    double own[size];
+    std::copy_n(b + first, size(), own);
+    const auto add = [&, to = out + first](Index j, double value) {
+#pragma omp simd
+      for (Index c = 0; c < size(); ++c) to[j * count + c] += value * own[c];
+    };
+    x.each(i, add);
+    if (x.bias != 0) add(x.n_columns, x.bias);
+  });
 }
 
 // out = X B, or X' B, for sparse rows. Here B and out have their `count` vectors side by side.
@@ -276,47 +334,28 @@ void sparse_times(Job& job, const X& x, bool transposed, Index count, const doub
                   double* out) {
   const Index work = (x.entries() + x.n_rows) * (2 + count / 4);
   if (transposed) {
-    return sum_rows(job, x.n_rows, 1, x.n_columns * count, work, 0, out,
+    return sum_rows(job, x.n_rows, 1, x.width() * count, work, 0, out,
                     [&](Index, Index, Index begin, Index end, double* sum) {
-                      in_pieces(0, count, [&](Index first, auto size) {
-                        for (Index i = begin; i < end; ++i) {
-                          double own[size];
-                          std::copy_n(B + i * count + first, size(), own);
-                          x.each(i, [&](Index j, double value) {
-#pragma omp simd
-                            for (Index c = 0; c < size(); ++c)
-                              sum[j * count + first + c] += value * own[c];
-                          });
-                        }
-                      });
+                      for (Index i = begin; i < end; ++i)
+                        add_row_times(x, i, count, B + i * count, sum);
                     });
   }
   each_block(job, x.n_rows, 1, chunk_count(work, 64), 0, work > 2 * kTaskWork,
              [&](Index, Index, Index begin, Index end, Index) {
-               in_pieces(0, count, [&](Index first, auto size) {
-                 for (Index i = begin; i < end; ++i) {
-                   double own[size] = {};
-                   if constexpr (size() == 1) {
-                     own[0] = x.sum(
-                         i, [&](Index j, double value) { return value * B[j * count + first]; });
-                   } else {
-                     x.each(i, [&](Index j, double value) {
-#pragma omp simd
-                       for (Index c = 0; c < size(); ++c)
-                         own[c] += value * B[j * count + first + c];
-                     });
-                   }
-                   std::copy_n(own, size(), out + i * count + first);
-                 }
-               });
+               for (Index i = begin; i < end; ++i) row_times(x, i, count, B, out + i * count);
              });
 }
 
 // out = D (X * X), the diagonal of X' diag(D) X.
 template <typename X>
 void squares(Job& job, const X& x, Index problems, const double* D, double* out) {
-  sum_rows(job, x.n_rows, problems, x.width(), x.entries() + x.n_rows, tile_rows(x), out,
+  sum_rows(job, x.n_rows, problems, x.width(), x.entries() + x.n_rows, tile_rows(x, problems), out,
            [&](Index first, Index count, Index begin, Index end, double* sums) {
+             const double* own = D + first * x.n_rows + begin;
+             if (auto tile = tile_of(x, own, x.n_rows, count, begin, end)) {
+               tile->map(*tile, [](Index, Vec<double> entries) { return entries * entries; });
+               return tile->backward(count, {own, x.n_rows, 1}, sums);
+             }
              for (Index k = 0, rows[kRowsPerCheck]; k < count; ++k) {
                const double* d = D + (first + k) * x.n_rows;
                const Index listed = list_rows(d + begin, begin, end, rows);
