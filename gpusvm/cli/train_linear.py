@@ -18,8 +18,7 @@ from ..models.arrays import is_sparse
 from ..models.fitted import RULES, FittedModel
 from ..training.cross_validation import FoldFits, fold_by_fold
 from ..training.data import TrainingData
-from ..training.linear import LIBLINEAR_SOLVERS, LinearSettings
-from ..training.linear_fits import fit_linear, support_counts
+from ..training.linear import LIBLINEAR_SOLVERS, LinearSettings, support_counts, train_linear
 from .data import RunningScores, read_training_set
 from .job import Job
 from .options import (
@@ -115,7 +114,7 @@ class LinearJob(Job):
         """Each fold begins from its entry in `earlier`, and leaves its model there."""
 
         def fit(fold: int, part: TrainingData) -> Iterator[tuple[int, FittedModel]]:
-            earlier[fold] = fit_linear(part, settings, earlier.get(fold))
+            earlier[fold] = train_linear(part, settings, earlier.get(fold))
             yield 0, earlier[fold]
 
         fits: FoldFits = fold_by_fold(map(self.data.take, folds[0]), fit)
@@ -135,7 +134,7 @@ def run(options: Options) -> None:
             else:
                 job.cross_validate(folds, job.settings, {}).print_cross_validation(job.regression)
             return
-        job.check(trained := fit_linear(job.data, job.settings))
+        job.check(trained := train_linear(job.data, job.settings))
         fitted = job.as_in_file(trained)
         if not options.quiet:
             printer(options, options.model_file)("\n".join(_report(job, trained, fitted)))

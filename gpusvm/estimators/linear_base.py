@@ -17,8 +17,7 @@ from ..models.linear import LinearModel
 from ..models.precision import Logarithms
 from ..training.cross_validation import FoldFits
 from ..training.data import TrainingData
-from ..training.linear import LinearSettings
-from ..training.linear_fits import fit_linear, linear_folds
+from ..training.linear import LinearSettings, linear_folds, train_linear
 from ..training.progress import ProgressBar
 from .base import Classifier, Estimator
 from .parameters import (
@@ -216,11 +215,8 @@ class LinearClassifier(LinearEstimator, Classifier):
         self
         """
         with self._fitting(X, y, sample_weight) as fit:
-            fit.model = fit_linear(fit.data, self._settings(fit.data, fit.bar), fit.earlier)
+            fit.model = train_linear(fit.data, self._settings(fit.data, fit.bar), fit.earlier)
         return self
-
-    def _mapped_values(self, X: Any, then: Any) -> Array:  # BRIDGE
-        return self._probabilities(X, "log_" in then.__name__)
 
     def _probabilities(self, X: Any, log: bool = False) -> Array:
         fitted = self._fitted_model()

@@ -10,8 +10,7 @@ import numpy as np
 
 from ..backends.protocol import Array
 from ..inputs.matrix import InputMatrix
-from ..training.linear import REGRESSION_LOSSES, LinearSettings, smallest_c
-from ..training.linear_fits import fit_linear
+from ..training.linear import REGRESSION_LOSSES, LinearSettings, smallest_c, train_linear
 from .base import Regressor
 from .linear_base import LinearClassifier, LinearEstimator, Supported
 from .parameters import BOOLEAN, NON_NEGATIVE, POSITIVE, Constraints, Options, check_parameters
@@ -192,7 +191,7 @@ class LinearSVR(LinearEstimator, Regressor):
         self
         """
         with self._fitting(X, y, sample_weight) as fit:
-            fit.model = fit_linear(fit.data, self._settings(fit.data, fit.bar))
+            fit.model = train_linear(fit.data, self._settings(fit.data, fit.bar))
         return self
 
     def predict(self, X: Any) -> Array:
@@ -226,7 +225,7 @@ def l1_min_c(
     y : array of shape (n_samples,)
         Class labels.
     loss : {"squared_hinge", "log"}, default="squared_hinge"
-        That of `LinearSVC` or of `LogisticRegression`.
+        That of `LinearSVC` or of ``LogisticRegression(solver="liblinear")``.
     fit_intercept : bool, default=True
     intercept_scaling : float, default=1.0
         Both as they will be given to the classifier.

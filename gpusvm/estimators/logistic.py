@@ -7,12 +7,10 @@ import warnings
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import numpy as np
-
-from ..backends import is_sparse
-from ..backends.protocol import Array, Backend
-from ..models.one_vs_rest import logistic_probabilities
+from ..backends.protocol import Array
+from ..training.data import TrainingData
 from ..training.linear import LinearSettings
+from ..training.progress import ProgressBar
 from .linear_base import LinearClassifier, Supported
 from .parameters import BOOLEAN, NONE, Constraints, Integer, Number, Options
 
@@ -140,8 +138,8 @@ class LogisticRegression(LinearClassifier):
             "logistic", penalty, penalize_bias=False, multinomial=True, l1_ratio=ratio
         )
 
-    def _settings(self) -> LinearSettings:
-        settings = super()._settings()
+    def _settings(self, data: TrainingData, bar: ProgressBar | None = None) -> LinearSettings:
+        settings = super()._settings(data, bar)
         if (
             self.l1_ratio
             and self.penalty in ("l1", "l2")
@@ -150,24 +148,17 @@ class LogisticRegression(LinearClassifier):
             warnings.warn(
                 f"penalty={self.penalty!r} overrides l1_ratio={self.l1_ratio}. Leave penalty out "
                 "for l1_ratio to count.",
-                stacklevel=4,
+                stacklevel=3,
             )
         if not settings.multinomial:
             return settings
         C = 1.0 if settings.penalty == "none" else settings.C
         return replace(settings, C=C, bias=float(self.fit_intercept))
 
-    def _warm_start(self) -> tuple[Array, Array] | None:
-        if not (self.warm_start and self.solver != "liblinear" and hasattr(self, "coef_")):
-            return None
-        coef = self.coef_.toarray() if is_sparse(self.coef_) else self.coef_
-        return coef, getattr(self, "intercept_", 0.0)
-
-    def _set_n_iter(self, n_iter: np.ndarray) -> None:
-        self.n_iter_ = self._export(n_iter.astype(np.int32))
-
     def predict_proba(self, X: Any) -> Array:
-        """Return each class's sigmoid, divided by their sum.
+        """Return the softmax of the decision values, or their sigmoid for two classes.
+
+        With ``solver="liblinear"``, each class's sigmoid, divided by their sum.
 
         Parameters
         ----------
@@ -177,7 +168,7 @@ class LogisticRegression(LinearClassifier):
         -------
         array of shape (n_samples, n_classes)
         """
-        return self._mapped_values(X, logistic_probabilities)
+        return self._probabilities(X)
 
     def predict_log_proba(self, X: Any) -> Array:
         """Return the logarithm of `predict_proba`, finite even where that rounds to zero.
@@ -190,13 +181,4 @@ class LogisticRegression(LinearClassifier):
         -------
         array of shape (n_samples, n_classes)
         """
-        return self._mapped_values(X, _log_probabilities)
-
-
-def _log_probabilities(values: Array, backend: Backend) -> Array:
-    """Only a small probability loses its logarithm to underflow: take it from the largest."""
-    xp = backend.xp
-    both = xp.concat([-values, values], axis=1) if values.shape[1] == 1 else values
-    surprise = xp.logaddexp(xp.zeros_like(both), -both)
-    largest = xp.max(logistic_probabilities(values, backend), axis=1, keepdims=True)
-    return xp.log(largest) + (xp.min(surprise, axis=1, keepdims=True) - surprise)
+        return self._probabilities(X, log=True)

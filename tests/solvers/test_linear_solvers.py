@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,23 +23,33 @@ from numpy.testing import assert_allclose, assert_array_equal
 from threadpoolctl import threadpool_limits
 
 from gpusvm.backends import backend_of
+from gpusvm.inputs.matrix import InputMatrix
 from gpusvm.solvers.linear import few_rows
 from gpusvm.solvers.linear.losses import Multinomial
+from gpusvm.training.data import TrainingData
 from gpusvm.training.linear import LIBLINEAR_SOLVERS, LinearSettings, train_linear
 
 SOLVERS = (*CLASSIFIERS, *REGRESSORS, ONE_CLASS)
 DISTINCT = (0, 2, 3, 4, 5, 6, 11, 13, ONE_CLASS)  # one solver type for each objective
 
 
+def train_with(settings, X, y, weight=None, class_weight=None, start=None):
+    classes = None if settings.loss.endswith(("insensitive", "one_class")) else np.unique(y)
+    by_class = None if class_weight is None else dict(enumerate(class_weight))
+    data = TrainingData(InputMatrix(X, backend=backend_of(X)), y, weight, classes, by_class)
+    fitted = train_linear(data, settings, start)
+    assert fitted.history["converged"].all()
+    coef, intercept = to_host(fitted.model.weights).T, to_host(fitted.model.intercept)
+    if settings.loss == "crammer_singer" and len(coef) == 1:  # the oracle has a row for each class
+        coef, intercept = np.r_[-coef, coef] / 2, np.r_[-intercept, intercept] / 2
+    return SimpleNamespace(coef=coef, intercept=intercept, fitted=fitted, **fitted.history)
+
+
 def train(solver, X, y, weight=None, class_weight=None, start=None, plan=(), **changes):
     settings = replace(
-        LIBLINEAR_SOLVERS[solver], plan_changes=dict(plan), **({"bias": 1.0} | changes)
+        LIBLINEAR_SOLVERS[solver], plan_changes=dict(plan), **{"bias": 1.0} | changes
     )
-    rows = {"weight": weight, "class_weight": class_weight, "start": start}
-    n_classes = len(np.unique(y)) if solver in CLASSIFIERS else 0
-    fit = train_linear(X, y, backend_of(X), settings, n_classes=n_classes, **rows)
-    assert fit.converged.all()
-    return fit
+    return train_with(settings, X, y, weight, class_weight, start and start.fitted)
 
 
 def train_by_sweeps(solver, X, y, **changes):
@@ -140,11 +151,11 @@ def test_integer_weights_equal_repeated_rows(solver, shape):
 def test_a_warm_start_reaches_the_same_optimum_and_is_left_unchanged(solver, shape):
     X, y = make_data(solver, shape)
     start = train(solver, X, y)
-    before = start.batches[0].W.copy()
+    before = start.solutions[0].W.copy()
     for C in 0.3, 3.0:
         warm, cold = train(solver, X, y, start=start, C=C), train(solver, X, y, C=C)
         assert_allclose(warm.objective, cold.objective, rtol=1e-4)
-    assert_array_equal(start.batches[0].W, before)
+    assert_array_equal(start.solutions[0].W, before)
 
 
 @pytest.mark.parametrize("solver", [1, 7, 12])
@@ -356,12 +367,11 @@ MULTINOMIAL = LinearSettings("logistic", bias=1, penalize_bias=False, multinomia
     ],
     ids=str,
 )
-def test_every_method_finds_the_multinomial_optimum(put, backend, l1_ratio, plan, layout):
+def test_every_method_finds_the_multinomial_optimum(put, l1_ratio, plan, layout):
     X, y = blobs(80, classes=4, features=6)
     X = (X + 2) * [1, 1, 10, 1, 0.1, 1]
     settings = replace(MULTINOMIAL, penalty="elasticnet", l1_ratio=l1_ratio, plan_changes=plan)
-    fit = train_linear(put(layout(X)), y, backend, settings, n_classes=4)
-    assert fit.converged.all()
+    fit = train_with(settings, put(layout(X)), y)
     assert multinomial_violation(X, y, *weights_of(fit), 1.0, l1_ratio) < 1e-7 * len(y)
 
 

@@ -138,7 +138,11 @@ class CpuDesign(Design):
 
     def _shares_entries(self, batch: np.ndarray) -> bool:
         """Whether one pass over sparse rows for the whole batch repays transposing it."""
-        return self.sparse and len(batch) >= 4 and self._arrays[0].size > 4 * (self.width + self.n_rows)
+        return (
+            self.sparse
+            and len(batch) >= 4
+            and self._arrays[0].size > 4 * (self.width + self.n_rows)
+        )
 
     def _side_by_side(self, transposed: bool, batch: np.ndarray, length: int) -> np.ndarray:
         out = np.empty((length, len(batch)))

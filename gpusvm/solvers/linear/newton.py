@@ -52,6 +52,9 @@ def minimise(
     predicted, idle = np.full(problem.count, np.inf), np.zeros(problem.count, int)
     n_iter, converged = np.zeros(problem.count, int), np.zeros(problem.count, bool)
     first_norm, tightenings = None, np.zeros(problem.count, int)
+    least_ridge = penalised
+    if not problem.l2:  # keeps steps finite along dependent columns, and along those of zeros
+        least_ridge = 1e-16 * problem.loss.column_moments(point.curvature, False)[0] + 1e-200
     while True:
         of_penalty = (
             penalised * W if problem.linear_term is None else penalised * W - problem.linear_term
@@ -80,7 +83,7 @@ def minimise(
         accuracy = np.fmin(np.maximum(np.sqrt(norm / first_norm), 0.03), 0.1)
         accuracy *= 0.5 ** np.minimum(np.maximum(tightenings - 2, 0), 12)
         downhill = downhill if running.all() else downhill * design.column(running)
-        ridge = penalised
+        ridge = least_ridge
         if problem.free_bias and problem.loss.family != "logistic":
             ridge = ridge + (1.0 - problem.penalised) * _bias_ridge(problem, point.curvature)
         step = system.solve(point.curvature, ridge, downhill, accuracy, running)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,12 @@ from .plan import FIRST_CG_STEPS, MAX_CG_STEPS, SAMPLED_CG_STEPS, LinearPlan, St
 from .problem import LinearProblem
 
 SLICE_ENTRIES = 1 << 19  # of the matrices built and factorised at one time, to stay in cache
+MAX_REFINEMENTS = 30
+
+
+def _reshaping(solve: Operator, shape: tuple[int, ...], xp: Any) -> Operator:
+    """`solve` for arrays with a row for each class, where it takes one for each problem."""
+    return lambda B: xp.reshape(solve(xp.reshape(B, shape)), B.shape)
 
 
 class NewtonSystem:
@@ -63,7 +70,9 @@ class NewtonSystem:
             solution = self._by_sample(*system, sampling, stored) if solution is None else solution
         elif solution is None:
             solution = self._by_diagonal(*system, stored)
-        return self._by_stored(curvature, ridge, B, running) if solution is None else solution
+        if solution is None:
+            return self._by_stored(curvature, ridge, B, accuracy, running)
+        return solution
 
     def stored(self, curvature: Array, running: np.ndarray) -> Iterator[tuple[slice, Array, Array]]:
         """Slices of the batch, their matrices, and a ridge that outweighs their rounding errors.
@@ -80,8 +89,7 @@ class NewtonSystem:
                 yield part, None, None
                 continue
             H, peak = self._updated(start, curvature[part, :])
-            # A column of zeros has no rounding, and without a penalty no ridge either.
-            yield part, H, 1e-14 * peak + 1e-290
+            yield part, H, 1e-14 * peak
 
     def _updated(self, key: int, curvature: Array) -> tuple[Array, Array]:
         xp, shape, old = self.xp, self.problem.shape, self._kept.pop(key, None)
@@ -97,16 +105,30 @@ class NewtonSystem:
             self._kept[key] = curvature, H, peak
         return H, peak
 
-    def _by_stored(self, curvature: Array, ridge: Array, B: Array, running: np.ndarray) -> Array:
-        xp, parts = self.xp, []
-        ridge = xp.broadcast_to(ridge, B.shape)
+    def _by_stored(
+        self, curvature: Array, ridge: Array, B: Array, accuracy: np.ndarray, running: np.ndarray
+    ) -> Array:
+        """By a damped factor, which then preconditions if the damping has changed the result."""
+        xp, problem, design = self.xp, self.problem, self.design
+        # A stored matrix squares the columns' condition, so that rounding can outweigh the ridge.
+        # Products with X do not. A single logistic problem can afford them, and so safer damping.
+        margin = 1.0 if problem.count > 1 or problem.shape.loss != "logistic" else 1e3
+        ridges, parts, factors, dampings = xp.broadcast_to(ridge, B.shape), [], [], []
         for part, H, rounding in self.stored(curvature, running):
             b = B[part, :]
             if H is not None:
-                ridges = xp.reshape(ridge[part, :], rounding.shape) + rounding
-                b = xp.reshape(self.design.solve(H, ridges, xp.reshape(b, rounding.shape)), b.shape)
+                dampings.append(margin * rounding)
+                factor = design.factor(H, xp.reshape(ridges[part, :], rounding.shape) + dampings[-1])
+                factors[:] = [_reshaping(factor, rounding.shape, xp)]
+                b = factors[0](b)
             parts.append(b)
-        return self.problem.without_shift(xp.concat(parts))
+        solution = problem.without_shift(xp.concat(parts))
+        if margin == 1:
+            return solution
+        damped = problem.dots(solution, xp.reshape(dampings[0], B.shape) * solution)
+        if (damped <= 0.01 * problem.dots(solution, B)).all():
+            return solution
+        return self.iterate(curvature, ridge, B, 0.01 * accuracy, MAX_REFINEMENTS, factors[0])[0]
 
     def _by_rows(self, curvature: Array, B: Array) -> Array | None:
         """None, now and later, if the rows are too many or the curvature so large that it fails."""
@@ -140,11 +162,11 @@ class NewtonSystem:
         problem, xp, design = self.problem, self.xp, self.design
         squares, *sums = self.loss.column_moments(curvature, problem.free_bias)
         if not sums:
-            inverse = 1.0 / (ridge + share * squares + 1e-290)
+            inverse = 1.0 / (ridge + share * squares)
             return lambda R: inverse * R
         of_bias = squares[:, -1:] + ridge[:, -1:]
         means = problem.penalised * sums[0] * (design.bias / of_bias)
-        centred = xp.maximum(squares - means * means * of_bias, 1e-14 * squares + 1e-290)
+        centred = xp.maximum(squares - means * means * of_bias, 1e-14 * squares)
         unpenalised = 1.0 - problem.penalised
         inverse = 1.0 / (ridge + centred * (share + (1.0 - share) * unpenalised))
 
@@ -189,7 +211,7 @@ class NewtonSystem:
         H *= unit[..., None]
         sampled = xp.linalg.diagonal(H)
         if not self.problem.l2:  # no ridge stands in for the rare columns that the sample missed
-            ridge = ridge + xp.maximum(design.squares(curvature) / 2 - sampled, 1e-290)
+            ridge = ridge + xp.maximum(design.squares(curvature) / 2 - sampled, 0.0)
         return design.preconditioner(H, ridge + 1e-12 * sampled)
 
     def iterate(
