@@ -126,7 +126,7 @@ class _SolvedColumns:
             remedy = "Number the features without gaps, or hash to fewer."
             require_memory(backend, self.shape[0] * n_bytes, what, remedy)
         centred = settings.multinomial and settings.bias
-        self.offsets = column_offsets(self.rows) if centred else np.zeros(1)
+        self.offsets = column_offsets(self.rows, settings) if centred else np.zeros(1)
 
     def weights_of(self, model: Any, design: Design) -> Array:
         """The solver's weights for the decision values of a linear model."""

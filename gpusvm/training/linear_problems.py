@@ -14,7 +14,7 @@ from ..backends.protocol import Array
 from ..inputs.matrix import InputMatrix
 from ..solvers.linear import LinearProblem
 from ..solvers.linear.losses import CrammerSinger, Logistic, Loss, Multinomial, Piecewise
-from ..solvers.linear.plan import MAX_MEAN_TO_DEVIATION
+from ..solvers.linear.plan import centring_ratio
 
 REGRESSION_LOSSES = ("epsilon_insensitive", "squared_epsilon_insensitive")
 L1_LOSSES = ("squared_hinge", "logistic")
@@ -114,14 +114,14 @@ def named_loss(design: Design, settings: LinearSettings, target: Array, cost: Ar
 
 
 @np.errstate(all="ignore")  # the solvers look for overflow
-def column_offsets(rows: InputMatrix) -> np.ndarray:
+def column_offsets(rows: InputMatrix, settings: LinearSettings) -> np.ndarray:
     """What to take from each column: its mean if that is far from zero, as a float32 value.
 
     A free intercept absorbs any offset, so these change the arithmetic and not the model.
     """
     count, sums, squares = rows.total(_sample_moments)
     means = sums / count
-    far = means**2 > MAX_MEAN_TO_DEVIATION**2 * (squares / count - means**2)
+    far = means**2 > centring_ratio(not settings.smooth) ** 2 * (squares / count - means**2)
     rounded = means.astype(np.float32).astype(float)
     return np.where(far & np.isfinite(rounded), rounded, 0.0)
 

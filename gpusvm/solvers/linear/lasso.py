@@ -16,7 +16,7 @@ from .plan import LinearPlan
 from .problem import LinearProblem
 
 ROUNDS, STORED_ROUNDS = 3, 10  # of sweeps, each followed by a solve among the non-zero weights
-STORED_SWEEPS = 200  # in one round
+STORED_SWEEPS, FIRST_STORED_SWEEPS = 200, 30  # in one round; and before a solve that is certain
 STORED_SHARE = 0.004  # of the tolerance: sweeps over a stored matrix are cheap
 
 
@@ -53,7 +53,8 @@ class LassoSolver:
         """
         system, running = self.system, np.isfinite(tol)
         affordable = self.plan.stored_lasso_gain * system.expected_steps
-        stored = system.costs(curvature, running).stored <= affordable
+        stored = system.expected_steps >= self.plan.stored_lasso_after
+        stored = stored and system.costs(curvature, running).stored <= affordable
         method = self._with_stored if stored else self._matrix_free
         return method(curvature, gradient, W, tol, seed, may_give_up)
 
@@ -217,32 +218,42 @@ class LassoSolver:
             tol[swept.converged] = np.inf
             return bool(swept.converged.all())
 
-        for _ in range(STORED_ROUNDS):
-            if sweep(1, STORED_SWEEPS):
-                break
-            if may_give_up:
-                return False
-            if sweep(25, 1):  # the slow ones may have come far enough
+        # Small violations can hide a long way to go between columns that nearly cancel.
+        unsolved = np.isfinite(tol) & self.problem.free_bias
+        for rounds in range(STORED_ROUNDS):
+            if not sweep(1, FIRST_STORED_SWEEPS if unsolved.any() else STORED_SWEEPS):
+                if may_give_up:
+                    return False
+                sweep(25, 1)  # the slow ones may have come far enough
+            unsolved = np.isfinite(tol) | (unsolved & (rounds == 0))
+            if not unsolved.any():
                 break
             slopes = slope()
-            for k in np.flatnonzero(np.isfinite(tol)):
+            for k in np.flatnonzero(unsolved):
                 self._solve_free_set(H[k], slopes[k], V[k])
         return True
 
     def _solve_free_set(self, H: np.ndarray, slope: np.ndarray, v: np.ndarray) -> None:
         """Move v towards the minimum with its signs held, dropping weights that reach zero."""
-        penalty = self._penalty_row
+        penalty, free = self._penalty_row, np.flatnonzero(v)
+        block, downhill = H[np.ix_(free, free)], -(slope + penalty * np.sign(v))[free]
         for _ in range(10):
-            free = np.flatnonzero(v)
-            block = H[np.ix_(free, free)]
-            downhill = -(slope + penalty * np.sign(v))[free]
-            step = self._host.solve(block[None], 1e-13 * np.diag(block)[None], downhill[None])[0]
-            room = np.where((step * v[free] < 0) & (penalty[free] > 0), -v[free] / step, np.inf)
-            length = room.min(initial=1.0)
-            v[free] = np.where(room == length, 0, v[free] + length * step)
-            if length == 1:
+            if not len(free):
                 return
-            slope = slope + length * np.einsum("ij,j->i", H[:, free], step)
+            step = self._host.solve(block[None], 1e-14 * np.diag(block)[None], downhill[None])[0]
+            room = np.where((step * v[free] < 0) & (penalty[free] > 0), -v[free] / step, np.inf)
+            if not (first := room.min()) < 1:
+                v[free] += step if np.isfinite(step).all() else 0
+                return
+            # The first weight to reach zero ends the sure descent. Going on may drop many at once.
+            lengths = first ** np.linspace(0, 1, 5)[:, None]
+            moves = np.where(room <= lengths, -v[free], lengths * step)
+            images = np.einsum("ij,kj->ki", block, moves)
+            best = np.argmin(np.sum(moves * (images / 2 - downhill), axis=1))
+            v[free] += moves[best]
+            kept = np.flatnonzero(v[free])
+            free, block = free[kept], block[kept][:, kept]
+            downhill = (downhill - images[best])[kept]
 
 
 def _positive(xp: Any, diagonal: Array) -> Array:

@@ -118,7 +118,9 @@ class NewtonSystem:
             b = B[part, :]
             if H is not None:
                 dampings.append(margin * rounding)
-                factor = design.factor(H, xp.reshape(ridges[part, :], rounding.shape) + dampings[-1])
+                factor = design.factor(
+                    H, xp.reshape(ridges[part, :], rounding.shape) + dampings[-1]
+                )
                 factors[:] = [_reshaping(factor, rounding.shape, xp)]
                 b = factors[0](b)
             parts.append(b)

@@ -26,9 +26,6 @@ MAX_EAGER_ORDER = 128  # a Hessian this small is sent with every loss, to save i
 FIRST_CG_STEPS = 8  # the guess for a system, until one has been solved
 SAMPLED_CG_STEPS = 6  # the steps that remain with a sampled factor
 MAX_CG_STEPS = 500  # after these, a new Newton step gains more than further accuracy
-# A column whose mean is this many standard deviations loses four digits of the Hessian to
-# cancellation against a free intercept. Such columns are centred, in a copy of X.
-MAX_MEAN_TO_DEVIATION = 100.0
 
 
 @dataclass(frozen=True)
@@ -77,6 +74,7 @@ class LinearPlan:
     first_lasso_sweeps: int = 20  # before the first solve among the non-zero weights
     free_set_cg_steps: int = 40  # in such a solve
     stored_lasso_gain: float = 1.0  # a stored Hessian may cost this many matrix-free subproblems
+    stored_lasso_after: float = 0  # but not until one of those has taken so many steps
 
     # An interior-point solve counts as one step of proximal Newton, after this many others. It
     # starts on `interior_columns` columns, and gives up beyond `max_interior_columns`.
@@ -90,7 +88,7 @@ class LinearPlan:
         if self.method != "proximal Newton":
             return f"{text}; steps by {' or '.join(self.systems or ['diagonal CG'])}"
         text += f"; steps by {self.lasso}"
-        if "stored Hessian" in self.systems:
+        if "stored Hessian" in self.systems and self.stored_lasso_after < math.inf:
             text += " or sweeps over the stored Hessian"
         if self.interior_after < math.inf:
             text += f"; an interior-point solve after {self.interior_after} steps"
@@ -166,25 +164,35 @@ def _free_set(shape: LinearShape, costs: LinearCosts) -> FreeSetPlan:
 
 
 def _plan_l1(shape: LinearShape, costs: LinearCosts) -> LinearPlan:
-    # The host sweeps over a stored matrix, which 2,048 columns keep within its caches.
-    stored = shape.order <= 2048 and shape.width <= shape.n_rows
-    # Sweeps over very sparse columns cost less than sweeps over their matrix.
-    stored &= not costs.sweeps or shape.width * shape.order < 8 * costs.product
-    systems = _systems(shape, costs, 0)
+    # Sweeps over wide or very sparse columns cost less than sweeps over their matrix. Only its
+    # exact solves are then worth having, once a subproblem has been slow.
+    compact = shape.width <= shape.n_rows
+    compact &= not costs.sweeps or shape.width * shape.order < 8 * costs.product
     # On separable rows at a large C, the squared hinge is almost a linear programme, on which
     # proximal Newton needs hundreds of steps. Other fits end within these.
     at_once = shape.width <= max(512, min(shape.n_rows / 2, 1000))
     interior_after = 20 if at_once else 40 if shape.n_rows < 15_000 else math.inf
     return LinearPlan(
         "proximal Newton",
-        systems if stored else ("diagonal CG",),
+        # The host sweeps over a stored matrix, which takes 32 MB at this order.
+        _systems(shape, costs, 0) if shape.order <= 2048 else ("diagonal CG",),
         lasso="coordinate descent" if costs.sweeps else "accelerated gradients",
         lasso_steps=200 if costs.sweeps else 80,
         # The stored matrix gives better steps, unless sparse sweeps compete with rebuilding it.
         stored_lasso_gain=1 if costs.sweeps and costs.sparse and shape.loss == "logistic" else 4,
+        stored_lasso_after=0 if compact else 150 if shape.loss == "logistic" else math.inf,
         interior_after=interior_after if shape.loss == "quadratic" else math.inf,
         interior_columns=shape.width if at_once else 256,
     )
+
+
+def centring_ratio(l1: bool) -> float:
+    """With a free intercept, columns whose mean is over so many deviations are centred, in a copy.
+
+    At 100, cancellation against the intercept takes four digits of the Hessian. Coordinate descent
+    is slowed far sooner; above 1, a sparse column at most doubles its entries.
+    """
+    return 1.0 if l1 else 100.0
 
 
 def sends_hessian_early(count: int, weights: int) -> bool:
