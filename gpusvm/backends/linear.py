@@ -50,7 +50,7 @@ class Design:
 
     def _dense_costs(self, multiply_add: float, call: float) -> LinearCosts:
         entries, one_row = float(self.n_rows * self.width), multiply_add * self.width
-        return LinearCosts(entries, entries * one_row, one_row + 10, multiply_add, call)
+        return LinearCosts(entries, entries * one_row, one_row + 10, multiply_add, call, call / 2)
 
     def sweeper(self) -> Sweeper:
         raise NotImplementedError("Coordinate descent needs rows on the CPU: see `costs.sweeps`.")

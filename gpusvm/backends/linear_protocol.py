@@ -26,6 +26,7 @@ class LinearCosts:
     row_product: float  # one entry of X X'
     multiply_add: float  # inside a matrix product or factorisation
     call: float  # the fixed part of one conjugate-gradient step
+    gram_call: float  # and of one problem's `gram`
     sweeps: bool = False  # whether the design has a `Sweeper`
     sparse: bool = False
 

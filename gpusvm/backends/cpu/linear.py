@@ -95,7 +95,7 @@ class CpuDesign(Design):
         else:
             product, one_row = (0.3 * self.n_features + 5) * n_rows, multiply_add * self.width
             gram, row_product = one_row * n_rows * self.width / 2 + product, one_row + 10
-        return LinearCosts(product, gram, row_product, multiply_add, 1e5, True, self.sparse)
+        return LinearCosts(product, gram, row_product, multiply_add, 1e5, 1e4, True, self.sparse)
 
     def sweeper(self) -> Sweeper:
         return CpuSweeper(self.view, self.bias, lambda: self.transposed.view)

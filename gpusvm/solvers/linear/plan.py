@@ -47,6 +47,10 @@ class LinearShape:
         return 1 if self.coupled else self.batch
 
     @property
+    def multinomial(self) -> bool:
+        return self.coupled and self.loss == "logistic"
+
+    @property
     def order(self) -> int:
         """The weights of one problem."""
         return self.width * (self.batch if self.coupled else 1)
@@ -119,6 +123,12 @@ def _systems(shape: LinearShape, costs: LinearCosts, sample_rows: int) -> tuple[
     storable = entries <= MAX_STORED_ENTRIES
     if storable and shape.order <= 60 and costs.gram < 6 * costs.product:
         return ("stored Hessian",)  # no more costly than three steps of conjugate gradients
+    if (
+        storable
+        and shape.multinomial
+        and _stored_cost(shape, costs, shape.batch, 1) < 4 * costs.call
+    ):
+        return ("stored Hessian",)  # within the fixed part of a few steps
     # Under the other losses few rows change their curvature, so an exact matrix is cheap to amend.
     samples = shape.loss == "logistic" and not shape.l1
     samples &= shape.batch * shape.width**2 <= MAX_STORED_ENTRIES
@@ -128,7 +138,7 @@ def _systems(shape: LinearShape, costs: LinearCosts, sample_rows: int) -> tuple[
         "diagonal CG": True,
         "sampled CG": samples,
         "stored Hessian": storable,
-        "row products": shape.unit_ridge and not (shape.coupled and shape.loss == "logistic"),
+        "row products": shape.unit_ridge and not shape.multinomial,
     }
     return tuple(name for name in allowed if allowed[name])
 
@@ -209,6 +219,15 @@ def is_nearly_separated(shape: LinearShape, curved_rows: float) -> bool:
     return curved_rows < 3 * shape.width > shape.n_rows / 20
 
 
+def _stored_cost(shape: LinearShape, costs: LinearCosts, active: float, count: int) -> float:
+    """For `count` problems, with `active` times as many non-zero curvatures as there are rows."""
+    grams = active * costs.gram
+    # Each pair of classes has a block. A non-smooth loss leaves most of those empty.
+    if shape.multinomial:
+        grams = active * (shape.batch + 1) / 2 * (costs.gram + costs.gram_call)
+    return grams + count * costs.factor(shape.order)
+
+
 class StepCosts(NamedTuple):
     """What each way to a Newton step costs, in steps of conjugate gradients; infinite if barred."""
 
@@ -226,12 +245,10 @@ def step_costs(
     """
     active = curved.sum() / shape.n_rows
     step = 2 * active * costs.product + shape.batch * (shape.n_rows + 20 * shape.width) + costs.call
-    # Coupled classes have a block for each pair. A non-smooth loss leaves most of those empty.
-    blocks = (shape.batch + 1) / 2 if shape.coupled and shape.loss == "logistic" else 1
-    stored = blocks * active * costs.gram + len(curved) * costs.factor(shape.order)
+    stored = _stored_cost(shape, costs, active, len(curved))
 
     share = min(plan.sample_rows / shape.n_rows, 1)
-    sampled = active * share * costs.gram + active * costs.factor(shape.width)
+    sampled = active * (share * costs.gram + costs.gram_call + costs.factor(shape.width))
 
     orders = curved * (0.6 if shape.coupled else 1.0)  # a row's first class is not an unknown
     rows = min(orders.sum(), shape.n_rows)
