@@ -29,10 +29,9 @@ from .lookup import estimator_of, fitted_of, public_class
 COUNTERPARTS = {name: getattr(sklearn.svm, name) for name in RULES if hasattr(sklearn.svm, name)}
 COUNTERPARTS["LogisticRegression"] = sklearn.linear_model.LogisticRegression
 TRAINING_ROWS = "_BaseLibSVM__Xfit"
-MULTINOMIAL = (
-    "With more than two classes scikit-learn's LogisticRegression is multinomial and gpusvm's is "
-    "one-vs-rest, so converting would change the probabilities."
-)
+# With multi_class="multinomial", scikit-learn before 1.8 gives two classes the softmax of a value
+# and its negative. That is the sigmoid of twice the value: this slope and offset.
+TWO_CLASS_SOFTMAX = np.array([[2.0], [0.0]])
 
 
 def _shared_parameters(parameters: dict[str, Any], kind: Any) -> dict[str, Any]:
@@ -54,8 +53,8 @@ def from_sklearn(estimator: Any) -> Any:
     Parameters
     ----------
     estimator : fitted estimator
-        Any estimator of ``sklearn.svm``, or a ``LogisticRegression`` of two classes. It is not
-        changed, and the result shares no array with it.
+        Any estimator of ``sklearn.svm``, or a ``LogisticRegression``. It is not changed,
+        and the result shares no array with it.
 
     Returns
     -------
@@ -80,25 +79,19 @@ def from_sklearn(estimator: Any) -> Any:
     state = vars(estimator)
     parameters = _shared_parameters(estimator.get_params(), public_class(name))
     classes = estimator.classes_.copy() if "classes_" in state else None
-    if classes is not None and not (classes[:-1] < classes[1:]).all():
-        raise ValueError("classes_ is not ascending, so this estimator was altered after its fit.")
-    platt = None
+    found: dict[str, Any] = {}
     if "support_" in state:
         model: Any = _kernel_model(estimator, classes)
         if classes is not None and len(estimator._probA):
-            platt = np.stack([estimator._probA, estimator._probB])
+            found["platt"] = np.stack([estimator._probA, estimator._probB])
     else:
         weights = np.atleast_2d(_dense(estimator.coef_)).T
         model = LinearModel(weights, estimator.intercept_ + np.zeros(weights.shape[1]))
     if name == "LogisticRegression":
-        if model.n_outputs > 1 and estimator.solver != "liblinear":
-            raise ValueError(MULTINOMIAL)
-        if state.get("multi_class") == "multinomial":
-            raise ValueError(
-                "With multi_class='multinomial' the probabilities of two classes are the sigmoid "
-                "of twice the decision value, and gpusvm's of the value itself. Refit without it."
-            )
-        parameters["solver"] = "liblinear"
+        multi_class = state.get("multi_class")
+        found["multinomial"] = multi_class != "ovr" and estimator.solver != "liblinear"
+        if multi_class == "multinomial" and model.n_outputs == 1:
+            found["sigmoids"] = TWO_CLASS_SOFTMAX.copy()
         if "C" not in parameters:
             parameters["C"] = 1 / estimator.alpha if estimator.alpha else np.inf
     names = state.get("feature_names_in_")
@@ -106,12 +99,12 @@ def from_sklearn(estimator: Any) -> Any:
         name,
         model,
         classes,
-        platt=platt,
         couples_two=True,
         n_features=state.get("n_features_in_"),
         feature_names=None if names is None else list(names),
         parameters=parameters,
         details={key: copy.copy(state[f"{key}_"]) for key in DETAILS if f"{key}_" in state},
+        **found,
     )
     converted = estimator_of(fitted)
     if TRAINING_ROWS in state:
@@ -135,6 +128,7 @@ def _kernel_model(estimator: Any, classes: np.ndarray | None) -> KernelModel:
     vectors = None
     if name != "precomputed" and not n_vectors:
         vectors = np.empty((0, estimator.n_features_in_))
+        vectors = scipy.sparse.csr_matrix(vectors) if estimator._sparse else vectors
     elif name != "precomputed":
         vectors = estimator.support_vectors_.copy()
         if is_sparse(vectors):
@@ -156,8 +150,8 @@ def to_sklearn(
     Parameters
     ----------
     model : fitted estimator
-        One with a counterpart in ``sklearn.svm``, or a `LogisticRegression` of two classes. It is
-        not changed, and the result shares no array with it.
+        One with a counterpart in ``sklearn.svm``, or a `LogisticRegression`. It is not changed,
+        and the result shares no array with it.
     allow_other_ties : bool, default=False
         A model from a LIBSVM or LIBLINEAR file gives a tie to the class that the file lists first,
         and scikit-learn to the lowest. Where those differ, the model is refused unless this is set.
@@ -198,11 +192,10 @@ def to_sklearn(
     if isinstance(plain, LinearModel):
         state["coef_"] = _dense(plain.weights.T if "classes_" in state else plain.weights[:, 0])
         has_intercept = parameters["fit_intercept"] or plain.intercept.any()
-        state["intercept_"] = _dense(plain.intercept) if has_intercept else 0.0
         if fitted.estimator == "LogisticRegression":
-            _spell_penalty(
-                parameters, public_class(fitted.estimator)().get_params() | fitted.parameters
-            )
+            parameters = _logistic_parameters(fitted)
+            has_intercept |= parameters.get("solver") != "liblinear"
+        state["intercept_"] = _dense(plain.intercept) if has_intercept else 0.0
     else:
         assert isinstance(plain, KernelModel)
         if function is not None:
@@ -224,20 +217,39 @@ def to_sklearn(
     return converted
 
 
-def _spell_penalty(parameters: dict[str, Any], ours: dict[str, Any]) -> None:
-    """Logistic regression's options in the words of the installed scikit-learn."""
-    l1 = ours["penalty"] == "l1" or bool(ours["l1_ratio"])
-    theirs = COUNTERPARTS["LogisticRegression"]().get_params()
+def _logistic_parameters(fitted: FittedModel) -> dict[str, Any]:
+    """Logistic regression's options, as the installed scikit-learn spells them."""
+    ours = public_class(fitted.estimator)().get_params() | fitted.parameters
+    kind = COUNTERPARTS[fitted.estimator]
+    parameters, theirs = _shared_parameters(ours, kind), kind().get_params()
     parameters.pop("penalty", None)
-    if theirs.get("penalty") == "l2":
-        parameters |= {"penalty": "l1" if l1 else "l2", "l1_ratio": None}
-    else:
-        parameters["l1_ratio"] = float(l1)
     parameters["dual"] = ours["dual"] != "auto" and ours["dual"]
+    C = np.inf if ours["penalty"] is None else ours["C"]
+    ratio = 0.0 if np.isinf(C) else {"l1": 1.0, "l2": 0.0}.get(ours["penalty"], ours["l1_ratio"])
+    if theirs.get("penalty") == "l2":  # before 1.8
+        penalty = {None: "l2", 0: "l2", 1: "l1"}.get(ratio, "elasticnet")
+        parameters |= {"penalty": None, "C": 1.0} if np.isinf(C) else {"penalty": penalty}
+        parameters["l1_ratio"] = ratio if penalty == "elasticnet" else None
+    else:
+        parameters |= {"C": C, "l1_ratio": ratio or 0.0}
     if "alpha" in theirs:  # since 1.10, which deprecates LIBLINEAR and its options
-        parameters["alpha"] = 1 / ours["C"]
-        for name in "C", "dual", "intercept_scaling", "solver":
+        parameters["alpha"] = 1 / C
+        for name in "C", "dual", "intercept_scaling":
             parameters.pop(name, None)
+    if parameters["solver"] != "liblinear" or fitted.multinomial or "alpha" in theirs:
+        # Of scikit-learn's other solvers, only saga has an L1 penalty.
+        parameters["solver"] = "saga" if ratio else ours["solver"].replace("liblinear", "lbfgs")
+
+    is_one_vs_rest = fitted.model.n_outputs > 1 and not fitted.multinomial
+    if is_one_vs_rest or fitted.sigmoids is not None:
+        if "multi_class" not in theirs:
+            what = "one-vs-rest" if is_one_vs_rest else "two-class multinomial"
+            raise ValueError(
+                f"scikit-learn {sklearn.__version__} has no {what} LogisticRegression, so the "
+                "probabilities would change. Refit the model with the default solver."
+            )
+        parameters["multi_class"] = "ovr" if is_one_vs_rest else "multinomial"
+    return parameters
 
 
 def _check_convertible(fitted: FittedModel, allow_other_ties: bool, allow_rough: bool) -> None:
@@ -252,8 +264,6 @@ def _check_convertible(fitted: FittedModel, allow_other_ties: bool, allow_rough:
         raise ValueError(f"scikit-learn's {name} has no {model.kernel.name} kernel.")
     if fitted.classes is not None and len(fitted.classes) == 1:
         raise ValueError("scikit-learn cannot hold a classifier with one class.")
-    if name == "LogisticRegression" and model.n_outputs > 1:
-        raise ValueError(MULTINOMIAL)
     if fitted.order is not None and not allow_other_ties:
         assert fitted.classes is not None
         raise ValueError(
@@ -275,7 +285,7 @@ def _libsvm_state(fitted: FittedModel, model: KernelModel) -> dict[str, Any]:
     n_vectors, n_columns = model.coef.shape
     # Dense vectors would refuse sparse rows, which a model from a text file is likely to get.
     from_text = fitted.n_features is None and model.vectors is not None
-    sparse = (is_sparse(model.vectors) or from_text) and n_vectors > 0
+    sparse = is_sparse(model.vectors) or from_text
     coef: Any = np.array(model.coef.T, np.float64, order="C")
     if sparse:
         source = scipy.sparse.csr_matrix(model.vectors)

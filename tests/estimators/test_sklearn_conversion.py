@@ -20,16 +20,17 @@ import gpusvm
 # scikit-learn deprecates its own probability=True.
 pytestmark = pytest.mark.filterwarnings("ignore:.*probability.*:FutureWarning")
 
-REFUSED = {"svc-laplacian": "laplacian", "svr-chi2": "chi2", "logistic-3": "multinomial"}
+REFUSED = {"svc-laplacian": "laplacian", "svr-chi2": "chi2"}
 REFUSED |= {name: "has no LSSVM" for name in ZOO if name.startswith("lssvm")}
-SHARED = [name for name in ZOO if name not in REFUSED]
+SHARED = [name for name in ZOO if name not in (*REFUSED, "logistic-3")]
+HAS_MULTI_CLASS = "multi_class" in sklearn.linear_model.LogisticRegression().get_params()
 
 
 @pytest.mark.parametrize("name", SHARED)
 def test_a_round_trip_from_scikit_learn_changes_nothing(name):
     estimator, parameters, _ = ZOO[name]
     X, y, Z = dataset(name)
-    if name == "logistic":
+    if estimator == "LogisticRegression":
         theirs = sklearn.linear_model.LogisticRegression().fit(X, y)
     else:
         theirs = getattr(sklearn.svm, estimator)(**parameters).fit(X, y)
@@ -41,7 +42,7 @@ def test_a_round_trip_from_scikit_learn_changes_nothing(name):
     assert_same_outputs(outputs(loaded, Z), outputs(ours, Z))
     back = pickle.loads(pickle.dumps(gpusvm.to_sklearn(loaded)))
     assert_same_outputs(outputs(back, Z), outputs(theirs, Z))
-    assert name == "logistic" or back.get_params() == theirs.get_params()
+    assert back.get_params() == theirs.get_params()
 
 
 @pytest.mark.parametrize("name", SHARED)
@@ -58,11 +59,41 @@ def test_scikit_learn_predicts_with_our_models_and_can_refit_them(name):
     assert clone(theirs).fit(*dataset(name)[:2]).predict(Z).shape == (Z.shape[0],)
 
 
-def test_logistic_regression_keeps_its_strength_through_scikit_learn():
+@pytest.mark.parametrize("k", [2, 3])
+@pytest.mark.parametrize(
+    "parameters",
+    [{"C": 4.0}, {"l1_ratio": 1.0}, {"penalty": "elasticnet", "l1_ratio": 0.5}, {"penalty": None}],
+)
+@pytest.mark.filterwarnings("ignore:Setting penalty=None")
+def test_logistic_regression_keeps_its_objective_through_scikit_learn(parameters, k):
+    X, y = blobs(classes=k, separation=0.7)
+    ours = gpusvm.LogisticRegression(tol=1e-8, max_iter=5000, **parameters).fit(X, y)
+    theirs = gpusvm.to_sklearn(ours)
+    for model in theirs, gpusvm.from_sklearn(theirs):
+        assert_same_outputs(outputs(model, X), outputs(ours, X), 1e-12)
+        assert_allclose(clone(model).fit(X, y).predict_proba(X), ours.predict_proba(X), atol=1e-4)
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize("solver", ["liblinear", "newton-cg", "newton-cholesky", "sag", "saga"])
+@pytest.mark.filterwarnings("ignore:.*liblinear.*:FutureWarning")
+def test_every_solver_of_logistic_regression_converts(solver, fit_intercept):
+    X, y = blobs(classes=2 if solver == "liblinear" else 3)
+    options = {"solver": solver, "fit_intercept": fit_intercept, "tol": 0.01}
+    theirs = sklearn.linear_model.LogisticRegression(**options).fit(X, y)
+    ours = gpusvm.from_sklearn(theirs)
+    assert ours.solver == solver
+    for model in ours, gpusvm.to_sklearn(ours):
+        assert_same_outputs(outputs(model, X), outputs(theirs, X), 1e-12)
+        assert_array_equal(model.intercept_, theirs.intercept_, strict=True)
+
+
+def test_a_sparse_model_without_support_vectors_still_takes_sparse_rows():
     X, y = blobs()
-    ours = gpusvm.LogisticRegression(C=4.0, l1_ratio=1.0).fit(X, y)
-    back = gpusvm.from_sklearn(gpusvm.to_sklearn(ours))
-    assert_allclose(clone(back).fit(X, y).coef_, ours.coef_, atol=1e-3)
+    X = scipy.sparse.csr_matrix(X)
+    ours, theirs = (source.SVR(epsilon=100).fit(X, y) for source in (gpusvm, sklearn.svm))
+    for model in ours, gpusvm.from_sklearn(theirs):
+        assert_allclose(gpusvm.to_sklearn(model).predict(X), theirs.predict(X))
 
 
 def test_names_string_labels_float32_and_callable_kernels_carry_over():
@@ -103,16 +134,27 @@ def test_conversions_that_would_change_predictions_are_refused():
         gpusvm.to_sklearn(model)
     assert gpusvm.to_sklearn(model, allow_other_ties=True).predict([[1.0]]) == 1
     X, y = blobs(classes=3)
-    with pytest.raises(ValueError, match="multinomial"):
-        gpusvm.from_sklearn(sklearn.linear_model.LogisticRegression().fit(X, y))
     with pytest.raises(TypeError, match="Pipeline"):
         gpusvm.from_sklearn(make_pipeline(sklearn.svm.SVC()).fit(X, y))
     with pytest.raises(ValueError, match="not fitted"):
         gpusvm.from_sklearn(sklearn.svm.SVC())
 
 
-def test_a_multinomial_model_of_two_classes_is_refused():
-    theirs = sklearn.linear_model.LogisticRegression().fit([[0.0], [1.0]], [0, 1])
-    theirs.multi_class = "multinomial"  # a parameter of scikit-learn 1.6
-    with pytest.raises(ValueError, match="twice the decision value"):
-        gpusvm.from_sklearn(theirs)
+@pytest.mark.parametrize(("multi_class", "k"), [("multinomial", 2), ("ovr", 3)])
+def test_multi_class_of_older_releases_decides_the_probabilities(multi_class, k):
+    X, y = blobs(classes=k)
+    theirs = sklearn.linear_model.LogisticRegression().fit(X, y)
+    values = theirs.decision_function(X)
+    theirs.multi_class = multi_class  # a parameter until scikit-learn 1.8
+    shares = np.exp(np.column_stack([-values, values])) if k == 2 else 1 / (1 + np.exp(-values))
+    ours, file = gpusvm.from_sklearn(theirs), io.BytesIO()
+    gpusvm.save(ours, file)
+    for model in ours, gpusvm.load(io.BytesIO(file.getvalue())):
+        assert_allclose(model.decision_function(X), values)
+        assert_allclose(model.predict_proba(X), shares / shares.sum(axis=1, keepdims=True))
+        assert_allclose(model.predict_log_proba(X), np.log(model.predict_proba(X)))
+    if HAS_MULTI_CLASS:
+        assert_same_outputs(outputs(gpusvm.to_sklearn(ours), X), outputs(theirs, X), 1e-12)
+    else:
+        with pytest.raises(ValueError, match="probabilities would change"):
+            gpusvm.to_sklearn(ours)

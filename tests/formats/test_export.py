@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import sklearn.linear_model
 import sklearn.svm
 from helpers import blobs, to_dense
 from model_zoo import SMALL, SMALL_LINEAR, ZOO, fitted, outputs
@@ -113,6 +114,10 @@ def special(name):
         )[1]
     if name == "table":
         return gpusvm.compress(gpusvm.SVC().fit(X, y), X.round() / 10, "table"), X.round() / 10
+    if name == "two-class-softmax":
+        theirs = sklearn.linear_model.LogisticRegression().fit(X, y)
+        theirs.multi_class = "multinomial"
+        return gpusvm.from_sklearn(theirs), X
     if name == "from-sklearn":
         return gpusvm.from_sklearn(sklearn.svm.SVC(probability=True).fit(X, y)), X
     marks = b"rho 0.6\nprob_density_marks -.5 -.4 -.3 -.2 -.1 .1 .2 .3 .4 .5\nSV\n2 3:1\n"
@@ -136,6 +141,7 @@ def special(name):
         "fourier",
         "table",
         "from-sklearn",
+        "two-class-softmax",
         "listed",
         "tied",
         "infinite",

@@ -1,5 +1,6 @@
 """LIBSVM and LIBLINEAR model files, against those libraries themselves."""
 
+import copy
 import gzip
 import io
 import pickle
@@ -33,7 +34,9 @@ svmutil = pytest.importorskip("libsvm.svmutil")
 linearutil = pytest.importorskip("liblinear.liblinearutil")
 
 LIBLINEAR = [name for name in ZOO if ZOO[name][0].startswith(("Linear", "Logistic"))]
+LIBLINEAR.remove("multinomial")
 REFUSED = {
+    "multinomial": "without support vectors",
     "svc-break-ties": "break_ties",
     "svc-laplacian": "laplacian kernel",
     "svr-chi2": "chi2 kernel",
@@ -152,6 +155,24 @@ def test_every_liblinear_solver_loads_and_breaks_ties_alike(solver, options, tmp
             assert gpusvm.load(tmp_path / "model").predict(X[:2]).tolist() == [4, 4]
 
 
+def test_a_liblinear_file_refits_with_liblinears_objective():
+    assert gpusvm.load(io.BytesIO(SMALL_LINEAR)).solver == "liblinear"
+
+
+@pytest.mark.parametrize(
+    ("name", "format_name"), [("svc-4", "libsvm"), ("logistic-3", "liblinear")]
+)
+def test_assigned_labels_keep_their_classes_in_any_order(name, format_name, tmp_path):
+    model, Z = copy.deepcopy(fitted(name))
+    model.classes_ = np.array([9, 1, 5, 3])[: len(model.classes_)]
+    for each in format_name, "native":
+        gpusvm.save(model, tmp_path / "model", each)
+        assert_array_equal(gpusvm.load(tmp_path / "model").predict(Z), model.predict(Z))
+    model.classes_ = model.classes_ % 4
+    with pytest.raises(ValueError, match="same label"):
+        gpusvm.save(model, io.BytesIO(), format_name)
+
+
 def test_a_libsvm_model_of_one_class_predicts_it(tmp_path):
     X, _ = blobs()
     svmutil.svm_save_model(str(tmp_path / "m"), svmutil.svm_train([3] * 60, as_dicts(X), "-q -b 1"))
@@ -228,8 +249,8 @@ def test_an_infinite_rho_loads_and_is_written_back(options, k, tmp_path):
     assert all(np.isfinite(values).all() for values in found.values())
     if "-b" in options:
         assert_allclose(found["predict_proba"], official(path, X)["predict_proba"], atol=1e-9)
-    gpusvm.save(model, copy := tmp_path / "copy.libsvm")
-    ours, theirs = (re.search("rho (.*)", each.read_text())[1].split() for each in (copy, path))
+    gpusvm.save(model, written := tmp_path / "copy.libsvm")
+    ours, theirs = (re.search("rho (.*)", each.read_text())[1].split() for each in (written, path))
     assert "inf" in str(theirs) and list(map(float, ours)) == list(map(float, theirs))
 
 
@@ -278,6 +299,7 @@ def test_the_libraries_and_their_commands_agree_with_what_we_write(name, format_
     [
         *((name, "libsvm", cause) for name, cause in REFUSED.items()),
         ("logistic", "libsvm", "format='liblinear'"),
+        ("multinomial", "liblinear", "multinomial.*solver='liblinear'"),
         ("svr", "liblinear", "rbf kernel"),
         ("svc", "liblinear", "probabilities"),
         ("svc-linear-3", "liblinear", "one-vs-one"),
