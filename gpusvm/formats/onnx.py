@@ -60,8 +60,11 @@ def _terms(g: Graph, X: Value, terms: Terms, vectors: np.ndarray | None) -> Valu
     if name == "rbf" and _may_expand(terms, vectors):
         centre = vectors.mean(axis=0)
         X, vectors = X - centre, vectors - centre
-        exponent = X @ (2 * gamma * vectors.T) - gamma * (vectors * vectors).sum(axis=1)
-        return g.Exp(g.Min(exponent - (X * X).sum(1, keep=True) * gamma, 0.0))
+        # With |x|^2 and 1 as two more features, one product gives the whole exponent.
+        norms = (X * X).sum(1, keep=True)
+        X = g.Concat(X, norms, g.Expand(1.0, g.Shape(norms)), axis=1)
+        factors = [-2 * vectors.T, np.ones(len(vectors)), np.square(vectors).sum(axis=1)]
+        return g.Exp(X @ (-gamma * np.vstack(factors)))
     if name in ("rbf", "laplacian", "chi2"):
         return g.Exp(_distances(g, X, vectors, name) * -gamma)
     dots = X @ vectors.T
