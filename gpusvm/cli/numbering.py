@@ -17,9 +17,9 @@ from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
 
 SAMPLE_ROWS = 1000
-# A numbering is ruled out if it puts this many times more entries on unseen features than the
-# other does, and beyond those, one in every second row and at least so many.
-MISFIT_RATIO, MIN_MISFITS = 4, 20
+# A misfit is an entry on a feature that the model never saw. A numbering is ruled out if it has
+# this many times the misfits of the other, plus one for every second row and at least MIN_MISFITS.
+MISFIT_RATIO, MIN_MISFITS = 1.5, 20
 
 
 def seen_columns(fitted: FittedModel) -> np.ndarray:
