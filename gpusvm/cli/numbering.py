@@ -12,9 +12,6 @@ import numpy as np
 
 from ..formats.files import FormatError
 from ..formats.rows import ParsedRows, distinct
-from ..models.fitted import FittedModel
-from ..models.kernel import KernelModel
-from ..models.linear import LinearModel
 
 SAMPLE_ROWS = 1000
 # A misfit is an entry on a feature that the model never saw. A numbering is ruled out if it has
@@ -22,26 +19,12 @@ SAMPLE_ROWS = 1000
 MISFIT_RATIO, MIN_MISFITS = 1.5, 20
 
 
-def seen_columns(fitted: FittedModel) -> np.ndarray:
-    """The ascending columns that the model shows were not always zero. Empty if it cannot tell."""
-    model, parameters = fitted.model, fitted.parameters
-    if isinstance(model, KernelModel) and (vectors := model.vectors) is not None:
-        if isinstance(vectors, np.ndarray):
-            return np.flatnonzero(vectors.any(axis=0))
-        return distinct(vectors.indices[vectors.data != 0])
-    # Under an L1 penalty, a weight of zero says nothing about the data.
-    has_l1 = parameters.get("penalty") == "l1" or parameters.get("l1_ratio")
-    if isinstance(model, LinearModel) and not has_l1:
-        return np.flatnonzero(model.weights.any(axis=1))
-    return np.empty(0, np.int64)
-
-
 class Numbering:
     """The index in one data file of the first feature of a model, or of scaling ranges.
 
-    `own` is that index in the file that the model was made from. A model made from arrays has no
-    such file, but a known `width`. `given` is the user's option. With `may_shift`, index 0 and
-    clear evidence suffice to depart from `own`.
+    `seen` lists the columns, from 0, that were not always zero in training, and `own` is the first
+    index of the training file. A model made from arrays has no such file, but a known `width`.
+    `given` is the user's option. With `may_shift`, index 0 and clear evidence overrule `own`.
     """
 
     def __init__(

@@ -11,7 +11,7 @@ from ..backends import select_backend
 from ..backends.protocol import Array, Backend, Matrix
 from ..formats.files import FormatError, reading, writing
 from ..formats.models import read_model
-from ..formats.rows import ParsedRows, read_blocks
+from ..formats.rows import ParsedRows, distinct, read_blocks
 from ..inputs.matrix import InputMatrix
 from ..models.fitted import FittedModel
 from ..models.kernel import KernelModel, reordered_pairs
@@ -19,7 +19,7 @@ from ..models.linear import LinearModel
 from ..models.one_vs_rest import BestClass
 from ..models.widths import DISTANCE_POWERS, resized
 from .data import RunningScores, small_matrix
-from .numbering import Numbering, seen_columns
+from .numbering import Numbering
 from .options import (
     SWITCH,
     Options,
@@ -49,6 +49,20 @@ def add_options(parser: Parser) -> None:
     parser.add_argument("output_file", help="'-' writes standard output")
 
 
+def _seen_columns(fitted: FittedModel) -> np.ndarray:
+    """The ascending columns that the model shows were not always zero. Empty if it cannot tell."""
+    model, parameters = fitted.model, fitted.parameters
+    if isinstance(model, KernelModel) and (vectors := model.vectors) is not None:
+        if isinstance(vectors, np.ndarray):
+            return np.flatnonzero(vectors.any(axis=0))
+        return distinct(vectors.indices[vectors.data != 0])
+    # Under an L1 penalty, a weight of zero says nothing about the data.
+    has_l1 = parameters.get("penalty") == "l1" or parameters.get("l1_ratio")
+    if isinstance(model, LinearModel) and not has_l1:
+        return np.flatnonzero(model.weights.any(axis=1))
+    return np.empty(0, np.int64)
+
+
 class Aligner:
     """Turns blocks of a file into matrices with the model's columns."""
 
@@ -60,7 +74,7 @@ class Aligner:
         if self.kernel == "precomputed" and given is None:
             given = own  # index 0 holds a row's serial number
         width = fitted.n_features if own == 1 else None
-        self._numbering = Numbering(name, seen_columns(fitted), own, given, width, may_shift=True)
+        self._numbering = Numbering(name, _seen_columns(fitted), own, given, width, may_shift=True)
         self._small = small_matrix(options)
         self._wider: Any = None
 
