@@ -62,7 +62,7 @@ def _one_line(error: BaseException) -> str:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
     if arguments is None:
-        # The process is ours. Looking for cycles among modules would take a fifth of a short run.
+        # Run as a program, collect garbage rarely: it would take a fifth of a short run.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
     try:
@@ -71,7 +71,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: warn(_one_line(message))
             _run(list(sys.argv[1:] if arguments is None else arguments))
     except BrokenPipeError:
-        # The reader has what it wanted. Python would complain again as it flushes on exit.
+        # The reader closed the pipe, as `head` does. Keep Python's last flush from failing too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:

@@ -99,9 +99,10 @@ class Parser(argparse.ArgumentParser):
         default: Any,
         text: str,
         used: Callable[[Options], bool] | None = None,
+        /,
         **more: Any,
     ) -> None:
-        """Where `used` says that the other options make this one idle, any value is accepted."""
+        """If ``used(options)`` is false, any value is accepted and replaced by the default."""
         if used:
             self._conditional.append((flag, name, read, default, used))
             read = None

@@ -35,7 +35,7 @@ NOISE_NOTE = (
     "Prob. model for test data: target value = predicted value + z,\n"
     "z: Laplace distribution e^(-|z|/sigma)/(2sigma),sigma="
 )
-# Numbers written for one piece of a block, so that many classes do not multiply its memory.
+# A block's output is made in pieces of this many numbers, to bound memory with many classes.
 PIECE_NUMBERS = 1 << 21
 
 

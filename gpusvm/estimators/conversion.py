@@ -227,7 +227,7 @@ def _logistic_parameters(fitted: FittedModel) -> dict[str, Any]:
     C = np.inf if ours["penalty"] is None else ours["C"]
     ratio = 0.0 if np.isinf(C) else {"l1": 1.0, "l2": 0.0}.get(ours["penalty"], ours["l1_ratio"])
     if theirs.get("penalty") == "l2":  # before 1.8
-        penalty = {None: "l2", 0: "l2", 1: "l1"}.get(ratio, "elasticnet")
+        penalty = "l2" if not ratio else "l1" if ratio == 1 else "elasticnet"
         parameters |= {"penalty": None, "C": 1.0} if np.isinf(C) else {"penalty": penalty}
         parameters["l1_ratio"] = ratio if penalty == "elasticnet" else None
     else:

@@ -53,7 +53,7 @@ def _array(name: str, array: np.ndarray) -> Iterator[bytes]:
     yield f"static const {kind} {name}[] = {{\n".encode()
     whole = len(flat) - len(flat) % PER_LINE
     for part in (flat[:whole].reshape(-1, PER_LINE), flat[whole:].reshape(-1, 1)):
-        # The shortest text of a large number can be an integer that C has no type for.
+        # The shortest text of a large double can look like an integer too large for C.
         digits = 0 if np.abs(flat).max() < 1e17 else 17
         yield ParsedRows.of_matrix(part).text(digits, digits).replace(b" ", b",")
     yield b"};\n"

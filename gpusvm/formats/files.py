@@ -52,20 +52,20 @@ def _compressor(path: Any) -> Any:
 
 
 class Reader:
-    """Bytes from a binary or text stream, with room to put some back."""
+    """Reads bytes from a binary or text stream, and can look ahead."""
 
     def __init__(self, stream: IO[Any], name: str) -> None:
         self.name = name
         self._stream = stream
-        self.line = 1  # where `words` has got to
+        self.line = 1  # the number of the next line that `words` reads
         self.open_end = b""  # the last row, if it has no line break
         self.tail = b""  # the last bytes of the rows read so far, comments included
-        self._returned = b""
+        self._peeked = b""
 
     def read(self, size: int) -> bytes:
         """At least one byte unless the stream has ended; about `size` where there are so many."""
-        if self._returned:
-            data, self._returned = self._returned[:size], self._returned[size:]
+        if self._peeked:
+            data, self._peeked = self._peeked[:size], self._peeked[size:]
             return data
         try:
             data = self._stream.read(size)
@@ -76,19 +76,16 @@ class Reader:
         return data.encode() if isinstance(data, str) else data
 
     def read_exactly(self, size: int) -> bytes:
-        """`size` bytes, or fewer at the end. Memory follows the file, not the claimed size."""
+        """`size` bytes, or fewer at the end. A false `size` allocates nothing extra."""
         parts = []
         while size > 0 and (part := self.read(min(size, 1 << 26))):
             parts.append(part)
             size -= len(part)
         return b"".join(parts)
 
-    def put_back(self, data: bytes) -> None:
-        self._returned = data + self._returned
-
     def peek(self, size: int) -> bytes:
         data = self.read_exactly(size)
-        self.put_back(data)
+        self._peeked = data + self._peeked
         return data
 
     def words(self) -> Iterator[tuple[int, list[str]]]:

@@ -112,7 +112,7 @@ class Header:
 
 
 def _is_whole(line: bytes, rows: ParsedRows, only_leading: bool) -> bool:
-    """Whether a last line without a line break can have lost neither digits nor entries."""
+    """Whether a last line with no line break is plainly complete, rather than cut short."""
     if b"#" in line:
         return True
     others, last = np.split(rows.indices, rows.indptr[-2:-1])

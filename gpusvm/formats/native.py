@@ -1,4 +1,4 @@
-"""The native file's content. Every name here is part of the format, so none follows a class."""
+"""The native file's content. Its keys are part of the format: keep them when a field is renamed."""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ static double term(const REAL* x, double from_origin, long i) {
     }
     return exp(-GAMMA * (distance + from_origin));
   }
-  /* The short way would cancel too many digits. */
+  /* Far from the origin, that subtraction would cancel too many digits. */
   for (j = 0; j < N_FEATURES; ++j) {
     distance += apart(x[j], at < starts[i + 1] && columns[at] == j ? vectors[at++] : 0);
   }

@@ -37,7 +37,7 @@ def _stretch(x: np.ndarray, lower: float, upper: float, low: object, high: objec
 def find_ranges(
     blocks: Iterable[ParsedRows], lower: float, upper: float, label_limits: list[float] | None
 ) -> Ranges:
-    """Absent entries count as 0. Memory follows the features in use, not the largest index."""
+    """Absent entries count as 0. Memory grows with the features in use, not their indices."""
     indices, counts = np.empty(0, np.int32), np.empty(0, np.int64)
     low, high = np.empty(0), np.empty(0)
     n_rows, label_low, label_high = 0, np.inf, -np.inf
@@ -81,7 +81,7 @@ def scale(rows: ParsedRows, ranges: Ranges) -> Iterator[ParsedRows]:
     for start in range(0, len(rows), step):
         stop = min(start + step, len(rows))
         own = slice(rows.indptr[start], rows.indptr[stop])
-        # A table of the features that every row will have, and then the other entries between.
+        # Fill in the features whose zero scales to non-zero, then insert the other entries.
         spot, other = spots[own] - start * count, ~fills[places[own]]
         entries = np.tile(absent[fills], stop - start)
         entries[spot[~other]] = values[own][~other]
