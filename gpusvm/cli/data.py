@@ -12,7 +12,6 @@ from ..formats.files import FormatError
 from ..formats.header import INT32
 from ..formats.libsvm import serial_numbers
 from ..formats.rows import SMALL, SMALL_IN_A_COMMAND, read_data
-from ..models.fitted import FittedModel
 from .options import Options, source, warn
 
 
@@ -139,13 +138,3 @@ class RunningScores:
             )
         else:
             print(f"Cross Validation Accuracy = {self.accuracy:g}%")
-
-
-Tally = RunningScores
-
-
-def predictions(fitted: FittedModel, values: np.ndarray) -> np.ndarray:
-    """Labels or quantities, from decision values on the host."""
-    if fitted.labels is None:
-        return values[:, 0]
-    return fitted.labels[fitted.winners(values, select_backend("cpu", None))]

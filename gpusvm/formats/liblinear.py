@@ -104,9 +104,6 @@ def liblinear_model(
     return FittedModel(solver.estimator, model, classes, order, parameters=parameters)
 
 
-linear_predictor = liblinear_model
-
-
 def _solver_name(fitted: FittedModel) -> str:
     """The solver of the same kind that shares the most parameters, the first among equals."""
     logistic = fitted.estimator == "LogisticRegression"

@@ -18,6 +18,7 @@ import scipy.sparse
 from helpers import blobs, shared_path
 from model_zoo import LABELS, SMALL, SMALL_LINEAR, as_dicts, fitted
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import softmax
 from sklearn.datasets import dump_svmlight_file
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
@@ -291,6 +292,23 @@ def test_unknown_labels_are_read_as_libsvm_reads_them(run, command):
     assert "line 1: nan is not finite" in run.errors
 
 
+@pytest.mark.parametrize(
+    ("idle", "rest"),
+    [
+        ("-n 0 -p -1 -d -1", "two"),
+        ("-g -1 -r x", "-t 0 two"),
+        ("-c 0 -w1 -1", "-s 1 two"),
+        ("-c -1 -p -1", "-s 2 two"),
+        ("-n 7 -w1 -1", "-s 3 quantity"),
+        ("-p -1", "-s 4 quantity"),
+    ],
+)
+def test_options_that_the_type_ignores_may_have_any_value(run, idle, rest):
+    run(f"train {idle} {rest} with")
+    run(f"train {rest} without")
+    assert Path("with").read_text() == Path("without").read_text()
+
+
 @pytest.mark.parametrize("command", ["train three", "train-linear three", "convert model"])
 def test_the_suffix_of_the_output_decides_its_format(run, command):
     Path("model").write_bytes(SMALL)
@@ -318,11 +336,25 @@ def test_a_stopped_command_leaves_the_old_output_and_no_scratch_file(run, stop):
     assert set(Path().iterdir()) == before and Path("out").read_text() == "old"
 
 
+def test_a_multinomial_model_predicts_its_softmax(run):
+    model, Z = fitted("multinomial")
+    gpusvm.save(model, "model")
+    dump("test", Z, np.zeros(len(Z)))
+    run("predict -b 1 test model out")
+    expected = np.column_stack([model.predict(Z), softmax(model.decision_function(Z), axis=1)])
+    assert_allclose(np.loadtxt("out", skiprows=1), expected, atol=1e-6)
+
+
 def test_a_file_with_one_class_trains_and_predicts(run):
     Path("one").write_text("4 1:1\n4 1:2\n")
     for command in "train -b 1", "train -s 1", "train -s 5", "train-linear":
         run(f"{command} one")
         assert run("predict -q one one.model -") == "4\n4\n"
+    for command in "train -b 1", "train -s 5 -b 1", "train-linear -s 0 -n 0 -p -1":
+        run(f"{command} one")
+        assert run("predict -q -b 1 one one.model -") == "labels 4\n4 1\n4 1\n"
+    run("train -b 1 one")
+    assert "100%" in tool("svm-predict -b 1 one one.model out")
     run("train one")
     assert "100%" in tool("svm-predict one one.model out")
 
@@ -342,7 +374,10 @@ def test_convert_and_info(run):
     facts = dict(line.split(": ") for line in run("info model.gpusvm").splitlines())
     assert {"format": "native", "classes": "1 3 5", "support vectors": "3"}.items() <= facts.items()
     Path("linear").write_bytes(SMALL_LINEAR)
-    assert "LogisticRegression" in run("info linear")
+    assert "LogisticRegression" in run("info linear") and "one-vs-rest" in run("info linear")
+    gpusvm.save(fitted("multinomial")[0], "softmax")
+    run("convert softmax copy.gpusvm")
+    assert "probabilities: multinomial" in run("info copy.gpusvm")
     assert "numpy" in run("versions")
 
 

@@ -99,7 +99,9 @@ def test_no_format_shifts_a_file_without_index_zero(format_name, data, zero_base
     assert_allclose(found, model.predict(X[200:300]), atol=1e-9)
 
 
-TRAINERS = pytest.mark.parametrize("command", ["train -s 3", "train-linear -s 11 --format native"])
+TRAINERS = pytest.mark.parametrize(
+    "command", ["train -s 3", "train-linear -s 11", "train-linear -s 11 --format native"]
+)
 
 
 @TRAINERS

@@ -18,8 +18,14 @@ from numpy.testing import assert_array_equal
 from sklearn.exceptions import NotFittedError
 
 import gpusvm
+from gpusvm.formats.container import VERSION
 
-SAVED = Path(__file__).parents[1] / "data" / "format-1"
+DATA = Path(__file__).parents[1] / "data"
+SAVED_FILES = pytest.mark.parametrize(
+    "path",
+    sorted(DATA.glob("format-*/*.gpusvm")),
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
+)
 
 
 def saved_bytes(model):
@@ -136,20 +142,36 @@ def test_what_cannot_be_saved_is_named_and_nothing_is_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in SAVED.glob("*.gpusvm")))
-def test_files_of_format_1_still_predict_what_they_did(name):
+def records(folder):
+    return json.loads((folder / "expected.json").read_text())
+
+
+@SAVED_FILES
+def test_saved_files_still_predict_what_they_did(path):
     """Never rewrite these files: they stand for the ones that users have."""
-    record = json.loads((SAVED / "expected.json").read_text())[name]
-    model = gpusvm.load(SAVED / f"{name}.gpusvm")
+    record, model = records(path.parent)[path.stem], gpusvm.load(path)
     assert type(model).__name__.endswith(record["estimator"])
     expected = {method: np.array(values) for method, values in record["outputs"].items()}
-    assert_same_outputs(outputs(model, np.array(record["X"])), expected, 1e-9)
+    for each in model, reloaded(model):
+        assert_same_outputs(outputs(each, np.array(record["X"])), expected, 1e-9)
 
 
-def test_every_estimator_has_a_saved_file():
-    records = json.loads((SAVED / "expected.json").read_text())
-    assert records.keys() == {path.stem for path in SAVED.glob("*.gpusvm")}
-    assert {each["estimator"] for each in records.values()} == {each[0] for each in ZOO.values()}
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_every_estimator_has_a_saved_file_of_every_version(version):
+    folder = DATA / f"format-{version}"
+    versions = {path.stem: path.read_bytes()[8] for path in folder.glob("*.gpusvm")}
+    assert versions == dict.fromkeys(records(folder), version)
+    estimators = {record["estimator"] for record in records(folder).values()}
+    assert estimators == {each[0] for each in ZOO.values()}
+
+
+def test_logistic_regression_of_version_1_keeps_liblinears_objective():
+    text, arrays = parts((DATA / "format-1" / "logistic-3.gpusvm").read_bytes())
+    # The command's files did not name a solver.
+    unnamed = text.replace(b'"solver": "liblinear", ', b"")
+    assert unnamed != text
+    for each in text, unnamed:
+        assert gpusvm.load(io.BytesIO(sealed(each, arrays, 1))).solver == "liblinear"
 
 
 def parts(data):
@@ -157,7 +179,7 @@ def parts(data):
     return data[32 : 32 + size], data[32 + size :]
 
 
-def sealed(text, arrays, version=2):
+def sealed(text, arrays, version=VERSION):
     """A file laid out as docs/formats.md says, with a correct checksum."""
     sizes = struct.pack("<IIQQ", version, zlib.crc32(text + arrays), len(text), len(arrays))
     return b"\x89GPUSVM\n" + sizes + text + arrays
@@ -175,7 +197,7 @@ def test_the_documented_layout_is_enough_to_read_the_weights():
 def test_newer_truncated_flipped_and_foreign_files_are_explained():
     data = saved_bytes(fitted("svc")[0])
     for damaged, cause in [
-        (sealed(*parts(data), version=3), "version 3.*upgrade gpusvm"),
+        (sealed(*parts(data), version=VERSION + 1), f"version {VERSION + 1}.*upgrade gpusvm"),
         (data[:-1], "1 bytes are missing"),
         (data[:24] + struct.pack("<Q", 10**15) + data[32:], "cut short"),
         (data[:-70] + bytes([data[-70] ^ 1]) + data[-69:], "checksum"),
@@ -187,13 +209,13 @@ def test_newer_truncated_flipped_and_foreign_files_are_explained():
             gpusvm.load(io.BytesIO(damaged))
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in SAVED.glob("*.gpusvm")))
+@SAVED_FILES
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::UserWarning")
-def test_tampered_files_with_good_checksums_are_refused_or_work(name):
-    text, arrays = parts((SAVED / f"{name}.gpusvm").read_bytes())
-    X = np.array(json.loads((SAVED / "expected.json").read_text())[name]["X"])
-    files = [sealed(mutant, arrays, 1) for mutant in mutants(text, 120)]
-    files += [sealed(text, mutant.ljust(len(arrays)), 1) for mutant in mutants(arrays, 40)]
+def test_tampered_files_with_good_checksums_are_refused_or_work(path):
+    (text, arrays), version = parts(path.read_bytes()), path.read_bytes()[8]
+    X = np.array(records(path.parent)[path.stem]["X"])
+    files = [sealed(mutant, arrays, version) for mutant in mutants(text, 120)]
+    files += [sealed(text, mutant.ljust(len(arrays)), version) for mutant in mutants(arrays, 40)]
     refused = 0
     for data in files:
         try:
