@@ -85,7 +85,7 @@ def read_training_set(
     if options.weights:
         data.class_weight = np.ones(len(classes))
         for label, weight in options.weights:
-            if weight < 0 and vars(options).get("svm_type") != 1:  # nu-SVC ignores weights
+            if weight < 0:
                 raise ValueError(f"the weight {weight:g} of class {label:g} is negative")
             if label not in classes:
                 warn(f"class label {label:g} specified in weight is not found")

@@ -32,7 +32,7 @@ class Job:
         self.backend = rows.backend
 
     def as_in_file(self, fitted: FittedModel) -> FittedModel:
-        """The model as the tools have it: of any width, and with their order of classes."""
+        """The model as LIBSVM or LIBLINEAR keep it: of any width, in their order of classes."""
         order = None if fitted.estimator == "LSSVMClassifier" else self.file.order
         own = {"first_index": self.file.first_index, "n_features": None, "details": {}}
         return replace(fitted, order=order, **own)  # type: ignore[arg-type]
@@ -44,9 +44,8 @@ class Job:
         if n_folds > n_rows:
             warn(f"# folds ({n_folds}) > # data ({n_rows}); using leave-one-out instead.")
         each = range(min(n_folds, n_rows))
-        return [np.flatnonzero(folds != i) for i in each], [
-            np.flatnonzero(folds == i) for i in each
-        ]
+        trains = [np.flatnonzero(folds != fold) for fold in each]
+        return trains, [np.flatnonzero(folds == fold) for fold in each]
 
     def predictions(
         self, fits: FoldFits, trains: list[np.ndarray], tests: list[np.ndarray]

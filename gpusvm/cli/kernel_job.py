@@ -27,11 +27,11 @@ class KernelJob(Job):
         select_backend(options.device)  # refuses a missing GPU before the file is read
         name, rule = KERNELS[options.kernel_type], RULES[self.estimator]
         keeps_layout = self.is_lssvm or vars(options).get("format", "libsvm") != "libsvm"
+        if self.estimator == "NuSVC":
+            options.weights = None  # LIBSVM ignores them
         file = read_training_set(
             options, rule.startswith("one-vs"), name == "precomputed", keeps_layout
         )
-        if self.estimator == "NuSVC":
-            file.class_weight = None  # as in LIBSVM
         super().__init__(options, file, rule, name)
         gamma = options.gamma or 1 / max(file.largest_index, 1)
         self.kernel = Kernel(name, gamma, options.degree, options.coef0)

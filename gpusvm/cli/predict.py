@@ -159,7 +159,7 @@ class OutputColumns:
         if self.probability:
             probabilities = fitted.probabilities(values, backend)
             parts.append(xp.take(probabilities, backend.asarray(self.order), axis=1))
-            if fitted.platt is not None or fitted.sigmoids is not None:
+            if len(self.order) > 1 and (fitted.platt is not None or fitted.sigmoids is not None):
                 # With -b 1, svm-predict gives the likeliest class rather than the vote's winner.
                 winners = BestClass(self.order)(probabilities, backend)
         if self.decision_values:

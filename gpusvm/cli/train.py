@@ -102,10 +102,8 @@ def _calibrated(job: KernelJob, fitted: FittedModel) -> FittedModel:
 def _report(job: KernelJob, model: KernelModel, history: dict[str, Any]) -> Iterator[str]:
     """svm-train's lines for each problem, in its order of classes and with its signs."""
     name, data, C, margin = job.estimator, job.file, job.options.cost, history["margin"]
-    size, bound = (
-        np.abs(model.coef),
-        np.full(len(model.coef), 1.0 if name in ("NuSVC", "OneClassSVM") else C),
-    )
+    size = np.abs(model.coef)
+    bound = np.full(len(size), 1.0 if name in ("NuSVC", "OneClassSVM") else C)
     if data.weight is not None:
         bound *= data.weight[model.indices]
     problems: list[tuple[Any, ...]] = [(0, 1.0, size[:, 0], bound, len(data.y), True)]

@@ -36,13 +36,13 @@ from .options import (
 )
 
 BY_CODE = {solver.code: solver for solver in SOLVERS.values()}
-SOLVER_HEliblinear_model = """solver (default 1)
+SOLVER_HELP = """solver (default 1)
   classification, L2 penalty:
     0, 7 logistic   1, 2 squared hinge   3 hinge   4 Crammer-Singer
   classification, L1 penalty:  5 squared hinge   6 logistic
   regression:  11, 12 squared epsilon-insensitive   13 epsilon-insensitive
   outliers:  21 one-class"""
-TOLERANCE_HEliblinear_model = """when to stop, by LIBLINEAR's criterion
+TOLERANCE_HELP = """when to stop, by LIBLINEAR's criterion
   (default 0.01 for -s 0, 2, 5, 6 and 21; 0.0001 for 11; otherwise 0.1)"""
 # LIBLINEAR's search: the largest C, and the values of p between 0 and the largest target.
 MAX_C = {0: 2.0**10, 2: 2.0**10, 11: 2.0**20}
@@ -53,12 +53,12 @@ Folds = tuple[list[np.ndarray], list[np.ndarray]]  # each one's training rows, a
 
 
 def add_options(parser: Parser) -> None:
-    parser.option("-s", "type", code(BY_CODE), None, SOLVER_HEliblinear_model)
+    parser.option("-s", "type", code(BY_CODE), None, SOLVER_HELP)
     parser.option("-c", "cost", POSITIVE, None, "C (default 1); with -C, the smallest tried")
     text = "half-width of the tube (default 0.1)"
     parser.option("-p", "epsilon", NON_NEGATIVE, None, text, lambda o: o.type in (11, 12, 13))
     parser.option("-n", "nu", FRACTION, 0.5, "nu of the one-class solver", lambda o: o.type == 21)
-    parser.option("-e", "tolerance", POSITIVE, None, TOLERANCE_HEliblinear_model)
+    parser.option("-e", "tolerance", POSITIVE, None, TOLERANCE_HELP)
     parser.option("-B", "bias", FINITE, -1.0, "value of an added constant feature, unless negative")
     parser.switch("-R", "free_bias", "do not penalise the bias; needs -B 1 and -s 0, 2, 5, 6 or 11")
     parser.switch("-C", "search", "search C for -s 0 and 2, or C and p for -s 11")

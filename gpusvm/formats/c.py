@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..models.approximate import TableModel
-from ..models.fitted import N_DENSITY_MARKS, FittedModel, density_levels
+from ..models.fitted import FittedModel
+from ..models.probability import N_DENSITY_MARKS, density_levels
 from .export import checked_dtype, export_labels, terms_of
 from .rows import ParsedRows
 

@@ -14,9 +14,10 @@ import numpy as np
 from ..backends import is_sparse
 from ..backends.protocol import KERNEL_NAMES
 from ..models.approximate import FourierModel, TableModel
-from ..models.fitted import N_DENSITY_MARKS, RULES, FittedModel
+from ..models.fitted import RULES, FittedModel
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
+from ..models.probability import N_DENSITY_MARKS
 
 INT32_MAX = 2**31 - 1
 FLOATS, INTEGERS = ("float64", "float32"), ("int64", "int32")

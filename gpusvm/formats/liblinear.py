@@ -98,7 +98,7 @@ def liblinear_model(
     parameters["fit_intercept"] = bias > 0
     if bias > 0:
         parameters["intercept_scaling"] = bias
-    if solver.estimator == "LogisticRegression" and classes is not None and len(classes) > 1:
+    if solver.estimator == "LogisticRegression":
         parameters["solver"] = "liblinear"
     model = AnyWidthLinearModel(weights, intercept)
     return FittedModel(solver.estimator, model, classes, order, parameters=parameters)

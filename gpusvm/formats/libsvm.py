@@ -9,8 +9,9 @@ import numpy as np
 
 from ..backends.protocol import Kernel
 from ..backends.tally import class_pairs
-from ..models.fitted import N_DENSITY_MARKS, FittedModel, with_default_ties
+from ..models.fitted import FittedModel, with_default_ties
 from ..models.kernel import KernelModel, reordered_pairs
+from ..models.probability import N_DENSITY_MARKS
 from ..models.widths import AnyWidthKernelModel
 from .files import FormatError, Reader
 from .header import MAX_CLASSES, Header, cannot_hold, header_text, whole_labels

@@ -123,7 +123,7 @@ def _model(entries: Any, any_width: bool) -> Model:
 def _upgraded_from_1(document: dict[str, Any]) -> dict[str, Any]:
     """In version 1, logistic regression always had LIBLINEAR's objective."""
     parameters = dict(document["parameters"])
-    if document["estimator"] == "LogisticRegression" and len(document["classes"]["values"]) > 1:
+    if document["estimator"] == "LogisticRegression":
         parameters["solver"] = "liblinear"
     return document | {"multinomial": False, "parameters": parameters}
 

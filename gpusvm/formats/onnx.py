@@ -15,10 +15,10 @@ from ..backends.precision import safe_radius2
 from ..backends.tally import class_pairs, pair_slots
 from ..models.approximate import FourierModel, TableModel
 from ..models.arrays import is_sparse
-from ..models.fitted import FittedModel, density_levels
+from ..models.fitted import FittedModel
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
-from ..models.probability import MIN_PROBABILITY
+from ..models.probability import MIN_PROBABILITY, density_levels
 from .export import Terms, checked_dtype, export_labels, terms_of
 from .header import cannot_hold
 from .onnx_graph import Graph, Value, declare
