@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..backends.protocol import Kernel
-from ..backends.tally import class_pairs
+from ..backends.votes import class_pairs
 from ..models.fitted import FittedModel, with_default_ties
 from ..models.kernel import KernelModel, reordered_pairs
 from ..models.probability import N_DENSITY_MARKS

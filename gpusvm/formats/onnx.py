@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..backends.precision import safe_radius2
-from ..backends.tally import class_pairs, pair_slots
+from ..backends.votes import class_pairs, pair_slots
 from ..models.approximate import FourierModel, TableModel
 from ..models.arrays import is_sparse
 from ..models.fitted import FittedModel
