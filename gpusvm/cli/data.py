@@ -36,14 +36,6 @@ class Dataset:
     def true(self) -> np.ndarray:
         return self.y if self.classes is None else self.classes[self.y]
 
-    @property
-    def codes(self) -> np.ndarray | None:
-        return None if self.classes is None else self.y
-
-    @property
-    def weight(self) -> np.ndarray | None:
-        return None if self.class_weight is None else self.class_weight[self.y]
-
 
 def small_matrix(options: Options) -> int:
     """Up to how many entries a matrix is made dense, however few of them are stored."""

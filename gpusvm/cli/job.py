@@ -39,8 +39,8 @@ class Job:
 
     def split(self, n_folds: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Each fold's training rows, and its test rows."""
-        n_rows = self.data.n_rows
-        folds = draw_folds(n_rows, n_folds, self.options.seed, self.file.codes)
+        n_rows, codes = self.data.n_rows, self.file.y if self.file.n_classes else None
+        folds = draw_folds(n_rows, n_folds, self.options.seed, codes)
         if n_folds > n_rows:
             warn(f"# folds ({n_folds}) > # data ({n_rows}); using leave-one-out instead.")
         each = range(min(n_folds, n_rows))

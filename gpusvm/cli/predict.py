@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -68,8 +69,7 @@ class Aligner:
 
     def __init__(self, fitted: FittedModel, name: str, options: Options) -> None:
         self.model: Any = fitted.model
-        self.name, self.width = name, fitted.width
-        self.kernel = self.model.kernel.name if isinstance(self.model, KernelModel) else None
+        self.name, self.width, self.kernel = name, fitted.width, fitted.kernel_name
         own, given = fitted.first_index, options.first_index
         if self.kernel == "precomputed" and given is None:
             given = own  # index 0 holds a row's serial number
@@ -151,7 +151,8 @@ class OutputColumns:
         )
         return [word.encode(errors="backslashreplace") for word in words]
 
-    def __call__(self, values: Array, backend: Backend) -> Array:
+    def __call__(self, model: Any, X: Matrix, backend: Backend) -> Array:
+        values = model.values(X, backend)
         if not self.classifies:
             return values
         xp, fitted = backend.xp, self.fitted
@@ -208,13 +209,15 @@ def run(options: Options) -> None:
     step = max(1, PIECE_NUMBERS // (fitted.model.n_outputs + 3 if wide else 1))
     with reading(source(options.test_file)) as reader, writing(sink(options.output_file)) as stream:
         align = Aligner(fitted, reader.name, options)
+        checked_kernel = "chi2" if align.kernel == "chi2" else None  # it takes no negative values
         stream.write(columns.heading())
         for rows in read_blocks(reader, finite=False):
             model, X = align(rows)
             n_rows += len(rows)
             for start in range(0, len(rows), step):
                 part = X if step >= len(rows) else X[start : start + step]
-                table = _evaluate(model, part, columns, options.device, align.kernel)
+                inputs = InputMatrix(part, options.device, kernel=checked_kernel)
+                table = inputs.map(partial(columns, model), fitted.width_per_row)
                 columns.write(table, rows.leading[start : start + step, 0], stream, scores)
         if not n_rows:
             raise FormatError("the file has no rows", reader.name)
@@ -224,13 +227,3 @@ def run(options: Options) -> None:
     elif scores.count:
         note = "" if from_liblinear else " (classification)"
         say(f"Accuracy = {scores.accuracy:g}% ({scores.correct}/{scores.count}){note}")
-
-
-def _evaluate(
-    model: Any, X: Matrix, columns: OutputColumns, device: str, kernel: Any
-) -> np.ndarray:
-    def table(rows: Matrix, backend: Backend) -> Array:
-        return columns(model.values(rows, backend), backend)
-
-    rows = InputMatrix(X, device, kernel=kernel if kernel == "chi2" else None)
-    return rows.map(table, columns.fitted.width_per_row)

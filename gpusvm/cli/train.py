@@ -104,8 +104,8 @@ def _report(job: KernelJob, model: KernelModel, history: dict[str, Any]) -> Iter
     name, data, C, margin = job.estimator, job.file, job.options.cost, history["margin"]
     size = np.abs(model.coef)
     bound = np.full(len(size), 1.0 if name in ("NuSVC", "OneClassSVM") else C)
-    if data.weight is not None:
-        bound *= data.weight[model.indices]
+    if data.class_weight is not None:
+        bound *= data.class_weight[data.y[model.indices]]
     problems: list[tuple[Any, ...]] = [(0, 1.0, size[:, 0], bound, len(data.y), True)]
     if data.order is not None and model.segments is not None:
         k, counts = data.n_classes, np.bincount(data.y)

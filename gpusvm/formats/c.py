@@ -90,7 +90,7 @@ def _model_constants(fitted: FittedModel) -> tuple[dict[str, Any], dict[str, Any
 
 
 def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64, name: str = "model") -> None:
-    real = "float" if checked_dtype(fitted, dtype, "c") == np.float32 else "double"
+    real = "float" if checked_dtype(dtype) == np.float32 else "double"
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w{0,39}", name, re.ASCII)):
         raise ValueError(f"name={name!r} must be a C identifier: a letter, then at most 39 more.")
     labels = export_labels(fitted, "c")

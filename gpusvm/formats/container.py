@@ -72,9 +72,9 @@ def read(reader: Reader) -> tuple[int, Any]:
         return data
 
     _, version, checksum, text_size, data_size = PREAMBLE.unpack(take(PREAMBLE.size))
-    if version > VERSION:
-        message = f"format version {version}, but this release reads 1 to {VERSION}; upgrade gpusvm"
-        raise FormatError(message, reader.name)
+    if not 1 <= version <= VERSION:
+        message = f"format version {version}, but this release reads 1 to {VERSION}"
+        raise FormatError(message + ("; upgrade gpusvm" if version else ""), reader.name)
     if text_size > MAX_JSON_BYTES:
         raise FormatError(f"damaged: it claims a description of {text_size} bytes", reader.name)
     text, data = take(text_size), take(data_size)

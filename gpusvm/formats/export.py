@@ -46,12 +46,9 @@ def terms_of(model: KernelModel | LinearModel | FourierModel) -> Terms:
     return Terms(model.kernel, model.vectors, model.coef, model.intercept, segments, None, columns)
 
 
-def checked_dtype(fitted: FittedModel, dtype: Any, format_name: str) -> np.dtype:
-    """The type of the exported model's rows and scores, if the model can be exported at all."""
+def checked_dtype(dtype: Any) -> np.dtype:
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise ValueError(f"dtype={np.dtype(dtype)} cannot be exported: use float32 or float64.")
-    if fitted.classes is not None and len(fitted.classes) == 1:
-        raise cannot_hold(format_name, "a classifier with one class")
     return np.dtype(dtype)
 
 
@@ -60,6 +57,8 @@ def export_labels(fitted: FittedModel, format_name: str) -> np.ndarray | None:
     if fitted.labels is None:
         return None
     listed = fitted.labels.tolist()
+    if len(listed) == 1:
+        raise cannot_hold(format_name, "a classifier with one class")
     labels = np.array(listed)
     # NumPy drops a string's final NULs, and rounds integers that share no integer type.
     for label, kept in zip(listed, labels.tolist(), strict=True):

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 File = str | os.PathLike[str] | IO[Any]
+PATH_TYPES = str, os.PathLike
 
 COMPRESSORS = {".gz": "gzip", ".bz2": "bz2"}
 MAX_HEADER_LINES = 1000
@@ -31,13 +32,9 @@ class FormatError(ValueError):
         super().__init__(message if name is None else f"{place}: {message}")
 
 
-def is_path(file: object) -> bool:
-    return isinstance(file, str | os.PathLike)
-
-
 def name_of(file: Any) -> str:
-    name = file if is_path(file) else getattr(file, "name", None)
-    return os.fsdecode(name) if is_path(name) else "<stream>"  # type: ignore[arg-type]
+    name = file if isinstance(file, PATH_TYPES) else getattr(file, "name", None)
+    return os.fsdecode(name) if isinstance(name, PATH_TYPES) else "<stream>"
 
 
 def suffix_of(file: Any) -> str:
@@ -114,7 +111,7 @@ class Reader:
 @contextlib.contextmanager
 def reading(file: Any) -> Iterator[Reader]:
     """Open a path, decompressing by its suffix, or borrow a file object."""
-    if is_path(file):
+    if isinstance(file, PATH_TYPES):
         with (_compressor(file) or io).open(file, "rb") as stream:
             yield Reader(stream, name_of(file))
     elif hasattr(file, "read"):
@@ -134,7 +131,7 @@ class _TextWriter:
 @contextlib.contextmanager
 def writing(file: Any, *, text: bool = True) -> Iterator[Any]:
     """A sink for bytes. A path keeps its old content unless the block ends without an error."""
-    if is_path(file):
+    if isinstance(file, PATH_TYPES):
         with _replacing(os.fsdecode(file)) as stream:
             compressor = _compressor(file)
             with (

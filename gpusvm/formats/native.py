@@ -15,7 +15,7 @@ from ..models.linear import LinearModel
 from ..models.widths import AnyWidthKernelModel, AnyWidthLinearModel
 from . import container
 from .checks import check_model
-from .container import VERSION
+from .container import VERSION as VERSION
 from .files import FormatError, Reader
 from .values import decode, decode_labels, encode, encode_labels
 
@@ -145,11 +145,7 @@ DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, R
 
 
 def from_document(document: Any, version: int) -> FittedModel:
-    """The model in a document of any version. Raises ValueError if it is damaged."""
-    if version not in range(1, VERSION + 1):
-        raise ValueError(
-            f"format version {version}, but this release reads 1 to {VERSION}; upgrade gpusvm"
-        )
+    """The model in a document of a version up to `VERSION`. Raises ValueError if it is damaged."""
     try:
         fitted = _fitted_model(_upgraded_from_1(document) if version == 1 else document)
         check_model(fitted)

@@ -212,7 +212,7 @@ def _require_room(n_numbers: int) -> None:
 
 
 def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64) -> None:
-    dtype, labels = checked_dtype(fitted, dtype, "onnx"), export_labels(fitted, "onnx")
+    dtype, labels = checked_dtype(dtype), export_labels(fitted, "onnx")
     g, model, on_grid = Graph(), fitted.model, None
     if isinstance(model, TableModel):
         values, on_grid = _looked_up(g, g.value("X"), model)
