@@ -34,8 +34,8 @@ class Job:
     def as_in_file(self, fitted: FittedModel) -> FittedModel:
         """The model as LIBSVM or LIBLINEAR keep it: of any width, in their order of classes."""
         order = None if fitted.estimator == "LSSVMClassifier" else self.file.order
-        own = {"first_index": self.file.first_index, "n_features": None, "details": {}}
-        return replace(fitted, order=order, **own)  # type: ignore[arg-type]
+        first_index = self.file.first_index
+        return replace(fitted, order=order, first_index=first_index, n_features=None, details={})
 
     def split(self, n_folds: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Each fold's training rows, and its test rows."""
