@@ -161,7 +161,10 @@ def test_decision_values_have_libsvm_order_and_signs(run):
         ("train -s 5 -c 3 three", lambda: gpusvm.LSSVMClassifier(gamma=0.25, C=3)),
         ("train -s 6 quantity", lambda: gpusvm.LSSVMRegressor(gamma=0.25)),
         ("train -s 3 -e 1e-6 quantity", lambda: gpusvm.SVR(gamma=0.25, tol=1e-6)),
-        ("train-linear -s 0 -e 1e-6 -B 1 three", lambda: gpusvm.LogisticRegression(tol=1e-6)),
+        (
+            "train-linear -s 0 -e 1e-6 -B 1 three",
+            lambda: gpusvm.LogisticRegression(solver="liblinear", tol=1e-6),
+        ),
     ],
 )
 def test_training_and_cross_validation_match_the_estimators(run, line, estimator):
