@@ -108,7 +108,7 @@ class Variant(NamedTuple):
         words = self.engine.real.itemsize // 4
         sums = 4 * (self.width or words) * words  # or, to store K, the addresses of four rows
         if self.split_weights:  # two sets, of which warpgroups keep one in place of a product
-            sums = self.width * (1 if batches else 2) + 4 * wanted.fused_exponent
+            sums = self.width * (1 if batches else 2)
         sums += 8 * (self.formula[0] == Kernel("sigmoid").code)  # for tanh
         sums += 8 * (arch >= 100 and words == 1)  # Blackwell's float32 code takes a few more
         room = _TILE_REGISTERS + 4 * words + 12 * self.split_weights
@@ -117,6 +117,7 @@ class Variant(NamedTuple):
         # Rows of one chunk hold a panel at a time, not the whole tile.
         panel = columns * words if not self.steps else {0: 32, 4: 120}.get(batches, 56)
         registers = panel + sums + _OTHER_REGISTERS
+        registers += 8 * (self.split_weights and wanted.fused_exponent)
         warps = 8 if wanted.copy_warps and registers > 160 else wanted.warps  # as in tiles.cu
         blocks = min(wanted.blocks, _MULTIPROCESSOR_REGISTERS // (32 * warps * registers))
         return replace(wanted, warps=warps, columns=columns, blocks=max(blocks, 1))
