@@ -148,7 +148,3 @@ class PackedMatrix:
     def stored(cls, K: Array) -> PackedMatrix:
         """A kernel matrix, whose entries are looked up."""
         return cls(Engine(Method.LOOKUP, FLOAT64), 0, K, K.shape[1] * K.itemsize)
-
-
-# The earlier name, until its importers have moved.
-Plain = RawMatrix

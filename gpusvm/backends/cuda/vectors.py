@@ -78,7 +78,6 @@ class Vectors:
         if Y.n_rows * Y.n_features <= dense_limit:
             Y = as_dense(backend, Y)
         self.backend, self.kernel, self.matrix = backend, kernel, Y
-        self.plain = Y  # the earlier name, until its users have moved
         # The length of the plain float32 dot product that errs as much as split halves do.
         self.float32_depth = max(Y.n_features, _SPLIT_AS_FEATURES)
         self._centre = centre_of(backend, Y) if kernel.name == "rbf" and not Y.sparse else None
