@@ -20,7 +20,6 @@ from ..solvers.lssvm.bases import Centres, Columns
 from ..solvers.lssvm.dual import solve_dual
 from ..solvers.lssvm.normal_equations import NormalEquations, normal_equations, solve_on_centres
 from ..solvers.lssvm.plan import (
-    LssvmCosts,
     LssvmOptions,
     LssvmPlan,
     LssvmShape,
@@ -163,14 +162,12 @@ class LssvmProblem:
 
     @cached_property
     def _is_primal(self) -> bool:
-        linear, costs = self.kernel.name == "linear", LssvmCosts.of(self.backend)
+        linear, costs = self.kernel.name == "linear", self.backend.linalg
         return linear and is_primal(self._linear_shape, costs, self.options)
 
     def _cost(self, C: float) -> np.ndarray:
-        low, high = (
-            float(C) * float(self.weight[self._used].min()),
-            float(C) * float(self.weight.max()),
-        )
+        weights = self.weight[self._used]
+        low, high = float(C) * float(weights.min()), float(C) * float(weights.max())
         if not 1e-150 < low <= high < 1e150:
             raise ValueError(
                 f"C times the positive weights ranges from {low:.3g} to {high:.3g}, beyond "
@@ -232,9 +229,9 @@ class LssvmProblem:
         indices = np.sort(np.random.default_rng(self.seed).choice(self._used, count, replace=False))
         basis = self._basis(indices)
         kept = basis.independent()
-        return (
-            (indices, basis) if len(kept) == count else (indices[kept], self._basis(indices[kept]))
-        )
+        if len(kept) < count:
+            indices, basis = indices[kept], self._basis(indices[kept])
+        return indices, basis
 
     def _basis(self, indices: np.ndarray) -> Centres:
         K = KernelMatrix(self.kernel, self._submatrix(indices), self.backend)

@@ -13,10 +13,10 @@ import scipy.sparse
 from gpusvm.backends import cpu_backend
 from gpusvm.backends.protocol import Kernel
 from gpusvm.inputs.matrix import InputMatrix
-from gpusvm.solvers.lssvm.plan import LssvmCosts, LssvmOptions, LssvmShape, plan_lssvm
+from gpusvm.solvers.lssvm.plan import LssvmOptions, LssvmShape, plan_lssvm
 from gpusvm.training.lssvm_problem import LssvmProblem
 
-COSTS = LssvmCosts(tile=512, workspace=1 << 30, kernel_cost=1.0, summed_columns=(600, 3000))
+COSTS = cpu_backend().linalg
 RBF, LINEAR = Kernel("rbf", 0.03), Kernel("linear")
 
 
@@ -86,7 +86,7 @@ def test_a_fit_allocates_no_more_than_its_plan_says(kernel, rows, features, outp
     X = scipy.sparse.random_array((rows, features), density=0.01 if sparse else 1, random_state=0)
     X = X.tocsr() if sparse else X.toarray().astype(np.float32)
     shape = LssvmShape(kernel, rows, features, outputs, X.nnz / rows if sparse else None)
-    plan = plan_lssvm(shape, LssvmCosts.of(cpu_backend()), 1e8, LssvmOptions(**options))
+    plan = plan_lssvm(shape, COSTS, 1e8, LssvmOptions(**options))
     options = LssvmOptions(tol=1e-3, plan=plan, **options)
     Y = rng.normal(size=(rows, outputs))
     problem = LssvmProblem(InputMatrix(X), Y, np.ones(rows), kernel, options)

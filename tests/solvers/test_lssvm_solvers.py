@@ -73,7 +73,7 @@ def test_the_tiled_factor_inverts_a_symmetric_matrix(backend, put, definite):
     rng = np.random.default_rng(0)
     A, B = rng.normal(size=(53, 53)), rng.normal(size=(53, 3))
     A = A @ A.T + np.eye(53) if definite else A + A.T
-    matrix = LowerPanels.of(put(A), backend)
+    matrix = LowerPanels.build(53, lambda i, j: put(A[i, j].copy()), backend)
     assert_allclose(to_host(matrix @ put(B)), A @ B, atol=1e-11)
 
     factor = TiledFactor.of(matrix)

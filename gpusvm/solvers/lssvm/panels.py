@@ -67,12 +67,6 @@ class LowerPanels:
         columns = spans(n, panel_width(n, backend.linalg.tile))
         return cls([block(slice(span.start, n), span) for span in columns], backend)
 
-    @classmethod
-    def of(cls, matrix: Array, backend: Backend) -> LowerPanels:
-        return cls.build(
-            matrix.shape[0], lambda i, j: backend.linalg.copy(matrix[i, j], matrix.dtype), backend
-        )
-
     def located(self) -> list[tuple[slice, Array]]:
         """Each panel, after the columns that it holds."""
         n, width = self.panels[0].shape

@@ -9,6 +9,7 @@ A plan lists attempts, which run in order until one reaches the tolerance. Their
 ``normal_cg``         conjugate gradients on those
 
 Every cost is in flops: the time of one floating-point operation within a large matrix product.
+The device's costs are the constants of its `Linalg`.
 Only counts decide, never a clock, so the same call makes the same plan while memory allows it.
 """
 
@@ -17,8 +18,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import NamedTuple
 
+from ...backends.linalg import Linalg
 from ...backends.memory import format_bytes
 from ...backends.protocol import Backend, Kernel
 from .krylov import Progress
@@ -73,19 +74,6 @@ class LssvmShape:
     distributed: bool = False
     float32: bool = True  # whether refinement from float32 is likely to converge
     values_of_c: int = 1  # that may share work
-
-
-class LssvmCosts(NamedTuple):
-    """The attributes of `Linalg` that have these names."""
-
-    tile: int
-    workspace: int
-    kernel_cost: float
-    summed_columns: tuple[int, int]
-
-    @classmethod
-    def of(cls, backend: Backend) -> LssvmCosts:
-        return cls(*(getattr(backend.linalg, name) for name in cls._fields))
 
 
 @dataclass(frozen=True)
@@ -151,7 +139,7 @@ class LssvmOptions:
 
 def plan_on(backend: Backend, shape: LssvmShape, options: LssvmOptions) -> LssvmPlan:
     """The caller's plan, or else the one for this device now."""
-    plan, costs = options.plan, LssvmCosts.of(backend)
+    plan, costs = options.plan, backend.linalg
     if plan is None:
         primal = is_primal(shape, costs, options)
         width = shape.centres or (shape.features if primal else shape.rows)
@@ -163,7 +151,7 @@ def plan_on(backend: Backend, shape: LssvmShape, options: LssvmOptions) -> Lssvm
 
 
 def plan_lssvm(
-    shape: LssvmShape, costs: LssvmCosts, free_bytes: float, options: LssvmOptions
+    shape: LssvmShape, costs: Linalg, free_bytes: float, options: LssvmOptions
 ) -> LssvmPlan:
     """The cheapest methods that fit in memory."""
     room = MEMORY_SHARE * free_bytes
@@ -183,7 +171,7 @@ def plan_lssvm(
     return LssvmPlan("dual", tuple(attempts), costs.workspace, store, band)
 
 
-def is_primal(shape: LssvmShape, costs: LssvmCosts, options: LssvmOptions) -> bool:
+def is_primal(shape: LssvmShape, costs: Linalg, options: LssvmOptions) -> bool:
     """Whether the unknowns are the weights of the features. It does not depend on memory."""
     if options.plan:
         return options.plan.form == "primal"
@@ -197,7 +185,7 @@ def is_primal(shape: LssvmShape, costs: LssvmCosts, options: LssvmOptions) -> bo
     return shape.features - shape.empty_features < shape.rows or not _factors_primal(shape, options)
 
 
-def _entry_flops(shape: LssvmShape, costs: LssvmCosts) -> float:
+def _entry_flops(shape: LssvmShape, costs: Linalg) -> float:
     if shape.kernel.name == "precomputed":
         return 50.0
     if shape.sparse_entries is not None:
@@ -205,7 +193,7 @@ def _entry_flops(shape: LssvmShape, costs: LssvmCosts) -> float:
     return costs.kernel_cost * (30 + 2.2 * shape.features)
 
 
-def _product_flops(shape: LssvmShape, costs: LssvmCosts, stored: bool) -> float:
+def _product_flops(shape: LssvmShape, costs: Linalg, stored: bool) -> float:
     """One product of the kernel matrix with a vector for each output."""
     n, outputs = shape.rows, shape.outputs
     if stored:
@@ -224,7 +212,7 @@ def _working_bytes(shape: LssvmShape, vectors: int, row_copies: float) -> float:
     return 8.0 * shape.rows * (vectors * shape.outputs + copied)
 
 
-def _cholesky(shape: LssvmShape, costs: LssvmCosts, room: float, bits: int) -> Attempt:
+def _cholesky(shape: LssvmShape, costs: Linalg, room: float, bits: int) -> Attempt:
     n, matrix = shape.rows, panel_bytes(shape.rows, bits // 8, costs.tile)
     needed = matrix + _working_bytes(shape, 8, 2)
     costly = _product_flops(replace(shape, outputs=1), costs, False) > COSTLY_ENTRY * n * n
@@ -232,9 +220,7 @@ def _cholesky(shape: LssvmShape, costs: LssvmCosts, room: float, bits: int) -> A
     return Attempt("cholesky", bits, keep_copy=copy, n_bytes=needed + copy * matrix)
 
 
-def _iterations(
-    shape: LssvmShape, costs: LssvmCosts, room: float, bits: int, stored: bool
-) -> Attempt:
+def _iterations(shape: LssvmShape, costs: Linalg, room: float, bits: int, stored: bool) -> Attempt:
     """Conjugate gradients, with a preconditioner that is cut down to the memory left."""
     n, block = shape.rows, min(costs.tile // 4, shape.rows)
     line = n * bits // 8  # bytes for each unit of rank; `core` is for each unit of its square
@@ -255,7 +241,7 @@ def _iterations(
 
 
 def _dual_attempts(
-    shape: LssvmShape, costs: LssvmCosts, room: float, options: LssvmOptions
+    shape: LssvmShape, costs: Linalg, room: float, options: LssvmOptions
 ) -> list[Attempt]:
     n, entry, solver = shape.rows, _entry_flops(shape, costs), options.solver
     precisions = (32, 64) if shape.float32 else (64,)
@@ -297,7 +283,7 @@ def _dual_attempts(
     return first + fitting + (computed[-1:] if fitting != factors else [])
 
 
-def _band_pays(shape: LssvmShape, costs: LssvmCosts, room: float, options: LssvmOptions) -> bool:
+def _band_pays(shape: LssvmShape, costs: Linalg, room: float, options: LssvmOptions) -> bool:
     n, count = shape.rows, shape.values_of_c
     # Iterations overtake the reduction as the rows grow, but give no leave-one-out residuals.
     growth = max(1, n / (2 * SMALL_TILES * costs.tile))
@@ -316,7 +302,7 @@ def _factors_primal(shape: LssvmShape, options: LssvmOptions) -> bool:
 
 
 def _primal_attempts(
-    shape: LssvmShape, costs: LssvmCosts, room: float, options: LssvmOptions
+    shape: LssvmShape, costs: Linalg, room: float, options: LssvmOptions
 ) -> list[Attempt]:
     size, sparse = shape.features - shape.empty_features, shape.sparse_entries is not None
     working = _working_bytes(shape, 8, 2 * sparse) + 160 * size * shape.outputs
@@ -339,7 +325,7 @@ def centre_bytes(centres: int, tile: int) -> float:
 
 
 def _centre_attempts(
-    shape: LssvmShape, costs: LssvmCosts, room: float, options: LssvmOptions
+    shape: LssvmShape, costs: Linalg, room: float, options: LssvmOptions
 ) -> list[Attempt]:
     # The centres' own factor exists by now.
     n_bytes = 2 / 3 * centre_bytes(shape.centres, costs.tile) + _working_bytes(shape, 6, 0)

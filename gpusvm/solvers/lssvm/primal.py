@@ -100,7 +100,7 @@ class _WeightsAndDuals:
         xp, equations = self.xp, self.equations
         residual = xp.where(equations.cost > 0, residual, 0.0)
         squares = column_norms(equations.variances + self.mean**2, xp)
-        rounding = EPS64 * math.sqrt(dual.shape[0]) * squares * column_norms(dual, xp)
+        rounding = 3 * EPS64 * math.sqrt(dual.shape[0]) * squares * column_norms(dual, xp)
         return float(xp.max(xp.sqrt(column_dots(residual, residual, xp) + total**2) + rounding))
 
     def duals_of(self, estimate: Estimate) -> tuple[Array, float]:

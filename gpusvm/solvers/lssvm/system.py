@@ -45,13 +45,6 @@ def fits_float32(X: Matrix, xp: Any) -> bool:
     return bool(values.size) and TINY < max(float(xp.max(values)), -float(xp.min(values))) < HUGE
 
 
-def overflow(kernel: Kernel) -> ValueError:
-    return ValueError(
-        f"The {kernel.name} kernel's values overflow on this data. "
-        "Scale the features, or lower gamma or degree."
-    )
-
-
 class KernelMatrix:
     """``K(X, X)``, computed on demand. With the precomputed kernel, X is that matrix."""
 
@@ -61,7 +54,10 @@ class KernelMatrix:
         self.given = kernel.name == "precomputed"
         self.largest = self._largest()
         if not self.largest * self.n < 1e300:
-            raise overflow(kernel)
+            raise ValueError(
+                f"The {kernel.name} kernel's values overflow on this data. "
+                "Scale the features, or lower gamma or degree."
+            )
 
     def _largest(self) -> float:
         xp = self.backend.xp
@@ -96,14 +92,12 @@ class KernelMatrix:
             X = X - xp.mean(X, axis=0)
         return as_dtype(X, xp.float32, self.backend)
 
-    def _rows(self, span: slice) -> Matrix:
-        return self.X[span] if is_sparse(self.X) else self.X[span, :]
-
     def block(self, rows: slice, columns: slice, dtype: Any) -> Array:
         """A new C-contiguous array."""
         if self.given:
             return self.backend.linalg.copy(self.X[rows, columns], dtype)
-        return self.backend.kernel_block(self.kernel, self._rows(rows), self._rows(columns), dtype)
+        X, Y = (self.X[span] if is_sparse(self.X) else self.X[span, :] for span in (rows, columns))
+        return self.backend.kernel_block(self.kernel, X, Y, dtype)
 
     def scaled_entries(self, scale: np.ndarray, dtype: Any) -> Entries:
         """The entries of ``diag(scale) K diag(scale)``, for a pivoted Cholesky factor."""
