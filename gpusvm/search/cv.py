@@ -19,6 +19,8 @@ from sklearn.model_selection import GridSearchCV, ParameterGrid, check_cv
 from sklearn.utils import assert_all_finite, get_tags
 from sklearn.utils.metadata_routing import process_routing
 
+from ..estimators.base import Estimator
+from ..estimators.base import _on_host as aligned_on_host
 from ..estimators.kernel_machine import count_samples
 from ..estimators.parameters import (
     BOOLEAN,
@@ -31,21 +33,13 @@ from ..estimators.parameters import (
     Options,
     check_parameters,
 )
-from ..inputs.arrays import fetched, is_dask, is_foreign, to_numpy
+from ..inputs.arrays import is_dask, is_foreign, to_numpy
 from ..training.progress import progress_bar
-from .fits import (
-    Data,
-    Fits,
-    Fold,
-    Parameters,
-    configured,
-    fit_all,
-    group_by_path,
-    parameter_error,
-)
+from .fits import RESPONSES, Data, Fits, Fold, Parameters, configured, fit_all, overridden
 from .grid import default_grid
 from .jobs import Tables, evaluate_in_jobs
-from .scores import HostResults, LeftOut, Scoring, results_table
+from .leave_one_out import left_out_fits
+from .scores import HostResults, Scoring, answering, results_table
 
 _CONSTRAINTS = {
     "estimator": [Constraint(lambda value: hasattr(value, "fit"), "an object with 'fit'")],
@@ -55,6 +49,12 @@ _CONSTRAINTS = {
     "error_score": [Options("raise"), Constraint(lambda value: isinstance(value, Real), "a float")],
     "return_train_score": [BOOLEAN],
 }
+
+# The attributes that a fit sets only with some parameters. None may remain from an earlier fit.
+_OPTIONAL_RESULTS = (
+    *("best_estimator_", "best_index_", "best_params_", "best_score_"),
+    *("refit_time_", "feature_names_in_"),
+)
 
 
 class SVMSearchCV(GridSearchCV):
@@ -66,7 +66,8 @@ class SVMSearchCV(GridSearchCV):
     Parameters
     ----------
     estimator : estimator
-        A gpusvm estimator, or a Pipeline that ends in one. Any other is fitted one by one.
+        A gpusvm estimator, or a Pipeline that ends in one. Any other is fitted one by one, and so
+        is a subclass with a `fit` of its own.
     param_grid : dict or list of dicts, optional
         Lists of values by parameter name. The default is a grid scaled to the data.
     scoring : str, callable, list, tuple or dict, optional
@@ -144,7 +145,7 @@ class SVMSearchCV(GridSearchCV):
         if is_dask(X):
             raise TypeError(
                 "X is a Dask collection, but every fit of a search needs its rows in one place. "
-                "Pass X.compute() or a sample, and spread the search itself over the cluster with "
+                "Pass X.compute() or a sample, and run the search itself on the cluster with "
                 "n_jobs=-1 under joblib.parallel_config(backend='dask')."
             )
         if hasattr(X, "__array__") and not hasattr(X, "shape"):
@@ -155,6 +156,12 @@ class SVMSearchCV(GridSearchCV):
         )
         candidates = list(ParameterGrid(grid))
         if self._leaves_one_out():
+            if not hasattr(self.estimator, "_loo_path") or self.return_train_score:
+                raise ValueError(
+                    "cv='loo' is the closed form of LSSVMClassifier and LSSVMRegressor: it cannot "
+                    "refit a Pipeline's transformers or another estimator, and has no training "
+                    "scores. Pass a number of folds, or LeaveOneOut() to fit once for each row."
+                )
             everything = np.arange(count_samples(X))
             folds = [(everything, everything)]
         else:
@@ -178,9 +185,11 @@ class SVMSearchCV(GridSearchCV):
         if self.refit or not scoring.named:
             found |= self._best(found["cv_results_"], self.refit if scoring.named else "score")
         if self.refit:
-            found |= self._refitted(found["best_params_"], X, y, data.params)
-        for name in [name for name in vars(self) if name[-1] == "_" and name[0] != "_"]:
-            del self.__dict__[name]
+            found |= self._refitted(
+                found["best_params_"], X, data.y if is_dask(y) else y, data.params
+            )
+        for name in _OPTIONAL_RESULTS:
+            self.__dict__.pop(name, None)
         self.__dict__.update(found)
         return self
 
@@ -198,11 +207,18 @@ class SVMSearchCV(GridSearchCV):
         -------
         float
         """
-        if not (is_foreign(X) and hasattr(self, "best_estimator_")):
-            return super().score(X, fetched(y), **params)
+        best = vars(self).get("best_estimator_")
+        if best is None or self.scoring is None:
+            return super().score(X, y, **params)  # the estimator's own, which takes any array
+        names = [name for name in RESPONSES if hasattr(best, name)] if is_dask(X) else []
+        lazy = [getattr(best, name)(X) for name in names]
+        y, *values = aligned_on_host(X, y, *params.values(), *lazy)
+        best = answering(best, dict(zip(names, values[len(params) :], strict=True)))
         on_host = GridSearchCV.__new__(GridSearchCV)
-        vars(on_host).update(vars(self), best_estimator_=HostResults(self.best_estimator_))
-        return on_host.score(X, fetched(y), **params)
+        vars(on_host).update(
+            vars(self), best_estimator_=HostResults(best) if is_foreign(X) else best
+        )
+        return on_host.score(X, y, **dict(zip(params, values, strict=False)))
 
     def _check_refit(self, metrics: Sequence[str]) -> None:
         if self.refit is not False and not callable(self.refit) and self.refit not in metrics:
@@ -213,7 +229,8 @@ class SVMSearchCV(GridSearchCV):
 
     def _route(self, X: Any, y: Any, params: Parameters) -> tuple[Data, Data, Parameters]:
         """What the estimator is given, what the scorers are, and what the splitter is."""
-        params = {name: fetched(value) for name, value in params.items()}
+        y, *values = aligned_on_host(X, y, *params.values())
+        params = dict(zip(params, values, strict=True))
         if get_config()["enable_metadata_routing"]:
             routed = process_routing(self, "fit", **params)
             to_fit, to_score, to_split = (
@@ -225,7 +242,7 @@ class SVMSearchCV(GridSearchCV):
             to_fit, to_split = params, {"groups": params.pop("groups", None)}
             weight = params.get("sample_weight")
             to_score = {} if weight is None else {"sample_weight": weight}
-        y, n_rows = fetched(y), count_samples(X)
+        n_rows = count_samples(X)
         if y is not None:
             y = y if hasattr(y, "shape") else np.asarray(y)
             assert_all_finite(y, input_name="y")
@@ -246,26 +263,6 @@ class SVMSearchCV(GridSearchCV):
         X = rows[:, None] if is_foreign(data.X) else data.X
         folds = splitter.split(X, data.y, **params)
         return [(rows[to_numpy(train)], rows[to_numpy(test)]) for train, test in folds]
-
-    def _left_out(self, candidates: Sequence[Parameters], data: Data) -> Fits:
-        if not hasattr(self.estimator, "_loo_path") or self.return_train_score:
-            raise ValueError(
-                "cv='loo' is the closed form of LSSVMClassifier and LSSVMRegressor: it cannot "
-                "refit a Pipeline's transformers or another estimator, and has no training scores. "
-                "Pass a number of folds, or LeaveOneOut() to fit once for each row."
-            )
-        if unknown := set(data.params) - {"sample_weight"}:
-            raise TypeError(f"cv='loo' takes only sample_weight. Got {sorted(unknown)}.")
-        for shared, members in group_by_path(self.estimator, candidates):
-            base = configured(self.estimator, shared)
-            errors = {index: parameter_error(base, each) for index, each in members.items()}
-            yield from ((index, 0, error) for index, error in errors.items() if error)
-            if valid := [index for index, error in errors.items() if not error]:
-                weight, chosen = data.params.get("sample_weight"), [members[i] for i in valid]
-                for index, values in base._loo_path(data.X, data.y, weight, chosen):
-                    if not isinstance(values, Exception):
-                        values = LeftOut(base, to_numpy(values), data.y)
-                    yield valid[index], 0, values
 
     def _search(
         self, candidates: Sequence[Parameters], folds: Sequence[Fold], data: tuple[Data, Data]
@@ -300,15 +297,17 @@ class SVMSearchCV(GridSearchCV):
     ) -> Tables:
         """Score each fit on `data` as it arrives, so that few exist at a time."""
         if self._leaves_one_out():
-            fits = self._left_out(candidates, to_fit)
+            fits = left_out_fits(self.estimator, candidates, to_fit)
         else:
             fits = fit_all(self.estimator, candidates, to_fit, folds)
         scoring = Scoring(self.estimator, self.scoring, self.error_score)
         filler = np.nan if self.error_score == "raise" else float(self.error_score)
         tables = Tables((len(candidates), len(folds)), filler)
         sides = {"test": 1, "train": 0} if self.return_train_score else {"test": 1}
-        # Together, the test rows of the usual folds take as much memory as X does.
-        rows: Callable[[int, int], Data] = lru_cache(maxsize=10)(
+        # Together, the test rows of the usual folds take as much memory as X does. Other people's
+        # code may change rows in place, so it gets a new copy each time.
+        ours = isinstance(self.estimator, Estimator) and not overridden(self.estimator)
+        rows: Callable[[int, int], Data] = lru_cache(maxsize=10 if ours else 0)(
             lambda fold, side: data.take(folds[fold][side], folds[fold][0])
         )
         for index, fold, fitted in _timed(fits, tables.seconds["fit_time"]):
@@ -354,7 +353,7 @@ class SVMSearchCV(GridSearchCV):
 
     def _refitted(self, best: Parameters, X: Any, y: Any, params: Parameters) -> dict[str, Any]:
         began, estimator = time.perf_counter(), configured(self.estimator, best)
-        estimator.fit(X, y, **params)
+        estimator.fit(X, **params) if y is None else estimator.fit(X, y, **params)
         found = {"best_estimator_": estimator, "refit_time_": time.perf_counter() - began}
         if hasattr(estimator, "feature_names_in_"):
             found["feature_names_in_"] = estimator.feature_names_in_

@@ -2,13 +2,15 @@
 
 An estimator joins in with `_path_parameters`, the names that it can vary within one call, and
 ``_fit_path(X, y, sample_weight, folds, candidates)``, which yields in any order a candidate's
-index, a fold's index, and a fitted copy or an exception. What it leaves out is fitted plainly.
+index, a fold's index, and a fitted copy or an exception. What it leaves out is fitted plainly:
+cloned, and given to `fit`. So is a subclass that changes how the estimator is fitted.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +26,11 @@ Parameters = dict[str, Any]
 Fold = tuple[np.ndarray, np.ndarray]
 # A candidate's index, a fold's index, and the fitted estimator or the reason that there is none.
 Fits = Iterator[tuple[int, int, Any]]
+
+# Besides `__init__` and `score`, what Python and scikit-learn add to any class.
+_HARMLESS = re.compile(r"__init__|score|__dict__|__weakref__|set_\w+_request")
+# The methods that answer for rows.
+RESPONSES = ("predict", "decision_function", "predict_proba", "predict_log_proba")
 
 
 class Data(NamedTuple):
@@ -53,6 +60,20 @@ def configured(estimator: Any, parameters: Parameters) -> Any:
     return clone(estimator).set_params(**clone(parameters, safe=False))
 
 
+def overridden(estimator: Any) -> set[str]:
+    """The methods of a gpusvm estimator that a subclass replaces, but `__init__` and `score`."""
+    ancestors = type(estimator).__mro__
+    ours = next(
+        (each for each in ancestors if each.__module__.split(".")[0] == "gpusvm"), ancestors[0]
+    )
+    return {
+        name
+        for kind in set(ancestors) - set(ours.__mro__)
+        for name, member in vars(kind).items()
+        if hasattr(member, "__get__") and hasattr(ours, name) and not _HARMLESS.fullmatch(name)
+    }
+
+
 def fit_all(
     estimator: Any, candidates: Sequence[Parameters], data: Data, folds: Sequence[Fold]
 ) -> Fits:
@@ -67,11 +88,16 @@ def fit_all(
         yield from _renumbered(_fit_group(base, list(members.values()), own, folds), list(members))
 
 
+def _has_path(estimator: Any) -> bool:
+    return hasattr(estimator, "_fit_path") and overridden(estimator).issubset(RESPONSES)
+
+
 def group_by_path(
     estimator: Any, candidates: Sequence[Parameters]
 ) -> list[tuple[Parameters, dict[int, Parameters]]]:
     """Candidates that differ in path parameters alone: what they share, and each one's rest."""
-    names = set(getattr(estimator, "_path_parameters", ())) & set(vars(estimator))
+    names = set(estimator._path_parameters if _has_path(estimator) else ())
+    names &= estimator.get_params(deep=False).keys() & vars(estimator).keys()
     return grouped(candidates, lambda name: name not in names)
 
 
@@ -104,7 +130,7 @@ def parameter_error(base: Any, candidate: Parameters) -> Exception | None:
 
 def _fit_group(base: Any, candidates: list[Parameters], data: Data, folds: Sequence[Fold]) -> Fits:
     done = np.zeros((len(folds), len(candidates)), bool)
-    if hasattr(base, "_fit_path") and set(data.params) <= {"sample_weight"}:
+    if _has_path(base) and set(data.params) <= {"sample_weight"}:
         valid = [i for i, each in enumerate(candidates) if parameter_error(base, each) is None]
         weight, chosen = data.params.get("sample_weight"), [candidates[i] for i in valid]
         # If the batch fails, the plain fits below find the candidates and folds at fault.
@@ -113,17 +139,19 @@ def _fit_group(base: Any, candidates: list[Parameters], data: Data, folds: Seque
             for index, fold, fitted in _renumbered(fits, valid):
                 done[fold, index] = True
                 yield index, fold, fitted
-    for fold in np.flatnonzero(~done.all(axis=1)).tolist():
-        part = data.take(folds[fold][0], folds[fold][0])
-        for index in np.flatnonzero(~done[fold]).tolist():
-            yield index, fold, _fit_plainly(configured(base, candidates[index]), part)
+    for fold, index in np.argwhere(~done).tolist():
+        # Each fit gets rows of its own, which it may change in place.
+        yield index, fold, fit_plainly(configured(base, candidates[index]), data, folds[fold][0])
 
 
-def _fit_plainly(estimator: Any, data: Data) -> Any:
+def fit_plainly(estimator: Any, data: Data, train: np.ndarray) -> Any:
+    """The estimator fitted on these rows, or the exception that `fit` raised."""
+    X, y, params, _ = data.take(train, train)
     try:
-        return estimator.fit(data.X, data.y, **data.params)
+        estimator.fit(X, **params) if y is None else estimator.fit(X, y, **params)
     except Exception as error:
         return error
+    return estimator
 
 
 def _fit_pipelines(

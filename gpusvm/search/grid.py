@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone, is_classifier
+from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.pipeline import Pipeline
 
 from ..estimators.base import Estimator
@@ -15,19 +15,29 @@ from ..inputs.matrix import InputMatrix
 from ..training.gamma import resolve_gamma
 
 COSTS = np.array([0.1, 1.0, 10.0, 100.0, 1000.0])
-# Multiples of the gamma that suits the data's spread. Dot-product kernels need smaller ones.
+# Multiples of the gamma that suits the data's variance. Dot-product kernels need smaller ones.
 GAMMAS = np.array([1 / 16, 1 / 4, 1.0, 4.0, 16.0])
 DOT_GAMMAS = np.array([1 / 16, 1 / 4, 1.0])
 NUS = np.array([0.05, 0.15, 0.3, 0.5, 0.75])
 EPSILONS = np.array([0.03, 0.1, 0.3])
 
 
+class _LastStep(BaseEstimator):
+    """Records what reaches the end of a pipeline."""
+
+    def fit(self, X: Any, y: Any = None) -> _LastStep:
+        self.X_, self.y_ = X, y
+        return self
+
+
 def default_grid(estimator: Any, X: Any, y: Any) -> dict[str, list[float]]:
     """Values for those of C, gamma, nu and epsilon that the estimator uses, in the data's units."""
     if isinstance(estimator, Pipeline):
         name, last = estimator.steps[-1]
-        X = clone(estimator[:-1]).fit_transform(X, y) if len(estimator) > 1 else X
-        return {f"{name}__{key}": values for key, values in default_grid(last, X, y).items()}
+        # Samplers change y too, and run only when the whole pipeline is fitted.
+        seen = clone(estimator).set_params(**{name: _LastStep()}).fit(X, y)[-1]
+        grid = default_grid(last, seen.X_, seen.y_)
+        return {f"{name}__{key}": values for key, values in grid.items()}
     if not isinstance(estimator, Estimator):
         raise TypeError(
             f"There is no default grid for {type(estimator).__name__}, which is not one of "
@@ -36,6 +46,8 @@ def default_grid(estimator: Any, X: Any, y: Any) -> dict[str, list[float]]:
     has, kernel = vars(estimator), getattr(estimator, "kernel", "linear")
     grid = {"C": COSTS} if "C" in has else {}
     if isinstance(kernel, str) and kernel != "precomputed":
+        if getattr(X, "ndim", 2) > 2:  # for a subclass that flattens its rows
+            X = to_numpy(X).reshape(X.shape[0], -1)
         rows = InputMatrix(X, estimator.device, training=True, kernel=kernel)
         rule = "median" if kernel in ("laplacian", "chi2") else "scale"
         with rows.kind.computing(rows.backend):
@@ -45,15 +57,17 @@ def default_grid(estimator: Any, X: Any, y: Any) -> dict[str, list[float]]:
         elif "C" in has:
             grid["C"] = COSTS * unit
     if "epsilon" in has or (isinstance(estimator, BaseSVM) and "nu" in has and "C" in has):
-        spread = float(np.std(to_numpy(y), dtype=np.float64)) or 1.0
+        deviation = float(np.std(to_numpy(y), dtype=np.float64)) or 1.0
         # A squared loss grows with the target as the penalty does; an absolute one does not.
         if not has.get("loss", "").startswith("squared"):
-            grid["C"] = grid["C"] * spread
+            grid["C"] = grid["C"] * deviation
         if "epsilon" in has:
-            grid["epsilon"] = EPSILONS * spread
+            grid["epsilon"] = EPSILONS * deviation
     if "nu" in has and "C" not in has:
         grid["nu"] = NUS
         if is_classifier(estimator):
             counts = np.unique(to_numpy(y), return_counts=True)[1]
             grid["nu"] = NUS * 2 * counts.min() / (counts.min() + counts.max())
-    return {name: [float(f"{value:.3g}") for value in values] for name, values in grid.items()}
+    # A subclass may fix some parameters, and not take them.
+    names = [name for name in grid if name in estimator.get_params(deep=False)]
+    return {name: [float(f"{value:.3g}") for value in grid[name]] for name in names}

@@ -1,4 +1,4 @@
-"""Spreading a search over joblib, in jobs that each still train many fits in one batch."""
+"""Running a search on joblib's workers, in jobs that each still train many fits in one batch."""
 
 from __future__ import annotations
 
@@ -61,8 +61,8 @@ def evaluate_in_jobs(
 ) -> Tables:
     """What `evaluate` would return for everything, from a call for each path along C.
 
-    Each C starts from the solution for the one before, so a path is never cut. Its folds part only
-    when there are too few paths to go round.
+    Each C starts from the solution for the one before, so a path is never cut. Its folds go to
+    separate jobs only when there are too few paths for the workers.
     """
     paths = grouped(candidates, lambda name: name.rpartition("__")[2] != "C")
     n_shares = min(len(folds), math.ceil(_JOBS_PER_WORKER * effective_n_jobs(n_jobs) / len(paths)))

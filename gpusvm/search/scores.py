@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,9 +15,7 @@ from sklearn.metrics import check_scoring
 
 from ..estimators.base import Classifier
 from ..inputs.arrays import is_foreign, to_numpy
-from .fits import Data, Parameters
-
-_RESPONSES = ("predict", "decision_function", "predict_proba", "predict_log_proba")
+from .fits import RESPONSES, Data, Parameters
 
 
 class HostResults:
@@ -27,35 +26,23 @@ class HostResults:
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._wrapped, name)
-        if name in _RESPONSES:
+        if name in RESPONSES:
             return functools.wraps(value)(lambda X: to_numpy(value(X)))
         return to_numpy(value) if name == "classes_" else value
 
 
-class LeftOut:
-    """Stands in for a fitted estimator, and answers with each row's leave-one-out value."""
-
-    def __init__(self, estimator: Any, values: np.ndarray, y: Any) -> None:
-        self._estimator, self._values = estimator, values
-        self.__sklearn_tags__ = estimator.__sklearn_tags__
-        if isinstance(estimator, Classifier):
-            self.classes_ = np.unique(y)
-
-    def decision_function(self, X: Any) -> np.ndarray:
-        return self._values
-
-    def predict(self, X: Any) -> np.ndarray:
-        values = self._values
-        if not hasattr(self, "classes_"):
-            return values
-        return self.classes_[(values > 0).astype(int) if values.ndim == 1 else values.argmax(1)]
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        return type(self._estimator).score(self, X, y, sample_weight)
+def answering(estimator: Any, answers: dict[str, np.ndarray]) -> Any:
+    """A copy of the estimator whose methods of these names return the given values for any X."""
+    twin = copy.copy(estimator)
+    for name, values in answers.items():
+        method = functools.partial(lambda values, X: values, values)
+        method.__name__ = name  # type: ignore[attr-defined]  # scorers read it
+        setattr(twin, name, method)
+    return twin
 
 
 class Scoring:
-    """`scoring` in any of its forms. Scores come back by name; a lone one is called "score"."""
+    """`scoring` in any of its forms. Scores come back by name; a single one is called "score"."""
 
     def __init__(self, estimator: Any, scoring: Any, error_score: Any) -> None:
         self.scoring, self.error_score = scoring, error_score
@@ -68,9 +55,7 @@ class Scoring:
 
     def __call__(self, fitted: Any, data: Data) -> dict[str, float]:
         if self._is_accuracy(fitted, data):
-            # scikit-learn's checks of y would take longer than many a fit.
-            hits = to_numpy(fitted.predict(data.X)) == data.y
-            return {"score": np.count_nonzero(hits) / len(hits)}
+            return {"score": self._guarded("score", _accuracy, fitted, data)}
         fitted = HostResults(fitted) if is_foreign(data.X) else fitted
         scores: dict[str, Any] = {}
         scorers = self.scorer if isinstance(self.scorer, dict) else {"score": self.scorer}
@@ -106,6 +91,11 @@ class Scoring:
                 stacklevel=2,
             )
             return {} if callable(self.scoring) else self.error_score
+
+
+def _accuracy(fitted: Any, X: Any, y: np.ndarray) -> float:
+    """`accuracy_score` without its checks of y, which take longer than a small fit."""
+    return np.count_nonzero(to_numpy(fitted.predict(X)).reshape(y.shape) == y) / len(y)
 
 
 def _as_number(name: str, score: Any) -> float:

@@ -8,6 +8,7 @@ from unittest import mock
 import joblib
 import numpy as np
 import pytest
+from dask_frames import FRAMES, REGRESSORS, assert_exact, random_rows, split
 from helpers import blobs
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
@@ -17,6 +18,7 @@ from sklearn.preprocessing import StandardScaler
 
 from gpusvm import SVC, LogisticRegression, LSSVMClassifier, SVMSearchCV
 
+dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
 distributed = pytest.importorskip("distributed")
 
@@ -52,7 +54,7 @@ def lines(path):
     return path.read_text().split()
 
 
-def spread_rows(client):
+def rows_on_both_workers(client):
     """X, with half of its blocks on each worker, from a graph that can make them again."""
     workers = list(client.scheduler_info()["workers"])
     halves = [da.from_array(half, (200, 4)) + 0 for half in np.split(X, 2)]
@@ -79,7 +81,7 @@ def test_each_worker_gets_and_unpacks_the_model_once(client, tmp_path):
     client.amm.stop()
     model = SVC().fit(*SMALL)
     model.witness = Witness()
-    lazy = model.decision_function(spread_rows(client))
+    lazy = model.decision_function(rows_on_both_workers(client))
     assert_array_equal(lazy.compute(), model.decision_function(X))
     assert sorted(lines(log)) == sorted(map(str, client.run(os.getpid).values()))
     fetched = [key for key, _ in transfers(client) if "gpusvm-model" in str(key)]
@@ -101,7 +103,7 @@ def test_prediction_survives_the_death_of_a_worker(client, tmp_path):
         return block
 
     model = SVC().fit(*SMALL)
-    lazy = model.predict(spread_rows(client).map_blocks(fatal_once, meta=X[:0]))
+    lazy = model.predict(rows_on_both_workers(client).map_blocks(fatal_once, meta=X[:0]))
     assert_array_equal(lazy.compute(), model.predict(X))
     assert (tmp_path / "died").exists()
 
@@ -122,25 +124,26 @@ def test_a_fit_brings_back_far_less_than_the_rows(client, estimator):
 
 
 class Killer(distributed.SchedulerPlugin):
-    """Kills the worker that finishes a given one of the passes' tasks."""
+    """Kills the worker that finishes a given one of the passes' tasks, or both workers."""
 
     name = "killer"
 
-    def __init__(self, workers, countdown):
-        self.workers, self.countdown = workers, countdown
+    def __init__(self, workers, countdown, both=False):
+        self.workers, self.countdown, self.both = workers, countdown, both
 
     def transition(self, key, start, finish, *args, worker=None, **kwargs):
         if "pass_over_block" in str(key) and (start, finish) == ("processing", "memory"):
             self.countdown -= 1
             if self.countdown == 0:
-                os.kill(self.workers[worker], signal.SIGKILL)
+                for pid in self.workers.values() if self.both else [self.workers[worker]]:
+                    os.kill(pid, signal.SIGKILL)
 
 
 @pytest.mark.parametrize(
     "estimator", [LogisticRegression(tol=1e-9), LSSVMClassifier(n_centers=40, tol=1e-9)]
 )
 def test_a_fit_equals_the_local_one_and_survives_a_death(cluster, client, estimator):
-    rows, local = spread_rows(client), clone(estimator).fit(X, y)
+    rows, local = rows_on_both_workers(client), clone(estimator).fit(X, y)
     calm = clone(estimator).fit(rows, y)
     assert_allclose(calm.decision_function(X), local.decision_function(X), atol=1e-6)
 
@@ -152,6 +155,73 @@ def test_a_fit_equals_the_local_one_and_survives_a_death(cluster, client, estima
         cluster.scheduler.remove_plugin(killer.name)
     assert killer.countdown < 0
     assert_array_equal(shaken.decision_function(X), calm.decision_function(X))
+
+
+def fit_while_the_workers_die(cluster, client, estimator, *data):
+    killer = Killer(client.run(os.getpid), countdown=5, both=True)
+    cluster.scheduler.add_plugin(killer)
+    try:
+        return clone(estimator).fit(*data)
+    finally:
+        cluster.scheduler.remove_plugin(killer.name)
+        assert killer.countdown <= 0
+
+
+@pytest.mark.parametrize("method", ["p2p", "tasks", "disk"])
+def test_a_merged_frame_stays_aligned(client, method):
+    with dask.config.set({"dataframe.shuffle.method": method}):
+        data = split(FRAMES["merged and filtered"]())
+    model = clone(REGRESSORS[0]).fit(*data)
+    assert_exact(model)
+    assert model.score(*data) > 0.9999
+
+
+def test_a_merged_frame_stays_aligned_when_the_workers_die(cluster, client):
+    assert_exact(
+        fit_while_the_workers_die(cluster, client, REGRESSORS[0], *split(FRAMES["merged"]()))
+    )
+
+
+def test_random_blocks_stay_aligned_and_their_loss_stops_the_fit(cluster, client):
+    rows = random_rows()
+    assert_exact(clone(REGRESSORS[2]).fit(rows[:, :3], rows[:, 3]))
+    with pytest.raises(ValueError, match="no longer match y"):
+        fit_while_the_workers_die(cluster, client, REGRESSORS[0], rows[:, :3], rows[:, 3])
+
+
+@pytest.mark.parametrize("persisted", [False, True])
+@pytest.mark.parametrize("estimator", [LogisticRegression(), LSSVMClassifier(n_centers=10)])
+def test_the_workers_count_each_block_once(cluster, client, estimator, persisted):
+    class Scales(distributed.SchedulerPlugin):
+        name, most = "scales", 0
+
+        def transition(self, key, *args, **kwargs):
+            if "pass_over_block" in str(key):
+                held = sum(task.nbytes for task in cluster.scheduler.tasks.values() if task.who_has)
+                self.most = max(self.most, held)
+
+    rows = da.random.default_rng(0).normal(size=(20_000, 60), chunks=(2500, 60))
+    rows = rows.persist() if persisted else rows
+    cluster.scheduler.add_plugin(scales := Scales())
+    try:
+        clone(estimator).fit(rows, rows[:, 0] > 0)
+    finally:
+        cluster.scheduler.remove_plugin(scales.name)
+    assert rows.nbytes <= scales.most < 1.1 * rows.nbytes
+
+
+def test_blocks_may_be_made_from_futures(client):
+    parts = [dask.delayed(np.copy)(client.scatter(part)) for part in np.split(X, 4)]
+    rows = da.concatenate([da.from_delayed(part, (400, 4), float) for part in parts])
+    estimator = LogisticRegression(tol=1e-9)
+    assert_allclose(clone(estimator).fit(rows, y).coef_, estimator.fit(X, y).coef_, atol=1e-6)
+
+
+def test_large_targets_do_not_make_dask_warn_of_a_large_graph(client):
+    rows = da.random.default_rng(0).normal(size=(60_000, 3), chunks=(40_000, 3))
+    targets = rows.compute() @ [1.0, 2.0, 3.0]
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "200 kB"}):
+        assert_exact(clone(REGRESSORS[1]).fit(rows, targets))
 
 
 def assert_same_search(found, expected):

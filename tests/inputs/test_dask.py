@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -96,6 +97,12 @@ LAYOUTS = {
     "one block": lambda: da.from_array(X),
     "unknown heights": lambda: (lambda D: D[D[:, 0] < 100])(da.from_array(X, chunks=(70, 4))),
     "sparse": lambda: in_blocks(scipy.sparse.csr_matrix(X)),
+    "sparse, declared dense": lambda: da.from_array(X, (70, 4)).map_blocks(
+        scipy.sparse.csr_matrix, meta=X[:0]
+    ),
+    "sparse and dense": lambda: da.from_array(X, (70, 4)).map_blocks(
+        lambda block: scipy.sparse.csr_array(block) if len(block) < 70 else block, meta=X[:0]
+    ),
 }
 
 
@@ -129,6 +136,50 @@ def test_prediction_reads_nothing_until_computed_and_keeps_the_model_as_it_was()
 def test_a_kernel_function_predicts_lazily():
     model = SVC(kernel=lambda A, B: (A @ B.T + 1) ** 2).fit(X, CODES)
     assert_array_equal(model.predict(in_blocks(X)).compute(), model.predict(X))
+
+
+def test_a_kernel_function_sees_only_real_rows():
+    def on_the_simplex(A, B):
+        assert_allclose(A.sum(axis=1), 1)
+        return np.sqrt(A) @ np.sqrt(B).T
+
+    shares = np.abs(X) / np.abs(X).sum(axis=1, keepdims=True)
+    model = SVC(kernel=on_the_simplex, probability=True, random_state=0).fit(shares, NAMES)
+    for method in model.decision_function, model.predict_proba:
+        assert_allclose(computed(method(in_blocks(shares))), method(shares), atol=1e-9)
+
+
+@pytest.mark.parametrize("kernel", ["chi2", "precomputed"])
+def test_kernels_that_restrict_their_input_predict_lazily(kernel):
+    rows = np.abs(X) if kernel == "chi2" else X @ X.T
+    model = SVR(kernel=kernel).fit(rows, TARGETS)
+    assert_allclose(computed(model.predict(in_blocks(rows))), model.predict(rows), atol=1e-9)
+
+
+@pytest.mark.parametrize("estimator,y,methods", PREDICTIONS[:5])
+def test_a_table_whose_levels_lack_zero_and_one_predicts_lazily(estimator, y, methods):
+    rows = np.where(X > 0, 2.0, -3.0)
+    table = gpusvm.compress(clone(estimator).fit(rows, y), rows, method="table")
+    for method in methods.split():
+        assert_array_equal(
+            computed(getattr(table, method)(in_blocks(rows))), getattr(table, method)(rows)
+        )
+
+
+@pytest.mark.parametrize("estimator", [SVC(), SVR(), LSSVMClassifier(), OneClassSVM()])
+def test_lazy_prediction_of_wide_sparse_rows_makes_nothing_of_their_width(estimator):
+    width = 2_000_000
+    rows = scipy.sparse.csr_matrix(X)
+    rows = scipy.sparse.csr_matrix((rows.data, rows.indices * 500_000, rows.indptr), (240, width))
+    model, blocks = clone(estimator).fit(rows, CODES), in_blocks(rows)
+    tracemalloc.start()
+    try:
+        lazy = model.predict(blocks)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < width
+    assert_allclose(computed(lazy), model.predict(rows), atol=1e-9)
 
 
 def test_float32_blocks_give_float32_scores():

@@ -1,0 +1,71 @@
+"""``cv="loo"``: each candidate's answer for every row, from a model that was fitted without it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone, is_classifier
+
+from ..backends import cpu_backend
+from ..inputs.arrays import to_numpy
+from ..models.one_vs_rest import BestClass
+from .fits import (
+    RESPONSES,
+    Data,
+    Fits,
+    Parameters,
+    configured,
+    fit_plainly,
+    group_by_path,
+    overridden,
+    parameter_error,
+)
+from .scores import answering
+
+
+def left_out_fits(estimator: Any, candidates: Sequence[Parameters], data: Data) -> Fits:
+    """For each candidate, an estimator that gives those answers, as the fit of a single fold."""
+    if overridden(estimator):
+        for index, candidate in enumerate(candidates):
+            yield index, 0, _by_refitting(configured(estimator, candidate), data)
+        return
+    if unknown := set(data.params) - {"sample_weight"}:
+        raise TypeError(f"cv='loo' takes only sample_weight. Got {sorted(unknown)}.")
+    for shared, members in group_by_path(estimator, candidates):
+        base = configured(estimator, shared)
+        errors = {index: parameter_error(base, each) for index, each in members.items()}
+        yield from ((index, 0, error) for index, error in errors.items() if error)
+        if valid := [index for index, error in errors.items() if not error]:
+            weight, chosen = data.params.get("sample_weight"), [members[i] for i in valid]
+            for index, result in base._loo_path(data.X, data.y, weight, chosen):
+                if not isinstance(result, Exception):
+                    candidate = configured(base, chosen[index])
+                    result = _from_values(candidate, to_numpy(result), data.y)
+                yield valid[index], 0, result
+
+
+def _from_values(estimator: Any, values: np.ndarray, y: Any) -> Any:
+    if not is_classifier(estimator):
+        return answering(estimator, {"predict": values})
+    estimator.classes_ = classes = np.unique(y)
+    labels = classes[BestClass()(values.reshape(len(values), -1), cpu_backend())]
+    return answering(estimator, {"predict": labels, "decision_function": values})
+
+
+def _by_refitting(estimator: Any, data: Data) -> Any:
+    """One fit for each row, since the closed form would bypass a subclass's own methods."""
+    rows = np.arange(len(data.y))
+    answers: dict[str, list[np.ndarray]] = {name: [] for name in RESPONSES}
+    for row in rows:
+        fitted = fit_plainly(clone(estimator), data, train := np.delete(rows, row))
+        if isinstance(fitted, Exception):
+            return fitted
+        for name in filter(lambda name: hasattr(estimator, name), RESPONSES):
+            answer = getattr(fitted, name)(data.take(rows[row : row + 1], train).X)
+            answers[name].append(to_numpy(answer))
+    if any(len({part.shape for part in parts}) > 1 for parts in answers.values()):
+        return ValueError("Leaving out the only row of a class leaves a model without that class.")
+    joined = {name: np.concatenate(parts) for name, parts in answers.items() if parts}
+    return answering(fitted, joined)
