@@ -16,8 +16,8 @@ from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
 from ..training import compression
 from ..training.imitation import Imitation
+from .lookup import estimator_of, fitted_of
 from .parameters import NONE, Constraints, Integer, Number, Options, check_parameters
-from .predictors import estimator_of, predictor_of
 
 DEFAULT_AGREEMENT = 0.99
 _ALLOWED: Constraints = {
@@ -83,7 +83,7 @@ def compress(
     (20, True)
     """
     check_parameters("compress", locals(), _ALLOWED)
-    original = predictor_of(model)
+    original = fitted_of(model)
     _check_method(original, method, size is not None or agreement is not None, levels is not None)
     rows = model._query(X)
     if rows.shape[0] < 2:
@@ -102,7 +102,9 @@ def compress(
             small, reached = _shrink(task, method, size, agreement)
     kept = ("target_dtype", "shape_fit", "class_weight", "target_is_2d")
     details = {key: value for key, value in original.details.items() if key in kept}
-    compressed = replace(original, model=small, details=details | {"agreement": reached})
+    compressed = replace(
+        original, model=small, details=details | {"agreement": reached}, history={}
+    )
     return estimator_of(compressed).set_params(device=model.device)
 
 

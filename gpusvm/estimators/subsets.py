@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.utils import _safe_indexing
 
 from ..backends import backend_of, is_sparse
-from ..inputs.arrays import is_foreign
+from ..inputs.arrays import is_exotic, is_foreign
 from ..inputs.kinds import unwrap
 from ..models.arrays import take_rows
 
@@ -22,10 +22,12 @@ def subset(X: Any, rows: np.ndarray, columns: np.ndarray | None = None) -> Any:
     if not is_foreign(X):
         X = _safe_indexing(X, rows)
         return X if columns is None else _safe_indexing(X, columns, axis=1)
-    borrowed, origin = unwrap(X)
+    if is_exotic(X):  # such as bfloat16, which borrowing would widen
+        return X[rows] if columns is None else X[rows][:, columns]
+    borrowed, kind = unwrap(X)
     backend = backend_of(borrowed)
-    with origin.computing(backend):
+    with kind.computing(backend):
         part = take_rows(borrowed, rows, backend)
         if columns is not None:
             part = backend.xp.take(part, backend.asarray(columns), axis=1)
-        return origin.restore(part)
+        return kind.restore(part)

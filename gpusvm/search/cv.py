@@ -360,6 +360,10 @@ class SVMSearchCV(GridSearchCV):
         return found
 
 
+# Pickles then name the class by its public place, which never moves.
+SVMSearchCV.__module__ = "gpusvm"
+
+
 def _timed(fits: Fits, seconds: np.ndarray) -> Iterator[tuple[int, int, Any]]:
     """Pass the fits on, and share the time that it took to make them evenly."""
     total, began = 0.0, time.perf_counter()

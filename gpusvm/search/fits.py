@@ -2,8 +2,8 @@
 
 An estimator joins in with `_path_parameters`, the names that it can vary within one call, and
 ``_fit_path(X, y, sample_weight, folds, candidates)``, which yields in any order a candidate's
-index, a fold's index, and a fitted copy or an exception. What it leaves out is fitted plainly:
-cloned, and given to `fit`. So is a subclass that changes how the estimator is fitted.
+index, a fold's index, and a fitted copy. What it leaves out is fitted plainly: cloned, and given
+to `fit`. So is a subclass that changes how the estimator is fitted.
 """
 
 from __future__ import annotations
@@ -63,9 +63,7 @@ def configured(estimator: Any, parameters: Parameters) -> Any:
 def overridden(estimator: Any) -> set[str]:
     """The methods of a gpusvm estimator that a subclass replaces, but `__init__` and `score`."""
     ancestors = type(estimator).__mro__
-    ours = next(
-        (each for each in ancestors if each.__module__.split(".")[0] == "gpusvm"), ancestors[0]
-    )
+    ours = next((kind for kind in ancestors if kind.__module__ == "gpusvm"), ancestors[0])
     return {
         name
         for kind in set(ancestors) - set(ours.__mro__)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ..backends import cpu_backend, is_sparse
 from ..backends.protocol import Backend, Matrix
-from ..models.arrays import on_backend
+from ..models.arrays import CHUNK_ENTRIES, on_backend
 from ..models.fitted import FittedModel, Model
 
 # More rows than these add little to a fit, or to a measurement.
 ENOUGH_ROWS, ROWS_PER_UNKNOWN = 20_000, 20
+# The most decision values of the original that are kept in memory.
+MAX_VALUES = 1 << 25
 # A class with fewer rows in X is given the support vectors that the original assigns to it.
 SCARCE_CLASS_ROWS = 50
 # So many rows of each class are fitted however rare it is, and are judged beside the held-out ones.
@@ -25,8 +28,16 @@ NEIGHBOUR_STEPS, OUTLIER_STEPS = np.linspace(0.1, 0.5, 2500), np.geomspace(0.3, 
 LARGEST_TO_MEAN = 5
 
 
+def _in_chunks(model: Model, X: Matrix, backend: Backend) -> Iterator[np.ndarray]:
+    width = model.n_outputs + len(getattr(model, "phases", ()))
+    step = max(CHUNK_ENTRIES // width, 1)
+    for start in range(0, max(X.shape[0], 1), step):
+        rows = on_backend(X[start : start + step], backend, backend.xp.float64)
+        yield backend.to_host(model.values(rows, backend))
+
+
 def decision_values(model: Model, X: Matrix, backend: Backend) -> np.ndarray:
-    return backend.to_host(model.values(on_backend(X, backend, backend.xp.float64), backend))
+    return np.concatenate(list(_in_chunks(model, X, backend)))
 
 
 class Imitation:
@@ -50,6 +61,7 @@ class Imitation:
         add_rows: bool,
     ) -> None:
         self.original, self.backend, self.rng = original, backend, np.random.default_rng(seed)
+        X = self._thinned(X)
         self.X, self.groups = X, np.zeros(X.shape[0], int)
         self._values = np.full((X.shape[0], original.model.n_outputs), np.nan)
         if original.labels is not None:
@@ -77,6 +89,17 @@ class Imitation:
         rows = np.concatenate(judged)
         self._judged, self._expected = self.X[rows], self._outcomes(self.values_at(rows))
         self._starts = np.cumsum([0, *filter(None, map(len, judged))])
+
+    def _thinned(self, X: Matrix) -> Matrix:
+        """X, with only a sample of its large classes if it has too many decision values."""
+        original, n_rows = self.original, MAX_VALUES // self.original.model.n_outputs
+        if X.shape[0] <= n_rows or original.labels is None:
+            return X
+        chunks = _in_chunks(original.model, X, self.backend)
+        labels = np.concatenate([original.winners(values, cpu_backend()) for values in chunks])
+        order, most = self.rng.permutation(len(labels)), n_rows // len(original.labels)
+        classes = (order[labels[order] == label] for label in np.unique(labels))
+        return X[np.concatenate([rows[: max(most, 5 * SCARCE_CLASS_ROWS)] for rows in classes])]
 
     def _add_rare_classes(self, n_classes: int) -> None:
         model: Any = self.original.model

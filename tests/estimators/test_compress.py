@@ -153,7 +153,9 @@ def test_cosines_and_tables_keep_a_rare_class(method):
     assert small.predict(X[:6]).all() and worst_class(small, model, X) >= 0.99
 
 
-def test_a_rare_class_is_fitted_among_more_rows_than_a_fit_uses():
+@pytest.mark.parametrize("values", [1 << 25, 5000])
+def test_a_rare_class_is_fitted_among_more_rows_than_a_fit_uses(values, monkeypatch):
+    monkeypatch.setattr("gpusvm.training.imitation.MAX_VALUES", values)
     X, y = with_rare_classes(8, n_rows=120_000)
     model = gpusvm.SVC(C=10).fit(X[:1000], y[:1000])
     assert gpusvm.compress(model, X, size=30).predict(X[:8]).all()

@@ -30,12 +30,8 @@ GRID = {"C": [10, 0.1, 1], "gamma": [0.05, "scale"]}
 @pytest.fixture
 def batches(monkeypatch):
     """The number of fits in each batch that is solved."""
-    seen, solve = [], svm.solve_together
-    monkeypatch.setattr(
-        svm,
-        "solve_together",
-        lambda groups, *rest: seen.append(len(groups)) or solve(groups, *rest),
-    )
+    seen, joined = [], svm.joined
+    monkeypatch.setattr(svm, "joined", lambda groups: seen.append(len(groups)) or joined(groups))
     return seen
 
 
