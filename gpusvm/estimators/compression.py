@@ -100,8 +100,10 @@ def compress(
             reached = task.agreement(small)
         else:
             small, reached = _shrink(task, method, size, agreement)
-    kept = ("target_dtype", "shape_fit", "class_weight", "target_is_2d")
+    kept = ("target_dtype", "shape_fit", "class_weight", "target_is_2d", "offset")
     details = {key: value for key, value in original.details.items() if key in kept}
+    if original.rule == "one-class" and hasattr(original.model, "intercept") and method == "table":
+        details["offset"] = -float(original.model.intercept[0])  # a table has no intercept
     compressed = replace(
         original, model=small, details=details | {"agreement": reached}, history={}
     )

@@ -38,6 +38,8 @@ Graph = dict[Any, Any]
 
 # The names of the tasks that make the partitions of a shuffled or merged data frame.
 _SHUFFLES = {"diskshuffle", "taskshuffle", "p2pshuffle", "hashjoinp2p", "broadcastjoin"}
+# Rows in the checksum that every pass takes. Reading all would cost about as much as the pass.
+_SAMPLED_ROWS = 1024
 _CURE = (
     "Call persist() on the data frame or array that X, y and sample_weight all come from, and "
     "select them afterwards; or write it to storage and read it back; or convert a data frame with "
@@ -51,21 +53,23 @@ class BlockSummary(NamedTuple):
     checksum: int | None  # None for a block that is never computed again
 
 
-def _checksum(block: Any) -> int:
-    block, checksum = to_numpy(block), 0
-    if is_sparse(block):
-        block = block.tocsr()
+def _checksum(block: Any, sampled: bool = False) -> int:
+    checksum = 0
+    if sampled:
+        checksum, step = block.shape[0], max(block.shape[0] // _SAMPLED_ROWS, 1)
+        block = (block.tocsr() if is_sparse(block) else block)[::step, :]
+    block = to_numpy(block.tocsr() if is_sparse(block) else block)
     for part in (block.data, block.indices, block.indptr) if is_sparse(block) else (block,):
         # The transpose saves a copy of a data frame's values, which are stored by columns.
         values = part.T if part.flags.f_contiguous else part
         values = values.astype(str) if values.dtype.hasobject else values
-        checksum = zlib.crc32(np.ascontiguousarray(values), checksum)
+        checksum = zlib.crc32(values.ravel().view(np.uint8).data, checksum)
     return checksum
 
 
 def verify(block: Any, checksum: int | None) -> None:
     """Raise unless a block that Dask computed again is the one that the targets belong to."""
-    if checksum is not None and _checksum(block) != checksum:
+    if checksum is not None and _checksum(block, sampled=True) != checksum:
         raise ValueError(
             "Dask computed a block of X again, for another pass or after losing a worker, and its "
             "rows came out differently, so they no longer match y. Seed whatever draws random "
@@ -78,7 +82,7 @@ def _summary(block: Any, with_checksum: bool, path: str | None) -> BlockSummary:
         with open(path, "wb") as file:
             pickle.dump(block, file, pickle.HIGHEST_PROTOCOL)
     return BlockSummary(
-        block.shape[0], is_sparse(block), _checksum(block) if with_checksum else None
+        block.shape[0], is_sparse(block), _checksum(block, sampled=True) if with_checksum else None
     )
 
 

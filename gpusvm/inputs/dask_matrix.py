@@ -143,8 +143,6 @@ class DaskMatrix(InputMatrix):
             shards = list(dask.persist(*shards, optimize_graph=False))
         return Shards(self, shards)
 
-    spread = distribute
-
 
 def _remade(pickled: bytes, arrays: list[Matrix], backend: Backend) -> Any:
     parts = [backend, *map(backend.asarray, arrays)]

@@ -19,8 +19,7 @@ from sklearn.model_selection import GridSearchCV, ParameterGrid, check_cv
 from sklearn.utils import assert_all_finite, get_tags
 from sklearn.utils.metadata_routing import process_routing
 
-from ..estimators.base import Estimator
-from ..estimators.base import _on_host as aligned_on_host
+from ..estimators.base import Estimator, aligned_on_host
 from ..estimators.kernel_machine import count_samples
 from ..estimators.parameters import (
     BOOLEAN,

@@ -36,8 +36,8 @@ def default_grid(estimator: Any, X: Any, y: Any) -> dict[str, list[float]]:
         name, last = estimator.steps[-1]
         # Samplers change y too, and run only when the whole pipeline is fitted.
         seen = clone(estimator).set_params(**{name: _LastStep()}).fit(X, y)[-1]
-        grid = default_grid(last, seen.X_, seen.y_)
-        return {f"{name}__{key}": values for key, values in grid.items()}
+        inner = default_grid(last, seen.X_, seen.y_)
+        return {f"{name}__{key}": values for key, values in inner.items()}
     if not isinstance(estimator, Estimator):
         raise TypeError(
             f"There is no default grid for {type(estimator).__name__}, which is not one of "

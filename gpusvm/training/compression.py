@@ -12,7 +12,7 @@ import numpy as np
 
 from ..backends import cpu_backend, require_memory
 from ..backends.protocol import Array, Matrix
-from ..backends.tally import class_pairs
+from ..backends.votes import class_pairs
 from ..models.approximate import FourierModel, TableModel
 from ..models.arrays import CHUNK_ENTRIES, is_sparse, on_backend
 from ..models.fitted import Model

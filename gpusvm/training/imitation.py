@@ -107,10 +107,11 @@ class Imitation:
         if counts.min() < SCARCE_CLASS_ROWS:
             values = decision_values(model, model.vectors, self.backend)
             labels = self.original.winners(values, cpu_backend())
-            for label in np.flatnonzero(counts < SCARCE_CLASS_ROWS):
+            for label in np.flatnonzero(counts < SCARCE_CLASS_ROWS).tolist():
                 chosen = self.rng.permutation(np.flatnonzero(labels == label))[:ROWS_PER_CLASS]
                 self._append(model.vectors[chosen], values[chosen], label)
-        for label in np.flatnonzero(counts < min(ROWS_PER_CLASS, RARE_SHARE * counts.max())):
+        rare = counts < min(ROWS_PER_CLASS, RARE_SHARE * counts.max())
+        for label in np.flatnonzero(rare).tolist():
             if len(rows := np.flatnonzero(self.groups == label)):
                 self._add_moved_rows(rows, NEIGHBOUR_STEPS, label)
 
