@@ -13,7 +13,7 @@ import numpy as np
 from ..formats.files import FormatError
 from ..formats.rows import ParsedRows, distinct
 
-SAMPLE_ROWS = 1000
+SAMPLE_ENTRIES = 20_000
 # A misfit is an entry on a feature that the model never saw. A numbering is ruled out if it has
 # this many times the misfits of the other, plus one for every second row and at least MIN_MISFITS.
 MISFIT_RATIO, MIN_MISFITS = 1.5, 20
@@ -78,7 +78,7 @@ class Numbering:
 
     def _clear_fit(self, rows: ParsedRows) -> int | None:
         """The first index under which the rows fit the seen features far better, if either."""
-        n_rows = min(len(rows), SAMPLE_ROWS)
+        n_rows = int(np.searchsorted(rows.indptr[:-1], SAMPLE_ENTRIES))
         sample = slice(rows.indptr[n_rows])
         indices, seen = rows.indices[sample][rows.values[sample] != 0], self._seen
         if not (len(indices) and len(seen)):

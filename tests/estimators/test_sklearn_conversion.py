@@ -17,8 +17,10 @@ from sklearn.pipeline import make_pipeline
 
 import gpusvm
 
-# scikit-learn deprecates its own probability=True.
-pytestmark = pytest.mark.filterwarnings("ignore:.*probability.*:FutureWarning")
+# scikit-learn deprecates its own probability=True, and SciPy an option that its 1.6 uses.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*probability.*:FutureWarning", "ignore:.*L-BFGS-B:DeprecationWarning"
+)
 
 REFUSED = {"svc-laplacian": "laplacian", "svr-chi2": "chi2"}
 REFUSED |= {name: "has no LSSVM" for name in ZOO if name.startswith("lssvm")}
