@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -59,7 +59,7 @@ class Duals:
     bound may be infinite. A problem marked in `per_sign` keeps two sums fixed instead: that of
     the variables with ``lower < 0``, and that of the others.
 
-    The first five arrays are C-contiguous, on the backend, of shape (problems, width). A problem
+    The first six arrays are C-contiguous, on the backend, of shape (problems, width). A problem
     uses its first `sizes` columns; beyond them, rows, bounds and coefficients are zero. Variables
     that share a data row, as in regression, are neighbours.
 
@@ -68,23 +68,97 @@ class Duals:
     """
 
     rows: Array  # int32: the data row behind each variable
-    lower: Array  # float64, as are the next three
+    lower: Array  # float64, as are the next four
     upper: Array
     coef: Array
     gradient: Array  # Kc + p
+    # The sum of the absolute changes in `coef` that `gradient` has followed. It bounds rounding.
+    travel: Array
     sizes: np.ndarray  # int64, on the host, one entry a problem, as are the next two
     gamma: np.ndarray  # float64; replaces the kernel's own
     per_sign: np.ndarray  # bool
 
 
-@dataclass(frozen=True)
-class Effort:
+class KktExtremes(NamedTuple):
+    """What the KKT conditions compare. Host arrays have the shape (constraints, problems).
+
+    There are two constraints if any problem is marked in `per_sign`, and otherwise one.
+    """
+
+    rising: Array  # the gradients, with inf for each variable that cannot rise
+    falling: Array  # and with -inf for each that cannot fall
+    least: np.ndarray  # of `rising`
+    most: np.ndarray  # of `falling`; it or `least` is NaN if a gradient is
+    free_sum: np.ndarray  # of the gradients of the variables that can do both
+    free_count: np.ndarray
+
+
+class AdvanceLimits(NamedTuple):
     """How far one call of `DualSource.advance` goes."""
 
     tol: np.ndarray  # float64, per problem: stop at this KKT gap
     max_steps: np.ndarray  # int64, per problem: never take more pair steps
     precise: bool  # kernel entries in float64, not float32
-    shrinking: bool  # the caller would drop settled variables if given the chance
+
+
+class SmoCosts(NamedTuple):
+    """What `solvers.smo.plan` needs to know of a backend. The defaults take no shortcut."""
+
+    working_set: int  # variables that one round solves for
+    costly_working_set: int  # the same where kernel entries are costly
+    whole_problem: int  # variables up to which a problem is best made one working set
+    newton_steps: int  # pair steps that take as long as a small Newton solve on the host
+    round_share: float = 0.1  # of its starting gap, at which a round's further steps are wasted
+    # Which of "single rows", "active set" and "collapse" the rounds offer; see `RoundPlan`.
+    methods: frozenset[str] = frozenset()
+    # In the unit of `DualSource.entry_cost`: reading a stored entry, and the costs above which
+    # storing pays for an entry that is read often, and for any entry.
+    read_cost: float = math.inf
+    store_reused_from: float = math.inf
+    store_any_from: float = math.inf
+    keeps_rows: bool = False  # one kernel's cached rows are worth more than a batch of kernels
+    shrink_work: float = 0.0  # in the same unit: the least that a call must do to repay shrinking
+    # The error of the sums within a product, in units of eps times the terms' absolute sum.
+    sum_error: float = 64.0
+    # Float32 pays, with its rechecks and further rounds, while one coefficient's error is at most
+    # this share of the linear term.
+    float32_error: float = 0.0
+    # Multiply-adds in float64 from which two float32 products are a cheap way to avoid them.
+    costly_recheck: float = math.inf
+    slow_float64: bool = False  # over four times as slow as float32
+    cheap_rank: int = 0  # up to which a Newton solve costs only a few pair steps a variable
+
+
+class RoundPlan(NamedTuple):
+    """The methods of `DualSource.advance`. `solvers.smo.plan` chooses them, and says why."""
+
+    whole_variables: int  # a problem is one working set up to this many variables,
+    whole_rows: int  # if it also has at most this many data rows
+    working_set: int  # variables, for the other problems
+    round_share: float  # a round ends at this share of its starting gap
+    single_rows: bool  # compute a working set's kernel rows when first used, not all at the start
+    collapse: bool  # linear kernel: update gradients through one weight vector
+    active_set: float  # tried where it may cost up to this many times SMO's last steps; 0 for never
+    rank: float  # a bound on the kernel matrix's
+    cache: Literal["none", "reused rows", "any rows"]
+    read_cost: float  # as in `SmoCosts`
+    store_cost: float
+    # Cached rows have a column for each data row, and so serve every problem, if this share of the
+    # matrix fits, and a problem that starts them has this share of the data rows.
+    shared_if_fits: float
+    shared_if_uses: float
+    mirror: bool  # copy K(y, x) from a cached K(x, y), however scattered
+    # A call returns for shrinking if the problem has over `shrink_rows` data rows, at most
+    # `shrink_share` of its variables are unsettled, and it has done `shrink_work` and
+    # `shrink_variable_work` for each variable.
+    shrink_rows: float
+    shrink_share: float
+    shrink_work: float
+    shrink_variable_work: float
+    # On a GPU it also returns if stopped problems cost `idle_work` a round, but for neither reason
+    # before `least_rounds`.
+    idle_work: float
+    least_rounds: int
 
 
 class DualSource(Protocol):
@@ -94,10 +168,22 @@ class DualSource(Protocol):
     """
 
     # The largest squared row norm that enters a product, after any centring; for a precomputed
-    # kernel the largest magnitude on the diagonal. The solver's error estimate starts from it.
+    # kernel the largest magnitude on the diagonal. The bound on rounding starts from it.
     radius2: float
-    # Pair steps that take about as long here as a small Newton solve on the host.
-    patience: int
+    depth: int  # an entry's dot product errs by at most ``precision.dot_error(depth)``
+    sparse: bool  # entries come from loops over the non-zeros
+    has_float32: bool  # if not, every call is precise
+
+    def row_norms(self) -> Array:
+        """A float64 bound on each row's squared norm, at most `radius2`. Call after a product."""
+
+    def entry_cost(self, precise: bool) -> float:
+        """The time for one kernel entry, in the backend's own unit: on the CPU, dense features."""
+
+    def set_plan(self, plan: RoundPlan) -> None:
+        """Choose the methods of later calls. Until then only `product` works, with no cache."""
+
+    def kkt_extremes(self, duals: Duals) -> KktExtremes: ...
 
     def product(
         self,
@@ -115,11 +201,11 @@ class DualSource(Protocol):
         may be zero). The result has the shape of `rows`, and is zero beyond each problem's count.
         """
 
-    def advance(self, duals: Duals, effort: Effort) -> np.ndarray:
+    def advance(self, duals: Duals, limits: AdvanceLimits) -> np.ndarray:
         """Run rounds of two-level SMO; return each problem's number of pair steps, on the host.
 
         A round selects the worst violators, solves for them with second-order SMO, and updates
-        every gradient from the coefficients that moved. `duals.coef` and `duals.gradient` are
+        every gradient from the coefficients that moved. `coef`, `gradient` and `travel` are
         updated or replaced. The call may return with problems unfinished: it does after a bounded
         amount of work, and should when shrinking would pay. When it does depends on the problems
         alone, never on the clock or on free memory. A problem above its `tol` takes at least one
@@ -252,6 +338,10 @@ class Backend(Protocol):
         `segments` holds host int64 offsets into Y's rows, from 0 to their count; a segment may
         be empty, and the default is one segment. Not for "precomputed".
         """
+
+    @property
+    def smo_costs(self) -> SmoCosts:
+        """What the SMO solver's methods cost here."""
 
     def dual_source(self, kernel: Kernel, X: Matrix, cache_bytes: int = 0) -> DualSource:
         """Pack training rows for the SMO solver, which may keep `cache_bytes` of kernel values."""

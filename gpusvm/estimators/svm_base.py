@@ -12,12 +12,12 @@ from ..backends import is_sparse
 from ..backends.protocol import Array
 from ..inputs.arrays import to_numpy
 from ..models.fitted import FittedModel
-from ..solvers.smo import SmoSettings
+from ..solvers.smo import Ending, SmoSettings
 from ..training.cross_validation import FoldFits
 from ..training.data import TrainingData
 from ..training.forms import FORMS, SvmSettings
 from ..training.progress import ProgressBar
-from ..training.svm import check_feasible, svm_weights
+from ..training.svm import check_feasible, svm_weights, why_unconverged
 from ..training.svm_paths import svm_folds
 from .kernel_machine import KernelMachine
 from .parameters import BOOLEAN, NON_NEGATIVE, POSITIVE, VERBOSE, Integer, Number
@@ -64,6 +64,7 @@ class BaseSVM(KernelMachine):
             shrinking=bool(self.shrinking),
             cache_bytes=int(min(self.cache_size * 2**20, 2**62)),
             progress=bar.smo if bar else None,
+            explain=bar.write if bar else None,
         )
         return SvmSettings(_FORM_OF[self._name], smo=smo, **self._kernel_settings(), **given)
 
@@ -80,7 +81,7 @@ class BaseSVM(KernelMachine):
 
     def _warning(self, fitted: FittedModel) -> str | None:
         history = fitted.history
-        if self.fit_status_ and 0 <= self.max_iter <= history["n_iter"].max():
+        if self.max_iter >= 0 and (history["ending"] == Ending.STEP_LIMIT).any():
             return (
                 f"Solver terminated early (max_iter={self.max_iter}).  Consider pre-processing "
                 "your data with StandardScaler or MinMaxScaler. Otherwise raise max_iter, or set "
@@ -90,9 +91,9 @@ class BaseSVM(KernelMachine):
             lower = "raise nu" if self._name in ("NuSVC", "OneClassSVM") else "lower C"
             symmetry = " Check too that the kernel matrix is symmetric."
             return (
-                f"The solver stopped making progress at a KKT gap of {history['gap'].max():.3g}, "
-                f"with tol={self.tol:g}. Scale the features, for example with StandardScaler, "
-                f"{lower}, or raise tol.{symmetry * (fitted.kernel_name == 'precomputed')}"
+                f"The solver {why_unconverged(history)}. "
+                f"Scale the features, for example with StandardScaler, {lower}, or raise tol."
+                f"{symmetry * (fitted.kernel_name == 'precomputed')}"
             )
         if history["lacks_margin"]:
             return (

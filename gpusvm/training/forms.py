@@ -203,7 +203,7 @@ class ClassPairs(Formulation):
         """Add the pairs that had nothing to solve: a class without weight loses to any other."""
         first, second = class_pairs(len(self.counts))
         present = np.sign(self.counts).astype(np.float64)
-        idle = {"intercept": present[first] - present[second], "margin": 1, "converged": True}
+        idle = {"intercept": present[first] - present[second], "margin": 1}
         fields = dict(vars(solved))
         for name in fields.keys() - {"coef"}:
             fields[name] = np.full(len(first), idle.get(name, 0), fields[name].dtype)

@@ -10,12 +10,7 @@ import numpy as np
 
 from ..backends.protocol import Array, Backend, Kernel, Matrix
 from ..solvers.smo import DualBatch, DualSolutions, SmoSettings, solve_duals
-
-# Padded variables in one batch; with the solver's own arrays, each takes about 100 bytes.
-BATCH_VARIABLES = 1 << 23
-# Padding beyond this multiple of a problem's size costs more than another batch does.
-MAX_PADDING = 3
-SMALL_BATCH = 1 << 16
+from ..solvers.smo.plan import similar_batches
 
 
 class RaggedBatch(NamedTuple):
@@ -48,7 +43,10 @@ def solve_in_batches(
     """Solve in as few padded batches as pays. Coefficients return end to end, on the host."""
     sizes = problems.sizes
     solved: dict[str, np.ndarray] = {}
-    for chosen, variables in _batches(sizes):
+    offsets = sizes.cumsum() - sizes
+    for chosen in similar_batches(sizes) if len(sizes) else ():  # a fold may have only one class
+        whole = isinstance(chosen, slice)
+        variables = chosen if whole else ragged_range(offsets[chosen], sizes[chosen])
         part = RaggedBatch._make(
             [None if each is None else each[variables] for each in problems[:4]]
             + [each[chosen] for each in problems[4:]]
@@ -56,8 +54,9 @@ def solve_in_batches(
         batch, used = _padded(part, per_sign, backend)
         found = vars(solve_duals(batch, kernel, X, backend, replace(settings, tol=part.tol)))
         found["coef"] = backend.to_host(found["coef"])[used].ravel()
-        if isinstance(chosen, slice):
+        if whole:
             return DualSolutions(**found)
+        settings = replace(settings, explain=None)  # the first batch's plan speaks for the rest
         for name, values in found.items():
             where, length = (variables, sizes.sum()) if name == "coef" else (chosen, len(sizes))
             solved.setdefault(name, np.empty(length, values.dtype))[where] = values
@@ -88,23 +87,6 @@ def by_group(solved: DualSolutions, groups: Sequence[RaggedBatch]) -> Iterator[D
         own["coef"] = solved.coef[variable : variable + len(group.rows)]
         yield DualSolutions(**own)
         problem, variable = problem + len(group.sizes), variable + len(group.rows)
-
-
-def _batches(sizes: np.ndarray) -> Iterator[tuple[Any, Any]]:
-    """Each batch's problems and their variables. Sizes in a batch are alike, the largest first."""
-    if not len(sizes):  # folds that are each left with one class
-        return
-    padded = len(sizes) * int(sizes.max())
-    if len(sizes) == 1 or padded <= min(2 * int(sizes.sum()) + SMALL_BATCH, BATCH_VARIABLES):
-        yield slice(None), slice(None)
-        return
-    order, offsets = np.argsort(-sizes, kind="stable"), sizes.cumsum() - sizes
-    while len(order):
-        width = sizes[order[0]]
-        similar = np.count_nonzero(sizes[order] * MAX_PADDING >= width)
-        count = max(min(max(similar, SMALL_BATCH // width), BATCH_VARIABLES // width), 1)
-        chosen, order = order[:count], order[count:]
-        yield chosen, ragged_range(offsets[chosen], sizes[chosen])
 
 
 def _padded(problems: RaggedBatch, per_sign: bool, backend: Backend) -> tuple[DualBatch, Any]:

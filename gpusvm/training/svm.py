@@ -13,6 +13,8 @@ from ..backends import cpu_backend, require_memory
 from ..models.arrays import CHUNK_ENTRIES, take_rows
 from ..models.fitted import FittedModel
 from ..models.kernel import KernelModel
+from ..solvers.smo import Ending
+from ..solvers.smo.plan import PILOT_FROM, PILOT_STRIDE, PILOT_TOL
 from .calibration import N_FOLDS, pair_sigmoids
 from .cross_validation import held_out, held_out_weights
 from .data import TrainingData
@@ -23,9 +25,6 @@ from .problems import by_group, joined, solve_in_batches
 
 # Host memory for one variable: its layout, its problem, its solution and its coefficient.
 BYTES_PER_VARIABLE = 96
-# A nu form of this many rows starts from a fit, to this tolerance, of one row in so many.
-_PILOTED = ("nu_svc", "one_class", "nu_svr")
-_PILOT_FROM, _PILOT_STRIDE, _PILOT_TOL = 3000, 17, 1e-2
 
 
 class Trial(NamedTuple):
@@ -98,6 +97,19 @@ def svm_model(
     )
 
 
+def why_unconverged(history: dict[str, Any]) -> str:
+    """A clause about the problem that ended furthest from its tolerance, if any did not meet it."""
+    gaps, errors, endings = history["gap"], history["gap_error"], history["ending"]
+    worst = np.where(endings == Ending.CONVERGED, -1, gaps + errors).argmax()
+    gap, tol = f"a KKT gap of {gaps[worst]:.3g}", f"the tolerance of {history['tol'][worst]:.3g}"
+    if endings[worst] == Ending.ROUNDING:
+        cause = f"float64's rounding makes that uncertain by {errors[worst]:.3g}"
+        return f"reached {gap}, but {cause}, too much to confirm {tol}"
+    if endings[worst] == Ending.STEP_LIMIT:
+        return f"reached its limit of {history['n_iter'][worst]:,} steps at {gap}, above {tol}"
+    return f"stopped making progress at {gap}, above {tol}"
+
+
 def _start(earlier: FittedModel | None, data: TrainingData) -> Start | None:
     if earlier is None or not earlier.history or earlier.details["shape_fit"][0] != data.n_rows:
         return None
@@ -108,7 +120,7 @@ def _start(earlier: FittedModel | None, data: TrainingData) -> Start | None:
 def solve_trials(trials: Sequence[Trial]) -> list[SvmFit]:
     """Fit trials in one batch. They share their rows, form, `smo` and all of a kernel but gamma."""
     rows, shared = trials[0].form.points.data, trials[0].settings
-    guesses = _guesses(trials) if shared.form in _PILOTED else {}
+    guesses = _guesses(trials) if shared.form in ("nu_svc", "one_class", "nu_svr") else {}
     per_sign = shared.form in ("nu_svc", "nu_svr")
     with np.errstate(over="ignore"):  # a bound that overflows is infinite, which the solver allows
         groups = [
@@ -130,13 +142,19 @@ def _refined(form: Formulation, fit: SvmFit) -> SvmFit:
         if (error := fit.rescaled_gap) < min(10 * settings.tol, 0.1):
             break
         closer *= 1e-3 if error >= 0.1 else 0.5 * settings.tol / error
-        smo = replace(settings.smo, max_iter=10_000 + 10 * int(fit.solved.n_iter.max()))
+        smo = replace(
+            settings.smo, max_iter=10_000 + 10 * int(fit.solved.n_iter.max()), explain=None
+        )
         tighter = settings._replace(tol=settings.tol * closer, smo=smo)
         (better,) = solve_trials([Trial(form, tighter, fit.as_start())])
-        if better.solved.gap.max() <= fit.solved.gap.max():
-            n_iter = fit.solved.n_iter + better.solved.n_iter
-            solved = replace(better.solved, n_iter=n_iter, converged=fit.solved.converged)
-            fit = SvmFit(better.model, settings, solved)
+        old, new = fit.solved, better.solved
+        # What counts is the tolerance that was asked for. An unconverged gap may be 5% too small.
+        met = new.converged | (1.05 * new.gap + new.gap_error <= 2 * old.tol)
+        if new.gap.max() <= old.gap.max() and (met | ~old.converged).all():
+            ending, n_iter = np.where(met, Ending.CONVERGED, old.ending), old.n_iter + new.n_iter
+            fit = SvmFit(
+                better.model, settings, replace(new, tol=old.tol, n_iter=n_iter, ending=ending)
+            )
     return fit
 
 
@@ -148,11 +166,11 @@ def _guesses(trials: Sequence[Trial]) -> dict[int, np.ndarray]:
     """
     rows, pilots = trials[0].form.points.data, {}
     for i, (form, settings, start) in enumerate(trials):
-        if start is None and len(form.points.rows) >= _PILOT_FROM * max(rows.n_classes / 2, 1):
-            thinned = formulate(settings.form, form.points.thinned(_PILOT_STRIDE))
-            brief = replace(settings.smo, max_iter=rows.n_rows, progress=None)
+        if start is None and len(form.points.rows) >= PILOT_FROM * max(rows.n_classes / 2, 1):
+            thinned = formulate(settings.form, form.points.thinned(PILOT_STRIDE))
+            brief = replace(settings.smo, max_iter=rows.n_rows, progress=None, explain=None)
             pilots[i] = Trial(
-                thinned, settings._replace(tol=max(settings.tol, _PILOT_TOL), smo=brief)
+                thinned, settings._replace(tol=max(settings.tol, PILOT_TOL), smo=brief)
             )
     fits = zip(pilots, solve_trials(list(pilots.values())) if pilots else (), strict=True)
     return {i: _own_values(fit.model, rows, trials[i].form.points.rows, True) for i, fit in fits}

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends import is_sparse
-from ..backends.costs import solver_costs
 from ..backends.protocol import Kernel
 from ..models.arrays import take_rows
+from ..solvers.smo.plan import keeps_rows
 from .cross_validation import FoldFits
 from .data import TrainingData
 from .forms import Formulation, Start, SvmSettings, formulate
@@ -56,20 +56,11 @@ def svm_folds(
             by_kernel.setdefault(path.steps[0][1].kernel, []).append(path)
         computed = []
         for kernel, own in by_kernel.items():
-            if _keeps_rows(rows, kernel, budget):
+            if keeps_rows(kernel, rows.X, budget, data.backend.smo_costs):
                 yield from _advance(data, own, data.backend.dual_source(kernel, rows.X, budget))
             else:
                 computed += own
         yield from _advance(data, computed, None)
-
-
-def _keeps_rows(data: SortedRows, kernel: Kernel, budget: int) -> bool:
-    """Whether to fit one kernel's paths apart, so that its matrix is computed only once."""
-    X, n_rows = data.X, data.n_rows
-    if kernel.name == "precomputed" or 4 * n_rows**2 > budget:
-        return False
-    cost = 2 * X.nnz / n_rows if is_sparse(X) else X.shape[1]
-    return cost > solver_costs(data.backend).features_to_store
 
 
 def _paths(

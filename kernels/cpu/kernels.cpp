@@ -138,6 +138,21 @@ RowList problem_rows(const Array<const std::int32_t, 2>& ids, Index problem, Ind
   return {ids.data(), problem * Index(ids.shape(1)), count};
 }
 
+RoundPlan read_plan(nb::handle plan) {
+  const auto number = [&](const char* name) { return nb::cast<double>(plan.attr(name)); };
+  const auto count = [&](const char* name) { return nb::cast<Index>(plan.attr(name)); };
+  const auto flag = [&](const char* name) { return bool(nb::bool_(plan.attr(name))); };
+  const auto cache_is = [&](const char* name) { return plan.attr("cache").equal(nb::str(name)); };
+  require(count("working_set") >= 8, "a working set needs at least 8 variables");
+  return {count("whole_variables"),      count("whole_rows"),      count("working_set"),
+          number("round_share"),         flag("single_rows"),      flag("collapse"),
+          number("active_set"),          number("rank"),           !cache_is("none"),
+          cache_is("any rows"),          number("read_cost"),      number("store_cost"),
+          number("shared_if_fits"),      number("shared_if_uses"), flag("mirror"),
+          number("shrink_rows"),         number("shrink_share"),   number("shrink_work"),
+          number("shrink_variable_work")};
+}
+
 }  // namespace
 
 void bind_kernels(nb::module_ module) {
@@ -157,6 +172,8 @@ void bind_kernels(nb::module_ module) {
              require(out.size() == self.norms.size(), "expected room for each row's norm");
              std::copy(self.norms.begin(), self.norms.end(), out.data());
            })
+      .def_ro("sparse", &RowStore::sparse)
+      .def_ro("longest_row", &RowStore::longest_row)
       .def_ro("row_cost", &RowStore::row_cost);
 
   nb::class_<Expansion>(module, "Expansion")
@@ -190,22 +207,23 @@ void bind_kernels(nb::module_ module) {
   bind_tally(module);
 
   // `table` is (least, most, free sum, free count) by constraint by problem.
-  module.def("survey", [](Array<const double, 2> lower, Array<const double, 2> upper,
-                          Array<const double, 2> coef, Array<const double, 2> gradient,
-                          Array<const bool, 1> per_sign, Array<double, 2> rising,
-                          Array<double, 2> falling, Array<double, 3> table) {
+  module.def("kkt_extremes", [](Array<const double, 2> lower, Array<const double, 2> upper,
+                                Array<const double, 2> coef, Array<const double, 2> gradient,
+                                Array<const bool, 1> per_sign, Array<double, 2> rising,
+                                Array<double, 2> falling, Array<double, 3> table) {
     const Index width = coef.shape(1);
     in_parts(coef.shape(0), width, [&](Index begin, Index end) {
       for (Index p = begin, at = p * width; p < end; ++p, at += width) {
-        const Problem problem{{nullptr, 0, width},
-                              lower.data() + at,
-                              upper.data() + at,
-                              const_cast<double*>(coef.data()) + at,
-                              const_cast<double*>(gradient.data()) + at,
-                              0,
-                              per_sign(p)};
+        const DualProblem problem{{nullptr, 0, width},
+                                  lower.data() + at,
+                                  upper.data() + at,
+                                  const_cast<double*>(coef.data()) + at,
+                                  const_cast<double*>(gradient.data()) + at,
+                                  nullptr,
+                                  0,
+                                  per_sign(p)};
         for (std::size_t g = 0; g < table.shape(1); ++g) {
-          const auto found = survey(problem, g, rising.data() + at, falling.data() + at);
+          const auto found = summarise_group(problem, g, rising.data() + at, falling.data() + at);
           for (int i = 0; i < 4; ++i) table(i, g, p) = found[i];
         }
       }
@@ -213,7 +231,8 @@ void bind_kernels(nb::module_ module) {
   });
 
   nb::class_<DualSource> source(module, "DualSource");
-  source.def(nb::init<const Formula&, double, RowStore&, Index>(), nb::keep_alive<1, 4>());
+  source.def(nb::init<const Formula&, RowStore&, Index>(), nb::keep_alive<1, 3>());
+  source.def("set_plan", [](DualSource& self, nb::handle plan) { self.set_plan(read_plan(plan)); });
 
   source.def("product", [](DualSource& self, int accuracy, Array<const std::int32_t, 2> rows,
                            Array<const Index, 1> n_rows, Array<const std::int32_t, 2> columns,
@@ -231,17 +250,16 @@ void bind_kernels(nb::module_ module) {
   source.def("advance", [](DualSource& self, int accuracy, Array<const std::int32_t, 2> rows,
                            Array<const double, 2> lower, Array<const double, 2> upper,
                            Array<double, 2> coef, Array<double, 2> gradient,
-                           Array<const Index, 1> sizes, Array<const double, 1> gamma,
-                           Array<const bool, 1> per_sign, Array<const double, 1> tol,
-                           Array<const Index, 1> max_steps, bool shrinking, Array<Index, 1> steps) {
-    std::vector<Problem> problems;
+                           Array<double, 2> travel, Array<const Index, 1> sizes,
+                           Array<const double, 1> gamma, Array<const bool, 1> per_sign,
+                           Array<const double, 1> tol, Array<const Index, 1> max_steps,
+                           Array<Index, 1> steps) {
+    std::vector<DualProblem> problems;
     for (std::size_t p = 0, at = 0; p < rows.shape(0); ++p, at += rows.shape(1)) {
       problems.push_back({problem_rows(rows, p, sizes(p)), lower.data() + at, upper.data() + at,
-                          coef.data() + at, gradient.data() + at, gamma(p), per_sign(p), tol(p),
-                          max_steps(p)});
+                          coef.data() + at, gradient.data() + at, travel.data() + at, gamma(p),
+                          per_sign(p), tol(p), max_steps(p)});
     }
-    run_released([&](Job& job) {
-      self.advance(job, Accuracy(accuracy), problems, shrinking, steps.data());
-    });
+    run_released([&](Job& job) { self.advance(job, Accuracy(accuracy), problems, steps.data()); });
   });
 }

@@ -12,7 +12,7 @@ struct Variables {
   double *coef, *gradient;
 };
 
-struct Problem {
+struct ProblemState {
   Index begin;  // of its variables
   Index size, per_sign, max_steps;
   double gamma, tol;

@@ -1,8 +1,8 @@
 // Working-set selection, in two launches that leave everything on the device.
 //
-// A problem's variables are dealt into buckets. `survey` finds the worst violator of each bucket,
-// and `choose` takes the worst of those. That can miss a violator which shares its bucket with a
-// worse one, but never the worst of all, so the gap is exact and every round makes progress.
+// A problem's variables are dealt into buckets. `find_candidates` finds the worst violator of each
+// bucket, and `choose` takes the worst of those. That can miss a violator which shares its bucket
+// with a worse one, but never the worst of all, so the gap is exact and each round makes progress.
 #include "block.h"
 #include "duals.h"
 #include "operands.h"
@@ -25,13 +25,13 @@ constexpr int kMaxSlices = 8;
 // Adds the last round's sums to the gradient, and fills in the candidates.
 // Launch: a block for each 32 buckets of each problem, whose warps share the buckets' variables.
 extern "C" __global__ void __launch_bounds__(32 * kMaxSlices)
-    survey(Variables all, const Problem* __restrict__ problems, Partials change,
-           Candidates candidates) {
+    find_candidates(Variables all, const ProblemState* __restrict__ problems, Partials change,
+                    Candidates candidates) {
   __shared__ double shared_keys[kLists][32 * kMaxSlices];
   __shared__ int shared_variables[kLists][32 * kMaxSlices];
   const int blocks = candidates.buckets / 32, bucket = blockIdx.x % blocks * 32 + threadIdx.x % 32;
   const Index p = blockIdx.x / blocks, step = blockDim.x / 32 * candidates.buckets;
-  const Problem problem = problems[p];
+  const ProblemState problem = problems[p];
   if (problem.working == 0) return;
 
   double keys[kLists];
@@ -146,15 +146,15 @@ __device__ __forceinline__ int keep_some(const int* previous, int n_previous, in
 // Launch: a block for each problem, with a thread for every kOwnBuckets buckets.
 // `stamps` has the shape of the variables and starts as zeros; `round` counts from 1.
 extern "C" __global__ void __launch_bounds__(kChooseThreads, 1)
-    choose(Variables all, Problem* problems, Candidates candidates, WorkingSets sets, int* stamps,
-           Index round) {
+    choose(Variables all, ProblemState* problems, Candidates candidates, WorkingSets sets,
+           int* stamps, Index round) {
   __shared__ int count_slots[2][32], kept[kMaxKept];
   __shared__ Least least_slots[2][32];
   __shared__ double worst[kLists];
   Exchange<int> counts{count_slots};
   Exchange<Least> leasts{least_slots};
   const Index p = blockIdx.x;
-  const Problem problem = problems[p];
+  const ProblemState problem = problems[p];
   if (problem.working == 0) return;
 
   const int lists = problem.per_sign ? 4 : 2, buckets = candidates.buckets;
@@ -194,7 +194,7 @@ extern "C" __global__ void __launch_bounds__(kChooseThreads, 1)
     working += n_kept;
   }
   if (threadIdx.x == 0) {
-    Problem& out = problems[p];
+    ProblemState& out = problems[p];
     out.working = working, out.moved = 0, out.gap = gap;
     for (int group = 0; group < lists / 2; ++group) out.level[group] = worst[2 * group];
   }

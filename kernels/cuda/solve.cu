@@ -79,12 +79,13 @@ struct Own {
   }
 };
 
-// Ends a round once its gap is `shrink` of what it was, or after `round_steps` steps. Leaves the
-// rows and changes of the coefficients that moved in `moved_rows` and `changes`, shaped as `sets`.
+// Ends a round once its gap is `share` of what it was, or after `round_steps` steps. Leaves the
+// rows and changes of the coefficients that moved in `moved_rows` and `changes`, shaped as `sets`,
+// and adds the changes' sizes to `travel`, shaped as the variables.
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
-    solve(Variables all, Problem* problems, WorkingSets sets, const Real* __restrict__ grams,
-          double shrink, Index round_steps, int* __restrict__ moved_rows,
-          Real* __restrict__ changes) {
+    solve(Variables all, ProblemState* problems, WorkingSets sets, const Real* __restrict__ grams,
+          double share, Index round_steps, int* __restrict__ moved_rows, Real* __restrict__ changes,
+          double* __restrict__ travel) {
   extern __shared__ double coefs[];  // then the bounds
   __shared__ Riser riser_slots[2][32];
   __shared__ Faller faller_slots[2][32];
@@ -95,7 +96,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
   double* bounds = coefs + sets.capacity;
 
   const Index p = blockIdx.x;
-  const Problem& problem = problems[p];
+  const ProblemState& problem = problems[p];
   const int size = problem.working, stride = sets.capacity;
   if (size == 0) return;
   const bool per_sign = problem.per_sign;
@@ -124,7 +125,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
   }
 
   // A little under the problem's own, so that rounding here does not leave its gap just above.
-  const Real tol = Real(fmax(0.9 * problem.tol, shrink * problem.gap));
+  const Real tol = Real(fmax(0.9 * problem.tol, share * problem.gap));
   const int max_steps = int(min(round_steps, problem.max_steps - problem.steps));
   int steps = 0, idle_groups = 0, raised = -1, lowered = -1;
   unsigned allowed = ~own.in_second_group;
@@ -182,13 +183,13 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
     if (change[k] == 0) continue;
     const int slot = Own::slot(k);
     const Index at = position(slot);
-    all.coef[at] = coefs[slot];
+    all.coef[at] = coefs[slot], travel[at] += fabs(change[k]);
     if (sets.variables && (own.can_rise & own.can_fall) >> k & 1)
       sets.variables[p * stride + slot] ^= -1;
     moved_rows[place] = all.rows[at], changes[place++] = Real(change[k]);
   }
   if (threadIdx.x == 0) {
-    Problem& out = problems[p];
+    ProblemState& out = problems[p];
     out.moved = count.total, out.steps += steps, out.stalled = count.total == 0;
   }
 }

@@ -22,10 +22,9 @@ def test_a_cache_larger_than_the_machine_is_cut_to_fit():
 
 @pytest.mark.parametrize("shape", [(0, 5), (3, 5), (200, 1), (200, 40)])
 @pytest.mark.parametrize("size", [1.0, 1e9])
-def test_the_hessian_is_factored_in_parts(shape, size, monkeypatch):
-    monkeypatch.setattr(newton, "_CALL_WORK", 1)
+def test_the_hessian_is_factored_in_parts(shape, size):
     B = size * np.random.default_rng(0).normal(size=shape)
-    hessian = newton._Hessian(np.vstack([B, np.ones((2, shape[1]))]))
+    hessian = newton._ProximalHessian(np.vstack([B, np.ones((2, shape[1]))]), call_work=1)
     rows = np.arange(len(B) + 2)
     hessian.root(rows > 0, 3.0)
     R = hessian.root(rows < len(B), 1.0)

@@ -22,8 +22,9 @@ from ..protocol import (
 )
 from ..values import block_moments
 from . import memory, products, summaries
-from .kernels import Block, CpuDualSource, CpuExpansion
+from .expansion import Block, CpuExpansion
 from .linear import CpuDesign
+from .source import SMO_COSTS, CpuDualSource
 from .votes import CpuVoteCounter
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class CpuBackend(Backend):
     device = "cpu"
     on_host = True
     chunk_bytes = 16 << 20
+    smo_costs = SMO_COSTS
     float32_from = 3e4
 
     free_memory = staticmethod(memory.free_memory)

@@ -14,14 +14,24 @@ from .. import csr
 from ..coupling import couple
 from ..linalg import Linalg
 from ..linear import Design
-from ..protocol import Array, Backend, DType, DualSource, Expansion, Kernel, Matrix, Moments
+from ..protocol import (
+    Array,
+    Backend,
+    DType,
+    DualSource,
+    Expansion,
+    Kernel,
+    Matrix,
+    Moments,
+    SmoCosts,
+)
 from . import memory, namespace, streaming, summaries
 from .context import Activation
 from .expansion import CudaExpansion, kernel_block
 from .linear import CudaDesign, cuda_design
 from .modules import Module
 from .packing import find_faults
-from .source import CudaDualSource
+from .source import CudaDualSource, smo_costs
 from .tuning import Tuning
 from .votes import CudaVoteCounter
 
@@ -118,6 +128,10 @@ class CudaBackend(Backend):
     ) -> Expansion:
         with self.device:
             return CudaExpansion(self, kernel, Y, V, segments)
+
+    @property
+    def smo_costs(self) -> SmoCosts:
+        return smo_costs(self.tuning)
 
     def dual_source(self, kernel: Kernel, X: Matrix, cache_bytes: int = 0) -> DualSource:
         with self.device:

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 import cupy
 import numpy as np
 
-from ..protocol import Array, Duals, Effort, Kernel
+from ..protocol import AdvanceLimits, Array, Duals, Kernel, RoundPlan
 from .operands import FLOAT64, PackedMatrix, RowSelection, by_value, ceil_div
 from .tiles import PackedWeights, Target, Tiles
 
 if TYPE_CHECKING:
     from . import CudaBackend
 
-# `Problem` in kernels/cuda/duals.h.
+# `ProblemState` in kernels/cuda/duals.h.
 PROBLEM = np.dtype(
     [
         *[(name, np.int64) for name in ("begin", "size", "per_sign", "max_steps")],
@@ -30,8 +30,8 @@ PROBLEM = np.dtype(
 _WORDS = PROBLEM.itemsize // 8
 # As in select.cu and solve.cu.
 _MAX_BUCKETS, _OWN_BUCKETS, _MAX_SLICES, _OWN_VARIABLES = 4096, 8, 8, 4
-# A whole problem's round goes on until its gradients' rounding starts to matter.
-_WHOLE_SHRINK = {4: 1e-4, 8: 1e-12}
+# A whole problem's round ends at this share of its gap, where its gradients' rounding matters.
+_WHOLE_SHARE = {4: 1e-4, 8: 1e-12}
 _WHOLE_STEPS, _STEPS_PER_SLOT = 1 << 14, 4
 _ASSUMED_FREE = 1 << 24
 
@@ -57,21 +57,23 @@ class Rounds:
         kernel: Kernel,
         packed: PackedMatrix,
         duals: Duals,
-        effort: Effort,
+        limits: AdvanceLimits,
+        plan: RoundPlan,
         chosen: np.ndarray,
     ) -> None:
         self._backend, self._kernel, self._packed, self._duals = backend, kernel, packed, duals
         count, self._size = len(chosen), int(duals.sizes[chosen].max())
         tuning, real = backend.tuning, packed.engine.real
-        self.whole = self._size <= tuning.whole_problem
-        self.capacity = 8 * ceil_div(self._size, 8) if self.whole else tuning.working_set
+        self.whole = self._size <= plan.whole_variables
+        self.capacity = 8 * ceil_div(self._size, 8) if self.whole else plan.working_set
+        self._share = _WHOLE_SHARE[real.itemsize] if self.whole else float(plan.round_share)
 
         problems = np.zeros(count, PROBLEM)
         problems["begin"] = chosen * duals.rows.shape[1]
         problems["per_sign"] = duals.per_sign[chosen]
         problems["size"] = problems["working"] = duals.sizes[chosen]
-        problems["gamma"], problems["tol"] = duals.gamma[chosen], effort.tol[chosen]
-        problems["max_steps"] = effort.max_steps[chosen]
+        problems["gamma"], problems["tol"] = duals.gamma[chosen], limits.tol[chosen]
+        problems["max_steps"] = limits.max_steps[chosen]
         self._variables = by_value(duals.rows, duals.lower, duals.upper, duals.coef, duals.gradient)
         self._table = cupy.asarray(problems.view(np.int64).reshape(count, _WORDS))
 
@@ -88,7 +90,7 @@ class Rounds:
         self._grams = cupy.empty((group, self.capacity, self.capacity), real)
         self._solves = [self._bind_solve(slice(p, p + group)) for p in range(0, count, group)]
         self._update, partials = self._bind_update()
-        self._survey, self._choose = self._bind_selection(partials)
+        self._find_candidates, self._choose = self._bind_selection(partials)
         self._round = 0
         self._select()
 
@@ -108,7 +110,7 @@ class Rounds:
 
     def _select(self) -> None:
         self._round += 1
-        self._survey()
+        self._find_candidates()
         self._choose(self._round)
 
     def _all_rows(self, table: Array, size: int, count: str) -> RowSelection:
@@ -135,9 +137,9 @@ class Rounds:
             backend.module("solve.cu", REAL=real).launch,
             *("solve", count, _whole_warps(capacity // _OWN_VARIABLES)),
             *(self._variables, table, self._sets(group), self._grams),
-            _WHOLE_SHRINK[real.itemsize] if self.whole else float(backend.tuning.round_shrink),
+            self._share,
             _WHOLE_STEPS if self.whole else _STEPS_PER_SLOT * capacity,
-            *(self._moved_rows[group], self._changes[group]),
+            *(self._moved_rows[group], self._changes[group], self._duals.travel),
             shared=16 * capacity,
         )
         return fill_grams, solve
@@ -170,12 +172,18 @@ class Rounds:
         candidates = by_value(*self._candidates, lists, buckets)
         launch = self._backend.module("select.cu").launch
         state = self._variables, self._table
-        survey = functools.partial(
-            launch, "survey", count * buckets // 32, 32 * slices, *state, partials, candidates
+        find_candidates = functools.partial(
+            launch,
+            "find_candidates",
+            count * buckets // 32,
+            32 * slices,
+            *state,
+            partials,
+            candidates,
         )
         choose = functools.partial(
             launch,
             *("choose", count, _whole_warps(buckets // _OWN_BUCKETS)),
             *(*state, candidates, self._sets(slice(None)), self._stamps),
         )
-        return survey, choose
+        return find_candidates, choose

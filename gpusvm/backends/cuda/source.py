@@ -2,24 +2,38 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import cupy
 import numpy as np
 
-from ..protocol import Array, Duals, Effort, Kernel, Matrix
-from .operands import CHUNK_BYTES, FLOAT64, Engine, Method, PackedMatrix, RawMatrix, RowSelection
+from ..precision import worst_depth_in_runs
+from ..protocol import AdvanceLimits, Array, Duals, Kernel, KktExtremes, Matrix, RoundPlan, SmoCosts
+from .operands import (
+    CHUNK_BYTES,
+    FLOAT64,
+    Engine,
+    Method,
+    PackedMatrix,
+    RawMatrix,
+    RowSelection,
+    by_value,
+    ceil_div,
+)
 from .packing import as_dense, largest_magnitudes
 from .rounds import Rounds
+from .summaries import THREADS, span_for
 from .tiles import PackedWeights, Target, Tiles
+from .tuning import Tuning
 from .vectors import Vectors
 
 if TYPE_CHECKING:
     from . import CudaBackend
 
 # Work is counted in the time that tensor cores take for 32 features of one entry, estimated
-# from instruction rates: a data-centre card should do about 2e12 of these a second.
+# from instruction rates: a data-centre GPU should do about 2e12 of these a second.
 _CHUNK_WORK = {
     Method.SPLIT_HALVES: 1,
     Method.DOUBLE_MMA: 2,
@@ -27,22 +41,36 @@ _CHUNK_WORK = {
     Method.DIFFERENCES: 8,
 }
 _LOOKUP_WORK, _WORK_PER_STORED = 8, 6
-# After this much, it is worth the caller's while to look for settled variables.
-_WORK_BEFORE_SHRINKING = 2e10
 # No more than this is queued at once, so that Ctrl-C is noticed in time.
 _WORK_PER_CHECK = 2e10
-_IDLE_WORK = 2e8
-# A call starts without the last working set, which slows its first rounds.
-_LEAST_ROUNDS, _CHECKS_PER_CALL = 16, 32
+_CHECKS_PER_CALL = 32
+
+
+def smo_costs(tuning: Tuning) -> SmoCosts:
+    """Estimated from instruction rates, in the unit of work above."""
+    return SmoCosts(
+        working_set=tuning.working_set,
+        costly_working_set=tuning.working_set,
+        whole_problem=tuning.whole_problem,
+        newton_steps=10_000,
+        round_share=tuning.round_shrink,
+        read_cost=_LOOKUP_WORK,
+        store_reused_from=3 * _LOOKUP_WORK,
+        store_any_from=3 * _LOOKUP_WORK,
+        shrink_work=2e10,
+        sum_error=36.0,  # runs of 128 terms
+        float32_error=0.03,
+        costly_recheck=2e10,
+        slow_float64=True,
+    )
 
 
 class CudaDualSource:
-    patience = 10_000
-
     def __init__(self, backend: CudaBackend, kernel: Kernel, X: Matrix, cache_bytes: int) -> None:
         self._backend, self._kernel, self._n_rows = backend, kernel, X.shape[0]
         self._cache_bytes = cache_bytes
         self._vectors: Vectors | None = None
+        self._last_used: PackedMatrix | None = None
         # The whole kernel matrix, and the engine and gamma that it stands in for.
         self._stored: PackedMatrix | None = None
         self._stored_for: tuple[Engine, float] | None = None
@@ -53,6 +81,48 @@ class CudaDualSource:
         else:
             self._vectors = Vectors(backend, kernel, RawMatrix.of(X))
             self.radius2 = self._vectors.radius2
+        self.sparse = self._vectors is not None and self._vectors.matrix.sparse
+        self.has_float32 = self._vectors is not None and not self.sparse
+        self.depth = 1
+        if self._vectors is not None and not self.sparse:
+            self.depth = max(self._vectors.float32_depth, worst_depth_in_runs(X.shape[1]))
+
+    def row_norms(self) -> Array:
+        packed = self._last_used
+        with self._backend.device:
+            if packed is None or self.sparse:
+                return cupy.full(self._n_rows, self.radius2)
+            terms = packed.data[self._n_rows * packed.stride :].view(packed.engine.real)
+            return cupy.minimum(terms[::2].astype(FLOAT64), self.radius2)
+
+    def entry_cost(self, precise: bool) -> float:
+        if self._vectors is None:
+            return _LOOKUP_WORK
+        return self._entry_work(
+            self._vectors.training_engine(np.array([self._kernel.gamma]), precise)
+        )
+
+    def set_plan(self, plan: RoundPlan) -> None:
+        self._plan = plan
+
+    def kkt_extremes(self, duals: Duals) -> KktExtremes:
+        (problems, width), backend = duals.coef.shape, self._backend
+        groups, span = 2 if duals.per_sign.any() else 1, span_for(width)
+        with backend.device:
+            second = None
+            if groups == 2:
+                second = (duals.lower < 0) & backend.asarray(duals.per_sign[:, None])
+            rising, falling = cupy.empty((2, problems, width))
+            table = cupy.empty((groups, problems, ceil_div(width, span), 4))
+            arrays = duals.lower, duals.upper, duals.coef, duals.gradient
+            contiguous = [cupy.ascontiguousarray(array, FLOAT64) for array in arrays]
+            backend.module("summaries.cu").launch(
+                *("find_directions", (problems * table.shape[2], groups), THREADS),
+                *(by_value(None, *contiguous), second, width, span, rising, falling, table),
+            )
+            least, negated_most, total, count = np.moveaxis(table.get(), -1, 0)
+        ends = least.min(axis=-1), -negated_most.min(axis=-1)
+        return KktExtremes(rising, falling, *ends, total.sum(axis=-1), count.sum(axis=-1))
 
     def product(
         self,
@@ -82,24 +152,27 @@ class CudaDualSource:
             tiles.multiply(packed, left, right, len(out), flat, target, (gammas, 1))
             return out
 
-    def advance(self, duals: Duals, effort: Effort) -> np.ndarray:
+    def advance(self, duals: Duals, limits: AdvanceLimits) -> np.ndarray:
         steps = np.zeros(len(duals.sizes), np.int64)
-        chosen = np.flatnonzero((effort.max_steps > 0) & (duals.sizes > 0))
+        chosen = np.flatnonzero((limits.max_steps > 0) & (duals.sizes > 0))
         if len(chosen) == 0:
             return steps
         with self._backend.device:
-            packed = self._store_if_it_pays(duals.sizes[chosen], duals.gamma[chosen], effort)
+            packed = self._store_if_it_pays(
+                duals.sizes[chosen], duals.gamma[chosen], limits.precise
+            )
             duals.rows = cupy.ascontiguousarray(duals.rows, np.int32)
-            for name in ("lower", "upper", "coef", "gradient"):
+            for name in ("lower", "upper", "coef", "gradient", "travel"):
                 setattr(duals, name, cupy.ascontiguousarray(getattr(duals, name), FLOAT64))
-            rounds = Rounds(self._backend, self._kernel, packed, duals, effort, chosen)
-            work_per_row = self._entry_work(packed) * rounds.capacity / 2
-            steps[chosen] = self._run(rounds, work_per_row * duals.sizes[chosen], effort.shrinking)
+            rounds = Rounds(self._backend, self._kernel, packed, duals, limits, self._plan, chosen)
+            work_per_row = self._entry_work(packed.engine) * rounds.capacity / 2
+            steps[chosen] = self._run(rounds, work_per_row * duals.sizes[chosen])
         return steps
 
-    def _run(self, rounds: Rounds, round_work: np.ndarray, shrinking: bool) -> np.ndarray:
+    def _run(self, rounds: Rounds, round_work: np.ndarray) -> np.ndarray:
         """Run rounds until the problems stop or the caller can make them cheaper; count steps."""
         most = 1 if rounds.whole else self._backend.tuning.rounds_per_check
+        shrink_work = self._plan.shrink_work if self._plan.shrink_rows < math.inf else math.inf
         running, work, done = np.ones(len(round_work), bool), 0.0, 0
         for _ in range(_CHECKS_PER_CALL):
             queued = min(max(int(_WORK_PER_CHECK / round_work[running].sum()), 1), most)
@@ -109,9 +182,9 @@ class CudaDualSource:
             problems = rounds.problems()
             running = problems["working"] > 0
             # A stopped problem still costs its empty blocks, until the next call leaves it out.
-            idle = round_work[~running].sum() > max(round_work[running].sum(), _IDLE_WORK)
-            cheaper = idle or (shrinking and work >= _WORK_BEFORE_SHRINKING)
-            if not running.any() or (cheaper and done >= _LEAST_ROUNDS):
+            idle = round_work[~running].sum() > max(round_work[running].sum(), self._plan.idle_work)
+            cheaper = idle or work >= shrink_work
+            if not running.any() or (cheaper and done >= self._plan.least_rounds):
                 break
         return problems["steps"]
 
@@ -119,25 +192,27 @@ class CudaDualSource:
         if self._vectors is not None:
             engine = self._vectors.training_engine(gamma, precise)
             if self._stored_for != (engine, gamma[0]) or (gamma != gamma[0]).any():
-                return self._vectors.packed(engine)
+                self._last_used = self._vectors.packed(engine)
+                return self._last_used
         assert self._stored is not None
         return self._stored
 
-    def _entry_work(self, packed: PackedMatrix) -> float:
-        method = packed.engine.method
-        if method == Method.LOOKUP:
+    def _entry_work(self, engine: Engine) -> float:
+        if self._vectors is None or engine.method == Method.LOOKUP:
             return _LOOKUP_WORK
-        if method == Method.SPARSE:
-            return _WORK_PER_STORED * (1 + packed.data.size / self._n_rows)
-        return _CHUNK_WORK[method] * (1 + packed.stride / CHUNK_BYTES)
+        X = self._vectors.matrix
+        if engine.method == Method.SPARSE:
+            return _WORK_PER_STORED * (1 + X.data.size / self._n_rows)
+        return _CHUNK_WORK[engine.method] * (1 + engine.row_bytes(X.n_features) / CHUNK_BYTES)
 
     def _store_if_it_pays(
-        self, sizes: np.ndarray, gamma: np.ndarray, effort: Effort
+        self, sizes: np.ndarray, gamma: np.ndarray, precise: bool
     ) -> PackedMatrix:
-        """Keep the whole kernel matrix if entries are dear and the batch will use most of them."""
-        n, packed = self._n_rows, self._packed(gamma, effort.precise)
+        """Keep the whole kernel matrix if the plan caches and the batch will use most of them."""
+        n, packed = self._n_rows, self._packed(gamma, precise)
         if (
-            self._entry_work(packed) < 3 * _LOOKUP_WORK
+            self._plan.cache == "none"
+            or packed is self._stored
             or n * n * packed.engine.real.itemsize > self._cache_bytes
             or 2 * np.square(sizes, dtype=float).sum() < n * n
             or (gamma != gamma[0]).any()

@@ -17,7 +17,7 @@ from ..memory import require_memory
 from ..protocol import Array, Backend, DType, DualSource, Expansion, Kernel, Matrix, Moments
 from ..values import block_moments, blocks
 from .expansion import GenericExpansion, kernel_block
-from .source import GenericSource
+from .source import SMO_COSTS, GenericSource
 from .votes import GenericVoteCounter
 
 
@@ -29,6 +29,7 @@ class GenericBackend(Backend):
 
     name = "generic"
     has_sparse = False
+    smo_costs = SMO_COSTS
     chunk_bytes = 64 << 20
 
     def __init__(self, xp: ModuleType, device: object, host: Backend) -> None:

@@ -3,22 +3,35 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 import numpy as np
 
-from ..protocol import Array, Backend, Duals, Effort, Kernel, Matrix
-from . import smo
-from .kernels import TILE_VALUES, entries, spans, squared_norms, tile_shape
+from ..protocol import (
+    AdvanceLimits,
+    Array,
+    Backend,
+    Duals,
+    Kernel,
+    KktExtremes,
+    Matrix,
+    RoundPlan,
+    SmoCosts,
+)
+from . import rounds
+from .expansion import TILE_VALUES, entries, spans, squared_norms, tile_shape
+
+SMO_COSTS = SmoCosts(working_set=256, costly_working_set=256, whole_problem=256, newton_steps=500)
 
 
 class GenericSource:
     """The training rows stay on the device; only indices go to it, and only kernel sums return."""
 
-    patience = 500
+    sparse = has_float32 = False
 
     def __init__(self, backend: Backend, kernel: Kernel, X: Matrix) -> None:
         self.backend, self.kernel, self.X = backend, kernel, X
-        self._depth = 1 if kernel.name == "precomputed" else X.shape[1]
+        self.depth = 1 if kernel.name == "precomputed" else X.shape[1]
         with np.errstate(all="ignore"):
             self.radius2 = self._radius2()
 
@@ -32,6 +45,32 @@ class GenericSource:
             centre = sum(xp.sum(X[at, :], axis=0, dtype=xp.float64) for at in blocks) / X.shape[0]
         centred = (xp.astype(X[at, :], xp.float64) - centre for at in blocks)
         return max(float(xp.max(squared_norms(xp, rows))) for rows in centred)
+
+    def row_norms(self) -> Array:
+        return self.backend.asarray(np.full(self.X.shape[0], self.radius2))
+
+    def entry_cost(self, precise: bool) -> float:
+        return self.depth
+
+    def set_plan(self, plan: RoundPlan) -> None:
+        self._plan = plan
+
+    def kkt_extremes(self, duals: Duals) -> KktExtremes:
+        backend, xp = self.backend, self.backend.xp
+        rising = xp.where(duals.coef < duals.upper, duals.gradient, math.inf)
+        falling = xp.where(duals.coef > duals.lower, duals.gradient, -math.inf)
+        second = (duals.lower < 0) & backend.asarray(duals.per_sign[:, None])
+        figures = []
+        for group in (~second, second) if duals.per_sign.any() else (~second,):
+            free = group & (rising == falling)
+            figures += [
+                xp.min(xp.where(group, rising, math.inf), axis=1),
+                xp.max(xp.where(group, falling, -math.inf), axis=1),
+                xp.sum(xp.where(free, rising, 0.0), axis=1),
+                xp.sum(xp.astype(free, xp.float64), axis=1),
+            ]
+        table = backend.to_host(xp.stack(figures))
+        return KktExtremes(rising, falling, table[0::4], table[1::4], table[2::4], table[3::4])
 
     def _gather(self, values: Array, indices: Array) -> Array:
         xp = self.backend.xp
@@ -52,7 +91,7 @@ class GenericSource:
     def blocks(self, rows: np.ndarray, gamma: np.ndarray) -> np.ndarray:
         """The kernel matrix of each problem's few `rows`, on the host."""
         n_problems, size = rows.shape
-        groups = spans(0, n_problems, TILE_VALUES // (size * max(size, self._depth)))
+        groups = spans(0, n_problems, TILE_VALUES // (size * max(size, self.depth)))
         parts = (self._entries(rows[group], rows[group], gamma[group]) for group in groups)
         return np.concatenate([self.backend.to_host(part) for part in parts])
 
@@ -63,9 +102,9 @@ class GenericSource:
         out = np.zeros(rows.shape)
         if out.size == 0 or columns.size == 0:
             return out
-        height, width = tile_shape(columns.shape[1], self._depth)
+        height, width = tile_shape(columns.shape[1], self.depth)
         height = min(height, rows.shape[1])
-        values = max(height * width, (height + width) * self._depth)
+        values = max(height * width, (height + width) * self.depth)
         for group in spans(0, len(rows), TILE_VALUES // values):
             for band in spans(0, rows.shape[1], height):
                 for at in spans(0, columns.shape[1], width):
@@ -97,19 +136,13 @@ class GenericSource:
         np.copyto(out[:, : sums.shape[1]], sums, where=np.arange(sums.shape[1]) < n_rows[:, None])
         return self.backend.asarray(out)
 
-    def advance(self, duals: Duals, effort: Effort) -> np.ndarray:
+    def advance(self, duals: Duals, limits: AdvanceLimits) -> np.ndarray:
         # A pair step is a few dozen dependent operations on short vectors, which the host runs
         # faster than any device can be told to.
-        to_host = self.backend.to_host
-        on_host = dataclasses.replace(
-            duals,
-            rows=to_host(duals.rows),
-            lower=to_host(duals.lower),
-            upper=to_host(duals.upper),
-            coef=to_host(duals.coef).copy(),
-            gradient=to_host(duals.gradient).copy(),
-        )
-        steps = smo.advance(self, on_host, effort)
-        duals.coef = self.backend.asarray(on_host.coef)
-        duals.gradient = self.backend.asarray(on_host.gradient)
+        changed = "coef", "gradient", "travel"
+        names = "rows", "lower", "upper", *changed
+        arrays = {name: self.backend.to_host(getattr(duals, name)).copy() for name in names}
+        steps = rounds.advance(self, dataclasses.replace(duals, **arrays), limits, self._plan)
+        for name in changed:
+            setattr(duals, name, self.backend.asarray(arrays[name]))
         return steps

@@ -1,6 +1,20 @@
-"""The solver of every kernel SVM: two-level SMO on a batch of dual problems."""
+"""The solver of every kernel SVM: two-level SMO on a batch of dual problems.
 
-from .duals import DualBatch, DualSolutions, SmoSettings
+Read `solve` first. `plan` chooses the methods, `shrinking` runs the backend's rounds, `rounding`
+proves the result, and `newton` takes over where SMO is slow.
+"""
+
+from .duals import DualBatch, DualSolutions, Ending, SmoSettings
+from .plan import SmoPlan, SmoShape, plan_smo
 from .solve import solve_duals
 
-__all__ = ["DualBatch", "DualSolutions", "SmoSettings", "solve_duals"]
+__all__ = [
+    "DualBatch",
+    "DualSolutions",
+    "Ending",
+    "SmoPlan",
+    "SmoSettings",
+    "SmoShape",
+    "plan_smo",
+    "solve_duals",
+]

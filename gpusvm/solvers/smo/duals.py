@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from ...backends.protocol import Array, DualSource
+from ...backends.protocol import Array, DualSource, SmoCosts
+from .plan import SmoPlan, SmoShape, plan_smo
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,17 @@ class SmoSettings:
     cache_bytes: int = 200 << 20
     progress: Callable[[float, int], None] | None = None
     source: DualSource | None = None  # X's rows, if the caller has packed them already
+    explain: Callable[[str], None] | None = None  # receives each batch's plan as text
+    planner: Callable[[SmoShape, SmoCosts], SmoPlan] = plan_smo
+
+
+class Ending(enum.IntEnum):
+    """Why the solver stopped. After `STEP_LIMIT` and `STALL` the gap is above `tol`."""
+
+    CONVERGED = 0  # the gap and its error add up to at most twice `tol`
+    STEP_LIMIT = 1  # `max_iter`, or the plan's own limit
+    STALL = 2  # further steps lowered neither the objective nor the gap
+    ROUNDING = 3  # float64's own rounding hides whether the gap is small enough
 
 
 @dataclass(frozen=True)
@@ -65,5 +78,18 @@ class DualSolutions:
     margin: np.ndarray
     objective: np.ndarray
     gap: np.ndarray
+    gap_error: np.ndarray  # how far float64's own rounding may put the exact gap from `gap`
+    tol: np.ndarray
     n_iter: np.ndarray
-    converged: np.ndarray  # bool; if not, `n_iter` reached `max_iter` or the problem stalled
+    ending: np.ndarray  # values of `Ending`
+
+    @property
+    def converged(self) -> np.ndarray:
+        return self.ending == Ending.CONVERGED
+
+
+def overflow_error() -> ValueError:
+    return ValueError(
+        "Kernel values overflow, so the dual coefficients are not finite. The input has very large "
+        "values: scale the features (with StandardScaler, say), or lower gamma, degree or C."
+    )

@@ -1,4 +1,4 @@
-"""Newton steps for dual problems on which SMO crawls.
+"""Newton steps for dual problems on which SMO is slow.
 
 SMO moves two coefficients at a time, so it needs about as many steps as the kernel matrix is badly
 conditioned: on unscaled features or with a huge C, billions. Newton's method does not mind. The
@@ -16,20 +16,17 @@ import numpy as np
 import scipy.linalg
 import scipy.optimize
 
-from ...backends import is_sparse
-from ...backends.dispatch import cpu_backend
+from ...backends import cpu_backend, is_sparse
 from ...backends.precision import EPS64
 from ...backends.protocol import Backend, Duals, DualSource, Kernel, Matrix
 from ..pivoted_cholesky import GreedyCholesky
 
-_MAX_RANK = 1200
-_MAX_FACTOR_ENTRIES = 1 << 25
 # Multiply-adds in one library call, which Ctrl-C cannot interrupt.
 _CALL_WORK = 1 << 31
 
 
 @dataclasses.dataclass
-class _Problem:
+class _HostProblem:
     """One problem's variables, on the host."""
 
     rows: np.ndarray
@@ -39,8 +36,8 @@ class _Problem:
     gradient: np.ndarray
     group: np.ndarray
 
-    def part(self, members: np.ndarray) -> _Problem:
-        return _Problem(*(values[members] for values in vars(self).values()))
+    def part(self, members: np.ndarray) -> _HostProblem:
+        return _HostProblem(*(values[members] for values in vars(self).values()))
 
     def violations(self, coef: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         """The gap of the worst pair that each variable is in; negative where it is settled."""
@@ -53,55 +50,30 @@ class _Problem:
         return worst
 
 
-def improve(
-    duals: Duals,
-    index: int,
-    source: DualSource,
-    backend: Backend,
-    tol: float,
-    effort: float,
-    kernel: Kernel,
-    X: Matrix,
-) -> bool:
-    """Lower one problem's objective if Newton's method can, and say whether it did.
+class _KernelOnHost:
+    """One problem's kernel values in float64, from host indices to host arrays."""
 
-    If the kernel has a low rank, all variables take part; otherwise the free ones and the worst
-    violators. The rank afforded grows with `effort`, the work that SMO has had so far.
-    """
-    size, width = int(duals.sizes[index]), duals.coef.shape[1]
-    arrays = duals.rows, duals.lower, duals.upper, duals.coef, duals.gradient
-    rows, lower, upper, coef, gradient = (
-        np.array(backend.to_host(a[index, :size])) for a in arrays
-    )
-    whole = _Problem(rows, lower, upper, coef, gradient, (lower < 0) & duals.per_sign[index])
+    def __init__(self, source: DualSource, backend: Backend, gamma: float) -> None:
+        self._source, self._backend, self._gamma = source, backend, gamma
 
-    def times(rows: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        on_device = [backend.asarray(values[None]) for values in (rows, columns, weights)]
-        sizes, gamma = np.array([[len(rows)], [len(columns)]]), duals.gamma[index : index + 1]
-        values = source.product(
-            on_device[0], sizes[0], on_device[1], sizes[1], on_device[2], gamma, True
-        )
-        return np.asarray(backend.to_host(values))[0]
+    def _products(self, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """`DualSource.product` for arrays without padding."""
+        put, each = self._backend.asarray, np.ones(len(rows), np.int64)
+        values = self._source.product(
+            put(rows), each * rows.shape[1], put(columns), each * columns.shape[1],
+            put(weights), each * self._gamma, True,
+        )  # fmt: skip
+        return np.array(self._backend.to_host(values))
 
-    def entries(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """``K(rows[p], columns[p, :])`` for each p."""
-        count, ones = len(rows), np.ones(len(rows), np.int64)
-        values = source.product(
-            backend.asarray(np.ascontiguousarray(columns)),
-            ones * columns.shape[1],
-            backend.asarray(rows[:, None]),
-            ones,
-            backend.asarray(np.ones((count, 1))),
-            np.full(count, duals.gamma[index]),
-            True,
-        )
-        return np.array(backend.to_host(values))
+    def times(self, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return self._products(rows[None], columns[None], weights[None])[0]
 
-    def factor(rows: np.ndarray, rank: int) -> np.ndarray | None:
+    def factor(self, rows: np.ndarray, rank: int) -> np.ndarray | None:
         """G with ``G G'`` equal to the kernel matrix up to rounding, if `rank` columns will do."""
+        column, ones = rows[:, None], np.ones((len(rows), 1))
         cholesky = GreedyCholesky(
-            lambda i, j: entries(rows[i], np.tile(rows[j], (len(i), 1))),
-            entries(rows, rows[:, None])[:, 0],
+            lambda i, j: self._products(np.tile(rows[j], (len(i), 1)), column[i], ones[i]),
+            self._products(column, column, ones)[:, 0],
             cpu_backend(),
             pool=64,
         )
@@ -109,46 +81,69 @@ def improve(
         cholesky.grow(rank + 1)
         return None if cholesky.rank > rank else np.ascontiguousarray(cholesky.factor.T)
 
-    rank = int(min(150 * effort ** (1 / 3) + 50, _MAX_RANK))
+
+def newton_step(
+    duals: Duals,
+    index: int,
+    kernel: Kernel,
+    X: Matrix,
+    source: DualSource,
+    backend: Backend,
+    tol: float,
+    ranks: tuple[int, int],
+) -> bool:
+    """Lower one problem's objective if Newton's method can, and say whether it did.
+
+    If the kernel has a low rank, all variables take part; otherwise the free ones and the worst
+    violators. `ranks` are the most columns for a factor of some variables, and of all.
+    """
+    size, width, (rank, whole_rank) = int(duals.sizes[index]), duals.coef.shape[1], ranks
+    arrays = duals.rows, duals.lower, duals.upper, duals.coef, duals.gradient
+    rows, lower, upper, coef, gradient = (
+        np.array(backend.to_host(a[index, :size])) for a in arrays
+    )
+    whole = _HostProblem(rows, lower, upper, coef, gradient, (lower < 0) & duals.per_sign[index])
+    K = _KernelOnHost(source, backend, float(duals.gamma[index]))
+
     members, problem = np.arange(size), whole
-    # A factor that is sure to be complete is worth more, as it solves the whole problem.
-    max_rank, room = kernel.max_rank(X.shape[1]), _MAX_FACTOR_ENTRIES // size
-    tried = min(max(rank, int(max_rank) + 4) if max_rank <= 4 * rank else rank, room)
     G: np.ndarray | None
-    if kernel.name == "linear" and max_rank <= min(tried, size // 2):
+    if kernel.name == "linear" and X.shape[1] <= min(whole_rank, size // 2):
         index_array = backend.asarray(rows)
         own = X[index_array] if is_sparse(X) else backend.xp.take(X, index_array, axis=0)
         own = backend.to_host(own)
         G = np.asarray(own.toarray() if is_sparse(own) else own, np.float64)
     else:
-        G = factor(rows, tried)
+        G = K.factor(rows, whole_rank)
     if G is None:
         free = (coef > lower) & (coef < upper)
         if free.sum() > 2 * rank:
             return False
         members = np.sort(np.lexsort((-whole.violations(coef, gradient), ~free))[:rank])
         problem = whole.part(members)
-        G = factor(problem.rows, rank)
+        G = K.factor(problem.rows, rank)
     assert G is not None
 
     moved = coef.copy()
-    moved[members] = _proximal_points(problem, G, tol)
+    with cpu_backend().linalg.one_thread:
+        moved[members] = _proximal_points(problem, G, tol)
     change = moved - coef
     if not (np.isfinite(change).all() and change.any()):
         return False
-    response = times(rows, rows[change != 0], change[change != 0])
+    response = K.times(rows, rows[change != 0], change[change != 0])
     # The factor leaves out what is negative in an indefinite kernel, so the step may be no good.
-    if not change @ (gradient + response / 2) < 0:
+    if not np.einsum("i,i", change, gradient + response / 2) < 0:
         return False
     xp, places = backend.xp, backend.asarray(index * width + np.arange(size))
-    duals.coef, duals.gradient = (
+    travel = backend.to_host(duals.travel[index, :size]) + np.abs(change)
+    updates = (duals.coef, moved), (duals.gradient, gradient + response), (duals.travel, travel)
+    duals.coef, duals.gradient, duals.travel = (
         xp.reshape(backend.scatter(xp.reshape(old, (-1,)), places, backend.asarray(new)), old.shape)
-        for old, new in ((duals.coef, moved), (duals.gradient, gradient + response))
+        for old, new in updates
     )
     return True
 
 
-def _proximal_points(problem: _Problem, G: np.ndarray, tol: float) -> np.ndarray:
+def _proximal_points(problem: _HostProblem, G: np.ndarray, tol: float) -> np.ndarray:
     """Minimise ``gradient'd + |G'd|^2 / 2`` over feasible steps d, and return the new coefficients.
 
     Each equality constraint enters as one more column of G, heavily weighted, with a multiplier.
@@ -165,7 +160,7 @@ def _proximal_points(problem: _Problem, G: np.ndarray, tol: float) -> np.ndarray
     gradient, coef, w = problem.gradient.copy(), start, np.zeros(A.shape[1])
     for group in groups:
         gradient[group] -= np.median(gradient[group])
-    best, lowest, hessian = start, 0.0, _Hessian(A)
+    best, lowest, hessian = start, 0.0, _ProximalHessian(A)
     for _ in range(25):
         coef, w = _proximal_step(problem, hessian, gradient, coef, sigma, w, tol)
         gradient += A[:, rank:] @ w[rank:]
@@ -187,8 +182,8 @@ def _proximal_points(problem: _Problem, G: np.ndarray, tol: float) -> np.ndarray
 
 
 def _proximal_step(
-    problem: _Problem,
-    hessian: _Hessian,
+    problem: _HostProblem,
+    hessian: _ProximalHessian,
     gradient: np.ndarray,
     centre: np.ndarray,
     sigma: float,
@@ -197,15 +192,15 @@ def _proximal_step(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Solve ``w = A'(c(w) - start)``, where ``c(w) = clip(centre - sigma (gradient + A w))``."""
     lower, upper, start, A = problem.lower, problem.upper, problem.coef, hessian.A
-    unclipped = centre - sigma * (gradient + A @ w)
+    unclipped, multiply = centre - sigma * (gradient + A @ w), cpu_backend().linalg.multiply
     for _ in range(60):
         free = (unclipped > lower) & (unclipped < upper)
-        residual = w - A.T @ (np.clip(unclipped, lower, upper) - start)
+        residual = w - multiply(A.T, (np.clip(unclipped, lower, upper) - start)[:, None])[:, 0]
         R = hessian.root(free, sigma)
         if R is None:
             break
         direction = -scipy.linalg.cho_solve((R, False), residual, check_finite=False)
-        along = A @ direction
+        along = multiply(A, direction[:, None])[:, 0]
         length = _line_search(
             problem, unclipped, sigma, along, w @ direction, direction @ direction
         )
@@ -216,19 +211,20 @@ def _proximal_step(
     return np.clip(unclipped, lower, upper), w
 
 
-class _Hessian:
+class _ProximalHessian:
     """``I + sigma B'B`` for some rows B of A. Few of them change from one step to the next."""
 
-    def __init__(self, A: np.ndarray) -> None:
-        self.A, self._norms = A, np.einsum("ij,ij->i", A, A)
+    def __init__(self, A: np.ndarray, call_work: int = _CALL_WORK) -> None:
+        self.A, self._call_work = A, call_work
+        self._norms = np.einsum("ij,ij->i", A, A)
         self._forget()
 
     def _forget(self) -> None:
         self._gram, self._rows = np.zeros((self.A.shape[1],) * 2), np.zeros(len(self.A), bool)
-        self._traffic = 0.0  # the trace of all that was added or taken away, which bounds rounding
+        self._turnover = 0.0  # the trace of all that was added or taken away, which bounds rounding
 
     def _parts(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        members, step = np.flatnonzero(rows), max(_CALL_WORK // self._gram.size, 64)
+        members, step = np.flatnonzero(rows), max(self._call_work // self._gram.size, 64)
         return (self.A[members[first : first + step]] for first in range(0, len(members), step))
 
     def root(self, rows: np.ndarray, sigma: float) -> np.ndarray | None:
@@ -242,19 +238,19 @@ class _Hessian:
                 total = scipy.linalg.lapack.dtpqrt(0, min(len(total), 32), total, part)[0]
             return total
         changed = rows != self._rows
-        self._traffic += self._norms[changed].sum()
-        if changed.sum() > rows.sum() or sigma * self._traffic > 1e13:
+        self._turnover += self._norms[changed].sum()
+        if changed.sum() > rows.sum() or sigma * self._turnover > 1e13:
             self._forget()
-            self._traffic = trace
+            self._turnover = trace
         for sign, among in ((1, rows & ~self._rows), (-1, self._rows & ~rows)):
             for part in self._parts(among):
-                self._gram += sign * (part.T @ part)
+                self._gram += sign * cpu_backend().linalg.gram(part)
         self._rows = rows
         return np.linalg.cholesky(total + sigma * self._gram, upper=True)
 
 
 def _line_search(
-    problem: _Problem,
+    problem: _HostProblem,
     unclipped: np.ndarray,
     sigma: float,
     along: np.ndarray,
@@ -272,8 +268,8 @@ def _line_search(
     return float(scipy.optimize.brentq(slope, 0.0, 1.0, xtol=1e-300, rtol=1e-10, disp=False))
 
 
-def _restore_sums(problem: _Problem, groups: np.ndarray, coef: np.ndarray) -> np.ndarray:
-    """Spread what each sum is short of over the free variables or, failing those, over all."""
+def _restore_sums(problem: _HostProblem, groups: np.ndarray, coef: np.ndarray) -> np.ndarray:
+    """Share what each sum is short of among the free variables or, failing those, among all."""
     coef = coef.copy()
     for group in groups:
         short = (problem.coef - coef)[group].sum()

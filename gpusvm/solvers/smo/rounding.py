@@ -1,177 +1,183 @@
-"""How far rounding may have carried the gradients of a batch of dual problems."""
+"""A bound on the rounding in the gradients, and their recomputation where it could hide a gap.
+
+A kernel entry, and its part in a sum, errs by at most ``eps * r[i] * r[j]``, where a row's r
+follows from its norm and from `precision.entry_error`. The errors of different entries are never
+assumed to cancel, as those of equal or nearly equal rows do not. So gradient i errs by at most
+``eps * r[i] * sum_j r[j] * travel[j]``.
+"""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from typing import Any
 
 import numpy as np
 
 from ...backends import precision
-from ...backends.costs import solver_costs
-from ...backends.directions import fetch
-from ...backends.protocol import Array, Backend, Duals, Kernel, Matrix
-from .duals import DualBatch
-from .kkt import only
-from .shrinking import overflow_error
+from ...backends.precision import EPS32, EPS64
+from ...backends.protocol import Array, Backend, Duals, DualSource, Kernel
+from .batch import KktGaps, VariableSubset, fetch, only, variables_of
+from .duals import DualBatch, overflow_error
+from .plan import SmoPlan
 
-# What the sums within a tile add to an entry's own error, in units of eps.
-_SUMMATION_ERROR = 16.0
-# Float32 saves nothing on data of up to this many rows and values.
-_SMALL, _SMALL_DATA = 256, 1 << 14
-# The gradients recomputed to see how large the rounding really is: some evenly spread, and some of
-# the likeliest to err. The worst error is taken to be so many times the largest of each kind.
-_SPREAD, _SUSPECTS = 16, 8
-_SPREAD_FACTOR, _SUSPECT_FACTOR = 16.0, 4.0
+_MOST_UNITS = 1e12  # of eps in one entry; far below it, backends turn to direct differences
 
 
-class Rounding:
-    """Error estimates, one a problem, on the host."""
+class GradientErrors:
+    """Host arrays have an entry for each problem."""
+
+    float32_error: np.ndarray  # as in `SmoShape`
+    # Estimates of float64's own rounding, which no recomputation removes: the least gap that can be
+    # seen, and how far the exact gap may be from one that is seen.
+    float64_floor: np.ndarray
+    gap_error: np.ndarray
 
     def __init__(
-        self,
-        batch: DualBatch,
-        kernel: Kernel,
-        X: Matrix,
-        radius2: float,
-        tol: np.ndarray,
-        backend: Backend,
+        self, batch: DualBatch, kernel: Kernel, source: DualSource, backend: Backend
     ) -> None:
-        self._backend, xp = backend, backend.xp
-        depth = max(1, X.nnz // X.shape[0]) if hasattr(X, "nnz") else X.shape[1]
-        dear = X.shape[0] * depth > _SMALL_DATA and kernel.name != "precomputed"
-        cheap = X.shape[0] <= _SMALL and not dear
-        self._tol, self._sizes, self._costs = tol, batch.sizes, solver_costs(backend)
-        self._entry_work = 12.0 + depth * (kernel.name != "precomputed")
-        self._discount: np.ndarray | float = 1.0
-        self._sampled = np.zeros(len(tol), bool)
-        self._checked: tuple[Array, Array] | None = None  # variables, and the coefficients then
-        depth, scales = self._costs.depth(depth), {}
-        for gamma in set(batch.gamma.tolist()):
-            own = Kernel(kernel.name, gamma, kernel.degree, kernel.coef0)
-            largest = precision.largest_entry(own, radius2)
-            if not largest < 1e300:
-                raise overflow_error()
-            units = precision.entry_error(own, radius2, depth)
-            units, in_range = min(1e12, units), 1e-12 < largest < 1e12 and gamma < 1e12
-            # One coefficient's error in float32, for each unit of its range.
-            error = precision.EPS32 * units * largest if in_range and radius2 < 1e18 else math.inf
-            # A dot-product kernel's largest entry is an outlier's, and overstates the error as it
-            # is. Past some hundreds of units the expanded RBF gives way to direct differences.
-            floors = 1.5 if kernel.name in ("linear", "poly") else 4 + 0.4 * min(units, 450)
-            scales[gamma] = largest, units, floors, error
+        self._batch, self._kernel, self._source, self._backend = batch, kernel, source, backend
+        xp, radius2 = backend.xp, source.radius2
+        scales = {gamma: self._scales(gamma) for gamma in set(batch.gamma.tolist())}
         table = np.array([scales[gamma] for gamma in batch.gamma.tolist()])
-        self._largest, self._units, self._floors, error = table.T
+        self._largest, units, self._unit_base, self._unit_slope, self._floors = table.T
         width, self._linear = fetch(
             [xp.max(batch.upper - batch.lower, axis=1), xp.max(xp.abs(batch.linear), axis=1)],
             backend,
         )
-        # Float32 serves while one coefficient's error is small beside the gradients to be levelled.
-        # What error is left then goes when the gradients are recomputed.
-        scale = np.where(self._linear > 0, self._linear, 1.0)
-        allowed = self._costs.float32_error * scale
-        self.needs_float64 = (width < 1e-12) | (error * np.minimum(width, 1e12) > allowed)
-        self.needs_float64 |= (batch.sizes <= _SMALL) & (cheap or tol < 1e-4)
-        self._eps = np.where(self.needs_float64, precision.EPS64, precision.EPS32)
-        self._sum = self._root = self._floor = np.zeros(len(width))
-
-    def observe(self, coef: Array) -> None:
-        """Note the coefficients' size. Rounding stays in the gradients after they have shrunk."""
-        total, root = self._norms(coef)
-        self._sum, self._root = np.maximum(self._sum, total), np.maximum(self._root, root)
-        self._floor = 2 * precision.EPS64 * (self._largest * root + 2 * self._linear)
-
-    def _norms(self, coef: Array) -> tuple[np.ndarray, np.ndarray]:
-        xp = self._backend.xp
-        total, squares = fetch([xp.sum(xp.abs(coef), axis=1), xp.vecdot(coef, coef)], self._backend)
-        return total, np.sqrt(squares)
-
-    def gradient_error(self, sweeps: np.ndarray) -> np.ndarray:
-        """A generous estimate of the worst gradient's error, after `sweeps` steps a variable."""
-        return self._discount * self._error(self._sum, self._root, sweeps)
-
-    def _error(self, total: np.ndarray, root: np.ndarray, sweeps: np.ndarray) -> np.ndarray:
-        """Entries' errors mostly cancel, but those of equal rows add up, hence the second term."""
-        independent = (self._units + _SUMMATION_ERROR * np.sqrt(1 + sweeps)) * root
-        aligned = 0.1 * self._units * total
-        return self._eps * self._largest * (independent + aligned) + self.floor()
-
-    def still_doubtful(
-        self, chosen: Array, coef: Array, sweeps: np.ndarray, among: np.ndarray
-    ) -> Array:
-        """Of the `chosen` gradients, those that the caller must now recompute.
-
-        One that was recomputed before has only the error of the steps taken since.
-        """
-        backend, xp = self._backend, self._backend.xp
-        among = among & self._is_dear(self._sizes)
-        if not among.any():
-            return chosen
-        if self._checked is None:
-            self._checked = only(among, chosen, backend), xp.asarray(coef, copy=True)
-            return chosen
-        exact, then = self._checked
-        drifted = 4 * self._error(*self._norms(coef - then), sweeps) > self._tol
-        anew = backend.asarray(among[:, None]) & (
-            backend.asarray(drifted[:, None]) | ~xp.any(exact, axis=1, keepdims=True)
+        in_range = (self._largest > 1e-12) & (self._largest < 1e12) & (batch.gamma < 1e12)
+        in_range &= (width >= 1e-12) & (radius2 < 1e18 and source.has_float32)
+        error = EPS32 * units * self._largest * np.minimum(width, 1e12)
+        self.float32_error = np.where(in_range, error, math.inf) / (
+            self._linear + (self._linear == 0)
         )
-        exact = exact & ~anew
-        self._checked = exact | only(among, chosen, backend), xp.where(anew, coef, then)
-        return chosen & ~exact
+        self._largest_r2 = (units + backend.smo_costs.sum_error) * self._largest
+        # The bound for each gradient, up to when `travel` was last cleared. It is made only where
+        # a quick one, for the worst gradient of a problem, does not settle the matter.
+        self._errors: Array = 0.0
+        self._worst_earlier = self._worst = self._added = np.zeros(len(width))
+        self._eps = self.float64_floor = self.gap_error = np.zeros(len(width))
 
-    def _is_dear(self, counts: np.ndarray) -> np.ndarray:
-        """Whether so many gradients are dear to recompute, and then far more exact than before."""
-        work = self._entry_work * counts * self._sizes
-        return (work >= self._costs.dear_check) & ~self.needs_float64
+    def _scales(self, gamma: float) -> tuple[float, ...]:
+        kernel, source = self._kernel, self._source
+        kernel = Kernel(kernel.name, gamma, kernel.degree, kernel.coef0)
+        largest = precision.largest_entry(kernel, source.radius2)
+        if not largest < 1e300:
+            raise overflow_error()
+        # In units of eps times the largest entry, the error is linear in the squared norm.
+        base = precision.entry_error(kernel, 0.0, source.depth)
+        at_one = Kernel(kernel.name, 1.0, kernel.degree, kernel.coef0)
+        slope = gamma * (precision.entry_error(at_one, 1.0, source.depth) - base)
+        if kernel.name in ("laplacian", "chi2"):
+            # Rounding the rows themselves. Where it would cost more, backends keep them exact.
+            base += min(2 * gamma * math.sqrt(source.radius2), precision.ALLOWED32 / EPS32)
+        units = base + (min(slope * source.radius2, _MOST_UNITS) if slope else 0.0)
+        # A dot-product kernel's largest entry is an outlier's, and overstates the error as it is.
+        # Past some hundreds of units the expanded RBF gives way to direct differences.
+        floors = 1.5 if kernel.name in ("linear", "poly") else 4 + 0.3 * min(units, 600)
+        return largest, units, base, slope, floors
 
-    def sample(self, duals: Duals, source: Any, chosen: Array, among: np.ndarray) -> Array | None:
-        """A factor for each of a few `chosen` variables, once for a problem, if that pays."""
-        backend, xp = self._backend, self._backend.xp
-        among = among & ~self._sampled & self._is_dear(self._sizes)
-        if not among.any():
-            return None
-        counts = backend.to_host(xp.count_nonzero(chosen, axis=1))
-        among &= (counts >= 4 * (_SPREAD + _SUSPECTS)) & self._is_dear(counts)
-        if not among.any():
-            return None
-        self._sampled = self._sampled | among
-        chosen = only(among, chosen, backend)
-
-        def ranks(mask: Array) -> Array:
-            return xp.cumulative_sum(xp.astype(mask, xp.int32), axis=1, dtype=xp.int32)
-
-        stride = backend.asarray(np.maximum(-(-counts // _SPREAD), 1)[:, None], xp.int32)
-        spread = chosen & (ranks(chosen) % stride == 0)
-        # An entry errs most between far rows that are close to each other, as a row is to itself.
-        norms = xp.take(source.row_norms(), xp.reshape(duals.rows, (-1,)))
-        typical = backend.asarray((self._sum / self._sizes)[:, None])
-        risk = xp.reshape(norms, chosen.shape) * (xp.abs(duals.coef) + typical)
-        risk = xp.where(chosen, risk, -1.0)
-        bar = xp.sort(risk, axis=1, stable=False)[:, -_SUSPECTS, None]
-        tied = chosen & (risk == bar)
-        suspects = (risk > bar) | (tied & (ranks(tied) == 1))
-        return xp.where(suspects, _SUSPECT_FACTOR, xp.where(spread, _SPREAD_FACTOR, 0.0))
-
-    def measured(
-        self, estimate: np.ndarray, sample: Array, errors: Array, coef: Array
-    ) -> np.ndarray:
-        """`gradient_error`, revised by the `errors` that a `sample` really had.
-
-        The estimate is typically 300 times too large, but a share of it remains, for what the
-        sample may have missed. So does the worst error of a single term.
-        """
+    def update(self, duals: Duals, precise: np.ndarray, n_iter: np.ndarray) -> None:
+        """Take note of the rounds just run. `precise` may change only after a recomputation."""
         xp = self._backend.xp
-        largest = [xp.max(sample * xp.abs(errors), axis=1), xp.max(sample, axis=1)]
-        seen, sampled, peak = fetch([*largest, xp.max(xp.abs(coef), axis=1)], self._backend)
-        seen = np.maximum(seen, self._eps * self._largest * self._units * peak)
-        factor = np.where(sampled > 0, np.maximum(seen / (estimate + 1e-300), 1 / 32), 1.0)
-        self._discount = self._discount * factor
-        return estimate * factor
+        travel, squares = fetch(
+            [xp.sum(duals.travel, axis=1), xp.vecdot(duals.coef, duals.coef)], self._backend
+        )
+        self.float64_floor = 2 * EPS64 * (self._largest * np.sqrt(squares) + 2 * self._linear)
+        self.gap_error = self._floors * self.float64_floor
+        self._eps = np.where(precise, EPS64, EPS32)
+        self._added = EPS64 * self._linear * n_iter  # each update rounds the gradient it adds to
+        self._worst = self._worst_earlier + self._eps * self._largest_r2 * travel + self._added
 
-    def doubt(self) -> np.ndarray:
-        """How much larger the true gap may be than one from gradients recomputed in float64."""
-        return self._floors * self.floor()
+    def recheck_gaps(
+        self, duals: Duals, gaps: KktGaps, among: np.ndarray, allowed: np.ndarray, plan: SmoPlan
+    ) -> KktGaps:
+        """Recompute gradients in float64 until the gaps of the problems `among` can be trusted.
 
-    def floor(self) -> np.ndarray:
-        """The least error of a gradient recomputed in float64: no smaller gap can be seen."""
-        return self._floor
+        Afterwards a gap that is within `allowed` is so in float64 too, and a larger one is at most
+        5% too small. Take a window of that width about the gradients' middle: this holds once each
+        gradient has been recomputed, or is inside the window or beyond it on its harmless side,
+        whatever its error.
+        """
+        for attempt in itertools.count():
+            width = np.where(gaps.gap <= allowed, allowed, 1.05 * gaps.gap)
+            among = among & (gaps.gap + 2 * self._worst > width)
+            if not among.any():
+                break
+            if not attempt:
+                self._charge_travel(duals)
+                width = 0.95 * width  # recomputing will move the middle a little
+            middle = (gaps.extremes.least + gaps.extremes.most) / 2
+            in_doubt = gaps.crossing(middle - width / 2, middle + width / 2, among, self._errors)
+            in_doubt &= self._errors > 0
+            subset = VariableSubset(in_doubt, self._backend)
+            if not len(subset.problems):
+                break
+            among = subset.counts > 0
+            if (
+                not attempt
+                and (cheaper := self._worth_tightening(duals, subset, width, plan)).any()
+            ):
+                self._tighten(duals, only(cheaper, in_doubt, self._backend))
+                subset = VariableSubset(only(~cheaper, in_doubt, self._backend), self._backend)
+            self._recompute(duals, subset)
+            gaps = KktGaps(duals, self._source, self._backend)
+        return gaps
+
+    def recompute_all(self, duals: Duals, among: np.ndarray) -> None:
+        """Give these problems float64 gradients."""
+        self._charge_travel(duals)
+        variables = variables_of(among, duals, self._backend)
+        self._recompute(duals, VariableSubset(variables, self._backend))
+
+    @functools.cached_property
+    def _r(self) -> Array:
+        """The module's r for each variable."""
+        backend, xp, batch, kernel = self._backend, self._backend.xp, self._batch, self._kernel
+        norms = xp.minimum(self._source.row_norms(), 1e300)
+        norms = xp.reshape(xp.take(norms, xp.reshape(batch.rows, (-1,))), batch.rows.shape)
+        base = self._unit_base + backend.smo_costs.sum_error
+        table = backend.asarray(np.stack([base, self._unit_slope, batch.gamma])[..., None])
+        squares = table[0, ...] + xp.minimum(table[1, ...] * norms, _MOST_UNITS)
+        if kernel.name == "poly":
+            squares *= (table[2, ...] * norms + abs(kernel.coef0)) ** kernel.degree
+        elif kernel.name in ("linear", "precomputed"):
+            squares *= norms
+        return xp.sqrt(squares)
+
+    def _charge_travel(self, duals: Duals) -> None:
+        """Add to each gradient's error what `travel` may have caused, and clear that."""
+        backend, xp = self._backend, self._backend.xp
+        eps, added = backend.asarray(self._eps), backend.asarray(self._added[:, None])
+        factor = eps * xp.vecdot(self._r, duals.travel)
+        self._errors = self._r * factor[:, None] + (added + self._errors)
+        self._worst_earlier, duals.travel = self._worst, xp.zeros_like(duals.travel)
+
+    def _recompute(self, duals: Duals, subset: VariableSubset) -> None:
+        if len(subset.problems):
+            exact = subset.times(duals.coef, duals, self._source, precise=True)
+            duals.gradient = subset.put(duals.gradient, exact + subset.take(self._batch.linear))
+            self._errors = subset.put(self._errors, self._backend.xp.zeros_like(exact))
+
+    def _worth_tightening(
+        self, duals: Duals, subset: VariableSubset, width: np.ndarray, plan: SmoPlan
+    ) -> np.ndarray:
+        worth = (subset.counts * duals.sizes > plan.tighten_from) & (self._eps == EPS32)
+        if worth.any():
+            xp = self._backend.xp
+            (typical,) = fetch([xp.vecdot(self._r**2, xp.abs(duals.coef))], self._backend)
+            worth &= EPS32 * typical < plan.tighten_below * width / 2
+        return worth
+
+    def _tighten(self, duals: Duals, chosen: Array) -> None:
+        """Compute RBF gradients afresh in float32, with a bound that is several times smaller.
+
+        Their travel is then just the coefficients, and an RBF entry's error is in proportion to it.
+        """
+        subset, source = VariableSubset(chosen, self._backend), self._source
+        fresh = subset.times(duals.coef, duals, source, precise=False)
+        sums = subset.times(
+            self._r * self._backend.xp.abs(duals.coef), duals, source, precise=False
+        )
+        duals.gradient = subset.put(duals.gradient, fresh + subset.take(self._batch.linear))
+        self._errors = subset.put(self._errors, EPS32 * subset.take(self._r) * sums)

@@ -6,16 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...backends.costs import solver_costs
-from ...backends.directions import fetch
-from ...backends.protocol import Array, Backend, Duals, Kernel, Matrix
-from .duals import DualBatch, DualSolutions, SmoSettings
-from .kkt import Subset, Violation, only, used
-from .rounding import Rounding
-from .shrinking import SAMPLED_FROM, Descent, add_products, overflow_error, products
-
-# A backend solves a problem of up to this many variables as one working set.
-_LARGE = 2048
+from ...backends import is_sparse
+from ...backends.protocol import Backend, Duals, Kernel, Matrix
+from .batch import KktGaps, VariableSubset, fetch, variables_of
+from .duals import DualBatch, DualSolutions, Ending, SmoSettings, overflow_error
+from .plan import SmoPlan, SmoShape
+from .rounding import GradientErrors
+from .shrinking import Descent
 
 
 def solve_duals(
@@ -24,19 +21,11 @@ def solve_duals(
     """Minimise ``c'Kc/2 + linear'c`` over a box, with the sums fixed, for every problem at once.
 
     Each round optimises each problem's worst violators and freezes the rest (Joachims, 1999).
-    A problem counts as converged only when its KKT gap is at most twice `tol` with the rounding
-    of the gradient allowed for. One that SMO is slow on gets Newton steps, and one that neither
-    helps is given up.
+    A problem counts as converged if, and only if, its KKT gap in float64 is shown to be at most
+    twice `tol`. One that SMO is slow on gets Newton steps, and one that neither helps is given up.
     """
     with np.errstate(over="ignore", invalid="ignore"):
         return _Solver(batch, kernel, X, backend, settings).solve()
-
-
-def _is_lopsided(K: Matrix, backend: Backend) -> bool:
-    """Whether a matrix is so far from symmetric that SMO has no objective to lower, and cycles."""
-    step = 1 + K.shape[0] // 512
-    sample = np.asarray(backend.to_host(K[::step, ::step]), np.float64)
-    return bool((sample - sample.T).std() > 0.01 * sample.std())
 
 
 class _Solver:
@@ -45,162 +34,157 @@ class _Solver:
     def __init__(
         self, batch: DualBatch, kernel: Kernel, X: Matrix, backend: Backend, settings: SmoSettings
     ) -> None:
-        self.batch, self.backend, self.settings = batch, backend, settings
+        self.batch, self.kernel, self.X = batch, kernel, X
+        self.backend, self.settings = backend, settings
         self.source = settings.source or backend.dual_source(kernel, X, settings.cache_bytes)
         xp, count = backend.xp, len(batch.sizes)
-        self.tol = self.target = np.full(count, settings.tol, np.float64)
-        self.rounding = Rounding(batch, kernel, X, self.source.radius2, self.tol, backend)
-        self.kernel, self.X = kernel, X
-        self.precise = self.rounding.needs_float64.copy()
-        self.n_iter, self.checks, self.idle = np.zeros((3, count), np.int64)
+        self.tol = np.full(count, settings.tol, np.float64)
+        self.errors = GradientErrors(batch, kernel, self.source, backend)
+        self.plan = self.make_plan()
+        self.source.set_plan(self.plan.rounds)
+        self.precise = self.plan.float64.copy()
+        self.n_iter, self.idle_tries = np.zeros((2, count), np.int64)
         self.best = np.full((2, count), np.inf)  # objective and gap
 
-        coef = (
-            xp.zeros_like(batch.linear)
-            if batch.start is None
-            else xp.asarray(batch.start, copy=True)
-        )
-        self.duals = Duals(
+        start = batch.start
+        coef = xp.zeros_like(batch.linear) if start is None else xp.asarray(start, copy=True)
+        duals = self.duals = Duals(
             batch.rows, batch.lower, batch.upper, coef, xp.asarray(batch.linear, copy=True),
-            batch.sizes, batch.gamma, batch.per_sign,
+            xp.abs(coef), batch.sizes, batch.gamma, batch.per_sign,
         )  # fmt: skip
-        if batch.start is not None:
-            self.rounding.observe(coef)
-            for precise, among in self.by_precision(np.ones(count, bool)):
-                add_products(self.source, backend, self.duals, self.variables(among), coef, precise)
+        for precise, among in self.by_precision(np.full(count, start is not None)):
+            subset = VariableSubset(variables_of(among, duals, backend), backend)
+            products = subset.times(coef, duals, self.source, precise)
+            duals.gradient = subset.put(duals.gradient, subset.take(batch.linear) + products)
+
+    def make_plan(self) -> SmoPlan:
+        settings, source, (n_rows, n_features) = self.settings, self.source, self.X.shape
+        shape = SmoShape(
+            kernel=self.kernel,
+            n_rows=n_rows,
+            n_features=n_features,
+            row_values=max(self.X.nnz // n_rows, 1) if is_sparse(self.X) else n_features,
+            sparse=source.sparse,
+            entry_costs=(source.entry_cost(False), source.entry_cost(True)),
+            float32_error=self.errors.float32_error,
+            sizes=self.batch.sizes,
+            tol=self.tol,
+            from_zero=self.batch.start is None,
+            max_iter=settings.max_iter,
+            shrinking=settings.shrinking,
+        )
+        plan = settings.planner(shape, self.backend.smo_costs)
+        if settings.explain is not None:
+            settings.explain(str(plan))
+        return plan
 
     def solve(self) -> DualSolutions:
-        sizes, max_iter = self.batch.sizes, self.settings.max_iter
-        patience = self.source.patience
-        limit = np.maximum(200 * sizes, 50 * patience) if max_iter < 0 else min(max_iter, 2**61)
-        allowance = self.first_allowance()
-        running, converged = np.ones(len(sizes), bool), np.zeros(len(sizes), bool)
-        large = self.duals.rows.shape[1] > SAMPLED_FROM
-        sampled = large and self.batch.start is None and self.settings.shrinking
+        plan, errors, tol = self.plan, self.errors, self.tol
+        running, rechecks = np.ones(len(tol), bool), np.zeros(len(tol), np.int64)
+        target, allowance = tol, plan.newton_after
         while True:
-            for precise, among in self.by_precision(running):
-                budget = among * np.minimum(allowance, limit - self.n_iter)
-                descent = Descent(self.source, self.backend, self.settings, precise)
-                if sampled:
-                    steps = descent.start_from_sample(
-                        self.duals, self.target, budget * (self.n_iter == 0)
-                    )
-                    self.n_iter += steps
-                    budget -= steps
-                steps, found = descent.run(self.duals, self.target, budget)
-                self.n_iter += steps
-            self.rounding.observe(self.duals.coef)
-            self.target = np.maximum(self.tol, self.rounding.floor())
-            reached = running & (found.gap <= self.target)
-            found = self.verify(found, reached)
-            certain = np.minimum(1.5 * self.tol, 2 * self.tol - self.rounding.doubt())
-            converged |= reached & (found.gap <= certain)
-            finished = reached & (found.gap <= 1.5 * self.target)
-            running &= ~finished & (self.n_iter < limit) & (self.checks < 8)
-            if np.count_nonzero(slow := running & ~reached):
-                running &= ~self.stalled(slow, found)
-                self.take_newton_steps(slow & running)
-                allowance = np.where(slow, np.minimum(2 * allowance, limit), allowance)
+            gaps = self.descend(running, target, allowance)
+            errors.update(self.duals, self.precise, self.n_iter)
+            # The gap that proves convergence. Where float64 cannot show one so small, go as far
+            # as was asked, or as it can show.
+            allowed = 2 * tol - errors.gap_error
+            provable = allowed > errors.float64_floor
+            reached = gaps.gap <= target
+            target = np.maximum(
+                errors.float64_floor, np.minimum(tol, np.where(provable, allowed, tol))
+            )
+            reached = running & (reached | (gaps.gap <= target))
+            last = self.n_iter >= plan.step_limit
+            if np.count_nonzero(slow := running & ~reached & ~last):
+                last |= self.stalled(slow, gaps)
+
+            ending = running & (reached | last)
+            gaps = errors.recheck_gaps(self.duals, gaps, ending, allowed, plan)
+            rechecks += ending
+            enough = gaps.gap <= np.where(provable, allowed, 1.5 * target)
+            running &= ~(ending & (enough | last | (rechecks >= plan.most_rechecks)))
             if not np.count_nonzero(running):
-                return self.solutions(self.honest(found, ~converged), converged)
-
-    def honest(self, found: Violation, unfinished: np.ndarray) -> Violation:
-        """The gaps, from float64 gradients where an unchecked one may be mostly rounding."""
-        if not np.count_nonzero(unfinished):
-            return found
-        error = self.rounding.gradient_error(self.n_iter / self.batch.sizes)
-        if not (unsure := unfinished & (found.gap < 64 * error)).any():
-            return found
-        self.recompute(self.variables(unsure))
-        return Violation.of(self.duals, self.backend)
-
-    def first_allowance(self) -> np.ndarray:
-        """The steps that SMO gets before Newton's method is tried."""
-        sizes, rank = self.batch.sizes, self.kernel.max_rank(self.X.shape[1])
-        usual = np.maximum(30 * sizes, self.source.patience)
-        if rank > solver_costs(self.backend).cheap_rank or self.duals.rows.shape[1] <= _LARGE:
-            return usual
-        # A factor of low rank solves a large problem in the time of a few steps a variable.
-        brief = np.minimum(usual, int(rank + 20) * sizes // 16 + self.source.patience // 16)
-        return np.where(sizes > _LARGE, brief, usual)
+                return self.solutions(gaps)
+            self.precise |= running & (rechecks >= plan.float64_after)
+            if np.count_nonzero(slow := slow & running):
+                self.take_newton_steps(slow, target)
+                allowance = np.where(slow, np.minimum(2 * allowance, plan.step_limit), allowance)
 
     def by_precision(self, among: np.ndarray) -> Iterator[tuple[bool, np.ndarray]]:
         for precise in (False, True):
             if np.count_nonzero(chosen := among & (self.precise == precise)):
                 yield precise, chosen
 
-    def variables(self, among: np.ndarray) -> Array:
-        return only(among, used(self.duals, self.backend), self.backend)
-
-    def verify(self, found: Violation, reached: np.ndarray) -> Violation:
-        """Recompute in float64 each gradient whose rounding could hide a gap of twice `tol`."""
-        backend, rounding = self.backend, self.rounding
-        sweeps = self.n_iter / self.batch.sizes
-        error = rounding.gradient_error(sweeps)
-        doubted = reached & (2 * error > self.tol)
-        if not np.count_nonzero(doubted):
-            return found
-        chosen = found.unsettled(backend, 4 * error, doubted)
-        if (sample := rounding.sample(self.duals, self.source, chosen, doubted)) is not None:
-            before = backend.xp.asarray(self.duals.gradient, copy=True)
-            self.recompute(sample > 0)
-            error = rounding.measured(error, sample, self.duals.gradient - before, self.duals.coef)
-            doubted &= 2 * error > self.tol
-            chosen = found.unsettled(backend, 4 * error, doubted)
-        self.recompute(rounding.still_doubtful(chosen, self.duals.coef, sweeps, doubted))
-        self.checks += doubted
-        self.precise |= self.checks > 2
-        return Violation.of(self.duals, backend)
-
-    def recompute(self, chosen: Array) -> None:
-        duals, rows = self.duals, Subset(chosen, self.backend)
-        if len(rows.problems):
-            exact = products(self.source, self.backend, duals, rows, duals.coef, True)
-            duals.gradient = rows.put(duals.gradient, exact + rows.take(self.batch.linear))
+    def descend(self, running: np.ndarray, target: np.ndarray, allowance: np.ndarray) -> KktGaps:
+        """Run SMO until each running problem reaches its `target` or has had `allowance` steps."""
+        plan = self.plan
+        for precise, among in self.by_precision(running):
+            descent = Descent(self.source, self.backend, plan, self.settings.progress, precise)
+            budget = among * np.minimum(allowance, plan.step_limit - self.n_iter)
+            if self.duals.rows.shape[1] > plan.subsample_from:
+                steps = descent.start_from_subsample(
+                    self.duals, target, budget * (self.n_iter == 0)
+                )
+                self.n_iter += steps
+                budget -= steps
+            steps, gaps = descent.run(self.duals, target, budget)
+            self.n_iter += steps
+        return gaps
 
     def objective(self) -> np.ndarray:
         duals = self.duals
         twice = self.backend.xp.vecdot(duals.coef, duals.gradient + self.batch.linear)
         return fetch([twice], self.backend)[0] / 2
 
-    def stalled(self, slow: np.ndarray, found: Violation) -> np.ndarray:
-        """Which problems have lowered neither their objective nor their gap in three tries."""
-        if self.kernel.name == "precomputed" and _is_lopsided(self.X, self.backend):
+    def stalled(self, slow: np.ndarray, gaps: KktGaps) -> np.ndarray:
+        """Which `slow` problems have lowered neither objective nor gap in their last tries."""
+        if self.kernel.name == "precomputed" and _is_asymmetric(self.X, self.backend):
             return slow
-        now = np.stack([self.objective(), found.gap])
+        now = np.stack([self.objective(), gaps.gap])
         better = (now + np.abs(now) * [[1e-9], [0.1]] < self.best).any(axis=0)
         self.best = np.where(slow, np.minimum(self.best, now), self.best)
-        self.idle = np.where(slow & better, 0, self.idle + slow)
-        self.precise |= self.idle > 0
-        return self.idle >= 3
+        self.idle_tries = np.where(slow & better, 0, self.idle_tries + slow)
+        return slow & (self.idle_tries >= self.plan.most_idle_tries)
 
-    def take_newton_steps(self, slow: np.ndarray) -> None:
-        if not slow.any():
-            return
-        from .newton import improve
+    def take_newton_steps(self, slow: np.ndarray, target: np.ndarray) -> None:
+        from .newton import newton_step  # it imports SciPy, which most fits can do without
 
-        self.recompute(self.variables(slow))
-        effort = self.n_iter / self.source.patience
-        for problem in np.flatnonzero(slow).tolist():
-            tol = float(self.target[problem])
-            self.precise[problem] |= improve(
-                self.duals,
-                problem,
-                self.source,
-                self.backend,
-                tol,
-                effort[problem],
-                self.kernel,
-                self.X,
-            )
+        duals, kernel, X, backend = self.duals, self.kernel, self.X, self.backend
+        self.errors.recompute_all(duals, slow)
+        self.precise |= slow & (self.idle_tries > 0)
+        for p in np.flatnonzero(slow).tolist():
+            solves = self.n_iter[p] / backend.smo_costs.newton_steps
+            ranks = self.plan.newton_ranks(solves, int(duals.sizes[p]), kernel.max_rank(X.shape[1]))
+            tol = float(target[p])
+            self.precise[p] |= newton_step(duals, p, kernel, X, self.source, backend, tol, ranks)
 
-    def solutions(self, found: Violation, converged: np.ndarray) -> DualSolutions:
-        levels = found.multipliers()
+    def solutions(self, gaps: KktGaps) -> DualSolutions:
+        levels = gaps.multipliers()
         first, last = levels[0], np.where(self.batch.per_sign, levels[-1], levels[0])
-        intercept, margin, objective = -(first + last) / 2, (first - last) / 2, self.objective()
+        intercept, margin = -(first + last) / 2, (first - last) / 2
         if not np.isfinite(intercept).all():
             raise overflow_error()
-        gap = np.maximum(found.gap, 0)
+        gap, error = np.maximum(gaps.gap, 0), self.errors.gap_error
+        ending = np.full(len(gap), Ending.CONVERGED, np.int8)
+        if np.count_nonzero(failed := ~(gaps.gap <= 2 * self.tol - error)):
+            limited = np.where(self.n_iter >= self.plan.step_limit, Ending.STEP_LIMIT, Ending.STALL)
+            hidden = gap <= np.maximum(1.5 * self.tol, error)
+            ending[failed] = np.where(hidden, Ending.ROUNDING, limited)[failed]
         return DualSolutions(
-            self.duals.coef, intercept, margin, objective, gap, self.n_iter, converged
+            self.duals.coef,
+            intercept,
+            margin,
+            self.objective(),
+            gap,
+            error,
+            self.tol,
+            self.n_iter,
+            ending,
         )
+
+
+def _is_asymmetric(K: Matrix, backend: Backend) -> bool:
+    """Whether a matrix is so far from symmetric that SMO has no objective to lower, and cycles."""
+    step = 1 + K.shape[0] // 512
+    sample = np.asarray(backend.to_host(K[::step, ::step]), np.float64)
+    return bool((sample - sample.T).std() > 0.01 * sample.std())

@@ -117,7 +117,7 @@ double norm_of(const T* values, Index count, int kind) {
 
 // Rows in the working precision, dense or CSR.
 template <typename T>
-struct Rows {
+struct ConvertedRows {
   int kind;
   bool sparse;
   bool narrow;  // few enough features for a panel to give each a line
@@ -168,7 +168,7 @@ class RowStore {
   void with_rows(Accuracy accuracy, Body&& body) {
     if (accuracy == kSingle) return body(single());
     const bool direct = accuracy == kDirect && (kind == kRbf || (sparse && absolute_norm(kind)));
-    Rows<double>& rows = double_[direct];
+    ConvertedRows<double>& rows = double_[direct];
     std::call_once(double_once_[direct], [&] { convert(rows, direct); });
     body(std::as_const(rows));
   }
@@ -193,8 +193,9 @@ class RowStore {
   const int kind;
   bool sparse = false;
   std::vector<double> norms;
-  double radius = 0;   // the largest norm
-  Index row_cost = 1;  // of one kernel entry, in dense features
+  double radius = 0;      // the largest norm
+  Index row_cost = 1;     // of one kernel entry, in dense features
+  Index longest_row = 1;  // the most terms in one entry's sum
 
  private:
   static constexpr Index kSampleRows = 512;
@@ -225,7 +226,7 @@ class RowStore {
 
   void choose_layout() {
     const Index n = matrix.n_rows, d = matrix.n_features;
-    row_cost = d;
+    row_cost = longest_row = d;
     if (d < 24) return;
     const Index stride = matrix.starts ? 1 : 1 + n / kSampleRows;
     Index stored = 0;
@@ -247,16 +248,17 @@ class RowStore {
       }
       indices_ = own_indices_.data(), starts_ = own_starts_.data();
     }
-    row_cost = 1 + 2 * starts_[n] / std::max<Index>(n, 1);
+    row_cost = 1 + 2 * starts_[n] / std::max<Index>(n, 1), longest_row = 0;
+    for (Index i = 0; i < n; ++i) longest_row = std::max(longest_row, starts_[i + 1] - starts_[i]);
   }
 
-  const Rows<float>& single() {
+  const ConvertedRows<float>& single() {
     std::call_once(single_once_, [&] { convert(single_, false); });
     return single_;
   }
 
   template <typename T>
-  void convert(Rows<T>& rows, bool direct) const {
+  void convert(ConvertedRows<T>& rows, bool direct) const {
     const Index n = matrix.n_rows, d = matrix.n_features;
     rows.kind = kind, rows.sparse = sparse, rows.n_features = d, rows.matrix = &matrix;
     rows.cost = row_cost, rows.narrow = !sparse || d <= 16 * row_cost;
@@ -294,8 +296,8 @@ class RowStore {
   const Index* starts_ = nullptr;
   std::vector<std::int32_t> own_indices_;
   std::vector<Index> own_starts_;
-  Rows<float> single_;
-  Rows<double> double_[2];
+  ConvertedRows<float> single_;
+  ConvertedRows<double> double_[2];
   std::once_flag single_once_, double_once_[2];
 };
 

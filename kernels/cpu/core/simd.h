@@ -31,6 +31,14 @@ GPUSVM_INLINE Vec<T> load(const T* from) {
   return Vec<T>::load_unaligned(from);
 }
 
+// The sum of x[i] * y[i].
+inline double dot(const double* x, const double* y, Index count) {
+  double sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (Index i = 0; i < count; ++i) sum += x[i] * y[i];
+  return sum;
+}
+
 // Transposes a square of vectors by interleaving its halves, log2(lanes) times.
 template <typename T>
 GPUSVM_INLINE void transpose(Vec<T> (&square)[kLanes<T>]) {

@@ -1,4 +1,4 @@
-// An active-set method for a working set on which SMO crawls.
+// An active-set method for a working set on which SMO is slow.
 //
 // It solves for the free variables at once, by a Cholesky factor that follows them as they meet
 // and leave their bounds. Its work grows with the number of such changes, and not, as SMO's does,
@@ -7,14 +7,14 @@
 
 #include <functional>
 
+#include "cpu/smo/cholesky.h"
 #include "cpu/smo/selection.h"
-#include "cpu/smo/triangle.h"
 
 namespace gpusvm {
 
 // The variables of a working set. Those of each equality constraint lie in a range of their own,
 // padded to whole vectors with variables that cannot move.
-struct Variables {
+struct SetVariables {
   std::vector<double> coef, lower, upper;
   Index ends[2];
 
@@ -55,7 +55,8 @@ class ActiveSet {
 
   // Goes on until the gap is at most `tol`, the work reaches `allowed`, or no step can be taken.
   // `scale` is a typical diagonal entry. Returns the work done.
-  double solve(Job& job, Variables& set, double scale, double tol, double allowed, const Row& row) {
+  double solve(Job& job, SetVariables& set, double scale, double tol, double allowed,
+               const Row& row) {
     set_ = &set, row_ = &row, scale_ = scale, work_ = 0;
     // A ridge outweighs the entries' rounding. It shortens steps, but does not move the optimum.
     for (ridge_ = sizeof(T) == 4 ? 5e-7 : 1e-14; ridge_ < 1e-3; ridge_ *= 8) {
@@ -115,7 +116,7 @@ class ActiveSet {
   // Takes the members to their optimum, dropping each that meets a bound on the way, and then
   // updates all gradients. Says whether any moved.
   bool move_members() {
-    Variables& set = *set_;
+    SetVariables& set = *set_;
     moved_.clear(), slopes_.clear();
     double levels[2];
     mean_by_group([&](Index k) { return gradient[members_[k]]; }, levels);
@@ -209,18 +210,18 @@ class ActiveSet {
 
   // Up to `count` from each side of each constraint's multiplier. Returns the gap.
   double list_violators(Index count) {
-    const Variables& set = *set_;
+    const SetVariables& set = *set_;
     double gap = 0, levels[2];
     mean_by_group([&](Index k) { return gradient[members_[k]]; }, levels);
     violators_.clear();
     for (Index g = 0, begin = 0; g < 2 && begin < set.ends[1]; begin = set.ends[g++]) {
       if (begin == set.ends[g]) continue;
-      const Problem part{{nullptr, 0, set.ends[g] - begin},
-                         &set.lower[begin],
-                         &set.upper[begin],
-                         &set_->coef[begin],
-                         &gradient[begin]};
-      const Violation found = violation(part);
+      const DualProblem part{{nullptr, 0, set.ends[g] - begin},
+                             &set.lower[begin],
+                             &set.upper[begin],
+                             &set_->coef[begin],
+                             &gradient[begin]};
+      const KktExtremes found = find_extremes(part);
       if (!(found.gap() > 0)) continue;
       gap = std::max(gap, found.gap());
       const double least = found.least[0], most = found.most[0];
@@ -230,7 +231,7 @@ class ActiveSet {
       // Those far less wrong than the worst are likely to be put right along with it.
       const double margin = (count > 1 ? 0.3 : 0.9) * std::max(level - least, most - level);
       lists_[0].reset(count, level - margin), lists_[1].reset(count, -level - margin);
-      for_directions(part, 0, [&](Index i, Vec<double> rise, Vec<double> fall) {
+      for_movable(part, 0, [&](Index i, Vec<double> rise, Vec<double> fall) {
         lists_[0].offer(i, rise), lists_[1].offer(i, -fall);
       });
       for (Shortlist& list : lists_) {
@@ -240,10 +241,10 @@ class ActiveSet {
     return gap;
   }
 
-  Variables* set_;
+  SetVariables* set_;
   const Row* row_;
   double scale_, ridge_, work_;
-  Triangle factor_;
+  UpdatedCholesky factor_;
   std::vector<Index> members_, violators_;  // the first are the variables in the factor
   std::vector<char> is_member_;
   // Solutions of R'y = b: for the members' gradients, and for each constraint's ones.

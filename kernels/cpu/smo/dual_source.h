@@ -8,19 +8,21 @@ namespace gpusvm {
 // One call at a time.
 class DualSource {
  public:
-  DualSource(const Formula& formula, double rank, RowStore& store, Index cache_bytes)
-      : formula_(formula), rank_(rank), store_(store), cache_bytes_(cache_bytes) {}
+  DualSource(const Formula& formula, RowStore& store, Index cache_bytes)
+      : formula_(formula), store_(store), cache_bytes_(cache_bytes) {}
+
+  void set_plan(const RoundPlan& plan) { plan_ = plan, plan_.collapse &= formula_.kind == kLinear; }
 
   void multiply(Job& job, Accuracy accuracy, const std::vector<RaggedProduct>& products) {
     store_.with_rows(accuracy, [&](const auto& rows) {
       // Only a start comes before the first rounds, and they will want its rows.
-      if (!opened_ && !products.empty()) open(rows, products[0].gamma);
+      if (!opened_for_ && !products.empty()) open(rows, products[0].gamma);
       ragged_products(job, formula_, rows, shared(rows), products);
     });
     if (job.stopped()) forget();
   }
 
-  void advance(Job& job, Accuracy accuracy, const std::vector<Problem>& problems, bool shrinking,
+  void advance(Job& job, Accuracy accuracy, const std::vector<DualProblem>& problems,
                Index* steps) {
     std::vector<Index> order;
     for (Index p = 0; p < Index(problems.size()); ++p) {
@@ -31,57 +33,61 @@ class DualSource {
                      [&](Index a, Index b) { return problems[a].size() > problems[b].size(); });
     store_.with_rows(accuracy, [&](const auto& rows) {
       open(rows, problems[order[0]].gamma);
-      advance_all(job, rows, problems, order, shrinking, steps);
+      advance_all(job, rows, problems, order, steps);
     });
     if (job.stopped()) forget();
   }
 
  private:
   template <typename T>
-  SharedRows<T>& shared(const Rows<T>&) {
+  KernelCache<T>& shared(const ConvertedRows<T>&) {
     return shared_;
   }
 
   // Rows are shared in one precision and for one gamma at a time.
   template <typename T>
-  void open(const Rows<T>& rows, double gamma) {
-    if (shared(rows).serves(gamma, rows)) return;
-    forget();
-    shared(rows).open({formula_.kind, gamma, formula_.coef0, formula_.degree}, rows, cache_bytes_);
-    opened_ = true;
+  void open(const ConvertedRows<T>& rows, double gamma) {
+    if (opened_for_ == &rows && gamma_ == gamma) return;
+    forget(), opened_for_ = &rows, gamma_ = gamma;
+    const Index n = store_.matrix.n_rows;
+    if (cache_bytes_ < plan_.shared_if_fits * n * n * sizeof(T)) return;
+    const Formula own{formula_.kind, gamma, formula_.coef0, formula_.degree};
+    shared(rows).open(plan_, own, rows, {nullptr, 0, n}, cache_bytes_);
   }
 
-  void forget() { shared_ = {}; }
+  void forget() { shared_ = {}, opened_for_ = nullptr; }
 
   // Problems go to separate threads while there are enough of like size; the others, largest
   // first, get all threads each. The bits are the same either way.
   template <typename T>
-  void advance_all(Job& job, const Rows<T>& rows, const std::vector<Problem>& problems,
-                   const std::vector<Index>& order, bool shrinking, Index* steps) {
+  void advance_all(Job& job, const ConvertedRows<T>& rows, const std::vector<DualProblem>& problems,
+                   const std::vector<Index>& order, Index* steps) {
     const auto cost = [&](Index p) { return std::pow(problems[p].size(), 2.0); };
     double remaining = 0, entries = 0;
     for (const Index p : order) {
       remaining += cost(p);
       if (!shared(rows).serves(problems[p].gamma, rows)) continue;
-      // A guess at what it would compute alone: a triangle, or the rows of some variables.
+      // A guess at what it would compute alone: its whole matrix, half of it if dense, or the
+      // rows of some variables.
       const double size = problems[p].size();
-      entries += size * std::min(0.6 * size, 700 + 0.15 * size);
+      entries += size * std::min((rows.sparse ? 1 : 0.6) * size, 700 + 0.15 * size);
     }
     const int threads = threads_for(remaining, rows.cost);
     const bool alone = order.size() == 1;
-    if (!alone) {
+    if (!alone && entries) {
       Team team(job, threads);
-      shared(rows).rent(team, entries);
+      shared(rows).charge_toward_full_cache(team, entries);
     }
 
     std::size_t next = 0;
     if (threads > 1) {
-      Rounds<T> rounds(job, threads, formula_, rank_, rows, shared(rows), alone);
+      Rounds<T> rounds(job, threads, plan_, formula_, rows, shared(rows), alone);
       for (; next < order.size(); ++next) {
         const Index p = order[next];
-        const bool large = problems[p].size() > kWhole && cost(p) * threads >= 0.8 * remaining;
+        const bool large =
+            problems[p].size() > plan_.whole_variables && cost(p) * threads >= 0.8 * remaining;
         if (!large && next + 1 < order.size()) break;
-        steps[p] = rounds.advance(problems[p], shrinking, cache_bytes_);
+        steps[p] = rounds.advance(problems[p], cache_bytes_);
         remaining -= cost(p);
       }
     }
@@ -90,20 +96,21 @@ class DualSource {
     job.parallel_for(count, threads, [&](Index task, int thread) {
       auto& worker = workers[thread];
       if (!worker) {
-        worker = std::make_unique<Rounds<T>>(job, 1, formula_, rank_, rows, shared(rows), alone);
+        worker = std::make_unique<Rounds<T>>(job, 1, plan_, formula_, rows, shared(rows), alone);
       }
       const Index p = order[next + task], kept = shared(rows).bytes();
       const Index bytes = kept + (cache_bytes_ - kept) / std::min<Index>(threads, count);
-      steps[p] = worker->advance(problems[p], shrinking, bytes);
+      steps[p] = worker->advance(problems[p], bytes);
     });
   }
 
   const Formula formula_;
-  const double rank_;  // a bound on the kernel matrix's
+  RoundPlan plan_{};
   RowStore& store_;
   const Index cache_bytes_;
-  bool opened_ = false;
-  struct : SharedRows<float>, SharedRows<double> {
+  const void* opened_for_ = nullptr;  // the converted rows, which stand for a precision
+  double gamma_ = 0;
+  struct : KernelCache<float>, KernelCache<double> {
   } shared_;
 };
 

@@ -3,73 +3,63 @@
 
 #include <numeric>
 
-#include "cpu/smo/problem_rows.h"
+#include "cpu/smo/gradient_update.h"
 #include "cpu/smo/subproblem.h"
 #include "cpu/tiles/single_row.h"
 
 namespace gpusvm {
 
-// Problems up to this size are one working set, unless their kernel values are dear.
-constexpr Index kWhole = 2048;
-
 // Works on one problem at a time, and keeps its buffers for the next.
 template <typename T>
 class Rounds {
  public:
-  // `rank` bounds the kernel matrix's.
-  Rounds(Job& job, int threads, Formula formula, double rank, const Rows<T>& rows,
-         SharedRows<T>& shared, bool alone)
+  Rounds(Job& job, int threads, const RoundPlan& plan, Formula formula,
+         const ConvertedRows<T>& rows, KernelCache<T>& shared, bool alone)
       : team_(job, threads),
+        plan_(plan),
         formula_(formula),
         rows_(rows),
-        // A lone kernel row is cheap only while the set's packed rows stay in cache.
-        lone_rows_(rows.narrow && rows.cost <= kNarrowCost),
-        stored_(team_, formula_, rows, shared, alone) {
-    subproblem_.rank = rank + 2;  // each constraint adds one
-  }
+        update_(team_, plan, formula_, rows, shared, alone) {}
 
   // Returns the number of pair steps taken.
-  Index advance(const Problem& problem, bool shrinking, Index cache_bytes) {
-    Violation found = violation(problem);
+  Index advance(const DualProblem& problem, Index cache_bytes) {
+    KktExtremes found = find_extremes(problem);
     if (!(found.gap() > problem.tol) || problem.max_steps <= 0) return 0;
     formula_.gamma = problem.gamma;
-    stored_.begin(problem), working_.reset(problem.size());
-    const Index n = problem.size(), m = Index(stored_.distinct.size());
-    whole_ = n <= kWhole && (lone_rows_ || rows_.sparse || m <= 2 * kWideSet);
-    // Dropping variables would lose rows that are dear to compute and, being short, cheap to read.
-    if (rows_.cost > 4 * kNarrowCost && m <= 4096) shrinking = false;
+    update_.begin(problem), working_.reset(problem.size());
+    const Index n = problem.size(), m = Index(update_.distinct.size());
+    whole_ = n <= plan_.whole_variables && m <= plan_.whole_rows;
+    const double shrink_work =
+        m > plan_.shrink_rows ? plan_.shrink_work + plan_.shrink_variable_work * n : kWorkPerCall;
     Index steps = 0;
     for (double work = 0; work < kWorkPerCall && !team_.job.stopped();) {
       if (!whole_) {
-        working_.renew(problem, found, lone_rows_ ? kSet : kWideSet);
-        if (shrinking && work > kShrinkCost * n + 1e8 && working_.unsettled < 0.5 * n) break;
-        stored_.choose(kSet, cache_bytes);
+        working_.renew(problem, found, plan_.working_set);
+        if (work > shrink_work && working_.unsettled < plan_.shrink_share * n) break;
+        update_.choose_cache(plan_.working_set, cache_bytes);
       }
       load_subproblem(problem, found);
       if (!whole_ || !steps) load_set_rows();
       // Gradients in T drift, so even a whole problem returns now and then for exact ones.
-      const double share = whole_ ? (sizeof(T) == 4 ? 1e-4 : 1e-9) : 0.1;
+      const double share = whole_ ? (sizeof(T) == 4 ? 1e-4 : 1e-9) : plan_.round_share;
       const double target = std::max(0.95 * problem.tol, share * found.gap());
       const Index size = subproblem_.ends[1];
       const Index allowed = std::min(problem.max_steps - steps, 1000 * size);
-      const Index taken = subproblem_.solve(team_.job, target, (whole_ ? 100 : 8) * size, allowed,
-                                            [&](Index i) { return set_row(i); });
+      const Index taken = subproblem_.solve(team_.job, plan_, target, (whole_ ? 100 : 8) * size,
+                                            allowed, [&](Index i) { return set_row(i); });
       update_gradients(problem);
       steps += taken;
-      const double n_rows = whole_ ? 0.0 : stored_.collapses() ? 16.0 : moved_.size();
+      const double n_rows = whole_ ? 0.0 : plan_.collapse ? 16.0 : moved_.size();
       work += n_rows * m * (rows_.cost + kEpilogueCost) + 20.0 * taken * size + 100.0 * n;
-      found = violation(problem);
+      found = find_extremes(problem);
       if (moved_.empty() || steps >= problem.max_steps || !(found.gap() > problem.tol)) break;
     }
     return steps;
   }
 
  private:
-  // Work is counted in multiply-adds, and an entry's cost in features.
+  // In multiply-adds. After so many, the call returns and the caller can report progress.
   static constexpr double kWorkPerCall = 1e12;
-  static constexpr double kShrinkCost = 3e4;  // for the caller to drop variables, each
-  // Working sets: dear entries make a large one's own kernel values a large part of a round.
-  static constexpr Index kSet = 1024, kWideSet = 384;
 
   T self_kernel(Index row) const {
     using V = Vec<T>;
@@ -89,7 +79,7 @@ class Rounds {
     return value;
   }
 
-  void load_subproblem(const Problem& problem, const Violation& found) {
+  void load_subproblem(const DualProblem& problem, const KktExtremes& found) {
     // In order, so that variables of one row are neighbours; -1 pads each group to whole vectors.
     if (whole_) {
       sorted_.resize(problem.size()), std::iota(sorted_.begin(), sorted_.end(), 0);
@@ -125,42 +115,38 @@ class Rounds {
     }
   }
 
-  // Readies the kernel values within the working set. Those that are stored, or cheap, wait for
+  // Readies the kernel values within the working set. Those that are cached, or cheap, wait for
   // their first use.
   void load_set_rows() {
     const Index size = Index(variables_.size());
     set_rows_.reset(list_of(set_ids_));
-    if (lone_rows_) return set_lanes_.assign(rows_, list_of(set_ids_), team_.job, team_.size());
+    if (formula_.kind == kPrecomputed) return;
+    single_rows_ = plan_.single_rows && PanelSet<T>::keeps(rows_, size);
+    if (single_rows_) return set_lanes_.assign(rows_, list_of(set_ids_), team_.job, team_.size());
 
-    if (whole_) stored_.share_all();
+    if (whole_) update_.cache_all();
+    set_members_.resize(size);
+    for (Index k = 0; k < size; ++k) {
+      set_members_[k] = update_.member(update_.position[std::max(variables_[k], 0)]);
+    }
     const auto list_missing = [&] {
       missing_.clear();
       for (Index k = 0; k < size; ++k) {
-        if (variables_[k] >= 0 && !stored_row(k).values) missing_.push_back(std::int32_t(k));
+        if (variables_[k] >= 0 && !cached_row(k)) missing_.push_back(std::int32_t(k));
       }
     };
-    set_positions_.resize(size);
-    for (Index k = 0; k < size; ++k)
-      set_positions_[k] = stored_.position[std::max(variables_[k], 0)];
     list_missing();
-    if (stored_.collapses()) stored_.rent(0.6 * missing_.size() * size), list_missing();
+    if (plan_.collapse)
+      update_.charge_toward_full_cache(0.6 * missing_.size() * size), list_missing();
     if (missing_.empty()) return;
-    // Rows that are present lend their entries to the others, which pays if those are dear.
-    for (Index k = 0; rows_.cost > kMirrorCost && k < size; ++k) {
-      if (variables_[k] >= 0 && stored_row(k).values) set_row(k);
+    // Cached rows lend their entries to the others.
+    for (Index k = 0; plan_.mirror && k < size; ++k) {
+      if (variables_[k] >= 0 && cached_row(k)) set_row(k);
     }
-    set_rows_.fill(team_, formula_, rows_, list_of(missing_));
+    set_rows_.fill(team_, formula_, rows_, list_of(missing_), plan_.mirror);
   }
 
-  // A member's row in either store, and the other members' places in it.
-  struct StoredRow {
-    const T* values;
-    const std::vector<std::int32_t>& places;
-  };
-  StoredRow stored_row(Index k) const {
-    if (const T* own = stored_.own_row(set_positions_[k])) return {own, set_positions_};
-    return {stored_.shared_row(set_ids_[k]), set_ids_};
-  }
+  const T* cached_row(Index k) const { return update_.cached_row(set_members_[k]); }
 
   GPUSVM_INLINE const T* set_row(Index k) {
     const T* found = set_rows_.find(k);
@@ -172,29 +158,28 @@ class Rounds {
     if (formula_.kind == kPrecomputed) {
       const Index first = set_ids_[k] * rows_.n_features;
       rows_.matrix->typed([&](auto* entries) { gather(entries + first, set_ids_, row); });
-    } else if (lone_rows_) {
+    } else if (single_rows_) {
       kernel_row(formula_, set_lanes_, 0, set_lanes_.size(), rows_, set_ids_[k], row);
     } else {
-      const StoredRow stored = stored_row(k);
-      gather(stored.values, stored.places, row);
+      gather(cached_row(k), set_members_, row);
     }
     return row;
   }
 
   // Takes over the subproblem's coefficients.
-  void update_gradients(const Problem& problem) {
+  void update_gradients(const DualProblem& problem) {
     moved_.clear(), lines_.clear(), weights_.clear();
     for (std::size_t k = 0; k < variables_.size(); ++k) {
       const Index i = variables_[k];
       if (i < 0 || subproblem_.coef[k] == problem.coef[i]) continue;
       const double change = subproblem_.coef[k] - problem.coef[i];
-      problem.coef[i] = subproblem_.coef[k];
-      moved_.push_back({stored_.position[i], change, problem.is_free(i)});
+      problem.coef[i] = subproblem_.coef[k], problem.travel[i] += std::abs(change);
+      moved_.push_back({update_.position[i], change, problem.is_free(i)});
       if (whole_) lines_.push_back(set_rows_.find(k)), weights_.push_back(change);
     }
     if (!whole_) {
-      if (problem.size() > Index(stored_.distinct.size())) merge_moves();
-      return stored_.update_gradients(problem, moved_);
+      if (problem.size() > Index(update_.distinct.size())) merge_moves();
+      return update_.apply(problem, moved_);
     }
     const Index size = Index(variables_.size());
     changes_.assign(size, 0);
@@ -220,16 +205,16 @@ class Rounds {
   }
 
   Team team_;
+  const RoundPlan& plan_;
   Formula formula_;
-  const Rows<T>& rows_;
-  const bool lone_rows_;
-  ProblemRows<T> stored_;
-  bool whole_;
+  const ConvertedRows<T>& rows_;
+  GradientUpdate<T> update_;
+  bool whole_, single_rows_;
 
   // The round.
   WorkingSet working_;
   Subproblem<T> subproblem_;
-  std::vector<std::int32_t> sorted_, variables_, set_ids_, set_positions_, missing_;
+  std::vector<std::int32_t> sorted_, variables_, set_ids_, set_members_, missing_;
   PanelSet<T> set_lanes_;
   RowCache<T> set_rows_;
   std::vector<Move> moved_;

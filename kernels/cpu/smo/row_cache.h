@@ -7,10 +7,6 @@
 
 namespace gpusvm {
 
-// Costs of one entry, in dense features. Below kNarrowCost, computing beats even keeping it.
-constexpr Index kReadCost = 16, kNarrowCost = 64, kStoreCost = 128;
-constexpr Index kMirrorCost = 700;  // to fetch it from a scattered column
-
 // Rows and columns go by their position in the list.
 template <typename T>
 class RowCache {
@@ -31,16 +27,7 @@ class RowCache {
   // Null if absent. Threads may share this.
   const T* find(Index row) const { return capacity_ && slot_of_[row] >= 0 ? at(row) : nullptr; }
 
-  // Rows used or claimed during a round stay until the next.
-  void begin_round() { ++round_, oldest_.clear(), next_ = 0; }
-
-  const T* use(Index row) {
-    const T* found = find(row);
-    if (found) slots_[slot_of_[row]].used = round_;
-    return found;
-  }
-
-  // Room for a row that the caller will fill, or null.
+  // Room for a row that the caller will fill. It displaces none that the last `fill` wanted.
   T* claim(Index row) {
     Index slot = size();
     if (slot < capacity_) {
@@ -50,8 +37,6 @@ class RowCache {
         for (Index s = 0; s < capacity_; ++s) oldest_.push_back({slots_[s].used, s});
         std::sort(oldest_.begin(), oldest_.end());
       }
-      while (next_ < capacity_ && slots_[oldest_[next_].second].used == round_) ++next_;
-      if (next_ == capacity_) return nullptr;
       slot = oldest_[next_++].second;
       slot_of_[slots_[slot].row] = -1;
     }
@@ -60,13 +45,17 @@ class RowCache {
   }
 
   // Computes those of the `wanted` rows that are absent, and returns their number. All must fit.
-  Index fill(Team& team, const Formula& formula, const Rows<T>& rows, RowList wanted) {
-    begin_round(), fresh_.clear();
-    for (Index i = 0; i < wanted.count; ++i) use(wanted[i]);
+  // With `mirror`, entries are copied from the rows present, however scattered they are.
+  Index fill(Team& team, const Formula& formula, const ConvertedRows<T>& rows, RowList wanted,
+             bool mirror) {
+    ++round_, next_ = 0, oldest_.clear(), fresh_.clear();
+    for (Index i = 0; i < wanted.count; ++i) {
+      if (find(wanted[i])) slots_[slot_of_[wanted[i]]].used = round_;
+    }
     for (Index i = 0; i < wanted.count; ++i) {
       if (!find(wanted[i])) claim(wanted[i]), fresh_.push_back(std::int32_t(wanted[i]));
     }
-    if (!fresh_.empty()) compute_fresh(team, formula, rows);
+    if (!fresh_.empty()) compute_fresh(team, formula, rows, mirror);
     return Index(fresh_.size());
   }
 
@@ -75,7 +64,8 @@ class RowCache {
 
   T* at(Index row) const { return &values_[slot_of_[row] * length_]; }
 
-  void compute_fresh(Team& team, const Formula& formula, const Rows<T>& rows) {
+  void compute_fresh(Team& team, const Formula& formula, const ConvertedRows<T>& rows,
+                     bool mirror) {
     const Index n = members_.count, n_fresh = Index(fresh_.size()), before = size() - n_fresh;
     fresh_ids_.resize(n_fresh);
     std::sort(fresh_.begin(), fresh_.end());
@@ -85,8 +75,7 @@ class RowCache {
 
     // The bits of a dense entry do not depend on which of its two rows is which, so it can be
     // copied from the other. That pays unless the copies are few and scattered.
-    const bool mirrors =
-        rows.cost > kMirrorCost || n_fresh * rows.cost > 100 * n || n_fresh + 32 > n;
+    const bool mirrors = mirror || n_fresh * rows.cost > 100 * n || n_fresh + 32 > n;
     order_.clear();
     for (Index i = 0, next = 0; mirrors && i < n; ++i) {
       const bool is_fresh = next < n_fresh && fresh_[next] == i;
@@ -108,7 +97,7 @@ class RowCache {
   }
 
   // The members take the lanes, as they do wherever else a sparse row's entries are computed.
-  void compute_rows(Team& team, int threads, const Formula& formula, const Rows<T>& rows) {
+  void compute_rows(Team& team, int threads, const Formula& formula, const ConvertedRows<T>& rows) {
     const RowList fresh = list_of(fresh_ids_);
     team.job.parallel_for(length_ / W, threads, [&](Index p, int thread) {
       Workspace<T>& room = team.rooms[thread];
@@ -126,8 +115,8 @@ class RowCache {
 
   // The fresh rows take the lanes, so that only they are packed.
   template <typename Copied>
-  void compute_columns(Team& team, int threads, const Formula& formula, const Rows<T>& rows,
-                       Copied&& copied) {
+  void compute_columns(Team& team, int threads, const Formula& formula,
+                       const ConvertedRows<T>& rows, Copied&& copied) {
     const Index n = members_.count, n_fresh = Index(fresh_.size()), step = group_rows(rows);
     const Index groups = ceil_div(n_fresh, step),
                 parts = threads > 1 ? ceil_div(4 * threads, groups) : 1;

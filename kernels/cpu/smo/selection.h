@@ -5,11 +5,11 @@
 
 namespace gpusvm {
 
-// One row of `Duals` and of `Effort` in gpusvm/backends/protocol.py.
-struct Problem {
+// One problem of `Duals` and `AdvanceLimits` in gpusvm/backends/protocol.py.
+struct DualProblem {
   RowList rows;
   const double *lower, *upper;
-  double *coef, *gradient;
+  double *coef, *gradient, *travel;
   double gamma;
   bool per_sign;
   double tol;
@@ -22,7 +22,7 @@ struct Problem {
 
 // For each equality constraint, the least gradient of a variable that can rise and the largest of
 // one that can fall.
-struct Violation {
+struct KktExtremes {
   double least[2] = {kInfinity<double>, kInfinity<double>};
   double most[2] = {-kInfinity<double>, -kInfinity<double>};
 
@@ -32,7 +32,7 @@ struct Violation {
 // Calls body(first index, rise, fall) along one group: the gradients, or an infinity for a
 // variable that cannot move that way.
 template <typename Body>
-GPUSVM_INLINE void for_directions(const Problem& problem, int group, Body&& body) {
+GPUSVM_INLINE void for_movable(const DualProblem& problem, int group, Body&& body) {
   using V = Vec<double>;
   constexpr int L = kLanes<double>;
   const auto visit = [&](Index i, V lower, V upper, V coef, V gradient)
@@ -56,11 +56,11 @@ GPUSVM_INLINE void for_directions(const Problem& problem, int group, Body&& body
   visit(i, load(tail[0]), load(tail[1]), load(tail[2]), load(tail[3]));
 }
 
-inline Violation violation(const Problem& problem) {
-  Violation found;
+inline KktExtremes find_extremes(const DualProblem& problem) {
+  KktExtremes found;
   for (int g = 0; g <= problem.per_sign; ++g) {
     Vec<double> least(found.least[g]), most(found.most[g]);
-    for_directions(problem, g, [&](Index, Vec<double> rise, Vec<double> fall) {
+    for_movable(problem, g, [&](Index, Vec<double> rise, Vec<double> fall) {
       least = xsimd::min(least, rise), most = xsimd::max(most, fall);
     });
     found.least[g] = xsimd::reduce_min(least), found.most[g] = xsimd::reduce_max(most);
@@ -70,14 +70,14 @@ inline Violation violation(const Problem& problem) {
 
 // One group's extreme gradients, and the sum and number of its free variables' gradients. A NaN
 // shows as the largest. Group 0 starts `rising` and `falling`, and group 1 completes them.
-inline std::array<double, 4> survey(const Problem& problem, int group, double* rising,
-                                    double* falling) {
+inline std::array<double, 4> summarise_group(const DualProblem& problem, int group, double* rising,
+                                             double* falling) {
   using V = Vec<double>;
   constexpr int L = kLanes<double>;
   V least(kInfinity<double>), most(-kInfinity<double>), sum(0.0), count(0.0);
   if (group && !problem.per_sign) return {least.get(0), most.get(0), 0, 0};
   xsimd::batch_bool<double> unordered(false);
-  for_directions(problem, group, [&](Index i, V rise, V fall) {
+  for_movable(problem, group, [&](Index i, V rise, V fall) {
     least = xsimd::min(least, rise), most = xsimd::max(most, fall);
     unordered = unordered | xsimd::isnan(rise) | xsimd::isnan(fall);
     const auto is_free = rise == fall;
@@ -146,13 +146,13 @@ class WorkingSet {
     chosen_.assign(n_variables, false);
   }
 
-  void renew(const Problem& problem, const Violation& found, Index size) {
+  void renew(const DualProblem& problem, const KktExtremes& found, Index size) {
     const int n_lists = 2 + 2 * problem.per_sign;
     unsettled = 0;
     for (int g = 0; g <= problem.per_sign; ++g) {
       const double least = found.least[g], most = found.most[g];
       lists_[2 * g].reset(size / 2, most), lists_[2 * g + 1].reset(size / 2, -least);
-      for_directions(problem, g, [&](Index i, Vec<double> rise, Vec<double> fall) {
+      for_movable(problem, g, [&](Index i, Vec<double> rise, Vec<double> fall) {
         unsettled += __builtin_popcountll(((rise <= most) | (fall >= least)).mask());
         lists_[2 * g].offer(i, rise), lists_[2 * g + 1].offer(i, -fall);
       });

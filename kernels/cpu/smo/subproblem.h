@@ -3,17 +3,17 @@
 
 #include "common/pair_step.h"
 #include "cpu/smo/active_set.h"
+#include "cpu/smo/plan.h"
 
 namespace gpusvm {
 
 // Bounds enter the searches as added infinities, so that those have no branches. Gradients are kept
 // in T, relative to their constraint's middle and the starting gap.
 template <typename T>
-class Subproblem : public Variables {
+class Subproblem : public SetVariables {
  public:
   std::vector<T> gradient, diagonal;
   double unit;  // of `gradient`
-  double rank;  // a bound on the kernel matrix's
 
   void resize(Index size) {
     coef.assign(size, 0), lower.assign(size, 0), upper.assign(size, 0);
@@ -22,12 +22,14 @@ class Subproblem : public Variables {
   }
 
   // Steps until the gap is at most `tol`. row(i) gives variable i's kernel values over the set.
-  // SMO takes up to `usual_steps`. Where it crawls, the active-set method takes over, whose work
+  // SMO takes up to `usual_steps`. Where it is slow, the active-set method takes over, whose work
   // counts as the steps that would have taken as long, up to `max_steps` in all.
   template <typename Row>
-  Index solve(Job& job, double tol, Index usual_steps, Index max_steps, Row&& row) {
-    using Newton = ActiveSet<T>;
+  Index solve(Job& job, const RoundPlan& plan, double tol, Index usual_steps, Index max_steps,
+              Row&& row) {
+    using Finish = ActiveSet<T>;
     const Index size = ends[1];
+    const double rank = plan.rank + 2;  // each constraint adds one
     const double step_work = 150 + 0.17 * sizeof(T) * size;
     usual_steps = std::min(usual_steps, max_steps);
     Index steps = 0;
@@ -35,7 +37,7 @@ class Subproblem : public Variables {
     for (Index shortest = 200; steps < usual_steps;) {
       const auto start_work = [&](double n_free) {
         const double n = std::min(n_free, rank);
-        return (n_free - 2 * n / 3) * Newton::append_work(n);
+        return (n_free - 2 * n / 3) * Finish::append_work(n);
       };
       const double first = start_work(note_states().first);
       const Index stretch = std::min<Index>(shortest + first / step_work, usual_steps - steps);
@@ -45,17 +47,17 @@ class Subproblem : public Variables {
       const auto [n_free, n_changed] = note_states();
       const double n = std::min<double>(n_free, rank);
       const double change_work =
-          Newton::pivot_work(n) + Newton::gradient_work(std::min(n, 24.0), size);
+          Finish::pivot_work(n) + Finish::gradient_work(std::min(n, 24.0), size);
       const double needed = start_work(n_free) + 0.7 * n_changed * change_work;
-      if (needed > 2 * taken * step_work) continue;
+      if (needed > plan.active_set * taken * step_work) continue;
 
       double scale = 0;
       for (Index i = 0; i < size; ++i) scale += std::abs(diagonal[i]) / size;
-      newton_.gradient.resize(size);
-      for (Index i = 0; i < size; ++i) newton_.gradient[i] = gradient[i] * unit;
+      active_set_.gradient.resize(size);
+      for (Index i = 0; i < size; ++i) active_set_.gradient[i] = gradient[i] * unit;
       const double allowed = (max_steps - steps) * step_work;
-      const double work = newton_.solve(job, *this, scale, tol, allowed, std::ref(row));
-      for (Index i = 0; i < size; ++i) gradient[i] = T(newton_.gradient[i] / unit);
+      const double work = active_set_.solve(job, *this, scale, tol, allowed, std::ref(row));
+      for (Index i = 0; i < size; ++i) gradient[i] = T(active_set_.gradient[i] / unit);
       steps = std::min<Index>(steps + work / step_work, max_steps);
       shortest = 2 * steps;  // for the case that it failed
     }
@@ -161,7 +163,7 @@ class Subproblem : public Variables {
 
   std::vector<T> raise_mask_, lower_mask_;
   std::vector<Index> states_;
-  ActiveSet<T> newton_;
+  ActiveSet<T> active_set_;
 };
 
 }  // namespace gpusvm

@@ -8,7 +8,7 @@ namespace gpusvm {
 template <typename T>
 class CollapsedRows {
  public:
-  explicit CollapsedRows(const Rows<T>& rows) : rows_(rows) {}
+  explicit CollapsedRows(const ConvertedRows<T>& rows) : rows_(rows) {}
 
   // Becomes the sum over j of weight(j) times row ids[j].
   template <typename Weight>
@@ -57,7 +57,7 @@ class CollapsedRows {
     return total;
   }
 
-  const Rows<T>& rows_;
+  const ConvertedRows<T>& rows_;
   Buffer<double> sum_;
   std::vector<std::int32_t> used_;  // features of sparse rows, to be cleared
 };

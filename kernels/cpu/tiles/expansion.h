@@ -1,7 +1,7 @@
 // K(., Y) V for fixed Y and V, summed by segments of Y: the work of every prediction.
 #pragma once
 
-#include "cpu/tiles/products.h"
+#include "cpu/tiles/blocks.h"
 #include "cpu/tiles/single_row.h"
 
 namespace gpusvm {
@@ -9,7 +9,7 @@ namespace gpusvm {
 // V, cut into tiles that do not straddle segments, each stored column by column. One-vs-one
 // coefficients are mostly zero, and then only the others are kept, with their places in the tile.
 template <typename T>
-struct Weights {
+struct TiledWeights {
   struct Piece {
     RowList rows;
     Index segment;
@@ -20,8 +20,8 @@ struct Weights {
   std::vector<std::uint8_t> places;
   std::vector<Index> starts{0};  // of each piece's each column
 
-  Weights() = default;
-  Weights(const double* V, Index n_columns, const std::vector<Index>& segments) {
+  TiledWeights() = default;
+  TiledWeights(const double* V, Index n_columns, const std::vector<Index>& segments) {
     const Index total = segments.back() * n_columns;
     const Index used = std::count_if(V, V + total, [](double value) { return value != 0; });
     sparse = n_columns == 1 || 2 * used < total;
@@ -78,12 +78,12 @@ class Expansion {
   template <typename T>
   struct Packed {
     std::once_flag weights_once, panels_once[2];
-    Weights<T> weights;
-    PanelSet<T> panels[2];  // of Y, by `Rows::direct`
+    TiledWeights<T> weights;
+    PanelSet<T> panels[2];  // of Y, by `ConvertedRows::direct`
   };
 
   template <typename T>
-  const Weights<T>& weights() {
+  const TiledWeights<T>& weights() {
     Packed<T>& packed = packed_;
     std::call_once(packed.weights_once, [&] { packed.weights = {V_, n_columns_, segments_}; });
     return packed.weights;
@@ -91,10 +91,10 @@ class Expansion {
 
   // The queries take the lanes, so no sum crosses them.
   template <typename T, typename Out>
-  void many_rows(Job& job, const Rows<T>& rows, const PanelGroup<T>& group, Workspace<T>& room,
-                 Out* out) {
+  void many_rows(Job& job, const ConvertedRows<T>& rows, const PanelGroup<T>& group,
+                 Workspace<T>& room, Out* out) {
     constexpr int W = kWidth<T>;
-    const Weights<T>& V = weights<T>();
+    const TiledWeights<T>& V = weights<T>();
     const Index outputs = n_outputs();
     double* totals = room.totals.reserve(group.size * outputs * W);
     std::fill_n(totals, group.size * outputs * W, 0.0);
@@ -128,9 +128,10 @@ class Expansion {
     }
   }
 
-  // A lone query would leave the lanes empty, so here Y takes them.
+  // A single query would leave the lanes empty, so here Y takes them.
   template <typename T, typename Out>
-  void one_row(Job& job, const Rows<T>& rows, const Matrix& queries, Index index, Out* out) {
+  void one_row(Job& job, const ConvertedRows<T>& rows, const Matrix& queries, Index index,
+               Out* out) {
     const Index d = rows.n_features;
     Packed<T>& packed = packed_;
     PanelSet<T>& panels = packed.panels[rows.direct];
@@ -138,7 +139,7 @@ class Expansion {
       Job whole(Job::kUninterrupted);
       panels.assign(rows, {nullptr, 0, segments_.back()}, whole, 1);
     });
-    Rows<T> query{rows.kind, false, true, rows.direct, d, d};
+    ConvertedRows<T> query{rows.kind, false, true, rows.direct, d, d};
     queries.centred(index, rows.centre, query.storage.reserve(d));
     query.values = query.storage.data();
     *query.norms.reserve(1) = T(norm_of(query.values, d, rows.kind));
@@ -151,7 +152,7 @@ class Expansion {
       kernel_row(formula_, panels, first, count, query, 0, &entries[first * kWidth<T>]);
     });
 
-    const Weights<T>& V = weights<T>();
+    const TiledWeights<T>& V = weights<T>();
     std::vector<double> totals(n_outputs());
     for (std::size_t k = 0, column = 0; k < V.pieces.size(); ++k) {
       const T* line = &entries[V.pieces[k].rows.first];

@@ -22,7 +22,8 @@ struct Panel {
 
 // Calls add(feature, value) along a row of `matrix`, and returns its norm.
 template <typename T, typename Add>
-GPUSVM_INLINE T sparse_row(const Rows<T>& rows, const Matrix& matrix, Index row, Add&& add) {
+GPUSVM_INLINE T sparse_row(const ConvertedRows<T>& rows, const Matrix& matrix, Index row,
+                           Add&& add) {
   if (&matrix == rows.matrix) {
     for (Index k = rows.starts[row]; k < rows.starts[row + 1]; ++k)
       add(rows.indices[k], rows.values[k]);
@@ -38,7 +39,8 @@ GPUSVM_INLINE T sparse_row(const Rows<T>& rows, const Matrix& matrix, Index row,
 
 // Packs rows of `matrix` in the form that `rows` has, into `n_features + 1` lines: norms last.
 template <typename T>
-void pack_dense(const Rows<T>& rows, const Matrix& matrix, RowList ids, T* out, T* scratch) {
+void pack_dense(const ConvertedRows<T>& rows, const Matrix& matrix, RowList ids, T* out,
+                T* scratch) {
   constexpr int W = kWidth<T>, L = kLanes<T>;
   const Index d = rows.n_features;
   const bool own = &matrix == rows.matrix;
@@ -81,7 +83,7 @@ void pack_dense(const Rows<T>& rows, const Matrix& matrix, RowList ids, T* out, 
 template <typename T>
 class PanelPacker {
  public:
-  Panel<T> pack(const Rows<T>& rows, const Matrix& matrix, RowList ids) {
+  Panel<T> pack(const ConvertedRows<T>& rows, const Matrix& matrix, RowList ids) {
     constexpr int W = kWidth<T>;
     const Index d = rows.n_features;
     if (rows.kind == kPrecomputed) return {nullptr, nullptr, nullptr, 0, ids};
@@ -128,7 +130,7 @@ class PanelPacker {
 template <typename T>
 class PanelSet {
  public:
-  void assign(const Rows<T>& rows, RowList ids, Job& job, int threads) {
+  void assign(const ConvertedRows<T>& rows, RowList ids, Job& job, int threads) {
     rows_ = &rows, ids_ = ids;
     if (!kept()) return;
     const Index d = rows.n_features;
@@ -142,27 +144,29 @@ class PanelSet {
     });
   }
 
+  static bool keeps(const ConvertedRows<T>& rows, Index count) {
+    if (!rows.sparse) return rows.kind != kPrecomputed;
+    return rows.narrow && count * rows.n_features <= 1 << 23;
+  }
+
   Index size() const { return ceil_div(ids_.count, kWidth<T>); }
 
   Panel<T> get(Index p, PanelPacker<T>& packer) const {
     return kept() ? packed(p) : packer.pack(*rows_, *rows_->matrix, part(p));
   }
 
-  // For dense rows, and for narrow ones as few as a working set's.
+  // Only if the set `keeps` its rows.
   Panel<T> packed(Index p) const {
     const Index d = rows_->n_features;
     return {at(p), at(p) + d * kWidth<T>, nullptr, d, part(p)};
   }
 
  private:
-  bool kept() const {
-    if (!rows_->sparse) return rows_->kind != kPrecomputed;
-    return rows_->narrow && ids_.count * rows_->n_features <= 1 << 23;
-  }
+  bool kept() const { return keeps(*rows_, ids_.count); }
   RowList part(Index p) const { return ids_.part(p * kWidth<T>, kWidth<T>); }
   T* at(Index p) const { return values_.data() + p * (rows_->n_features + 1) * kWidth<T>; }
 
-  const Rows<T>* rows_ = nullptr;
+  const ConvertedRows<T>* rows_ = nullptr;
   RowList ids_{};
   Buffer<T> values_, scratch_;
 };

@@ -1,4 +1,4 @@
-// One row's kernel values against a whole list. The list takes the lanes, as a lone row would
+// One row's kernel values against a whole list. The list takes the lanes, as a single row would
 // leave them empty.
 #pragma once
 
@@ -9,7 +9,8 @@ namespace gpusvm {
 // The dot products of `row` with P panels that lie `stride` apart. Several hide the additions'
 // latency.
 template <int P, typename T>
-GPUSVM_INLINE void lone_products(const T* lines, Index stride, const T* row, Index depth, T* out) {
+GPUSVM_INLINE void single_row_products(const T* lines, Index stride, const T* row, Index depth,
+                                       T* out) {
   for (Index begin = 0; begin == 0 || begin < depth; begin += kRun<T>) {
     Vec<T> sums[P * kVectors];
 #pragma GCC unroll 9
@@ -31,7 +32,7 @@ GPUSVM_INLINE void lone_products(const T* lines, Index stride, const T* row, Ind
 // out = K(stored row `id`, the rows of `count` panels from `first` on), for narrow rows.
 template <typename T>
 void kernel_row(const Formula& formula, const PanelSet<T>& panels, Index first, Index count,
-                const Rows<T>& rows, Index id, T* out) {
+                const ConvertedRows<T>& rows, Index id, T* out) {
   constexpr int W = kWidth<T>;
   const Index d = rows.n_features, stride = (d + 1) * W;
   const T* lines = panels.packed(first).values;
@@ -39,8 +40,8 @@ void kernel_row(const Formula& formula, const PanelSet<T>& panels, Index first, 
   if (rows.is_product()) {
     const T* row = rows.values + id * d;
     for (; p + 3 <= count; p += 3)
-      lone_products<3>(lines + p * stride, stride, row, d, out + p * W);
-    for (; p < count; ++p) lone_products<1>(lines + p * stride, stride, row, d, out + p * W);
+      single_row_products<3>(lines + p * stride, stride, row, d, out + p * W);
+    for (; p < count; ++p) single_row_products<1>(lines + p * stride, stride, row, d, out + p * W);
   }
   for (; p < count; ++p) start_tile(panels.packed(first + p), rows, {nullptr, id, 1}, out + p * W);
   const auto norms = [&](T factor) __attribute__((always_inline)) {

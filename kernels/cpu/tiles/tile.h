@@ -93,14 +93,14 @@ void dense_sums(const T* lines, Index begin, Index depth, const T* const* rows, 
 }
 
 template <typename T>
-GPUSVM_INLINE void locate_rows(const Rows<T>& rows, RowList ids, const T** dense) {
+GPUSVM_INLINE void locate_rows(const ConvertedRows<T>& rows, RowList ids, const T** dense) {
   for (Index r = 0; r < ids.count; ++r) dense[r] = rows.values + ids[r] * rows.n_features;
 }
 
 // A stretch of the features' share of a tile's dot products. A panel's empty vectors cost nothing.
 template <typename T>
-void dense_products(const Panel<T>& panel, const Rows<T>& rows, RowList ids, Index begin, Index end,
-                    T* out) {
+void dense_products(const Panel<T>& panel, const ConvertedRows<T>& rows, RowList ids, Index begin,
+                    Index end, T* out) {
   const T* dense[kTileRows];
   locate_rows(rows, ids, dense);
   (panel.ids.count > 2 * kLanes<T> ? dense_sums<kLinear, T>
@@ -137,7 +137,7 @@ GPUSVM_INLINE void sparse_sum(const T* values, Index count, Line&& line, T* out)
 }
 
 template <int kind, typename T>
-void sparse_sums(const Panel<T>& panel, const Rows<T>& rows, RowList ids, T* out) {
+void sparse_sums(const Panel<T>& panel, const ConvertedRows<T>& rows, RowList ids, T* out) {
   const T* lines = panel.values;
   const std::int32_t* slots = panel.slots;
   for (Index r = 0; r < ids.count; ++r, out += kWidth<T>) {
@@ -155,24 +155,24 @@ void sparse_sums(const Panel<T>& panel, const Rows<T>& rows, RowList ids, T* out
   }
 }
 
-// Distances by direct differences. A sparse row is first spread over the panel's lines.
+// Distances by direct differences. A sparse row is first scattered over the panel's lines.
 template <int kind, typename T>
-void direct_distances(const Panel<T>& panel, const Rows<T>& rows, RowList ids, T* out) {
+void direct_distances(const Panel<T>& panel, const ConvertedRows<T>& rows, RowList ids, T* out) {
   if (!rows.sparse) {
     const T* dense[kTileRows];
     locate_rows(rows, ids, dense);
     return dense_sums<kind>(panel.values, 0, panel.n_lines, dense, ids.count, out);
   }
-  std::vector<T> spread;
+  std::vector<T> dense_row;
   for (Index r = 0; r < ids.count; ++r, out += kWidth<T>) {
-    spread.assign(panel.n_lines, 0);
+    dense_row.assign(panel.n_lines, 0);
     double outside = 0;
     for (Index k = rows.starts[ids[r]]; k < rows.starts[ids[r] + 1]; ++k) {
       const std::int32_t slot = rows.narrow ? rows.indices[k] : panel.slots[rows.indices[k]];
-      slot || rows.narrow ? spread[slot] = rows.values[k]
+      slot || rows.narrow ? dense_row[slot] = rows.values[k]
                           : outside += norm_term(rows.values[k], kind);
     }
-    const T* row = spread.data();
+    const T* row = dense_row.data();
     dense_sums<kind>(panel.values, 0, panel.n_lines, &row, 1, out);
     for (int lane = 0; lane < kWidth<T>; ++lane) out[lane] += T(outside);
   }
@@ -191,7 +191,7 @@ GPUSVM_INLINE void map_tile(T* values, Index count, Map&& map) {
 // Turns `count` lines of dot products or distances into kernel values. For the expanded RBF,
 // norms(factor)(r, v) gives the sums of the two rows' norms, times that factor.
 template <typename T, typename Norms>
-GPUSVM_INLINE void finish_lines(const Formula& formula, const Rows<T>& rows, Index count,
+GPUSVM_INLINE void finish_lines(const Formula& formula, const ConvertedRows<T>& rows, Index count,
                                 Norms&& norms, T* out) {
   using V = Vec<T>;
   const int kind = formula.kind;
@@ -217,8 +217,8 @@ GPUSVM_INLINE void finish_lines(const Formula& formula, const Rows<T>& rows, Ind
 }
 
 template <typename T>
-void finish_tile(const Formula& formula, const Panel<T>& panel, const Rows<T>& rows, RowList ids,
-                 T* out) {
+void finish_tile(const Formula& formula, const Panel<T>& panel, const ConvertedRows<T>& rows,
+                 RowList ids, T* out) {
   Vec<T> lanes[kVectors];
   T own[kTileRows];
   const auto norms = [&](T factor) __attribute__((always_inline)) {
@@ -231,7 +231,8 @@ void finish_tile(const Formula& formula, const Panel<T>& panel, const Rows<T>& r
 
 // The dot products or distances between stored rows and a panel.
 template <typename T>
-GPUSVM_INLINE void start_tile(const Panel<T>& panel, const Rows<T>& rows, RowList ids, T* out) {
+GPUSVM_INLINE void start_tile(const Panel<T>& panel, const ConvertedRows<T>& rows, RowList ids,
+                              T* out) {
   const int kind = rows.kind;
   if (rows.direct) {
     (kind == kRbf    ? direct_distances<kRbf, T>
@@ -248,8 +249,8 @@ GPUSVM_INLINE void start_tile(const Panel<T>& panel, const Rows<T>& rows, RowLis
 
 // out[r][lane] = K(stored row ids[r], the panel's row `lane`), for at most kTileRows rows.
 template <typename T>
-void kernel_tile(const Formula& formula, const Panel<T>& panel, const Rows<T>& rows, RowList ids,
-                 T* out) {
+void kernel_tile(const Formula& formula, const Panel<T>& panel, const ConvertedRows<T>& rows,
+                 RowList ids, T* out) {
   if (formula.kind == kPrecomputed) {
     return rows.matrix->typed([&](auto* entries) {
       for (Index r = 0; r < ids.count; ++r, out += kWidth<T>) {

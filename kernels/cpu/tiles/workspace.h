@@ -35,13 +35,13 @@ struct Team {
 
 // The rows in one group. Sparse rows are small, and their panels are not.
 template <typename T>
-Index group_rows(const Rows<T>& rows) {
+Index group_rows(const ConvertedRows<T>& rows) {
   return (rows.sparse ? 1 : kGroup) * kWidth<T>;
 }
 
 // The same, or fewer panels' worth if `count` rows would leave the threads too few groups.
 template <typename T>
-Index task_rows(const Rows<T>& rows, Index count, int threads) {
+Index task_rows(const ConvertedRows<T>& rows, Index count, int threads) {
   return std::clamp<Index>(count / (4 * threads) / kWidth<T> * kWidth<T>, kWidth<T>,
                            group_rows(rows));
 }
@@ -50,7 +50,7 @@ Index task_rows(const Rows<T>& rows, Index count, int threads) {
 template <typename T>
 struct PanelGroup {
   PanelGroup() = default;
-  PanelGroup(const Rows<T>& rows, const Matrix& matrix, RowList ids, Workspace<T>& room)
+  PanelGroup(const ConvertedRows<T>& rows, const Matrix& matrix, RowList ids, Workspace<T>& room)
       : size(int(ceil_div(ids.count, kWidth<T>))) {
     for (int p = 0; p < size; ++p) {
       panels[p] = room.packers[p].pack(rows, matrix, ids.part(p * kWidth<T>, kWidth<T>));
@@ -59,7 +59,7 @@ struct PanelGroup {
 
   // Calls body(p, tile) with each panel's kernel values against the stored rows `ids`.
   template <typename Body>
-  GPUSVM_INLINE void for_tiles(const Formula& formula, const Rows<T>& rows, RowList ids,
+  GPUSVM_INLINE void for_tiles(const Formula& formula, const ConvertedRows<T>& rows, RowList ids,
                                Workspace<T>& room, Body&& body) const {
     // All panels pass over one stretch of wide rows while it is in the second-level cache.
     constexpr Index kStretch = 2048 / sizeof(T);

@@ -7,8 +7,6 @@ from helpers import blobs
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpusvm import SVC, LinearSVC, LSSVMClassifier
-from gpusvm.backends.directions import Directions, directions
-from gpusvm.backends.protocol import Duals
 from gpusvm.models.duplicates import first_copies
 from gpusvm.training.gamma import variance
 
@@ -67,20 +65,6 @@ def test_the_variance_joins_its_spans(every_gpu, dtype):
     X = (np.random.default_rng(0).normal(size=(1301, 7)) + 1e4).astype(dtype)
     assert_allclose(variance(cupy.asarray(X), every_gpu), X.var(dtype=float), rtol=1e-11)
     assert variance(cupy.full(X.shape, 0.1, dtype), every_gpu) == 0
-
-
-@pytest.mark.parametrize("per_sign", [[False, False, False], [True, False, True]])
-def test_directions_match_the_array_code(every_gpu, per_sign):
-    rng, shape = np.random.default_rng(0), (3, 9001)
-    bound, gradient = rng.choice([-2.0, 0.0, 1.0], shape), rng.normal(size=shape)
-    coef = bound * rng.choice([0, 0.5, 1], shape)
-    coef[2, -1], bound[2, -1], gradient[2, -1] = 0.5, 1, np.nan
-    arrays = map(cupy.asarray, (np.minimum(bound, 0), np.maximum(bound, 0), coef, gradient))
-    duals = Duals(None, *arrays, None, None, np.array(per_sign))
-    found, expected = directions(duals, every_gpu), Directions(duals, every_gpu)
-    for name in ("rising", "falling", "least", "most"):
-        assert_array_equal(*(cupy.asnumpy(getattr(each, name)) for each in (found, expected)))
-    assert_allclose(found.free_totals(), expected.free_totals(), atol=1e-11)
 
 
 @pytest.mark.parametrize("n, d", [(1, 1), (9001, 3), (701, 53), (70, 256), (3, 601)])

@@ -8,14 +8,24 @@ import scipy.sparse as sp
 from helpers import kernel_oracle
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gpusvm.backends.protocol import Duals, Effort, Kernel
+from gpusvm.backends import cpu_backend
+from gpusvm.backends.protocol import AdvanceLimits, Duals, Kernel, RoundPlan
 
 pytest_plugins = ["cuda_fixtures"]
 pytestmark = pytest.mark.gpu
 cupy = pytest.importorskip("cupy")
 
 TOL = 1e-3
-TWO_LEVEL = {"whole_problem": 0, "working_set": 64}
+PLAN = RoundPlan._make([0] * len(RoundPlan._fields))._replace(
+    whole_variables=2048,
+    working_set=1024,
+    round_share=0.25,
+    cache="any rows",
+    shrink_work=2e10,
+    idle_work=2e8,
+    least_rounds=16,
+)
+TWO_LEVEL = {"whole_variables": 0, "working_set": 64}
 both_levels = pytest.mark.parametrize("tuning", [{}, TWO_LEVEL], ids=["whole", "two-level"])
 
 
@@ -48,16 +58,19 @@ class Batch:
             gradient[p, :size] += kernel_oracle(own, own, self.name, self.gamma[p]) @ coef[p, :size]
         return gradient
 
-    def begin(self, backend, cache_bytes=0, **tuning):
-        backend.tuning = dataclasses.replace(backend.tuning, **tuning)
+    def begin(self, backend, cache_bytes=0, **changes):
+        plan = {name: changes.pop(name) for name in RoundPlan._fields if name in changes}
+        backend.tuning = dataclasses.replace(backend.tuning, **changes)
         arrays = self.rows, self.lower, self.upper, self.start, self.gradient(self.start)
+        arrays += (np.zeros_like(self.start),)
         self.duals = Duals(*map(cupy.asarray, arrays), self.sizes, self.gamma, self.per_sign)
         self.source = backend.dual_source(Kernel(self.name), backend.asarray(self.X), cache_bytes)
+        self.source.set_plan(PLAN._replace(**plan))
         return self
 
     def advance(self, precise=False, max_steps=10**6, tol=TOL):
         tol, max_steps = (np.broadcast_to(value, len(self.sizes)) for value in (tol, max_steps))
-        return self.source.advance(self.duals, Effort(tol, max_steps, precise, True))
+        return self.source.advance(self.duals, AdvanceLimits(tol, max_steps, precise))
 
     def assert_solved(self, precise=False, tol=TOL):
         coef = self.duals.coef.get()
@@ -65,6 +78,7 @@ class Batch:
         rounding = 1e-11 if precise else 1e-4
         assert_allclose(self.duals.gradient.get(), gradient, rtol=0, atol=rounding)
         assert ((self.lower <= coef) & (coef <= self.upper)).all()
+        assert (self.duals.travel.get() >= np.abs(coef - self.start) * (1 - 1e-12)).all()
         second = (self.lower < 0) & self.per_sign[:, None]
         for group in (second, ~second):
             assert_allclose((group * (coef - self.start)).sum(axis=1), 0, atol=1e-11)
@@ -80,8 +94,8 @@ def points(n=260, d=19):
 
 @both_levels
 @pytest.mark.parametrize("precise", [False, True])
-def test_a_mixed_batch_is_solved(every_card, tuning, precise):
-    batch = Batch(points()).begin(every_card, **tuning)
+def test_a_mixed_batch_is_solved(every_gpu, tuning, precise):
+    batch = Batch(points()).begin(every_gpu, **tuning)
     assert (batch.advance(precise) > 0).tolist() == [True, True, True, False]
     batch.assert_solved(precise)
     assert not batch.advance(precise).any()
@@ -122,11 +136,10 @@ def test_each_problem_keeps_to_its_own_steps(cuda, tuning):
     assert_allclose(batch.duals.gradient.get(), batch.gradient(batch.duals.coef.get()), atol=1e-4)
 
 
-@pytest.mark.parametrize("threshold", ["_WORK_BEFORE_SHRINKING", "_IDLE_WORK"])
-def test_a_call_that_returns_early_is_taken_up_by_the_next(cuda, monkeypatch, threshold):
-    monkeypatch.setattr(f"gpusvm.backends.cuda.source.{threshold}", 0)
-    monkeypatch.setattr("gpusvm.backends.cuda.source._LEAST_ROUNDS", 0)
-    batch = Batch(points()).begin(cuda, rounds_per_check=1, **TWO_LEVEL)
+@pytest.mark.parametrize("threshold", ["shrink_work", "idle_work"])
+def test_a_call_that_returns_early_is_taken_up_by_the_next(cuda, threshold):
+    changes = {threshold: 0, "least_rounds": 0, "rounds_per_check": 1}
+    batch = Batch(points()).begin(cuda, **changes, **TWO_LEVEL)
     calls, steps = 0, np.ones(4, np.int64)
     tol = np.array([1.0, TOL, TOL, TOL])  # the largest problem stops first
     while steps.any():
@@ -135,16 +148,16 @@ def test_a_call_that_returns_early_is_taken_up_by_the_next(cuda, monkeypatch, th
     batch.assert_solved(tol=tol)
 
 
-def test_the_worst_violators_are_found_among_more_variables_than_buckets(every_card):
+def test_the_worst_violators_are_found_among_more_variables_than_buckets(every_gpu):
     size, worst = 20_011, [20_010, 4130]  # one data row, so that they make the best pair
-    batch = Batch(points(40), sizes=(4,), gamma=(0.05,)).begin(every_card, working_set=32)
+    batch = Batch(points(40), sizes=(4,), gamma=(0.05,)).begin(every_gpu, working_set=32)
     gradient = np.random.default_rng(2).uniform(-1, 1, (1, size))
     gradient[0, worst] = -9, 9
     rows = (np.arange(size, dtype=np.int32) % 40)[None]
     coef, bound = np.full((1, size), 0.5), np.ones((1, size))
-    arrays = map(cupy.asarray, (rows, 0 * bound, bound, coef, gradient))
+    arrays = map(cupy.asarray, (rows, 0 * bound, bound, coef, gradient, 0 * bound))
     batch.duals = Duals(*arrays, np.array([size]), batch.gamma, batch.per_sign)
-    every_card.tuning = dataclasses.replace(every_card.tuning, rounds_per_check=1)
+    every_gpu.tuning = dataclasses.replace(every_gpu.tuning, rounds_per_check=1)
     assert batch.advance(max_steps=1) == 1
     coef[0, worst] = 1, 0
     assert_array_equal(batch.duals.coef.get(), coef)
@@ -177,3 +190,34 @@ def test_small_problems_are_solved_in_one_or_two_launches(cuda, counted):
     with counted() as cost:
         batch.advance()
     assert cost.kernels["solve"] == cost.to_host <= 2
+
+
+@pytest.mark.parametrize("per_sign", [[False, False, False], [True, False, True]])
+def test_kkt_extremes_match_the_cpus(every_gpu, per_sign):
+    rng, shape = np.random.default_rng(0), (3, 9001)
+    bound, gradient = rng.choice([-2.0, 0.0, 1.0], shape), rng.normal(size=shape)
+    arrays = (
+        np.minimum(bound, 0),
+        np.maximum(bound, 0),
+        bound * rng.choice([0, 0.5, 1], shape),
+        gradient,
+    )
+
+    def extremes(backend):
+        duals = Duals(
+            None, *map(backend.asarray, arrays), None, np.zeros(3), None, np.array(per_sign)
+        )
+        return backend.dual_source(Kernel("rbf"), backend.asarray(points(4))).kkt_extremes(duals)
+
+    for found, expected in zip(extremes(every_gpu), extremes(cpu_backend()), strict=True):
+        assert_allclose(cupy.asnumpy(found), expected, atol=1e-11)
+    arrays[1][2, -1], arrays[2][2, -1], gradient[2, -1] = 1, 0.5, np.nan
+    assert np.isnan(extremes(every_gpu).most[:, 2]).any()
+
+
+@pytest.mark.parametrize("precise", [False, True])
+def test_row_norms_are_those_of_the_packed_rows(cuda, precise):
+    X = points() + 3
+    batch = Batch(X, name="linear").begin(cuda)
+    batch.advance(precise, max_steps=1)
+    assert_allclose(batch.source.row_norms().get(), (X.astype(float) ** 2).sum(axis=1), rtol=1e-6)

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..protocol import Duals, Effort
+from ..protocol import AdvanceLimits, Duals, RoundPlan
 
 if TYPE_CHECKING:
     from .source import GenericSource
 
-WORKING_SET = 256
 ROUNDS_PER_CALL = 8
-STEPS_PER_ROUND = 4 * WORKING_SET
+STEPS_PER_VARIABLE = 4  # of the working set, in one round
 PROBLEMS_AT_ONCE = 64
 MIN_CURVATURE = 1e-12  # as in kernels/common/pair_step.h
 
@@ -25,11 +24,11 @@ MIN_CURVATURE = 1e-12  # as in kernels/common/pair_step.h
 def _subset(duals: Duals, problems: np.ndarray, variables: np.ndarray | None = None) -> Duals:
     """A copy of some problems and, if given, of only some variables of each."""
     at = problems if variables is None else (problems[:, None], variables)
-    arrays = (duals.rows, duals.lower, duals.upper, duals.coef, duals.gradient)
-    rows, lower, upper, coef, gradient = (array[at] for array in arrays)
+    arrays = (duals.rows, duals.lower, duals.upper, duals.coef, duals.gradient, duals.travel)
+    rows, lower, upper, coef, gradient, travel = (array[at] for array in arrays)
     sizes = np.minimum(duals.sizes[problems], rows.shape[1])
     gamma, per_sign = duals.gamma[problems], duals.per_sign[problems]
-    return Duals(rows, lower, upper, coef, gradient, sizes, gamma, per_sign)
+    return Duals(rows, lower, upper, coef, gradient, travel, sizes, gamma, per_sign)
 
 
 def _groups(duals: Duals) -> np.ndarray:
@@ -50,14 +49,14 @@ def _gaps(duals: Duals) -> np.ndarray:
     return (falling.max(axis=2) - rising.min(axis=2)).max(axis=0)
 
 
-def _select(duals: Duals, kept: np.ndarray) -> np.ndarray:
+def _select(duals: Duals, kept: np.ndarray, size: int) -> np.ndarray:
     """Each problem's worst violators from both ends of the gradient, and those marked `kept`."""
     rising, falling = _movable(duals, _groups(duals))
     queues = np.concatenate([rising, -falling])
     place = queues.argsort(axis=2, kind="stable").argsort(axis=2)
     priority = np.where(queues < np.inf, place, np.inf).min(axis=0)
     priority[kept] = np.minimum(priority[kept], 0.5)
-    return priority.argsort(axis=1, kind="stable")[:, :WORKING_SET]
+    return priority.argsort(axis=1, kind="stable")[:, :size]
 
 
 def _solve(sub: Duals, K: np.ndarray, tol: np.ndarray, max_steps: np.ndarray) -> np.ndarray:
@@ -111,6 +110,7 @@ def _round(
     duals.coef[problems[:, None], variables] = sub.coef
 
     change = sub.coef - before
+    duals.travel[problems[:, None], variables] += np.abs(change)
     moved_first = np.argsort(change == 0, axis=1, kind="stable")
     moved = moved_first[:, : np.count_nonzero(change, axis=1).max()]
     columns, weights = (np.take_along_axis(array, moved, axis=1) for array in (sub.rows, change))
@@ -118,28 +118,30 @@ def _round(
     return steps
 
 
-def advance(source: GenericSource, duals: Duals, effort: Effort) -> np.ndarray:
+def advance(
+    source: GenericSource, duals: Duals, limits: AdvanceLimits, plan: RoundPlan
+) -> np.ndarray:
     """`DualSource.advance` for duals on the host, which are updated in place."""
     steps = np.zeros(len(duals.sizes), dtype=np.int64)
-    stalled = duals.sizes == 0
+    stalled, size = duals.sizes == 0, plan.working_set
     # Freeing a round's newcomers once more stops the rounds from undoing each other's work.
     kept = np.zeros(duals.coef.shape, dtype=bool)
     with np.errstate(all="ignore"):
         for _ in range(0 if stalled.all() else ROUNDS_PER_CALL):
             gaps = _gaps(duals)
-            waiting = np.flatnonzero((gaps > effort.tol) & (steps < effort.max_steps) & ~stalled)
+            waiting = np.flatnonzero((gaps > limits.tol) & (steps < limits.max_steps) & ~stalled)
             if not len(waiting):
                 break
             # Solving a part more exactly than this is wasted, as its next round will move it again.
-            tol = np.maximum(effort.tol, np.where(duals.sizes > WORKING_SET, 0.1 * gaps, 0.0))
-            allowed = np.minimum(effort.max_steps - steps, STEPS_PER_ROUND)
+            tol = np.maximum(limits.tol, np.where(duals.sizes > size, plan.round_share * gaps, 0.0))
+            allowed = np.minimum(limits.max_steps - steps, STEPS_PER_VARIABLE * size)
             for start in range(0, len(waiting), PROBLEMS_AT_ONCE):
                 problems = waiting[start : start + PROBLEMS_AT_ONCE]
-                variables = _select(_subset(duals, problems), kept[problems])
+                variables = _select(_subset(duals, problems), kept[problems], size)
                 taken = _round(source, duals, problems, variables, tol[problems], allowed[problems])
                 steps[problems] += taken
                 stalled[problems] = taken == 0
                 new = ~kept[problems[:, None], variables]
                 kept[problems] = False
-                kept[problems[:, None], variables] = new & (new.cumsum(axis=1) <= WORKING_SET // 2)
+                kept[problems[:, None], variables] = new & (new.cumsum(axis=1) <= size // 2)
     return steps

@@ -9,7 +9,7 @@
 namespace gpusvm {
 
 // The upper triangular R with R'R equal to the matrix.
-class Triangle {
+class UpdatedCholesky {
  public:
   void reset(Index capacity) {
     size_ = 0, stride_ = round_up(capacity, 16) + 8;
@@ -93,13 +93,5 @@ class Triangle {
   Buffer<double> values_;
   std::vector<double> inverses_;
 };
-
-// The sum of x[i] * y[i].
-inline double dot(const double* x, const double* y, Index count) {
-  double sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (Index i = 0; i < count; ++i) sum += x[i] * y[i];
-  return sum;
-}
 
 }  // namespace gpusvm

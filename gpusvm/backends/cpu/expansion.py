@@ -1,8 +1,7 @@
-"""The kernel primitives on the compiled extension."""
+"""Kernel blocks and expansions on the compiled extension."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -10,20 +9,11 @@ import numpy as np
 
 from .. import native, precision
 from ..csr import without_empty_columns
-from ..protocol import Array, Duals, Effort, Kernel, Matrix
+from ..protocol import Array, Kernel, Matrix
 
-# The extension's ways to compute kernel values: Accuracy in kernels/cpu/rows.h.
-SINGLE, DOUBLE, DIRECT = range(3)
 MAX_SPARSE_FEATURES = 2**31 - 1
 # The extension's threads keep a table entry for each feature; past this many, only those in use.
 _TABLED_FEATURES = 1 << 24
-_ALWAYS_CACHED = 256 << 20
-
-
-def free_memory() -> int:
-    import psutil
-
-    return int(psutil.virtual_memory().available)
 
 
 def _matrix(X: Matrix) -> Any:
@@ -51,7 +41,7 @@ def _folded(X: Matrix, columns: np.ndarray, kernel: Kernel) -> Matrix:
 
 
 @functools.lru_cache(maxsize=256)
-def _safe_norms(kernel: Kernel, row_cost: int) -> tuple[float, float]:
+def safe_norms(kernel: Kernel, row_cost: int) -> tuple[float, float]:
     """The row norms up to which float32, and float64 short of direct differences, will do."""
     depth = precision.depth_in_runs(row_cost)
     single = precision.safe_radius2(kernel, precision.worst_depth_in_runs(row_cost), single=True)
@@ -64,7 +54,9 @@ def _safe_norms(kernel: Kernel, row_cost: int) -> tuple[float, float]:
     return single, precision.ALLOWED64 / precision.EPS64 / per_norm / precision.dot_error(depth)
 
 
-class _Packed:
+class StoredRows:
+    """One side of a kernel product, handed to the extension."""
+
     def __init__(self, kernel: Kernel, X: Matrix) -> None:
         if X.shape[1] > MAX_SPARSE_FEATURES:
             raise ValueError(
@@ -77,7 +69,7 @@ class _Packed:
         self._module = native.load("kernels")
         self._formula = self._module.Formula(kernel.code, kernel.gamma, kernel.coef0, kernel.degree)
         self._store = self._module.RowStore(_matrix(X), kernel.code)
-        self._safe = _safe_norms(kernel, self._store.row_cost)
+        self._safe = safe_norms(kernel, self._store.row_cost)
 
     def _limits(self, dtype: Any) -> tuple[float, float]:
         return self._safe if dtype == np.float32 else (-1.0, self._safe[1])
@@ -86,14 +78,14 @@ class _Packed:
         return _matrix(X if self._columns is None else _folded(X, self._columns, self._kernel))
 
 
-class Block(_Packed):
+class Block(StoredRows):
     def __call__(self, Y: Matrix, out: np.ndarray) -> np.ndarray:
         limits = self._limits(out.dtype)
         self._module.kernel_block(self._formula, self._store, self._queries(Y), limits, out)
         return out
 
 
-class CpuExpansion(_Packed):
+class CpuExpansion(StoredRows):
     def __init__(self, kernel: Kernel, Y: Matrix, V: Array, segments: np.ndarray | None) -> None:
         super().__init__(kernel, Y)
         V = np.ascontiguousarray(V, np.float64)
@@ -110,58 +102,3 @@ class CpuExpansion(_Packed):
         out = np.empty((X.shape[0], self._n_outputs), X.dtype)
         self._expansion.evaluate(self._queries(X), self._limits(X.dtype), out)
         return out
-
-
-class CpuDualSource(_Packed):
-    patience = 200_000
-
-    def __init__(self, kernel: Kernel, X: Matrix, cache_bytes: int) -> None:
-        super().__init__(kernel, X)
-        self._absolute = kernel.name in ("laplacian", "chi2")
-        self.radius2: float = self._store.radius ** (2 if self._absolute else 1)
-        if min(cache_bytes, 16 * X.shape[0] ** 2) > _ALWAYS_CACHED:
-            # The cache changes no bit of the result, so free memory may have a say.
-            cache_bytes = min(cache_bytes, free_memory() // 2)
-        rank = min(kernel.max_rank(X.shape[1]), X.shape[0])
-        self._source = self._module.DualSource(self._formula, rank, self._store, cache_bytes)
-        self._n_rows = X.shape[0]
-
-    def row_norms(self) -> np.ndarray:
-        """The norms of which `radius2` is the largest."""
-        self._store.copy_norms(norms := np.empty(self._n_rows))
-        return norms
-
-    def _accuracy(self, gamma: np.ndarray, precise: bool) -> int:
-        if not precise and not self._absolute:
-            return SINGLE
-        widest = dataclasses.replace(self._kernel, gamma=float(gamma.max()))
-        single, double = _safe_norms(widest, self._store.row_cost)
-        if not precise and self._store.radius <= single:
-            return SINGLE
-        # Coefficients magnify an entry's error, so training leaves the expanded form early.
-        return DOUBLE if self._store.radius <= min(double / 10_000, 1e280) else DIRECT
-
-    def product(
-        self,
-        rows: Array,
-        n_rows: np.ndarray,
-        columns: Array,
-        n_columns: np.ndarray,
-        weights: Array,
-        gamma: np.ndarray,
-        precise: bool,
-    ) -> np.ndarray:
-        out = np.zeros(rows.shape)
-        accuracy = self._accuracy(gamma, precise)
-        self._source.product(accuracy, rows, n_rows, columns, n_columns, weights, gamma, out)
-        return out
-
-    def advance(self, duals: Duals, effort: Effort) -> np.ndarray:
-        steps = np.zeros(len(duals.sizes), np.int64)
-        self._source.advance(
-            self._accuracy(duals.gamma, effort.precise),
-            duals.rows, duals.lower, duals.upper, duals.coef, duals.gradient,
-            duals.sizes, duals.gamma, duals.per_sign,
-            effort.tol, effort.max_steps, effort.shrinking, steps,
-        )  # fmt: skip
-        return steps

@@ -1,0 +1,103 @@
+"""Training rows in the compiled extension: kernel products for any batch, and SMO rounds."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from .. import precision
+from ..protocol import AdvanceLimits, Array, Duals, Kernel, KktExtremes, Matrix, RoundPlan, SmoCosts
+from .expansion import StoredRows, safe_norms
+from .memory import free_memory
+
+# Measured on one thread. Costs are in dense features of one kernel entry.
+SMO_COSTS = SmoCosts(
+    working_set=1024,
+    costly_working_set=384,
+    whole_problem=2048,
+    newton_steps=200_000,
+    methods=frozenset({"single rows", "active set", "collapse"}),
+    read_cost=16,
+    store_reused_from=64,
+    store_any_from=128,
+    keeps_rows=True,
+    shrink_work=1e8,
+    sum_error=10.0,  # two runs of 32 terms
+    float32_error=0.3,
+    costly_recheck=1e8,
+    cheap_rank=200,
+)
+# The extension's ways to compute kernel values: Accuracy in kernels/cpu/core/rows.h.
+SINGLE, DOUBLE, DIRECT = range(3)
+_ALWAYS_CACHED = 32 << 20  # bytes that are taken without asking how many are free
+
+
+class CpuDualSource(StoredRows):
+    has_float32 = True
+
+    def __init__(self, kernel: Kernel, X: Matrix, cache_bytes: int) -> None:
+        super().__init__(kernel, X)
+        # These kernels measure a row by the sum of its absolute values.
+        self._power = 2 if kernel.name in ("laplacian", "chi2") else 1
+        self.radius2: float = self._store.radius**self._power
+        self.depth = precision.worst_depth_in_runs(self._store.longest_row)
+        self.sparse: bool = self._store.sparse
+        self._n_rows = X.shape[0]
+        if min(cache_bytes, 16 * self._n_rows**2) > _ALWAYS_CACHED:
+            # The cache changes no bit of the result, so free memory may have a say. Each thread
+            # also holds a working set's kernel matrix and its factor.
+            working = 16 * SMO_COSTS.whole_problem**2 * self._module.max_threads()
+            cache_bytes = min(cache_bytes, max(free_memory() - working, 0) // 2)
+        self._source = self._module.DualSource(self._formula, self._store, cache_bytes)
+
+    def row_norms(self) -> np.ndarray:
+        self._store.copy_norms(norms := np.empty(self._n_rows))
+        return norms**self._power
+
+    def entry_cost(self, precise: bool) -> float:
+        return self._store.row_cost
+
+    def set_plan(self, plan: RoundPlan) -> None:
+        self._source.set_plan(plan)
+
+    def kkt_extremes(self, duals: Duals) -> KktExtremes:
+        rising, falling = np.empty(duals.coef.shape), np.empty(duals.coef.shape)
+        table = np.empty((4, 2 if duals.per_sign.any() else 1, len(duals.sizes)))
+        arrays = duals.lower, duals.upper, duals.coef, duals.gradient, duals.per_sign
+        self._module.kkt_extremes(*arrays, rising, falling, table)
+        return KktExtremes(rising, falling, table[0], table[1], table[2], table[3])
+
+    def _accuracy(self, gamma: np.ndarray, precise: bool) -> int:
+        if not precise and self._power == 1:
+            return SINGLE
+        widest = dataclasses.replace(self._kernel, gamma=float(gamma.max()))
+        single, double = safe_norms(widest, self._store.row_cost)
+        if not precise and self._store.radius <= single:
+            return SINGLE
+        # Coefficients magnify an entry's error, so training leaves the expanded form early.
+        return DOUBLE if self._store.radius <= min(double / 10_000, 1e280) else DIRECT
+
+    def product(
+        self,
+        rows: Array,
+        n_rows: np.ndarray,
+        columns: Array,
+        n_columns: np.ndarray,
+        weights: Array,
+        gamma: np.ndarray,
+        precise: bool,
+    ) -> np.ndarray:
+        out = np.zeros(rows.shape)
+        accuracy = self._accuracy(gamma, precise)
+        self._source.product(accuracy, rows, n_rows, columns, n_columns, weights, gamma, out)
+        return out
+
+    def advance(self, duals: Duals, limits: AdvanceLimits) -> np.ndarray:
+        steps = np.zeros(len(duals.sizes), np.int64)
+        self._source.advance(
+            self._accuracy(duals.gamma, limits.precise),
+            duals.rows, duals.lower, duals.upper, duals.coef, duals.gradient, duals.travel,
+            duals.sizes, duals.gamma, duals.per_sign, limits.tol, limits.max_steps, steps,
+        )  # fmt: skip
+        return steps
