@@ -210,3 +210,21 @@ def test_a_buffer_that_does_not_fit_is_named_with_its_size():
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
     assert b"MemoryError: A buffer of 200.0 MB does not fit" in done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+def test_products_do_not_overlap_where_blas_could_not_map_its_buffers():
+    code = """if True:
+        import resource, numpy, psutil, threadpoolctl, gpusvm
+        from gpusvm.backends import cpu_backend
+        multiply, A = cpu_backend().linalg.multiply, numpy.ones((1000, 1000))
+        with threadpoolctl.threadpool_limits(1):
+            multiply(A, A)
+        threadpoolctl.threadpool_limits(12)
+        gpusvm.kernel_matrix(A, A)  # starts our threads
+        limit = psutil.Process().memory_info().vms + 30_000_000
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        print([multiply(A, A).min() for _ in range(3)] == [1000] * 3)
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=120)
+    assert done.stdout.strip() == b"True", done.stderr

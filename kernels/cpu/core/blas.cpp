@@ -70,6 +70,15 @@ class OneBlasThread {
   int holders_ = 0;
 };
 
+// OpenBLAS maps a buffer of 32 or 128 MB for each concurrent call, and ends the process if that
+// fails. So under a limit on the address space, calls overlap only if there is ample room.
+bool has_room_for(Index calls) {
+  const std::size_t bytes = calls * (Index(160) << 20);
+  void* const probe = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return probe != MAP_FAILED && munmap(probe, bytes) == 0;
+}
+
 using Triple = std::array<Index, 3>;  // rows, columns and depth of a product
 
 // How many pieces each side is cut into, so that there are `parts` blocks, close to cubes.
@@ -100,7 +109,8 @@ void accumulate(const OneBlasThread& held, nb::capsule routine, Stored<T> out, S
   const Index rows = out.shape(0), columns = out.shape(1);
   const Triple sizes{rows, columns, Index(a.shape(!a_transposed))};
   const double most = std::min(held.allowed(), max_threads());
-  const Index parts = std::clamp(double(out.size()) * sizes[2] / kLeastPart, 1.0, most);
+  Index parts = std::clamp(double(out.size()) * sizes[2] / kLeastPart, 1.0, most);
+  while (parts > 1 && !has_room_for(parts)) parts /= 2;
   const Triple count = cuts(sizes, parts);
   const auto layers = Buffer<T>::zeros((count[2] - 1) * rows * columns);
 
