@@ -32,14 +32,6 @@ class _Coupled(SimpleNamespace):
 
 
 def _moved(name: str) -> Any:
-    if name in ("estimator_of", "predictor_of", "public_class", "DETAILS"):  # BRIDGE
-        from . import base, lookup
-
-        return (
-            base.DETAILS
-            if name == "DETAILS"
-            else getattr(lookup, name.replace("predictor", "fitted"))
-        )
     public = {"SVMSearchCV": "SVMSearchCV", "CalibratedOneClassSVM": "OneClassSVM"}
     others = {"_host": SimpleNamespace, "CoupledPlatt": _Coupled, "Classes": np.asarray}
     if name not in public | others:

@@ -12,6 +12,7 @@ from sklearn.utils.metaestimators import available_if
 
 from ..backends.protocol import Array
 from ..inputs.arrays import to_numpy
+from ..models.approximate import TableModel
 from ..models.precision import Values
 from ..training.svm import train_svm
 from .svm_base import BaseSVM
@@ -135,8 +136,10 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         return self._predict(X, self._fitted, self._fitted.probability_rule)
 
     def _offset(self) -> np.ndarray:
-        model: Any = self._fitted_model().model
-        return np.negative(to_numpy(model.intercept))
+        fitted = self._fitted_model()
+        if isinstance(fitted.model, TableModel):  # which has no intercept
+            return np.array([fitted.details.get("offset", 0.0)])
+        return np.negative(to_numpy(fitted.model.intercept))
 
     @cached_property
     def offset_(self) -> Array:

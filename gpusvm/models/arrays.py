@@ -1,4 +1,4 @@
-"""Moving a model's arrays between backends, and bounding the memory of a prediction."""
+"""A model's arrays on any backend."""
 
 from __future__ import annotations
 
@@ -19,14 +19,11 @@ CHUNK_ENTRIES = 1 << 22
 
 _packing = threading.RLock()
 
-# Any backend's array or CSR matrix as NumPy's or SciPy's.
-on_host = to_numpy
-
 
 def on_backend(values: Array, backend: Backend, dtype: Any = None) -> Array:
     """Any backend's array or CSR matrix on `backend`."""
     if backend_of(values) is not backend:
-        values = on_host(values)
+        values = to_numpy(values)
     return backend.asarray(values, dtype)
 
 
@@ -58,18 +55,6 @@ def sparse_row_dots(X: Matrix, factors: Array, backend: Backend) -> Array:
     return times(apart, factors[:, None])[:, 0]
 
 
-def in_chunks(
-    function: Callable[[Matrix], Array], X: Matrix, width: int, backend: Backend
-) -> Array:
-    """``function(X)``, a few rows at a time if each row needs `width` entries of working space."""
-    n_rows = X.shape[0]
-    if n_rows * width <= CHUNK_ENTRIES:
-        return function(X)
-    step = max(CHUNK_ENTRIES // width, 1)
-    starts = range(0, n_rows, step)
-    return backend.xp.concat([function(X[i : min(i + step, n_rows), :]) for i in starts])
-
-
 class Packable:
     """A model that keeps what it builds for each backend, and pickles as host arrays alone."""
 
@@ -89,8 +74,6 @@ class Packable:
                 packed[key] = built
             return packed[key]
 
-    _kept = cached
-
     @property
     def has_cache(self) -> bool:
         return "_packed" in self.__dict__
@@ -101,7 +84,7 @@ class Packable:
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            name: on_host(value) if is_foreign(value) else value
+            name: to_numpy(value) if is_foreign(value) else value
             for name, value in self.__dict__.items()
             if name != "_packed"
         }

@@ -9,7 +9,6 @@ from ..backends.protocol import Array, Backend, Matrix
 from .arrays import (
     CHUNK_ENTRIES,
     cast,
-    in_chunks,
     is_sparse,
     sparse_row_dots,
     take_rows,
@@ -60,12 +59,9 @@ def _hash_rows(X: Matrix, backend: Backend) -> Array:
         return times(X, direction[:, None])[:, 0]
     if is_sparse(X):
         return sparse_row_dots(X, direction[X.indices % width], backend)
-    return in_chunks(
-        lambda rows: backend.xp.vecdot(cast(rows, dtype, backend), direction),
-        X,
-        X.shape[1],
-        backend,
-    )
+    step = max(backend.chunk_bytes // (8 * width), 1)
+    parts = (X[start : min(start + step, X.shape[0]), :] for start in range(0, X.shape[0], step))
+    return backend.xp.concat([backend.xp.vecdot(cast(x, dtype, backend), direction) for x in parts])
 
 
 def _rows_equal(X: Matrix, these: np.ndarray, those: np.ndarray, backend: Backend) -> np.ndarray:

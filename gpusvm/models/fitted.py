@@ -15,9 +15,7 @@ from .kernel import KernelModel
 from .linear import LinearModel
 from .one_vs_rest import BestClass, OnlyClass
 from .precision import LabelRule, ProbabilityRule, Rule, Values
-from .probability import N_DENSITY_MARKS as N_DENSITY_MARKS
 from .probability import Certainty, Density, Platt, Sigmoids, Softmax
-from .probability import density_levels as density_levels
 from .voting import BestScore, OneVsOne, VoteScores, plain_voting
 from .widths import resized
 

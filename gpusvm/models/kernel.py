@@ -13,7 +13,8 @@ from ..backends import backend_of, times
 from ..backends.csr import without_empty_columns
 from ..backends.protocol import Array, Backend, Expansion, Kernel, Matrix
 from ..backends.votes import class_pairs, pair_slots
-from .arrays import Packable, cast, is_sparse, on_backend, on_host, take_rows, widest_float
+from ..inputs.arrays import to_numpy
+from .arrays import Packable, cast, is_sparse, on_backend, take_rows, widest_float
 from .duplicates import first_copies
 from .linear import LinearModel
 
@@ -60,7 +61,7 @@ class KernelModel(Packable):
     def for_width(self, n_features: int) -> KernelModel | LinearModel:
         return self.as_linear() if self.kernel.name == "linear" and self.collapses() else self
 
-    def values(self, X: Matrix, backend: Backend, _: Any = None) -> Array:
+    def values(self, X: Matrix, backend: Backend) -> Array:
         """Decision values in float64, of shape (rows, outputs)."""
         if (model := self.for_width(X.shape[1])) is not self:
             return model.values(X, backend)
@@ -86,7 +87,7 @@ class KernelModel(Packable):
         """The vectors at these host indices, on `backend`."""
         home = backend_of(self.vectors)
         with home.activated():
-            part = on_host(take_rows(self.vectors, rows, home))
+            part = to_numpy(take_rows(self.vectors, rows, home))
         return on_backend(part, backend)
 
     def output_sums(self, terms: np.ndarray) -> np.ndarray:
@@ -103,7 +104,7 @@ class KernelModel(Packable):
 
     def sparse_weights(self) -> Matrix:
         """A linear kernel's weights for sparse vectors, as a host CSR of (outputs, features)."""
-        vectors = on_host(self.vectors)
+        vectors = to_numpy(self.vectors)
         kind, (narrow, used) = type(vectors), without_empty_columns(vectors)
         weights = kind(replace(self, vectors=narrow).as_linear().weights.T)
         parts = weights.data, used[weights.indices], weights.indptr
@@ -121,9 +122,9 @@ class KernelModel(Packable):
         pairs, flips = reordered_pairs(order)
         return replace(
             self,
-            vectors=None if self.vectors is None else on_host(self.vectors)[rows],
-            coef=on_host(self.coef)[rows[:, None], columns] * signs,
-            intercept=on_host(self.intercept)[pairs] * flips,
+            vectors=None if self.vectors is None else to_numpy(self.vectors)[rows],
+            coef=to_numpy(self.coef)[rows[:, None], columns] * signs,
+            intercept=to_numpy(self.intercept)[pairs] * flips,
             segments=np.concatenate([[0], np.cumsum(counts)]),
             indices=None if self.indices is None else self.indices[rows],
         )
@@ -137,7 +138,7 @@ class KernelModel(Packable):
         vectors: Any = self.vectors
         backend = backend_of(vectors)
         if not backend.has_float64:
-            vectors = on_host(vectors)
+            vectors = to_numpy(vectors)
             backend = backend_of(vectors)
         with backend.activated():
             weights = self._times_coef(cast(vectors, backend.xp.float64, backend).T, backend)
@@ -153,7 +154,7 @@ class KernelModel(Packable):
         offsets = self.segments if self.sums_by_class else None
         first = first_copies(vectors, backend)
         if first is not None:
-            kept, coef, offsets = _merge_copies(first, on_host(coef), offsets)
+            kept, coef, offsets = _merge_copies(first(coef), offsets)
             vectors = take_rows(vectors, kept, backend)
         coef = on_backend(coef, backend, widest_float(backend))
         return backend.expansion(self.kernel, vectors, coef, offsets)

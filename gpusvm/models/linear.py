@@ -10,7 +10,8 @@ import numpy as np
 from ..backends import backend_of
 from ..backends.precision import HUGE32
 from ..backends.protocol import Array, Backend, Matrix
-from .arrays import Packable, on_backend, on_host
+from ..inputs.arrays import to_numpy
+from .arrays import Packable, on_backend
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +35,7 @@ class LinearModel(Packable):
 
     def weight_norms(self) -> np.ndarray:
         """For each output, on the host."""
-        return self.cached("norms", lambda: np.linalg.norm(on_host(self.weights), axis=0))
+        return self.cached("norms", lambda: np.linalg.norm(to_numpy(self.weights), axis=0))
 
     def fits_float32(self) -> bool:
         return bool(1 / HUGE32 < self.weight_norms().max() < HUGE32)

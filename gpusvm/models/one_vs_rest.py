@@ -46,9 +46,3 @@ class OnlyClass(LabelRule):
 
     def pays(self, rough: Float32Pass) -> bool:
         return False
-
-
-def logistic_probabilities(values: Array, backend: Backend) -> Array:  # BRIDGE
-    from .probability import Sigmoids
-
-    return Sigmoids()(values, backend)

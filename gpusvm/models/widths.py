@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..backends.protocol import Array, Backend, Matrix
-from .arrays import is_sparse, on_host
+from ..inputs.arrays import to_numpy
+from .arrays import is_sparse
 from .kernel import KernelModel
 from .linear import LinearModel
 
@@ -34,7 +35,7 @@ def resized(model: KernelModel | LinearModel, width: int) -> KernelModel | Linea
     """The model with the same values for rows that have `width` features."""
     if isinstance(model, LinearModel):
         weights = np.zeros((width, model.n_outputs))
-        weights[: len(model.weights)] = on_host(model.weights)[:width]
+        weights[: len(model.weights)] = to_numpy(model.weights)[:width]
         return LinearModel(weights, model.intercept, model.scale)
     plain = KernelModel(*(getattr(model, field.name) for field in fields(KernelModel)))
     if model.vectors is None:
@@ -44,13 +45,13 @@ def resized(model: KernelModel | LinearModel, width: int) -> KernelModel | Linea
                 f"X has kernel values for {width} training rows, but the model uses row {needed}."
             )
         return plain
-    vectors, coef = on_host(model.vectors), model.coef
+    vectors, coef = to_numpy(model.vectors), model.coef
     if width < vectors.shape[1] and (power := DISTANCE_POWERS.get(model.kernel.name)):
         tail = abs(vectors[:, width:])
         with np.errstate(over="ignore"):
             tail = tail.power(power) if is_sparse(tail) else tail**power
             factors = np.exp(-model.kernel.gamma * np.asarray(tail.sum(axis=1)).reshape(-1, 1))
-        coef = on_host(coef) * factors
+        coef = to_numpy(coef) * factors
     return replace(plain, vectors=with_columns(vectors, width), coef=coef)
 
 
