@@ -154,7 +154,7 @@ class KernelModel(Packable):
         offsets = self.segments if self.sums_by_class else None
         first = first_copies(vectors, backend)
         if first is not None:
-            kept, coef, offsets = _merge_copies(first(coef), offsets)
+            kept, coef, offsets = _merge_copies(first, to_numpy(coef), offsets)
             vectors = take_rows(vectors, kept, backend)
         coef = on_backend(coef, backend, widest_float(backend))
         return backend.expansion(self.kernel, vectors, coef, offsets)
