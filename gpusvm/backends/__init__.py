@@ -13,6 +13,3 @@ __all__ = [
     "select_backend",
     "times",
 ]
-
-
-from .moved import __getattr__  # noqa  # TRANSITIONAL

@@ -43,6 +43,3 @@ def numpy_dtype(values: Array) -> np.dtype:
     xp = compat.array_namespace(values)
     names = (name for name in _STANDARD_DTYPES if values.dtype == getattr(xp, name, None))
     return np.dtype(next(names, "float32"))
-
-
-from .moved import __getattr__  # noqa  # TRANSITIONAL

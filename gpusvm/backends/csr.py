@@ -62,6 +62,3 @@ def with_empty_columns(A: Array, used: Array, like: Matrix) -> Matrix:
     starts = xp.arange(n_rows + 1) * used.size
     parts = A[:, : used.size].ravel(), xp.tile(used, n_rows), starts
     return type(like)(parts, shape=(n_rows, like.shape[1]))
-
-
-from .moved import __getattr__  # noqa  # TRANSITIONAL

@@ -24,6 +24,3 @@ def require_memory(backend: Backend, n_bytes: float, what: str, way_out: str) ->
             f"{what} needs {format_bytes(n_bytes)}, but only {format_bytes(free)} of {place} "
             f"memory is free. {way_out}"
         )
-
-
-from .moved import __getattr__  # noqa  # TRANSITIONAL

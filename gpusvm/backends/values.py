@@ -21,9 +21,6 @@ def largest_magnitude(values: Array, backend: Backend) -> float:
     return max((float(xp.max(xp.abs(block))) for block in blocks(values, xp)), default=0.0)
 
 
-from .moved import __getattr__  # noqa  # TRANSITIONAL
-
-
 def block_moments(values: Array, xp: ModuleType, size: int) -> list[Moments]:
     """`Backend.moments`, for blocks of this size."""
     parts = []

@@ -129,10 +129,6 @@ class InputMatrix:
         self.home = self.kind.home
         return X
 
-    @property
-    def origin(self) -> ArrayKind:  # TRANSITIONAL
-        return self.kind
-
     def _is_ready(self) -> bool:
         """Whether slices of the source are matrices as they stand."""
         X = self._source

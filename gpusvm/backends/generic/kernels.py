@@ -1,1 +1,0 @@
-from .expansion import TILE_VALUES, entries, spans, squared_norms, tile_shape  # noqa  # TRANSITIONAL

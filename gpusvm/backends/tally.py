@@ -1,1 +1,0 @@
-from .votes import class_pairs, pair_slots  # noqa  # TRANSITIONAL
