@@ -1,6 +1,7 @@
 """Imports run one way, and only `backends` knows which device it is on."""
 
 import ast
+import functools
 import graphlib
 import importlib.util
 import re
@@ -48,16 +49,19 @@ def nodes_that_run(node):
             yield from nodes_that_run(child)
 
 
+@functools.cache
 def imports(module, walk=ast.walk):
     """The modules that this one imports, at its top or later."""
     package = module if PATHS[module].stem == "__init__" else module.rpartition(".")[0]
+    found = set()
     for node in walk(TREES[module]):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
             source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             names = (f"{source}.{alias.name}" for alias in node.names)
-            yield from (name if name in PATHS else source for name in names)
+            found |= {name if name in PATHS else source for name in names}
+    return found
 
 
 def importers(*targets, allowed):
@@ -83,7 +87,7 @@ def test_a_layer_is_imported_only_from_above(layer):
 
 
 def test_no_imports_form_a_circle():
-    graph = {module: set(imports(module, nodes_that_run)) & set(PATHS) for module in TREES}
+    graph = {module: imports(module, nodes_that_run) & set(PATHS) for module in TREES}
     assert "gpusvm.backends.cuda" in graph["gpusvm.backends.dispatch"]  # from inside a function
     graphlib.TopologicalSorter(graph).prepare()  # raises, and names the circle
 
