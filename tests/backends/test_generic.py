@@ -8,13 +8,13 @@ from numpy.testing import assert_allclose
 
 import gpusvm
 from gpusvm.backends import dispatch
-from gpusvm.backends.generic.smo import WORKING_SET
+from gpusvm.backends.generic.source import SMO_COSTS
 from gpusvm.inputs import kinds
 
 
 @pytest.mark.parametrize("name", ["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"])
 def test_problems_larger_than_a_working_set_match_libsvm(name):
-    X, y = blobs(2 * WORKING_SET + 45, separation=1.0)
+    X, y = blobs(2 * SMO_COSTS.working_set + 45, separation=1.0)
     given = to_device(X, pytest.importorskip("array_api_strict"))
     ours = getattr(gpusvm, name)(tol=1e-6).fit(given, y)
     theirs = getattr(sklearn.svm, name)(tol=1e-6).fit(X, y)
