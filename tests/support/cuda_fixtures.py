@@ -34,11 +34,6 @@ def every_gpu(request):
         yield _new_backend()
 
 
-@pytest.fixture
-def every_card(every_gpu):  # the earlier name, until its users have moved
-    return every_gpu
-
-
 @pytest.fixture(params=["forward", "reverse"] if SIMULATED else ["gpu"])
 def both_orders(request):
     """Runs the test in each order of threads, on the simulator."""

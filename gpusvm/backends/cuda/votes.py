@@ -1,4 +1,4 @@
-"""The `VoteCounter` in one launch for each step, by the kernels of kernels/cuda/tally.cu."""
+"""The `VoteCounter` in one launch for each step, by the kernels of kernels/cuda/votes.cu."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 class CudaVoteCounter:
     def __init__(self, backend: CudaBackend, rank: np.ndarray) -> None:
-        self._module, self._n_classes = backend.module("tally.cu"), len(rank)
+        self._module, self._n_classes = backend.module("votes.cu"), len(rank)
         self._rank = backend.asarray(rank, np.int32)
         self._lanes = min(1 << (len(rank) - 1).bit_length(), 32)
 

@@ -149,7 +149,7 @@ def test_swept_tilings_have_no_spills(swept, field):
         ("linear.cu", "float"),
         ("rows.cu", ""),
         ("summaries.cu", ""),
-        ("tally.cu", ""),
+        ("votes.cu", ""),
         ("select.cu", ""),
         ("solve.cu", "float"),
         ("solve.cu", "double"),
