@@ -118,8 +118,8 @@ def _apply(block: Any, function: Recipe, empty: Array) -> Array:
 def map_rows(function: Callable[[Any], Array], X: dask.array.Array, example: Array) -> Array:
     """The lazy array of `function`'s results, which are shaped and typed like `example`'s rows."""
     X, example = row_blocks(X), to_numpy(example)
-    origin = unwrap(X._meta)[1]
-    empty = origin.restore(example[:0]) if origin.holds(example[:0]) else example[:0]
+    kind = unwrap(X._meta)[1]
+    empty = kind.restore(example[:0]) if kind.holds(example[:0]) else example[:0]
     return dask.array.blockwise(
         _apply,
         "ik"[: example.ndim],

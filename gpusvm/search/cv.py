@@ -73,7 +73,7 @@ class SVMSearchCV(GridSearchCV):
         One or several metrics. The default is the estimator's `score`.
     n_jobs : int, optional
         How many of joblib's workers share the search; -1 for all. One already uses every core, or
-        the whole card, so more pay mostly on a cluster, through joblib's Dask backend.
+        the whole GPU, so more pay mostly on a cluster, through joblib's Dask backend.
     refit : bool, str or callable, default=True
         Whether to fit the best candidate on all rows; with several metrics, the name of the one
         that decides; or a function from ``cv_results_`` to the best index.

@@ -160,7 +160,7 @@ def test_kernels_that_restrict_their_input_predict_lazily(kernel):
 def test_a_table_whose_levels_lack_zero_and_one_predicts_lazily(estimator, y, methods):
     rows = np.where(X > 0, 2.0, -3.0)
     table = gpusvm.compress(clone(estimator).fit(rows, y), rows, method="table")
-    for method in methods.replace("score_samples", "").split():
+    for method in methods.split():
         assert_array_equal(
             computed(getattr(table, method)(in_blocks(rows))), getattr(table, method)(rows)
         )

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from array_api_compat import array_namespace
 from helpers import blobs
 from numpy.testing import assert_allclose, assert_array_equal
 from search_oracle import assert_same_search
@@ -184,7 +185,7 @@ def test_bfloat16_rows_are_searched_as_their_float32_values(library, estimator, 
 
 
 def flattened(A):
-    xp = A.__array_namespace__()
+    xp = array_namespace(A)
     return xp.reshape(A, (A.shape[0], -1))
 
 
