@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpusvm import SVC, LinearSVC, LSSVMClassifier
 from gpusvm.models.duplicates import first_copies
+from gpusvm.solvers.smo import SmoPlan
 from gpusvm.training.gamma import variance
 
 pytest_plugins = ["cuda_fixtures"]
@@ -140,8 +141,10 @@ def test_a_fit_costs_the_host_no_more_for_more_pairs(cuda, counted, n_classes):
 
 
 def test_shrinking_adds_little_to_the_rounds(cuda, counted, monkeypatch):
-    for module in ("smo.solve", "smo.shrinking"):
-        monkeypatch.setattr(f"gpusvm.solvers.{module}.SAMPLED_FROM", 2000)
+    monkeypatch.setattr(
+        "gpusvm.solvers.smo.plan.SmoPlan",
+        lambda **fields: SmoPlan(**fields)._replace(subsample_from=2000),
+    )
     rng = np.random.default_rng(0)
     X = rng.normal(size=(2500, 4)).astype("float32")
     y = X[:, 0] + 0.2 * rng.normal(size=2500) > 0
