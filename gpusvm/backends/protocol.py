@@ -275,6 +275,7 @@ class Backend(Protocol):
     device: object  # what `xp` takes as ``device=``
     on_host: bool = False  # whether its arrays are NumPy's and SciPy's
     has_float64: bool = True
+    float64_cost: float = 2.0  # the time of a float64 operation over that of a float32 one
     has_sparse: bool = True
     writable: bool = True  # whether its arrays can be changed in place
     # The working memory for one chunk of rows. Fixed, so that results do not depend on free memory.

@@ -51,6 +51,7 @@ class CudaBackend(Backend):
         attributes = self.device.attributes
         self.multiprocessors: int = attributes["MultiProcessorCount"]
         self.shared_limit: int = attributes["MaxSharedMemoryPerBlockOptin"]
+        self.float64_cost = float(attributes["SingleToDoublePrecisionPerfRatio"])
         # Older compilers refuse sm_90a beside the sm_90 that CuPy asks for.
         self.has_warpgroups = self.arch == 90 and cupy.cuda.nvrtc.getVersion() >= (12, 9)
         self.tuning = Tuning()
