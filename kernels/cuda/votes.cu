@@ -1,4 +1,4 @@
-// One-vs-one bookkeeping, as `Tally` in backends/tally.py defines it.
+// One-vs-one bookkeeping, as `VoteCounter` in backends/protocol.py defines it.
 #include "instructions.h"
 
 namespace gpusvm {
