@@ -16,8 +16,11 @@ PEERS = ("torch.compile", "cublas", "keops", "cuml")
 
 
 @functools.cache
-def fitted(contender, settings, n_features, n_classes, n_vectors=VECTORS, C=1e-4):
-    """With the small default C, nearly every training row becomes a support vector."""
+def fitted(contender, settings, n_features, n_classes, n_vectors=VECTORS, C=1e-3):
+    """With the small default C, nearly every training row becomes a support vector.
+
+    With a smaller one the values would vary so little that they would be computed in float64.
+    """
     fit = Fit("SVC", f"{n_vectors}x{n_features}:{n_classes}", {"C": C, "gamma": 1 / n_features})
     return fit_job(contender, settings, fit).run()
 
@@ -56,7 +59,7 @@ def decision_job(contender, settings, n_features):
 
 
 def labels_job(contender, settings, n_features):
-    """A usual C, since the share of rows that a 16-bit pass leaves in doubt grows with it."""
+    """A usual C, since the share of rows that a rough first pass leaves in doubt grows with it."""
     model = fitted(OURS, settings, n_features, 2, C=1.0)
     X = normal((settings.size(ROWS), n_features), settings, 1)
 

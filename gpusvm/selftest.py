@@ -48,7 +48,7 @@ def checks() -> Iterator[Job]:
     yield _least_squares("LSSVMRegressor", X, target, solver="cg")
     yield _like_sklearn(svm, "LinearSVC", X, y, tol=1e-6)
     yield _like_sklearn(svm, "LinearSVR", X, target, loss="squared_epsilon_insensitive", tol=1e-6)
-    yield _like_sklearn(linear_model, "LogisticRegression", X, y, solver="liblinear", tol=1e-6)
+    yield _like_sklearn(linear_model, "LogisticRegression", *_data(400, 20, 3)[:2], tol=1e-6)
     yield _search(X, target, {"C": [0.3, 3.0]})
 
     X, y, _ = _data(300, 20, classes=10)
@@ -71,6 +71,9 @@ def timed_jobs(rows: int = 20_000) -> Iterator[Job]:
         scores = _calling(model, "decision_function", Z)
         yield Job(f"SVC.decision_function, {shape}", scores, min(tolerance, SOLVED))
     yield Job(f"SVC.predict, {shape}", _calling(model, "predict", Z), 0.0)
+    X, y, _ = _data(5 * rows, 20, classes=10)
+    model = gpusvm.SVC().fit(X[: rows // 4], y[: rows // 4])
+    yield Job(f"SVC.predict, {len(X):,} x 20, 10 classes", _calling(model, "predict", X), 0.0)
     # Last, as CuPy's sparse routines take the longest to compile.
     fit = _fitting("LinearSVC", scipy.sparse.csr_matrix(Z * (Z > 2)), labels, {"C": 0.1})
     yield Job(f"LinearSVC.fit, sparse {shape}", fit, 10 * SOLVED)
