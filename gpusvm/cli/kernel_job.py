@@ -13,7 +13,7 @@ from ..backends.protocol import Kernel
 from ..models.fitted import RULES, FittedModel
 from ..solvers.smo import SmoSettings
 from ..training.forms import FORMS, SvmSettings
-from ..training.svm import check_feasible, svm_weights, train_svm
+from ..training.svm import check_feasible, svm_weights, train_svm, why_unconverged
 from ..training.svm_paths import svm_folds
 from .data import read_training_set
 from .job import Job
@@ -76,8 +76,8 @@ class KernelJob(Job):
         if (residual := fitted.details.get("residual", 0)) > 2 * self.tol:
             warn(f"stopped at a residual of {residual:.3g}, above -e {self.tol:g}; lower -c")
         if fitted.details.get("fit_status"):
-            gap = f"a gap of {fitted.history['gap'].max():.3g}, above -e {self.tol:g}"
-            warn(f"stopped at {gap}; scale the data, lower -c or raise -e")
+            cause = why_unconverged(fitted.history)
+            warn(f"the solver {cause}; scale the data, lower -c or raise -e")
         if fitted.history.get("lacks_margin"):
             warn("the classes have almost no margin at this nu; raise -n, or use -s 0")
 

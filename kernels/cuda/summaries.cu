@@ -54,9 +54,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 // variables' sum of gradients, and their number. `second` marks the variables of group 1.
 // Launch: a block along x for each span of each problem, and along y for each group.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    find_directions(Variables all, const bool* __restrict__ second, Index width, Index span,
-                    double* __restrict__ rising, double* __restrict__ falling,
-                    double* __restrict__ table) {
+    find_kkt_extremes(Variables all, const bool* __restrict__ second, Index width, Index span,
+                      double* __restrict__ rising, double* __restrict__ falling,
+                      double* __restrict__ table) {
   const Index spans = (width + span - 1) / span, row = blockIdx.x / spans * width;
   const Index begin = row + blockIdx.x % spans * span, end = min(begin + span, row + width);
   double found[4] = {infinity<double>(), infinity<double>(), 0, 0};

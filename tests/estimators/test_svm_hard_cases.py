@@ -1,6 +1,7 @@
 """Inputs on which SVM libraries are known to hang, crash or be silently wrong."""
 
 import gc
+import re
 import signal
 import threading
 import tracemalloc
@@ -65,6 +66,14 @@ def test_a_tolerance_below_rounding_ends_at_the_optimum(put):
     assert kkt_gap(model, X, X[:, 0]) < 1e-9
 
 
+def test_a_gap_that_rounding_hides_is_reported_with_its_uncertainty():
+    X, y = noisy_halves(300, [1, 1])
+    with pytest.warns(ConvergenceWarning, match="float64's rounding") as seen:
+        SVC(kernel="linear", C=1e12).fit(X, y)
+    gap, error = map(float, re.findall(r"(?:gap of|uncertain by) (\S+),", str(seen[0].message)))
+    assert gap + error > 2e-3
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_capped_fit_warns_and_can_predict(put, name):
     X, y = blobs(300, separation=0.3)
@@ -94,6 +103,7 @@ def test_verbose_shows_the_gap_and_the_support_vectors(put, capsys):
     X, y = blobs()
     model = SVC(verbose=True).fit(put(X), y)
     shown = capsys.readouterr().err
+    assert shown.count("SMO plan") == 1
     assert "gap" in shown and f"support vectors {model.support_.shape[0]}" in shown
 
 
@@ -386,7 +396,7 @@ def test_memory_stays_flat_without_the_garbage_collector():
 
 
 @pytest.mark.gpu
-def test_a_cards_memory_stays_flat():
+def test_a_gpus_memory_stays_flat():
     cupy = pytest.importorskip("cupy")
     if not cupy.cuda.is_available():
         pytest.skip("no CUDA device")

@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from gpusvm.backends import backend_of
 from gpusvm.backends.protocol import Kernel
-from gpusvm.solvers.smo import DualBatch, SmoSettings, solve_duals
+from gpusvm.solvers.smo import DualBatch, Ending, SmoSettings, plan_smo, solve_duals
 
 
 @dataclasses.dataclass
@@ -75,7 +75,10 @@ def true_gap(problem, kernel, X, coef):
     lower, upper = np.minimum(bound, 0), np.maximum(bound, 0)
     assert ((coef >= lower) & (coef <= upper)).all()
     support = X[problem.rows[coef != 0]]
-    K = kernel_oracle(support, X, kernel.name, problem.gamma, kernel.degree, kernel.coef0)
+    if kernel.name == "precomputed":
+        K = support.astype(np.float64)
+    else:
+        K = kernel_oracle(support, X, kernel.name, problem.gamma, kernel.degree, kernel.coef0)
     gradient = (coef[coef != 0] @ K)[problem.rows] + problem.linear
     gaps = [0.0]
     for group in (bound > 0, bound < 0) if problem.per_sign else (bound != 0,):
@@ -188,7 +191,7 @@ def test_max_iter_is_never_exceeded(put):
     problems = [classification(y, 100.0, 1.0), classification(y, 1.0, 1.0, np.arange(2))]
     found = solve(problems, Kernel("rbf"), X, put, max_iter=7)
     assert found.n_iter.tolist() == [7, 1]
-    assert found.converged.tolist() == [False, True]
+    assert found.ending.tolist() == [Ending.STEP_LIMIT, Ending.CONVERGED]
 
 
 HARD = {
@@ -223,7 +226,7 @@ def test_a_tolerance_below_rounding_ends_unconverged_at_the_optimum(put):
     X, y = blobs(30)
     problems = [classification(y, 1.0, 0.3)]
     found = solve(problems, Kernel("rbf"), X, put, tol=1e-20)
-    assert not found.converged.any()
+    assert found.ending == Ending.ROUNDING and found.gap_error > 2e-20
     assert true_gap(problems[0], Kernel("rbf"), X, found.coef[0]) < 1e-11
 
 
@@ -241,8 +244,8 @@ def test_overflow_is_named(put):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_sample_of_the_gradients_hides_no_outlier(seed):
-    """Wide enough for rounding to be measured on a sample, with far rows that it will miss."""
+def test_rounding_hides_no_outlier(seed):
+    """A few far rows, whose entries err the most."""
     rng = np.random.default_rng(seed)
     X, y = blobs(700, features=300, separation=0.3)
     X[:5] = 0.1 * X[:5] + rng.choice([2, 8])
@@ -254,7 +257,7 @@ def test_a_sample_of_the_gradients_hides_no_outlier(seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_sample_of_the_gradients_hides_no_row_of_like_terms(seed):
+def test_rounding_hides_no_row_of_like_terms(seed):
     """A full row of equal values among sparse ones: its own kernel value errs the most."""
     rng = np.random.default_rng(seed)
     X = (rng.random((400, 300)) < 0.15) * rng.choice([0.1, 1 / 3, 0.7])
@@ -263,9 +266,9 @@ def test_a_sample_of_the_gradients_hides_no_row_of_like_terms(seed):
     assert_solved(problems, Kernel("rbf"), X, solve(problems, Kernel("rbf"), X, tol=1e-4), 1e-4)
 
 
-@pytest.mark.parametrize("seed", range(100))
-def test_a_sample_of_the_gradients_hides_no_neighbour_of_large_coefficients(seed):
-    """Far near-copies that disagree sit at C, and lone outliers draw the sample away from them."""
+@pytest.mark.parametrize("seed", range(20))
+def test_rounding_hides_no_neighbour_of_large_coefficients(seed):
+    """Far near-copies that disagree sit at C, and other outliers lie farther out."""
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(700, 30))
     y, far = (X[:, 0] > 0) * 1, rng.uniform(2, 5) * np.sign(rng.normal(size=30))
@@ -307,7 +310,7 @@ def test_shared_kernel_rows_change_no_bit(seed):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_a_crawling_working_set_is_finished_in_few_steps(seed):
+def test_a_slow_working_set_is_finished_in_few_steps(seed):
     """SMO alone takes from 100,000 steps to many millions on most of these."""
     rng = np.random.default_rng(seed)
     X, y = blobs(300, features=int(rng.choice([2, 6])), separation=0.7, seed=seed)
@@ -320,3 +323,103 @@ def test_a_crawling_working_set_is_finished_in_few_steps(seed):
         regression(X[:, 0] ** 3 / 10 + rng.normal(size=300), C, 0.1),
     ]
     assert_solved(problems, kernel, X, solve(problems, kernel, X, max_iter=199_000))
+
+
+def aligned_errors(seed):
+    """Problems whose rounding errors add up: groups of far rows that are nearly equal."""
+    rng = np.random.default_rng(seed)
+    name = rng.choice(["rbf"] * 5 + ["poly", "linear", "sigmoid", "laplacian", "precomputed"])
+    n, d = int(rng.choice([400, 900, 2300])), int(rng.choice([4, 20, 70, 200]))
+    X, gamma = rng.normal(size=(n, d)), rng.choice([0.3, 1, 4]) / d
+    y = (X[:, 0] > 0) * 1
+    far = rng.normal(size=d) if rng.random() < 0.5 else np.ones(d)
+    far *= np.sqrt(rng.uniform(1, 70) / gamma) / np.linalg.norm(far)
+    copies, step = int(rng.uniform(0.05, 0.4) * n), 1 / np.sqrt(gamma * d)
+    X[: 2 * copies], y[: 2 * copies] = far, np.arange(2 * copies) % 2
+    X[1 : 2 * copies : 2] += rng.normal(size=d) * step * 10 ** rng.uniform(-4, -1.5)
+    X[: 2 * copies, -1] += rng.normal(size=2 * copies) * step * rng.choice([0, 1e-7, 1e-2])
+    X[-20:] = far + rng.normal(size=(20, d)) * step * rng.uniform(0.2, 1)
+    if rng.random() < 0.3:  # far from the origin
+        X += rng.choice([10, 1e4]) if name in ("rbf", "laplacian") else 1
+    elif rng.random() < 0.3:
+        X[2 * copies : -20] *= rng.random((n - 2 * copies - 20, d)) < 0.1
+    X = X.astype(rng.choice([np.float32, np.float64]))
+    if name == "precomputed":  # indefinite, with nothing on the diagonal to show its scale
+        X = kernel_oracle(X, X, gamma=gamma) - 1
+    gamma *= 1 if name in ("rbf", "laplacian") else 0.1
+    C, form = 10 ** rng.uniform(0, 2.3), rng.integers(4)
+    if form == 2:
+        problem = nu_classification(y, 0.4, gamma, np.arange(n))
+    else:
+        problem = regression(2.0 * y, C, gamma) if form == 3 else classification(y, C, gamma)
+    if form == 1:  # a warm start that must be undone
+        ones, zeros = (np.flatnonzero(y == label)[: n // 4] for label in (1, 0))
+        problem.start = np.zeros(n)
+        problem.start[ones], problem.start[zeros] = C, -C
+    return problem, Kernel(str(name), degree=2, coef0=0.5), X, rng.choice([1e-3, 1e-3, 1e-4])
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_errors_that_add_up_hide_no_gap(seed):
+    problem, kernel, X, tol = aligned_errors(seed)
+    assert_solved([problem], kernel, X, solve([problem], kernel, X, tol=tol), tol)
+
+
+def test_errors_that_add_up_hide_no_gap_on_any_backend(put):
+    X, y = blobs(330, separation=2.0)
+    X[:200], y[:200] = 3.0, np.arange(200) % 2
+    X[1:200:2] += 1e-3
+    X[-8:] = 3 + 0.4 * X[-8:]
+    X = X.astype(np.float32)
+    problems = [classification(y, 20.0, 0.3), nu_classification(y, 0.7, 0.2, np.arange(330))]
+    planner = changed_plan(tighten_from=0, tighten_below=np.inf)
+    found = solve(problems, Kernel("rbf"), X, put, tol=1e-4, planner=planner)
+    assert_solved(problems, Kernel("rbf"), X, found, 1e-4)
+
+
+def changed_plan(**changes):
+    def planner(shape, costs):
+        plan = plan_smo(shape, costs)
+        rounds = {name: changes[name] for name in plan.rounds._fields if name in changes}
+        own = {name: changes[name] for name in changes.keys() - rounds.keys()}
+        return plan._replace(rounds=plan.rounds._replace(**rounds), **own)
+
+    return planner
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "linear"])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"whole_variables": 0, "working_set": 32, "subsample_from": 100},
+        {"whole_variables": 0, "single_rows": False, "cache": "reused rows", "collapse": False},
+        {"whole_variables": 0, "single_rows": False, "cache": "any rows", "mirror": True},
+        {"active_set": 0.0, "newton_after": np.array([50, 50])},
+        {"float64": np.array([True, False])},
+        {"tighten_from": 0, "tighten_below": np.inf},
+    ],
+    ids=" ".join,
+)
+def test_every_plan_meets_the_gap(kernel, changes):
+    X, y = blobs(500, separation=1.0)
+    problems = [classification(y, 30.0, 0.3), regression(X[:200, 0] ** 2, 3.0, 0.3)]
+    found = solve(problems, Kernel(kernel), X, planner=changed_plan(**changes))
+    assert_solved(problems, Kernel(kernel), X, found)
+
+
+def test_the_plan_in_use_is_the_one_explained():
+    (X, y), shown = blobs(300), []
+    planner = changed_plan(step_limit=np.array([5]))
+    found = solve(
+        [classification(y, 1.0, 0.3)], Kernel("rbf"), X, planner=planner, explain=shown.append
+    )
+    assert found.n_iter == 5 and found.ending == Ending.STEP_LIMIT
+    assert len(shown) == 1 and "limit 5 steps" in shown[0]
+
+
+def test_a_capped_problem_that_meets_the_promise_is_converged():
+    X, y = blobs(100, separation=1.0)
+    problems = [classification(y, 1.0, 0.3)]
+    ends = [solve(problems, Kernel("rbf"), X, tol=0.02, max_iter=steps) for steps in range(1, 90)]
+    assert any(0.02 < found.gap[0] <= 0.04 for found in ends)
+    assert all(found.converged == (found.gap <= 0.04) for found in ends)

@@ -117,7 +117,7 @@ class CudaDualSource:
             arrays = duals.lower, duals.upper, duals.coef, duals.gradient
             contiguous = [cupy.ascontiguousarray(array, FLOAT64) for array in arrays]
             backend.module("summaries.cu").launch(
-                *("find_directions", (problems * table.shape[2], groups), THREADS),
+                *("find_kkt_extremes", (problems * table.shape[2], groups), THREADS),
                 *(by_value(None, *contiguous), second, width, span, rising, falling, table),
             )
             least, negated_most, total, count = np.moveaxis(table.get(), -1, 0)

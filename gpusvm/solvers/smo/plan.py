@@ -57,7 +57,7 @@ class SmoPlan(NamedTuple):
     subsample_from: float
     # Drop settled variables if at most this share is left, which repays the copy; 0 for never.
     shrink_share: float
-    # A float64 recheck of over `tighten_from` gradients times variables is first narrowed by a
+    # An RBF recheck of over `tighten_from` gradients times variables is first narrowed by a
     # tighter bound, unless the plain one is `tighten_below` times too large.
     tighten_from: float
     tighten_below: float
@@ -119,10 +119,10 @@ def plan_smo(shape: SmoShape, costs: SmoCosts) -> SmoPlan:
     if shape.max_iter >= 0:
         step_limit[:] = min(shape.max_iter, 2**61)
     # The tighter bound takes two float32 products. The CPU must read those from its cache, which
-    # at the default size holds the rows in use of up to about 20,000. Kernel values are seldom
-    # under a tenth on average, and the bound shrinks by no more than that.
+    # at the default size holds the rows in use of up to about 20,000. The bound shrinks by the
+    # mean kernel value, which is seldom under a seventh.
     in_cache = rounds.cache == "any rows" and shape.n_rows <= 20_000
-    tightens = shape.kernel.name == "rbf" and (in_cache or costs.slow_float64)
+    tightens = in_cache or costs.slow_float64
     return SmoPlan(
         float64=float64,
         rounds=rounds,
@@ -132,7 +132,7 @@ def plan_smo(shape: SmoShape, costs: SmoCosts) -> SmoPlan:
         subsample_from=6000 if shape.from_zero and shape.shrinking else math.inf,
         shrink_share=0.7 if shape.shrinking else 0.0,
         tighten_from=costs.costly_recheck / shape.row_values if tightens else math.inf,
-        tighten_below=math.inf if costs.slow_float64 else 10.0,
+        tighten_below=math.inf if costs.slow_float64 else 7.0,
     )
 
 

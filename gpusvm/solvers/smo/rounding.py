@@ -8,7 +8,6 @@ assumed to cancel, as those of equal or nearly equal rows do not. So gradient i 
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 
@@ -52,11 +51,10 @@ class GradientErrors:
             self._linear + (self._linear == 0)
         )
         self._largest_r2 = (units + backend.smo_costs.sum_error) * self._largest
-        # The bound for each gradient, up to when `travel` was last cleared. It is made only where
-        # a quick one, for the worst gradient of a problem, does not settle the matter.
-        self._errors: Array = 0.0
-        self._worst_earlier = self._worst = self._added = np.zeros(len(width))
-        self._eps = self.float64_floor = self.gap_error = np.zeros(len(width))
+        # Gradient i's bound is ``r[i] * factor + added - removed[i]``. The last term is what
+        # recomputing has removed. `worst` is a quicker bound for all of a problem's gradients.
+        self._factor, self._worst_before = np.zeros((2, len(width)))
+        self._removed = xp.zeros_like(batch.linear)
 
     def _scales(self, gamma: float) -> tuple[float, ...]:
         kernel, source = self._kernel, self._source
@@ -78,7 +76,7 @@ class GradientErrors:
         return largest, units, base, slope, floors
 
     def update(self, duals: Duals, precise: np.ndarray, n_iter: np.ndarray) -> None:
-        """Take note of the rounds just run. `precise` may change only after a recomputation."""
+        """Take note of the rounds just run. Call `charge_travel` before changing `precise`."""
         xp = self._backend.xp
         travel, squares = fetch(
             [xp.sum(duals.travel, axis=1), xp.vecdot(duals.coef, duals.coef)], self._backend
@@ -87,7 +85,7 @@ class GradientErrors:
         self.gap_error = self._floors * self.float64_floor
         self._eps = np.where(precise, EPS64, EPS32)
         self._added = EPS64 * self._linear * n_iter  # each update rounds the gradient it adds to
-        self._worst = self._worst_earlier + self._eps * self._largest_r2 * travel + self._added
+        self._worst = self._worst_before + self._eps * self._largest_r2 * travel
 
     def recheck_gaps(
         self, duals: Duals, gaps: KktGaps, among: np.ndarray, allowed: np.ndarray, plan: SmoPlan
@@ -95,89 +93,112 @@ class GradientErrors:
         """Recompute gradients in float64 until the gaps of the problems `among` can be trusted.
 
         Afterwards a gap that is within `allowed` is so in float64 too, and a larger one is at most
-        5% too small. Take a window of that width about the gradients' middle: this holds once each
-        gradient has been recomputed, or is inside the window or beyond it on its harmless side,
-        whatever its error.
+        5% too small. Take a window of that width about the middle of the gap: this holds once no
+        gradient's error can carry it out of the window on the side that violates the conditions.
         """
+        backend = self._backend
         for attempt in itertools.count():
             width = np.where(gaps.gap <= allowed, allowed, 1.05 * gaps.gap)
-            among = among & (gaps.gap + 2 * self._worst > width)
+            among = among & (gaps.gap + 2 * (self._worst + self._added) > width)
             if not among.any():
                 break
             if not attempt:
-                self._charge_travel(duals)
+                self.charge_travel(duals, among)
                 width = 0.95 * width  # recomputing will move the middle a little
-            middle = (gaps.extremes.least + gaps.extremes.most) / 2
-            in_doubt = gaps.crossing(middle - width / 2, middle + width / 2, among, self._errors)
-            in_doubt &= self._errors > 0
-            subset = VariableSubset(in_doubt, self._backend)
-            if not len(subset.problems):
+            in_doubt = self._in_doubt(duals, gaps, among, width)
+            counts = np.asarray(backend.to_host(backend.xp.count_nonzero(in_doubt, axis=1)))
+            if not (among := counts > 0).any():
                 break
-            among = subset.counts > 0
-            if (
-                not attempt
-                and (cheaper := self._worth_tightening(duals, subset, width, plan)).any()
-            ):
-                self._tighten(duals, only(cheaper, in_doubt, self._backend))
-                subset = VariableSubset(only(~cheaper, in_doubt, self._backend), self._backend)
-            self._recompute(duals, subset)
-            gaps = KktGaps(duals, self._source, self._backend)
+            costly = (counts * duals.sizes > plan.tighten_from) & (self._eps == EPS32)
+            if not attempt and costly.any() and self._kernel.name == "rbf":
+                costly = self._tighten(duals, in_doubt, costly, plan.tighten_below * width / 2)
+                in_doubt = only(~costly, in_doubt, backend)
+            self._recompute(duals, in_doubt)
+            gaps = KktGaps(duals, self._source, backend)
         return gaps
 
     def recompute_all(self, duals: Duals, among: np.ndarray) -> None:
         """Give these problems float64 gradients."""
-        self._charge_travel(duals)
-        variables = variables_of(among, duals, self._backend)
-        self._recompute(duals, VariableSubset(variables, self._backend))
+        self.charge_travel(duals, among)
+        self._recompute(duals, variables_of(among, duals, self._backend))
 
-    @functools.cached_property
-    def _r(self) -> Array:
-        """The module's r for each variable."""
-        backend, xp, batch, kernel = self._backend, self._backend.xp, self._batch, self._kernel
-        norms = xp.minimum(self._source.row_norms(), 1e300)
-        norms = xp.reshape(xp.take(norms, xp.reshape(batch.rows, (-1,))), batch.rows.shape)
+    def _r(self, subset: VariableSubset) -> Array:
+        """The module's r for these variables."""
+        backend, xp, kernel = self._backend, self._backend.xp, self._kernel
+        rows = subset.take(self._batch.rows)
+        norms = xp.take(self._source.row_norms(), xp.reshape(rows, (-1,)))
+        norms = xp.minimum(xp.reshape(norms, rows.shape), 1e300)
         base = self._unit_base + backend.smo_costs.sum_error
-        table = backend.asarray(np.stack([base, self._unit_slope, batch.gamma])[..., None])
-        squares = table[0, ...] + xp.minimum(table[1, ...] * norms, _MOST_UNITS)
+        table = np.stack([base, self._unit_slope, self._batch.gamma])[:, subset.problems, None]
+        base, slope, gamma = xp.unstack(backend.asarray(table))
+        squares = base + xp.minimum(slope * norms, _MOST_UNITS)
         if kernel.name == "poly":
-            squares *= (table[2, ...] * norms + abs(kernel.coef0)) ** kernel.degree
+            squares *= (gamma * norms + abs(kernel.coef0)) ** kernel.degree
         elif kernel.name in ("linear", "precomputed"):
             squares *= norms
         return xp.sqrt(squares)
 
-    def _charge_travel(self, duals: Duals) -> None:
-        """Add to each gradient's error what `travel` may have caused, and clear that."""
-        backend, xp = self._backend, self._backend.xp
-        eps, added = backend.asarray(self._eps), backend.asarray(self._added[:, None])
-        factor = eps * xp.vecdot(self._r, duals.travel)
-        self._errors = self._r * factor[:, None] + (added + self._errors)
-        self._worst_earlier, duals.travel = self._worst, xp.zeros_like(duals.travel)
+    def _accrued(self, subset: VariableSubset) -> Array:
+        """These gradients' bounds, had none been recomputed."""
+        table = np.stack([self._factor, self._added])[:, subset.problems, None]
+        factor, added = self._backend.xp.unstack(self._backend.asarray(table))
+        return self._r(subset) * factor + added
 
-    def _recompute(self, duals: Duals, subset: VariableSubset) -> None:
+    def charge_travel(self, duals: Duals, among: np.ndarray) -> None:
+        """Add to the bounds what `travel` may have caused, and clear that."""
+        backend, xp = self._backend, self._backend.xp
+        moved = VariableSubset(only(among, duals.travel > 0, backend), backend)
+        if len(moved.problems):
+            travel = moved.take(duals.travel)
+            (sums,) = fetch([xp.vecdot(self._r(moved), travel)], backend)
+            self._factor[moved.problems] += self._eps[moved.problems] * sums
+            duals.travel = moved.put(duals.travel, xp.zeros_like(travel))
+        self._worst_before = np.where(among, self._worst, self._worst_before)
+
+    def _in_doubt(self, duals: Duals, gaps: KktGaps, among: np.ndarray, width: np.ndarray) -> Array:
+        """The gradients that are not exact, and may lie outside the window."""
+        middle, worst = (gaps.extremes.least + gaps.extremes.most) / 2, self._worst + self._added
+        low, high = middle - width / 2, middle + width / 2
+        mask = gaps.crossing(low + worst, high - worst, among)
+        near = VariableSubset(mask, self._backend)
+        if not len(own := near.problems):
+            return mask
+        accrued = self._accrued(near)
+        errors = accrued - near.take(self._removed)
+        part = KktGaps(near.of(duals), self._source, self._backend)
+        return near.put(
+            mask,
+            part.crossing(low[:, own], high[:, own], among[own], errors)
+            & (errors > 1e-12 * accrued),
+        )
+
+    def _recompute(self, duals: Duals, chosen: Array) -> None:
+        subset = VariableSubset(chosen, self._backend)
         if len(subset.problems):
             exact = subset.times(duals.coef, duals, self._source, precise=True)
             duals.gradient = subset.put(duals.gradient, exact + subset.take(self._batch.linear))
-            self._errors = subset.put(self._errors, self._backend.xp.zeros_like(exact))
+            self._removed = subset.put(self._removed, self._accrued(subset))
 
-    def _worth_tightening(
-        self, duals: Duals, subset: VariableSubset, width: np.ndarray, plan: SmoPlan
+    def _tighten(
+        self, duals: Duals, chosen: Array, among: np.ndarray, limit: np.ndarray
     ) -> np.ndarray:
-        worth = (subset.counts * duals.sizes > plan.tighten_from) & (self._eps == EPS32)
-        if worth.any():
-            xp = self._backend.xp
-            (typical,) = fetch([xp.vecdot(self._r**2, xp.abs(duals.coef))], self._backend)
-            worth &= EPS32 * typical < plan.tighten_below * width / 2
-        return worth
-
-    def _tighten(self, duals: Duals, chosen: Array) -> None:
         """Compute RBF gradients afresh in float32, with a bound that is several times smaller.
 
-        Their travel is then just the coefficients, and an RBF entry's error is in proportion to it.
+        Their travel is then just the coefficients, and an RBF entry's error is in proportion to the
+        entry. Returns the problems that took part: those whose plain bound is under `limit`.
         """
-        subset, source = VariableSubset(chosen, self._backend), self._source
-        fresh = subset.times(duals.coef, duals, source, precise=False)
-        sums = subset.times(
-            self._r * self._backend.xp.abs(duals.coef), duals, source, precise=False
-        )
-        duals.gradient = subset.put(duals.gradient, fresh + subset.take(self._batch.linear))
-        self._errors = subset.put(self._errors, EPS32 * subset.take(self._r) * sums)
+        backend, xp = self._backend, self._backend.xp
+        support = VariableSubset(only(among, duals.coef != 0, backend), backend)
+        among = support.counts > 0
+        if among.any():
+            r, sizes = self._r(support), xp.abs(support.take(duals.coef))
+            plain = EPS32 * fetch([xp.vecdot(r * r, sizes)], backend)[0]
+            among[support.problems] = plain < limit[support.problems]
+        if among.any():
+            subset = VariableSubset(only(among, chosen, backend), backend)
+            weights = support.put(xp.zeros_like(duals.coef), r * sizes)
+            errors = EPS32 * self._r(subset) * subset.times(weights, duals, self._source, False)
+            fresh = subset.times(duals.coef, duals, self._source, False)
+            duals.gradient = subset.put(duals.gradient, fresh + subset.take(self._batch.linear))
+            self._removed = subset.put(self._removed, self._accrued(subset) - errors)
+        return among

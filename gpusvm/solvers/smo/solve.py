@@ -105,7 +105,9 @@ class _Solver:
             running &= ~(ending & (enough | last | (rechecks >= plan.most_rechecks)))
             if not np.count_nonzero(running):
                 return self.solutions(gaps)
-            self.precise |= running & (rechecks >= plan.float64_after)
+            if np.count_nonzero(switching := running & (rechecks == plan.float64_after)):
+                errors.charge_travel(self.duals, switching)
+                self.precise |= switching
             if np.count_nonzero(slow := slow & running):
                 self.take_newton_steps(slow, target)
                 allowance = np.where(slow, np.minimum(2 * allowance, plan.step_limit), allowance)

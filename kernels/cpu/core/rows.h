@@ -156,7 +156,7 @@ class RowStore {
     if (!sparse) origin_.assign(d, 0), centre_.assign(d, 0);
     if (!sparse && kind == kRbf) choose_centre();
     norms.resize(n);
-    in_parts([&](Index begin, Index end) {
+    in_parts(n, [&](Index begin, Index end) {
       std::vector<double> row(sparse ? 0 : d);
       for (Index i = begin; i < end; ++i) norms[i] = norm_of_row(matrix, i, row.data());
     });
@@ -169,8 +169,22 @@ class RowStore {
     if (accuracy == kSingle) return body(single());
     const bool direct = accuracy == kDirect && (kind == kRbf || (sparse && absolute_norm(kind)));
     ConvertedRows<double>& rows = double_[direct];
-    std::call_once(double_once_[direct], [&] { convert(rows, direct); });
+    std::call_once(double_once_[direct],
+                   [&] { convert(rows, direct, all()), doubled_ = doubled_ || !direct; });
     body(std::as_const(rows));
+  }
+
+  // Whether rows for kDouble would still take a dense copy of the whole matrix.
+  bool lacks_dense_doubles() const {
+    return !sparse && kind != kPrecomputed && !doubled_ &&
+           (matrix.starts || centred_ || !matrix.is_double);
+  }
+
+  // In that case, the same for only some rows, which go by their place in the list.
+  ConvertedRows<double> some_doubles(RowList ids) const {
+    ConvertedRows<double> rows;
+    convert(rows, false, ids);
+    return rows;
   }
 
   // The norm of another matrix's row, measured as `radius` is. `scratch` holds a dense row.
@@ -200,10 +214,12 @@ class RowStore {
  private:
   static constexpr Index kSampleRows = 512;
 
-  // Calls body(begin, end) over ranges of the rows, in parallel.
+  RowList all() const { return {nullptr, 0, matrix.n_rows}; }
+
+  // Calls body(begin, end) over ranges of n rows, in parallel.
   template <typename Body>
-  void in_parts(Body&& body) const {
-    const Index n = matrix.n_rows, step = 1 + (1 << 16) / (row_cost + 8);
+  void in_parts(Index n, Body&& body) const {
+    const Index step = 1 + (1 << 16) / (row_cost + 8);
     Job(Job::kUninterrupted).parallel_for(ceil_div(n, step), max_threads(), [&](Index task, int) {
       body(task * step, std::min(n, (task + 1) * step));
     });
@@ -253,13 +269,13 @@ class RowStore {
   }
 
   const ConvertedRows<float>& single() {
-    std::call_once(single_once_, [&] { convert(single_, false); });
+    std::call_once(single_once_, [&] { convert(single_, false, all()); });
     return single_;
   }
 
   template <typename T>
-  void convert(ConvertedRows<T>& rows, bool direct) const {
-    const Index n = matrix.n_rows, d = matrix.n_features;
+  void convert(ConvertedRows<T>& rows, bool direct, RowList ids) const {
+    const Index n = ids.count, d = matrix.n_features;
     rows.kind = kind, rows.sparse = sparse, rows.n_features = d, rows.matrix = &matrix;
     rows.cost = row_cost, rows.narrow = !sparse || d <= 16 * row_cost;
     rows.direct = direct || (!sparse && absolute_norm(kind));
@@ -272,17 +288,19 @@ class RowStore {
     T* converted = as_given ? nullptr : rows.storage.reserve(sparse ? starts_[n] : n * d);
     rows.values = as_given ? static_cast<const T*>(matrix.values) : converted;
     rows.norms.reserve(n);
-    in_parts([&](Index begin, Index end) {
+    in_parts(n, [&](Index begin, Index end) {
       for (Index i = begin; i < end; ++i) {
         const Index first = sparse ? starts_[i] : i * d,
                     count = sparse ? starts_[i + 1] - first : d;
         if (same_layout && !as_given) {
-          matrix.typed([&](auto* from) { std::copy_n(from + first, count, converted + first); });
+          matrix.typed([&](auto* from) {
+            std::copy_n(from + (sparse ? first : ids[i] * d), count, converted + first);
+          });
         } else if (sparse && !as_given) {
           T* next = converted + first;
           matrix.nonzeros(i, [&](Index, double value) { *next++ = T(value); });
         } else if (!as_given) {
-          matrix.centred(i, rows.centre, converted + first);
+          matrix.centred(ids[i], rows.centre, converted + first);
         }
         rows.norms[i] = T(as_given ? norms[i] : norm_of(rows.values + first, count, kind));
       }
@@ -290,6 +308,7 @@ class RowStore {
   }
 
   bool centred_ = false;
+  std::atomic<bool> doubled_{false};
   std::vector<double> centre_, origin_;
   // The non-zeros' layout: the matrix's own, unless that is dense or holds zeros.
   const std::int32_t* indices_ = nullptr;

@@ -14,6 +14,7 @@ class DualSource {
   void set_plan(const RoundPlan& plan) { plan_ = plan, plan_.collapse &= formula_.kind == kLinear; }
 
   void multiply(Job& job, Accuracy accuracy, const std::vector<RaggedProduct>& products) {
+    if (accuracy == kDouble && multiply_on_some_rows(job, products)) return;
     store_.with_rows(accuracy, [&](const auto& rows) {
       // Only a start comes before the first rounds, and they will want its rows.
       if (!opened_for_ && !products.empty()) open(rows, products[0].gamma);
@@ -39,6 +40,30 @@ class DualSource {
   }
 
  private:
+  // A recheck in float64 touches few rows, so it converts only those, until that has cost as much
+  // as converting all would. The bits are the same.
+  bool multiply_on_some_rows(Job& job, std::vector<RaggedProduct> products) {
+    const Index n = store_.matrix.n_rows;
+    if (n_converted_ >= n || !store_.lacks_dense_doubles()) return false;
+    std::vector<std::int32_t> place(n, -1), used;
+    std::deque<std::vector<std::int32_t>> lists;
+    for (RaggedProduct& product : products) {
+      for (RowList* list : {&product.rows, &product.columns}) {
+        auto& renumbered = lists.emplace_back(list->count);
+        for (Index i = 0; i < list->count; ++i) {
+          const std::int32_t row = std::int32_t((*list)[i]);
+          if (place[row] < 0) place[row] = std::int32_t(used.size()), used.push_back(row);
+          renumbered[i] = place[row];
+        }
+        *list = list_of(renumbered);
+      }
+    }
+    if ((n_converted_ += Index(used.size())) >= n) return false;
+    KernelCache<double> none;
+    ragged_products(job, formula_, store_.some_doubles(list_of(used)), none, products);
+    return true;
+  }
+
   template <typename T>
   KernelCache<T>& shared(const ConvertedRows<T>&) {
     return shared_;
@@ -110,6 +135,7 @@ class DualSource {
   const Index cache_bytes_;
   const void* opened_for_ = nullptr;  // the converted rows, which stand for a precision
   double gamma_ = 0;
+  Index n_converted_ = 0;
   struct : KernelCache<float>, KernelCache<double> {
   } shared_;
 };
