@@ -1,13 +1,18 @@
 """Linear fits on the CPU against scikit-learn and liblinear-official, with their objectives.
 
 Every contender gets the same C and scikit-learn's default `tol`. The figures show the objective
-that each reached.
+that each reached. In the multinomial cases, scikit-learn instead gets the quickest solver and the
+loosest `tol` that reach our objective.
 """
 
+import functools
+import math
+import time
 import warnings
 
 import numpy as np
 import scipy.sparse
+import scipy.special
 
 from .harness import Case, compare, datasets
 from .harness.cases import OURS, Job
@@ -37,6 +42,17 @@ SETS = {
     "fashion10:60000": CLASSIFIERS[:3],
     "fashion10:10000": ["crammer_singer"],
     GENERATED: CLASSIFIERS,
+}
+
+PENALTIES = {"l2": {}, "l1": {"l1_ratio": 1}, "elastic": {"l1_ratio": 0.5}, "none": {"C": math.inf}}
+MULTINOMIAL_SETS = {
+    "letter": list(PENALTIES),
+    "a9a:sparse": list(PENALTIES),
+    "news4:sparse": ["l2", "l1", "elastic"],
+    "sms-spam:sparse": ["l2", "l1"],
+    "cod-rna": ["l2", "l1"],
+    "segment": ["l2", "l1"],
+    "fashion10:10000": ["l2"],
 }
 
 
@@ -131,6 +147,76 @@ def fit_job(contender, name, X, y, C=1.0, **params):
     return Job(lambda: fit(*arguments), check)
 
 
+def multinomial_objective(model, X, y):
+    Z = X @ model.coef_.T + model.intercept_
+    logs = scipy.special.log_softmax(np.c_[0 * Z, Z] if Z.shape[1] == 1 else Z, axis=1)
+    loss, ratio, W = -logs[y[:, None] == model.classes_].sum(), model.l1_ratio, model.coef_
+    penalty = ratio * np.abs(W).sum() + (1 - ratio) * (W**2).sum() / 2
+    return float(loss if math.isinf(model.C) else model.C * loss + penalty)
+
+
+def quiet_fit(model, X, y):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return model.fit(X, y)
+
+
+def best_peer(X, y, parameters, goal, patience=5.0):
+    """scikit-learn's quickest fit that comes within 1e-4 of `goal`; failing that, its closest.
+
+    A solver drops out once a fit has taken `patience` seconds, or longer than the best so far.
+    """
+    from sklearn.linear_model import LogisticRegression
+
+    solvers = ["newton-cg", "lbfgs", "newton-cholesky", "sag", "saga"]
+    if X.shape[1] * len(np.unique(y)) > 2000:  # its Hessian alone would take seconds
+        solvers.remove("newton-cholesky")
+    best = math.inf, math.inf, None  # the excess beyond 1e-4, seconds, and the estimator
+    for solver in ["saga"] if parameters.get("l1_ratio") else solvers:
+        # The stochastic solvers take long to meet any `tol`, so they get a number of passes.
+        ladder = [{"tol": 10.0**-digits, "max_iter": 2000} for digits in range(3, 9)]
+        if solver.startswith("sag"):
+            ladder = [{"tol": 0, "max_iter": round(3 * 1.5**step)} for step in range(25)]
+        for limits in ladder:
+            model = LogisticRegression(solver=solver, random_state=0, **parameters, **limits)
+            start = time.perf_counter()
+            quiet_fit(model, X, y)
+            seconds = time.perf_counter() - start
+            excess = max(multinomial_objective(model, X, y) / goal - 1 - 1e-4, 0)
+            best = min(best, (excess, seconds, model), key=lambda each: each[:2])
+            if not excess or seconds > (patience if best[0] else best[1]):
+                break
+    return best[2]
+
+
+def setup_multinomial(contender, settings, data, penalty):
+    import gpusvm
+
+    X, y = datasets.load(data, settings)[:2]
+    model = gpusvm.LogisticRegression(**PENALTIES[penalty])
+    if contender != OURS:
+        model = best_peer(X, y, PENALTIES[penalty], multinomial_objective(model.fit(X, y), X, y))
+
+    def check(fitted):
+        return {"objective": f"{multinomial_objective(fitted, X, y):.8g}", "solver": fitted.solver}
+
+    return Job(functools.partial(quiet_fit, model, X, y), check)
+
+
+test_multinomial = compare(
+    [
+        Case(
+            "multinomial fit",
+            f"{data} {penalty}",
+            setup_multinomial,
+            (data, penalty),
+            ("sklearn",),
+            targets={"peer": 3},
+        )
+        for data, penalties in MULTINOMIAL_SETS.items()
+        for penalty in penalties
+    ]
+)
 test_fit = compare(
     [
         Case(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -30,9 +30,12 @@ class LinearCosts:
     sweeps: bool = False  # whether the design has a `Sweeper`
     sparse: bool = False
 
-    def factor(self, order: Any) -> Any:
-        """A Cholesky factorisation."""
-        return self.multiply_add * (order + 200.0) * order**2 / 6
+    def factor(self, order: float | np.ndarray) -> float:
+        """A Cholesky factorisation, or several."""
+        cubes = (order + 200.0) * order**2
+        return (
+            self.multiply_add * float(cubes.sum() if isinstance(cubes, np.ndarray) else cubes) / 6
+        )
 
 
 class LossTerms(NamedTuple):

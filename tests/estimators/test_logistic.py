@@ -102,6 +102,20 @@ def test_the_small_difference_of_two_large_columns_is_found(put, penalty, classe
     assert objective_of(model, X, y) <= bound * (1 + 1e-4)
 
 
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("penalty", ["l2", "l1"])
+def test_that_difference_is_found_among_many_sparse_columns(put, penalty, classes):
+    rng = np.random.default_rng(0)
+    y, before = np.arange(150) % classes, rng.integers(4_000_000, 9_000_000, 150)
+    used = np.round(3 * y + 2 * rng.normal(size=150))
+    words = rng.random((150, 2500)) < 0.003
+    X = scipy.sparse.csr_matrix(np.c_[before, before + used, words])
+    model = LogisticRegression(**PENALTIES[penalty]).fit(put(X), put(y))
+    alone = LogisticRegression(**PENALTIES[penalty]).fit(np.c_[used, words], y)
+    weights = np.c_[-alone.coef_[:, 0], alone.coef_], alone.intercept_
+    assert objective_of(model, X, y) <= multinomial_objective(X, y, *weights, 1, model.l1_ratio)
+
+
 @pytest.mark.parametrize("shape", [(60, 3), (20, 90)])
 @pytest.mark.parametrize("classes", [2, 4])
 def test_separable_rows_without_a_penalty_end_with_finite_weights(put, classes, shape):

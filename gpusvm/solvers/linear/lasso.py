@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -52,11 +53,34 @@ class LassoSolver:
         If it `may_give_up`, it returns None once progress is slow.
         """
         system, running = self.system, np.isfinite(tol)
+        model = curvature, gradient, W, tol, seed, may_give_up
+        if system.expected_steps >= self.plan.working_set_after:
+            V = self._on_working_set(*model)
+            if V is not None:
+                return V
         affordable = self.plan.stored_lasso_gain * system.expected_steps
-        stored = system.expected_steps >= self.plan.stored_lasso_after
-        stored = stored and system.costs(curvature, running).stored <= affordable
-        method = self._with_stored if stored else self._matrix_free
-        return method(curvature, gradient, W, tol, seed, may_give_up)
+        stored = system.costs(curvature, running).stored <= affordable
+        return (self._with_stored if stored else self._matrix_free)(*model)
+
+    def _on_working_set(
+        self, curvature: Array, gradient: Array, W: Array, *rest: Any
+    ) -> Array | None:
+        """By the stored Hessian of the columns in use and the worst violators, if those are few."""
+        problem, design, xp, put = self.problem, self.design, self.xp, self.design.backend.asarray
+        urgency = xp.max(xp.where(W == 0, xp.abs(gradient), np.inf), axis=0)
+        urgency = design.backend.to_host(urgency)[: design.n_features]
+        used, room = np.count_nonzero(np.isinf(urgency)), self.plan.working_columns
+        if used >= room:
+            return None
+        count = min(max(np.count_nonzero(urgency > problem.l1), used, 1), 2 * used + 30, room)
+        features = np.sort(np.argsort(-urgency, kind="stable")[:count])
+        chosen = np.append(features, np.arange(design.n_features, design.width))
+        loss = problem.loss.mapped(design.take_features(put(features)), lambda values: values)
+        part = LassoSolver(replace(problem, loss=loss), self.plan)
+        slope, start = (xp.take(each, put(chosen), axis=1) for each in (gradient, W))
+        V = np.zeros(W.shape)
+        V[:, chosen] = design.backend.to_host(part._with_stored(curvature, slope, start, *rest))
+        return put(V)
 
     def _times(self, curvature: Array, V: Array) -> Array:
         image = self.problem.loss.hessian_times(curvature, V)

@@ -132,19 +132,15 @@ class CoupledLoss(Loss):
         if 0 < rows.shape[0] < design.n_rows / 3:
             design, curvature = design.take(rows), xp.take(curvature, rows, axis=1)
         shares, width, bands = self._shares(curvature), design.width, []
-        for m in range(classes):
-            # The blocks from the diagonal down. The transpose adds the other half of the first,
-            # where one less a share near one would have lost its digits.
-            others = xp.sum(shares * design.column(np.arange(classes) != m), axis=0)
-            factors = xp.where(
-                design.column(np.arange(m, classes)) == m, others / 2, -shares[m:, :]
-            )
-            blocks = design.gram(curvature[m, :] * factors)
-            bands.append(
-                xp.concat([design.zeros(m * width, width), xp.reshape(blocks, (-1, width))])
-            )
-        lower = xp.concat(bands, axis=1)
-        return (lower + lower.T)[None, ...]
+        for m in range(classes - 1):
+            pairs = design.gram(curvature[m, :] * shares[m + 1 :, :])
+            bands.append(xp.concat([design.zeros(m + 1, width, width), pairs]))
+        upper = xp.stack([*bands, design.zeros(classes, width, width)])
+        pairs = upper + xp.permute_dims(upper, (1, 0, 2, 3))
+        # A class's own block is the sum of its pairs', which keeps more digits than 1 - share.
+        own = design.backend.asarray(np.eye(classes)[..., None, None]) * xp.sum(pairs, axis=0)
+        order = classes * width
+        return xp.reshape(xp.permute_dims(own - pairs, (0, 2, 1, 3)), (1, order, order))
 
     def hessian_times(self, curvature: Array, V: Array) -> Array:
         return self.design.coupled_normal(curvature, V)

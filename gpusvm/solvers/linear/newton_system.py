@@ -149,8 +149,7 @@ class NewtonSystem:
         if affordable <= self.expected_steps:
             return None
         limit = int(min(MAX_CG_STEPS, affordable + 1))
-        # A blend with the ridge does better on sparse text (Hsia, Chiang and Lin, 2018).
-        scaled = self.diagonal_preconditioner(curvature, ridge, 0.01 if self.problem.l2 else 1.0)
+        scaled = self.diagonal_preconditioner(curvature, ridge, self.plan.diagonal_share)
         solution, steps = self.iterate(curvature, ridge, B, accuracy, limit, scaled)
         self.expected_steps = max(1.5 * steps, self.expected_steps)
         return solution if steps <= affordable else None
@@ -173,8 +172,11 @@ class NewtonSystem:
         inverse = 1.0 / (ridge + centred * (share + (1.0 - share) * unpenalised))
 
         def precondition(R: Array) -> Array:
-            scaled = inverse * (R - means * R[:, -1:])
-            return scaled - design.dots(means, scaled)[:, None] * unpenalised
+            scaled = means * -R[:, -1:]
+            scaled += R
+            scaled *= inverse
+            scaled -= design.dots(means, scaled)[:, None] * unpenalised
+            return scaled
 
         return precondition
 
@@ -227,8 +229,14 @@ class NewtonSystem:
     ) -> tuple[Array, int]:
         """As `solve`, by at most `limit` steps of conjugate gradients, whose number is returned."""
         problem = self.problem
+
+        def product(V: Array) -> Array:
+            image = self.loss.hessian_times(curvature, V)
+            image += ridge * V
+            return image
+
         return conjugate_gradients(
-            lambda V: self.loss.hessian_times(curvature, V) + ridge * V,
+            product,
             lambda R: problem.without_shift(precondition(R)),
             B,
             problem.dots,

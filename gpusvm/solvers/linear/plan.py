@@ -65,6 +65,7 @@ class LinearPlan:
     dual_sweeps: int = 0  # passes of dual coordinate descent before `method` takes over
     free_set: FreeSetPlan = FreeSetPlan(0, 0, 0, 0, 0, 0, 0)  # noqa: RUF009 (immutable)
     sample_rows: int = 0  # for "sampled CG"
+    diagonal_share: float = 1.0  # "diagonal CG" divides by the ridge plus this much of the diagonal
     max_product_rows: int = 4096  # for "row products": their matrix takes 128 MB
 
     # The augmented Lagrangian leaves out the rows far from the margin if there are this many rows,
@@ -78,7 +79,9 @@ class LinearPlan:
     first_lasso_sweeps: int = 20  # before the first solve among the non-zero weights
     free_set_cg_steps: int = 40  # in such a solve
     stored_lasso_gain: float = 1.0  # a stored Hessian may cost this many matrix-free subproblems
-    stored_lasso_after: float = 0  # but not until one of those has taken so many steps
+    # Once a subproblem has taken so many steps, the next ones store the Hessian of a few columns.
+    working_set_after: float = math.inf
+    working_columns: int = 0
 
     # An interior-point solve counts as one step of proximal Newton, after this many others. It
     # starts on `interior_columns` columns, and gives up beyond `max_interior_columns`.
@@ -92,8 +95,10 @@ class LinearPlan:
         if self.method != "proximal Newton":
             return f"{text}; steps by {' or '.join(self.systems or ['diagonal CG'])}"
         text += f"; steps by {self.lasso}"
-        if "stored Hessian" in self.systems and self.stored_lasso_after < math.inf:
+        if "stored Hessian" in self.systems:
             text += " or sweeps over the stored Hessian"
+        if self.working_set_after < math.inf:
+            text += ", or exact solves on a working set if that is slow"
         if self.interior_after < math.inf:
             text += f"; an interior-point solve after {self.interior_after} steps"
         return text
@@ -105,18 +110,29 @@ def plan_linear(
     """`dual` is the user's wish for dual coordinate descent; `warm` a start without its duals."""
     if shape.l1:
         return _plan_l1(shape, costs)
-    # With eight rows for each weight, a sample's Hessian is within a small factor of the whole.
-    sample_rows = 8 * shape.width
+    free_logistic = shape.loss == "logistic" and not shape.unit_ridge
     return LinearPlan(
         "augmented Lagrangian" if shape.loss == "non-smooth" else "Newton",
-        _systems(shape, costs, sample_rows),
+        _systems(shape, costs),
         _dual_sweeps(shape, costs, dual, warm),
         _free_set(shape, costs),
-        sample_rows,
+        _sample_rows(shape, costs),
+        # A blend with the ridge does better on sparse text (Hsia, Chiang and Lin, 2018), unless
+        # the columns are centred, as they are against a free bias.
+        diagonal_share=1.0 if free_logistic else 0.01,
     )
 
 
-def _systems(shape: LinearShape, costs: LinearCosts, sample_rows: int) -> tuple[System, ...]:
+def _sample_rows(shape: LinearShape, costs: LinearCosts) -> int:
+    """As many as cost two factorisations and two steps, from 8 to 32 for each weight.
+
+    Coupled classes need fewer, since their separate factors are rough anyway.
+    """
+    rows = shape.n_rows * (2 * costs.factor(shape.width) + 4 * costs.product) / (costs.gram + 1)
+    return int(min(max(rows, (2 if shape.coupled else 8) * shape.width), 32 * shape.width))
+
+
+def _systems(shape: LinearShape, costs: LinearCosts) -> tuple[System, ...]:
     entries = shape.count * shape.order**2
     if shape.distributed:  # a round trip costs more than most products
         return ("stored Hessian",) if entries <= MAX_SENT_ENTRIES else ("diagonal CG",)
@@ -133,7 +149,7 @@ def _systems(shape: LinearShape, costs: LinearCosts, sample_rows: int) -> tuple[
     samples = shape.loss == "logistic" and not shape.l1
     samples &= shape.batch * shape.width**2 <= MAX_STORED_ENTRIES
     # Coupled classes get a factor each, which saves work even if the sample is all the rows.
-    samples &= shape.coupled or (costs.sweeps and shape.n_rows > 3 * sample_rows)
+    samples &= shape.coupled or (costs.sweeps and shape.n_rows > 24 * shape.width)
     allowed: dict[System, bool] = {
         "diagonal CG": True,
         "sampled CG": samples,
@@ -147,6 +163,15 @@ def _dual_sweeps(shape: LinearShape, costs: LinearCosts, dual: bool | None, warm
     if not (costs.sweeps and (shape.unit_ridge or shape.one_class)):
         return 0
     if shape.loss == "non-smooth":
+        # On many short rows the augmented Lagrangian alone is up to twice as quick. Not so for a
+        # batch, whose problems each narrow down to their own rows after the sweeps.
+        if (
+            shape.batch == 1
+            and shape.width <= 16
+            and shape.n_rows >= 10_000
+            and not shape.one_class
+        ):
+            return 0
         # As many as cost eight Newton steps; a sweep takes about as long as eight products.
         classes = shape.order // shape.width
         order, product = min(shape.order, min(classes, 3) * shape.n_rows), classes * costs.product
@@ -174,23 +199,25 @@ def _free_set(shape: LinearShape, costs: LinearCosts) -> FreeSetPlan:
 
 
 def _plan_l1(shape: LinearShape, costs: LinearCosts) -> LinearPlan:
-    # Sweeps over wide or very sparse columns cost less than sweeps over their matrix. Only its
-    # exact solves are then worth having, once a subproblem has been slow.
-    compact = shape.width <= shape.n_rows
-    compact &= not costs.sweeps or shape.width * shape.order < 8 * costs.product
+    # The host sweeps over a stored matrix, which takes 32 MB at this order.
+    max_order = 2048
+    # Sweeps over wide or very sparse columns cost less than sweeps over their matrix.
+    stored = shape.order <= max_order and shape.width <= shape.n_rows
+    stored &= not costs.sweeps or shape.width * shape.order < 8 * costs.product
     # On separable rows at a large C, the squared hinge is almost a linear programme, on which
     # proximal Newton needs hundreds of steps. Other fits end within these.
     at_once = shape.width <= max(512, min(shape.n_rows / 2, 1000))
     interior_after = 20 if at_once else 40 if shape.n_rows < 15_000 else math.inf
     return LinearPlan(
         "proximal Newton",
-        # The host sweeps over a stored matrix, which takes 32 MB at this order.
-        _systems(shape, costs, 0) if shape.order <= 2048 else ("diagonal CG",),
+        _systems(shape, costs) if stored else ("diagonal CG",),
         lasso="coordinate descent" if costs.sweeps else "accelerated gradients",
         lasso_steps=200 if costs.sweeps else 80,
         # The stored matrix gives better steps, unless sparse sweeps compete with rebuilding it.
         stored_lasso_gain=1 if costs.sweeps and costs.sparse and shape.loss == "logistic" else 4,
-        stored_lasso_after=0 if compact else 150 if shape.loss == "logistic" else math.inf,
+        # So slow a subproblem has unscaled columns. The squared hinge has the interior-point solve.
+        working_set_after=150 if shape.loss == "logistic" and not stored else math.inf,
+        working_columns=max_order // (shape.order // shape.width),
         interior_after=interior_after if shape.loss == "quadratic" else math.inf,
         interior_columns=shape.width if at_once else 256,
     )
@@ -224,7 +251,8 @@ def _stored_cost(shape: LinearShape, costs: LinearCosts, active: float, count: i
     grams = active * costs.gram
     # Each pair of classes has a block. A non-smooth loss leaves most of those empty.
     if shape.multinomial:
-        grams = active * (shape.batch + 1) / 2 * (costs.gram + costs.gram_call)
+        # Steps count as a product for each class, but share the entries and take a third of that.
+        grams = active * (shape.batch - 1) / 2 * (3 * costs.gram + costs.gram_call)
     return grams + count * costs.factor(shape.order)
 
 
@@ -254,7 +282,7 @@ def step_costs(
     rows = min(orders.sum(), shape.n_rows)
     # The products serve about four steps, and a twentieth of the rows are new in each.
     products = costs.row_product * rows * max(rows - known_rows, 0.05 * rows) / 4
-    by_rows = costs.factor(orders).sum() + products + (3 + len(curved) / 4) * costs.call + 2 * step
+    by_rows = costs.factor(orders) + products + (3 + len(curved) / 4) * costs.call + 2 * step
     if orders.max() > plan.max_product_rows:
         by_rows = math.inf
 

@@ -16,9 +16,7 @@ void coupled_normal(Job& job, const Design<DenseRows<Real>>& x, Index classes, c
   const auto block = [&](Index, Index, Index begin, Index end, double* sums) {
     const Index count = end - begin, stride = count + 8;
     std::vector<double> Z(classes * stride), mean(count), total(count, 1e-300);
-    const auto tile = tile_of(x, D + begin, n, classes, begin, end);
-    tile ? tile->forward(classes, V, Z.data(), stride)
-         : forward_block(x, classes, begin, end, V, D, Z.data(), stride);
+    forward_block(x, classes, begin, end, V, D, Z.data(), stride);
     for (Index k = 0; k < classes; ++k) {
       const double *d = D + k * n + begin, *z = &Z[k * stride];
 #pragma omp simd
@@ -31,10 +29,10 @@ void coupled_normal(Job& job, const Design<DenseRows<Real>>& x, Index classes, c
 #pragma omp simd
       for (Index i = 0; i < count; ++i) z[i] = d[i] * (z[i] - mean[i]);
     }
-    tile ? tile->backward(classes, {Z.data(), stride, 1}, sums)
-         : backward_block(x, classes, begin, end, Z.data(), stride, nullptr, sums);
+    backward_block(x, classes, begin, end, Z.data(), stride, nullptr, sums);
   };
-  sum_rows(job, n, classes, x.width(), x.entries() + n, tile_rows(x, classes), out, block);
+  sum_rows(job, n, classes, x.width(), x.entries() + n, std::min<Index>(tile_rows(x), 256), out,
+           block);
 }
 
 // Sparse rows get copies of V and out with the classes side by side.

@@ -36,13 +36,52 @@ void add_outer(Job&, const Design<SparseRows<Real, Int>>& x, const Index* rows, 
 template <typename Real>
 void add_outer(Job& job, const Design<DenseRows<Real>>& x, const Index* rows, Index count,
                const double* d, double* gram) {
-  constexpr Index kDepth = 96;
-  RowTile plain(kDepth, x.width()), scaled(kDepth, x.width());
-  for (Index first = 0; first < count && (x.width() < 64 || !job.stopped()); first += kDepth) {
-    const Index* own = rows + first;
-    plain.fill(x, std::min(kDepth, count - first), [=](Index t) { return own[t]; });
-    scaled.map(plain, [=](Index t, Vec<double> entries) { return entries * d[own[t]]; });
-    plain.add_lower(scaled, gram);
+  using Batch = xsimd::batch<double>;
+  constexpr Index kLanes = Batch::size, kPanel = 2 * kLanes, kDepth = 96, kLines = 4;
+  const Index p = x.width(), panels = (p + kPanel - 1) / kPanel;
+  // Both hold [panel][row][kPanel columns], the second times d.
+  std::vector<double, xsimd::aligned_allocator<double, 64>> plain(panels * kDepth * kPanel),
+      scaled(plain.size());
+  for (Index first = 0; first < count && (p < 64 || !job.stopped()); first += kDepth) {
+    const Index depth = std::min(kDepth, count - first);
+    for (Index t = 0; t < depth; ++t) {
+      const Index i = rows[first + t];
+      const Real* row = x.row(i);
+      for (Index j = 0; j < x.n_columns; j += kPanel) {
+        double *a = &plain[j * kDepth + t * kPanel], *b = &scaled[j * kDepth + t * kPanel];
+        const Index size = std::min(kPanel, x.n_columns - j);
+#pragma omp simd
+        for (Index c = 0; c < size; ++c) a[c] = row[j + c], b[c] = d[i] * row[j + c];
+      }
+      if (x.bias != 0) {
+        const Index at = ((panels - 1) * kDepth + t) * kPanel + x.n_columns % kPanel;
+        plain[at] = x.bias, scaled[at] = d[i] * x.bias;
+      }
+    }
+    for (Index line = 0; line < p; line += kLines) {
+      const double* left = &scaled[line / kPanel * kDepth * kPanel + line % kPanel];
+      for (Index j = 0; j <= line; j += kPanel) {
+        const double* right = &plain[j * kDepth];
+        Batch low[kLines], high[kLines];
+        for (Index l = 0; l < kLines; ++l) low[l] = high[l] = Batch(0.0);
+        for (Index t = 0; t < depth * kPanel; t += kPanel) {
+          const Batch a = Batch::load_aligned(right + t);
+          const Batch b = Batch::load_aligned(right + t + kLanes);
+          for (Index l = 0; l < kLines; ++l) {
+            low[l] = xsimd::fma(Batch(left[t + l]), a, low[l]);
+            high[l] = xsimd::fma(Batch(left[t + l]), b, high[l]);
+          }
+        }
+        alignas(64) double sums[kLines][kPanel];
+        for (Index l = 0; l < kLines; ++l) {
+          low[l].store_aligned(sums[l]), high[l].store_aligned(sums[l] + kLanes);
+        }
+        for (Index l = 0; l < std::min(kLines, p - line); ++l) {
+          double* to = gram + (line + l) * p + j;
+          for (Index c = 0; c < std::min(kPanel, p - j); ++c) to[c] += sums[l][c];
+        }
+      }
+    }
   }
 }
 

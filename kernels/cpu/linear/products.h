@@ -5,10 +5,11 @@
 // Rows whose multiplier is zero are not read, which is most of them late in a hinge-loss fit.
 #pragma once
 
+#include <cstring>
 #include <numeric>
-#include <optional>
 
-#include "cpu/linear/tile.h"
+#include "cpu/core/simd.h"
+#include "cpu/linear/rows.h"
 
 namespace gpusvm::linear {
 
@@ -39,9 +40,7 @@ void each_block(Job& job, Index n_rows, Index problems, Index chunks, Index tile
 }
 
 template <typename X>
-Index tile_rows(const X& x, Index problems) {
-  if (RowTile::suits(x, problems))
-    return std::clamp<Index>(kTileEntries / x.width() / 48, 1, 4) * 48;
+Index tile_rows(const X& x) {
   return X::kDense ? std::clamp<Index>(kTileEntries / x.width() / 4 * 4, 4, 1024) : 0;
 }
 
@@ -63,6 +62,14 @@ void sum_rows(Job& job, Index n_rows, Index problems, Index size, Index work, In
   for (Index chunk = 0; chunk < chunks - 1; ++chunk) {
     for (Index j = 0; j < total; ++j) out[j] += partial[chunk * stride + j];
   }
+}
+
+// Calls body(first, size) for pieces of [0, count) whose size is known at compile time.
+template <Index kSize, typename Body>
+void in_pieces(Index first, Index count, Body&& body) {
+  for (; first + kSize <= count; first += kSize)
+    body(first, std::integral_constant<Index, kSize>{});
+  if constexpr (kSize > 1) in_pieces<kSize / 2>(first, count, body);
 }
 
 // Four dense rows, against the vectors of a few problems, which are `width` apart. Each entry
@@ -129,7 +136,14 @@ class FourRows {
  private:
   static constexpr Index kStep = kLanes<double>;
 
-  GPUSVM_INLINE Vec<double> at(int r, Index j) const { return widened(row_[r] + j); }
+  GPUSVM_INLINE Vec<double> at(int r, Index j) const {
+    typedef std::decay_t<decltype(*X::values)> Given
+        __attribute__((vector_size(kStep * sizeof(*X::values))));
+    typedef double Wide __attribute__((vector_size(kStep * sizeof(double))));
+    Given given;
+    std::memcpy(&given, row_[r] + j, sizeof given);
+    return Vec<double>::register_type(__builtin_convertvector(given, Wide));
+  }
 
   const X& x_;
   Index d_, width_;
@@ -147,38 +161,18 @@ inline Index list_rows(const double* multiplier, Index begin, Index end, Index* 
   return count;
 }
 
-// Whether several problems should share all of `count` rows: if most of their multipliers, which
-// are `stride` apart, are not zero, or there are none.
-inline bool share_rows(const double* multipliers, Index stride, Index problems, Index count) {
-  Index zeros = 0;
-  for (Index k = 0; multipliers && problems > 1 && k < problems; ++k) {
-    zeros += std::count(multipliers + k * stride, multipliers + k * stride + count, 0.0);
-  }
-  return !multipliers || (problems > 1 && 2 * zeros < problems * count);
-}
-
-// Rows [begin, end), if they are to be shared by enough problems to repay the copy.
-template <typename X>
-std::optional<RowTile> tile_of(const X& x, const double* multipliers, Index stride, Index problems,
-                               Index begin, Index end) {
-  std::optional<RowTile> tile;
-  if constexpr (X::kDense) {
-    if (RowTile::suits(x, problems) && share_rows(multipliers, stride, problems, end - begin)) {
-      tile.emplace(end - begin, x.width()).fill(x, end - begin, [=](Index i) { return begin + i; });
-    }
-  }
-  return tile;
-}
-
-// Calls body(first problem, how many, rows, their count). A few problems share dense rows,
-// or each gets the rows that it needs.
+// Calls body(first problem, how many, rows, their count). A few problems share all dense rows if
+// most multipliers are not zero, or there are none. Otherwise each gets the rows that it needs.
 // The multipliers start at row `begin`, and those of the problems are `stride` apart.
 template <typename X, typename Body>
 void each_group(const X&, const double* multipliers, Index stride, Index problems, Index begin,
                 Index end, Body&& body) {
-  Index rows[kRowsPerCheck];
+  Index rows[kRowsPerCheck], zeros = 0;
   if constexpr (X::kDense) {
-    if (share_rows(multipliers, stride, problems, end - begin)) {
+    for (Index k = 0; multipliers && problems > 1 && k < problems; ++k) {
+      zeros += std::count(multipliers + k * stride, multipliers + k * stride + end - begin, 0.0);
+    }
+    if (!multipliers || (problems > 1 && 2 * zeros < problems * (end - begin))) {
       std::iota(rows, rows + end - begin, begin);
       return in_pieces<FourRows<X>::kMostProblems>(
           0, problems, [&](Index k, auto size) { body(k, size, rows, end - begin); });
@@ -199,10 +193,7 @@ void forward_block(const X& x, Index count, Index begin, Index end, const double
     for (Index i = begin; i < end; ++i) out[i - begin] = x.dot(i, W);
     return;
   }
-  const auto tile = tile_of(x, wanted ? wanted + begin : nullptr, x.n_rows, count, begin, end);
-  for (Index k = 0; (wanted || tile) && k < count; ++k)
-    std::fill_n(out + k * stride, end - begin, 0.0);
-  if (tile) return tile->forward(count, W, out, stride);
+  for (Index k = 0; wanted && k < count; ++k) std::fill_n(out + k * stride, end - begin, 0.0);
   const auto group = [&](Index k, auto size, const Index* rows, Index listed) {
     const double* w = W + k * x.width();
     const auto z = [=](Index p, Index r) -> double& {
@@ -229,8 +220,7 @@ template <typename X>
 void forward(Job& job, const X& x, Index problems, const double* W, const double* wanted,
              double* out) {
   const Index work = x.entries() + x.n_rows, n = x.n_rows;
-  each_block(job, n, problems, chunk_count(work, 64), tile_rows(x, problems),
-             work * problems > 2 * kTaskWork,
+  each_block(job, n, problems, chunk_count(work, 64), tile_rows(x), work * problems > 2 * kTaskWork,
              [&](Index k, Index count, Index begin, Index end, Index) {
                forward_block(x, count, begin, end, W + k * x.width(),
                              wanted ? wanted + k * n : nullptr, out + k * n + begin, n);
@@ -243,16 +233,6 @@ template <typename X>
 void backward_block(const X& x, Index count, Index begin, Index end, const double* U, Index stride,
                     const double* V, double* sums) {
   const Index width = x.width();
-  if (const auto tile = tile_of(x, U, stride, count, begin, end)) {
-    if (!V) return tile->backward(count, {U, stride, 1}, sums);
-    const Index rows = end - begin;
-    std::vector<double> Z(count * rows);
-    tile->forward(count, V, Z.data(), rows);
-    for (Index k = 0; k < count; ++k) {
-      for (Index i = 0; i < rows; ++i) Z[k * rows + i] *= U[k * stride + i];
-    }
-    return tile->backward(count, {Z.data(), rows, 1}, sums);
-  }
   const auto group = [&](Index k, auto size, const Index* rows, Index listed) {
     const auto u = [=](Index p, Index r) { return U[(k + p) * stride + rows[r] - begin]; };
     const double* v = V ? V + k * width : nullptr;
@@ -283,7 +263,7 @@ void backward_block(const X& x, Index count, Index begin, Index end, const doubl
 template <typename X>
 void backward(Job& job, const X& x, Index problems, const double* U, const double* V, double* out) {
   const Index n = x.n_rows, width = x.width();
-  sum_rows(job, n, problems, width, x.entries() + n, tile_rows(x, problems), out,
+  sum_rows(job, n, problems, width, x.entries() + n, tile_rows(x), out,
            [&](Index k, Index count, Index begin, Index end, double* sums) {
              backward_block(x, count, begin, end, U + k * n + begin, n, V ? V + k * width : nullptr,
                             sums);
@@ -349,13 +329,8 @@ void sparse_times(Job& job, const X& x, bool transposed, Index count, const doub
 // out = D (X * X), the diagonal of X' diag(D) X.
 template <typename X>
 void squares(Job& job, const X& x, Index problems, const double* D, double* out) {
-  sum_rows(job, x.n_rows, problems, x.width(), x.entries() + x.n_rows, tile_rows(x, problems), out,
+  sum_rows(job, x.n_rows, problems, x.width(), x.entries() + x.n_rows, tile_rows(x), out,
            [&](Index first, Index count, Index begin, Index end, double* sums) {
-             const double* own = D + first * x.n_rows + begin;
-             if (auto tile = tile_of(x, own, x.n_rows, count, begin, end)) {
-               tile->map(*tile, [](Index, Vec<double> entries) { return entries * entries; });
-               return tile->backward(count, {own, x.n_rows, 1}, sums);
-             }
              for (Index k = 0, rows[kRowsPerCheck]; k < count; ++k) {
                const double* d = D + (first + k) * x.n_rows;
                const Index listed = list_rows(d + begin, begin, end, rows);
