@@ -6,7 +6,6 @@ float64. Each new dtype, kernel or width compiles CUDA code, which is most of a 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -100,14 +99,14 @@ def _product(kernel: str, dtype: str, features: int, density: float = 1.0) -> Jo
     random = np.random.default_rng(0)
     values = random.random((300, features)) * (random.random((300, features)) < density)
     X, weights = values.astype(dtype), random.standard_normal(130).astype(dtype)
-    options = {"gamma": 1 / (features * density), "coef0": 0.5, "degree": 3}
+    options: dict[str, Any] = {"gamma": 1 / (features * density), "coef0": 0.5, "degree": 3}
     exact = X.astype(np.float64)
     K = pairwise_kernels(exact, exact[:130], kernel, filter_params=True, **options)
     rows = X if density == 1 else scipy.sparse.csr_matrix(X)
 
     def compute(device: str) -> np.ndarray:
-        product = functools.partial(gpusvm.kernel_matmul, kernel=kernel, device=device, **options)
-        return np.asarray(product(rows, rows[:130], weights))
+        Y = rows[:130]
+        return gpusvm.kernel_matmul(rows, Y, weights, kernel=kernel, device=device, **options)
 
     name = f"{kernel} kernel, {dtype}, {features} {'sparse ' * (density < 1)}features"
     return Job(name, compute, PROMISED[dtype] * np.abs(weights).sum() * K.max(), K @ weights)
