@@ -38,10 +38,7 @@ DETAILS = (
     *("n_iter", "fit_status", "shape_fit", "class_weight"),
     *("solver", "residual", "loo_residuals", "agreement"),
 )
-_OTHER_ATTRIBUTES = (
-    *("classes", "n_features_in", "feature_names_in", "coef", "intercept"),
-    *("first_index", "noise_scale", "density_marks"),
-)
+_FIELDS = ("classes", "noise_scale", "density_marks")  # the same for its fields
 
 
 class Fit:
@@ -60,13 +57,9 @@ def _merged_constraints(kind: type) -> Constraints:
 
 
 @functools.cache
-def _fitted_names(kind: type) -> frozenset[str]:
-    """What a new fit replaces. Any other attribute belongs to the user, or to a subclass."""
+def _lazy_attributes(kind: type) -> list[str]:
     members = (item for base in kind.__mro__ for item in vars(base).items())
-    lazy = {name for name, each in members if isinstance(each, functools.cached_property)}
-    eager = {f"{name}_" for name in (*DETAILS, *_OTHER_ATTRIBUTES)}
-    private = {"_fitted", "_labels", "_function", "_training_rows", "_calibrated"}
-    return frozenset({name for name in lazy if name.endswith("_")} | eager | private)
+    return [name for name, each in members if isinstance(each, functools.cached_property)]
 
 
 class Estimator(BaseEstimator):
@@ -87,8 +80,7 @@ class Estimator(BaseEstimator):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.__module__.startswith(f"{__package__}.") and cls.__name__ in RULES:
-            # Pickles then name the class by its public place, which never moves.
-            cls._name, cls.__module__ = cls.__name__, "gpusvm"
+            cls._name = cls.__name__
 
     # What each family supplies
 
@@ -158,9 +150,15 @@ class Estimator(BaseEstimator):
             warnings.warn(message, ConvergenceWarning, stacklevel=5)  # the caller of `fit`
 
     def _start_anew(self, X: Any, y: Any, sample_weight: Any) -> TrainingData:
-        kind: Any = type(self)
-        for name in _fitted_names(kind).intersection(vars(self)):
-            del self.__dict__[name]
+        if old := self.__dict__.pop("_fitted", None):
+            # Any other attribute belongs to the user, or to a subclass.
+            names = [*old.details, *(name for name in _FIELDS if getattr(old, name) is not None)]
+            names += ["n_features_in", "feature_names_in", "first_index"]
+            names += ["classes"] * (old.density_marks is not None)
+            kind: Any = type(self)
+            lazy = [name for name in _lazy_attributes(kind) if name.endswith("_")]
+            for name in *lazy, *(f"{name}_" for name in names), "_function", "_training_rows":
+                self.__dict__.pop(name, None)
         data = self._read(X, y, sample_weight)
         self._kind = data.X.kind
         return data

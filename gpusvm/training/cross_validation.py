@@ -35,8 +35,11 @@ def draw_folds(
 
 
 def copies_of(weight: np.ndarray) -> np.ndarray:
-    """The number of rows that each weight stands for when rows are held out."""
-    copies = np.clip(np.rint(weight), 1, _MAX_COPIES)
+    """The number of rows that each weight stands for when rows are held out.
+
+    Weights that are not all whole are no counts, so a row is then held out with all its weight.
+    """
+    copies = np.clip(weight, 1, _MAX_COPIES if (weight == np.rint(weight)).all() else 1)
     copies = np.ceil(copies / max((copies.sum() - len(copies)) / _MAX_EXTRA_COPIES, 1))
     return copies.astype(np.intp) * (weight > 0)
 

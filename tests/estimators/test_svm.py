@@ -1,5 +1,6 @@
 """The five kernel SVMs against scikit-learn's LIBSVM and against their optimality conditions."""
 
+import functools
 import pickle
 
 import numpy as np
@@ -227,8 +228,8 @@ def test_batches_of_any_make_up_give_the_same_model(monkeypatch):
     y = np.repeat(np.arange(6), [400, 300, 9, 8, 7, 30])
     X = np.random.default_rng(0).normal(size=(len(y), 6)) + np.eye(6)[y]
     whole = SVC().fit(X, y)
-    monkeypatch.setattr(problems, "SMALL_BATCH", 1)
-    monkeypatch.setattr(problems, "BATCH_VARIABLES", 1000)
+    small = functools.partial(problems.similar_batches, most=1000, free=1)
+    monkeypatch.setattr(problems, "similar_batches", small)
     split = SVC().fit(X, y)
     assert_array_equal(split.dual_coef_, whole.dual_coef_)
     assert_allclose(split.intercept_, whole.intercept_, atol=1e-12)
@@ -258,7 +259,7 @@ def test_a_pilot_fit_gives_the_nu_forms_a_better_start(put, monkeypatch, name):
     y = y + np.random.default_rng(0).normal(0, 3, 600) if name == "NuSVR" else y
     model, steps = getattr(gpusvm, name)(gamma=0.03), []
     for size in 10**9, 300:
-        monkeypatch.setattr(svm, "_PILOT_FROM", size)
+        monkeypatch.setattr(svm, "PILOT_FROM", size)
         steps.append(np.sum(to_host(model.fit(put(X), y).n_iter_)))
         assert kkt_gap(model, X, y) <= 2 * model.tol
     assert steps[1] < steps[0]

@@ -32,8 +32,16 @@ def test_counts_of_each_outcome_give_their_frequencies(name, total):
     X, y = np.linspace(-1, 1, 15).repeat(2)[:, None], np.tile([0, 1], 15)
     share = (1 + 0.9 * X[:, 0]) / 2
     model = MODELS[name](probability=True, gamma=0.5, C=20 / total)
-    model.fit(X, y, sample_weight=total * np.where(y, share, 1 - share))
+    model.fit(X, y, sample_weight=np.rint(total * np.where(y, share, 1 - share)))
     assert_allclose(model.predict_proba(X)[:, 1], share, atol=0.15)  # as near as one sigmoid gets
+
+
+@pytest.mark.parametrize("name", ["SVC", "leave-one-out", "folds"])
+def test_importance_weights_do_not_make_noise_look_certain(name):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(300, 20)), rng.integers(2, size=300)
+    model = MODELS[name](probability=True).fit(X[:200], y[:200], rng.uniform(100, 500, 200))
+    assert np.abs(model.predict_proba(X[200:]) - 0.5).max() < 0.3
 
 
 @pytest.mark.parametrize("name", ["SVC", "leave-one-out"])
