@@ -216,14 +216,14 @@ class DualSource(Protocol):
 class Expansion(Protocol):
     """``K(., Y) @ V`` with Y and V packed for one backend. Threads may share it."""
 
-    # A bound on the error for float32 X, as a share of ``sum |V| * max K``: at most 1e-5.
+    # A bound on the error of float32 results, as a share of ``sum |V| * max K``: at most 1e-5.
     float32_error: float
 
-    def __call__(self, X: Matrix) -> Array:
-        """Values for the rows of X, in X's dtype, without storing K.
+    def __call__(self, X: Matrix, dtype: DType = None) -> Array:
+        """Values for the rows of X, in `dtype` or else X's, without storing K.
 
         The shape is (rows, segments * V's columns): the sums over each segment of Y, side by side.
-        The error is at most 1e-9 (float64 X) or 1e-5 (float32 X) of ``sum |V| * max K``, however
+        The error is at most 1e-9 (float64) or 1e-5 (float32) of ``sum |V| * max K``, however
         far the rows lie from the origin, and no row's values depend on the other rows.
         """
 
@@ -241,6 +241,13 @@ class VoteCounter(Protocol):
         """scikit-learn's one-vs-rest scores: votes, plus summed values squashed to within 1/3.
 
         Here, as there, a pair value of exactly zero is a vote for the pair's first class.
+        """
+
+    def probabilities(self, values: Array, terms: Array, limit: float, iterate: bool) -> Array:
+        """Class probabilities from pair values, coupled as `generic.coupling` says.
+
+        A pair's log odds against its first class are ``terms[0] * value + terms[1]``, cut off at
+        plus and minus `limit`. A single pair need not `iterate`.
         """
 
 
@@ -357,9 +364,6 @@ class Backend(Protocol):
         A tied vote goes to the class of the lowest rank, and a pair value of exactly zero to the
         class of the higher one.
         """
-
-    def couple(self, pairwise: Array) -> Array:
-        """Class probabilities from pairwise ones, as `coupling.couple` defines them."""
 
     def cosine(self, angles: Array) -> Array:
         """The cosines of an array of the widest floating dtype, which may be overwritten."""

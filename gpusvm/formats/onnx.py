@@ -134,7 +134,7 @@ def _vote(g: Graph, values: Value, fitted: FittedModel) -> tuple[Value, Value]:
 
 
 def _coupled(g: Graph, values: Value, fitted: FittedModel) -> Value:
-    """The iteration of backends/coupling.py."""
+    """The iteration of backends/generic/coupling.py."""
     assert fitted.platt is not None
     k, order, (slope, offset) = fitted.voting.n_classes, fitted.listed_order, fitted.platt
     limit = np.log(1 / MIN_PROBABILITY - 1)

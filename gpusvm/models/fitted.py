@@ -165,7 +165,7 @@ class FittedModel:
     def coupling(self) -> Platt | None:
         if self.platt is None:
             return None
-        return Platt(self.voting, self.platt[0], self.platt[1], self.couples_two)
+        return Platt(self.voting, self.platt, self.couples_two)
 
     @cached_property
     def probability_rule(self) -> ProbabilityRule:

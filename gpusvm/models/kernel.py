@@ -66,7 +66,7 @@ class KernelModel(Packable):
         if (model := self.for_width(X.shape[1])) is not self:
             return model.values(X, backend)
         if self.vectors is not None:
-            return self.values_in_own_dtype(cast(X, backend.xp.float64, backend), backend)
+            return self.values_in(backend.xp.float64, X, backend)
         if self.indices is not None:
             columns = self.cached(("columns", backend), backend.asarray, self.indices)
             X = X[:, columns] if is_sparse(X) else backend.xp.take(X, columns, axis=1)
@@ -74,11 +74,12 @@ class KernelModel(Packable):
             self._times_coef(cast(X, backend.xp.float64, backend), backend), backend
         )
 
-    def values_in_own_dtype(self, X: Matrix, backend: Backend) -> Array:
+    def values_in(self, dtype: Any, X: Matrix, backend: Backend) -> Array:
+        """Values that are as accurate as an `Expansion` promises for that dtype."""
         if self.coef.shape[0]:
-            return self._joined(self.expansion(backend)(X), backend)
+            return self._joined(self.expansion(backend)(X, dtype), backend)
         shape = X.shape[0], self.n_outputs * (1 + self.sums_by_class)
-        return self._joined(backend.xp.zeros(shape, dtype=X.dtype, device=backend.device), backend)
+        return self._joined(backend.xp.zeros(shape, dtype=dtype, device=backend.device), backend)
 
     def expansion(self, backend: Backend) -> Expansion:
         return self.cached(backend, self._expansion, backend)

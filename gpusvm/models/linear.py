@@ -11,7 +11,7 @@ from ..backends import backend_of
 from ..backends.precision import HUGE32
 from ..backends.protocol import Array, Backend, Matrix
 from ..inputs.arrays import to_numpy
-from .arrays import Packable, on_backend
+from .arrays import Packable, cast, on_backend
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,20 +28,18 @@ class LinearModel(Packable):
 
     def values(self, X: Matrix, backend: Backend) -> Array:
         """Decision values in float64, of shape (rows, outputs)."""
-        return self._values(X, backend, backend.xp.float64)
-
-    def values_in_own_dtype(self, X: Matrix, backend: Backend) -> Array:
-        return self._values(X, backend, X.dtype)
+        return self.values_in(backend.xp.float64, X, backend)
 
     def weight_norms(self) -> np.ndarray:
         """For each output, on the host."""
         return self.cached("norms", lambda: np.linalg.norm(to_numpy(self.weights), axis=0))
 
     def fits_float32(self) -> bool:
-        return bool(1 / HUGE32 < self.weight_norms().max() < HUGE32)
+        return bool(1 / HUGE32 < self.weight_norms().max() < HUGE32**0.75)
 
-    def _values(self, X: Matrix, backend: Backend, dtype: Any) -> Array:
+    def values_in(self, dtype: Any, X: Matrix, backend: Backend) -> Array:
         weights, intercept = self._arrays(backend, dtype)
+        X = cast(X, dtype, backend) if dtype == backend.xp.float32 else X
         return backend.times(X, weights) + intercept
 
     def _arrays(self, backend: Backend, dtype: Any) -> tuple[Array, Array]:

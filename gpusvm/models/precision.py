@@ -1,8 +1,8 @@
 """The one place that chooses the precision of a prediction.
 
-An answer is what a `Rule` makes of a model's float64 values. Float32 rows are first scored in
-float32, where that pays. The rule then holds a bound on the error against what its answer needs,
-and the rows that this leaves in doubt are redone in float64.
+An answer is what a `Rule` makes of a model's float64 values. Where it pays, float32 rows are
+first scored in float32, and so are float64 rows whose labels are wanted. The rule then holds a
+bound on the error against what its answer needs, and the rows left in doubt are redone in float64.
 """
 
 from __future__ import annotations
@@ -24,20 +24,24 @@ from .linear import LinearModel
 
 # The promises: for a probability, and for a value as a share of the values' standard deviation.
 PROBABILITY_ERROR, VALUE_ERROR = 1e-4, 1e-3
-# Beyond this share of the margin, an error would leave so many labels in doubt that the float32
-# pass costs more than it saves.
-LABEL_ERROR_LIMIT = 0.6
+# Beyond this share of the margin, times the cost of float64, an error leaves so many labels in
+# doubt that the float32 pass costs more than it saves.
+LABEL_ERROR_LIMIT = 0.3
+# Float64 rows need a float32 copy of the model too. So many, over the cost of float64, repay it.
+FLOAT64_ROWS = 1024
 # Rows scored in both precisions, and the factor on the largest difference between the two.
 PROBE_ROWS, PROBE_SAFETY = 32, 4.0
 # A linear model with fewer outputs or features is bound by memory, so float64 sums cost no more.
 LINEAR_OUTPUTS, LINEAR_FEATURES = 9, 48
+# Its bounds are made anew for each chunk, which takes this many times the work to repay.
+LINEAR_WORK = 200
 
 
 class Float32Pass:
     """A model's values in float32, with two bounds on the error of a row of typical size.
 
-    `worst` holds however the roundings line up, and decides labels. `likely` takes the roundings
-    of different terms to be independent, so that they grow as a square root (Higham and Mary,
+    `worst` adds up the bounds of all terms, and decides labels. `likely` takes the roundings of
+    different terms to be independent, so that they grow as a square root (Higham and Mary,
     2019). Terms that are nearly equal round alike, so it is raised to cover the error that the
     model's own rows show. A row's error grows with its entry in `sizes`.
     """
@@ -45,34 +49,41 @@ class Float32Pass:
     def __init__(
         self, model: Any, backend: Backend, worst: np.ndarray, independent: np.ndarray, size: float
     ) -> None:
-        self.model, self._backend, self._typical_size = model, backend, size
+        self.model, self.backend, self._typical_size = model, backend, size
         rounding = 2 * EPS32 * np.abs(to_numpy(model.intercept))
         self._worst, self._independent = worst + rounding, independent + rounding
         self.worst = float(self._worst.max())
 
     def sizes(self, X: Matrix) -> Array | None:
         """A column of factors on the bounds, none below one; None if they hold for any row."""
-        sizes = _feature_norms(X, self.model.kernel, self._backend)
+        sizes = _feature_norms(X, self.model.kernel, self.backend)
         if sizes is None:
             return None
-        return self._backend.xp.maximum(sizes / self._typical_size, 1.0)[:, None]
+        return self._relative(sizes)
+
+    def _relative(self, sizes: Array) -> Array:
+        xp = self.backend.xp
+        return cast(xp.maximum(sizes / self._typical_size, 1.0)[:, None], xp.float32, self.backend)
 
     def own_rows(self) -> Matrix:
         """Some of the model's vectors, at even steps along the sum of their coefficients."""
         mass = np.abs(to_numpy(self.model.coef)).sum(axis=1).cumsum()
         rows = np.unique(mass.searchsorted(mass[-1] * (np.arange(PROBE_ROWS) + 0.5) / PROBE_ROWS))
-        return self.model.some_vectors(rows, self._backend)
+        return self.model.some_vectors(rows, self.backend)
 
     @cached_property
     def _probe(self) -> tuple[np.ndarray, np.ndarray]:
-        backend = self._backend
+        backend = self.backend
         X = cast(self.own_rows(), backend.xp.float32, backend)
         exact = to_numpy(self.model.values(*_with_float64(X, backend)))
-        error = np.abs(to_numpy(self.model.values_in_own_dtype(X, backend)) - exact)
+        error = np.abs(to_numpy(self.model.values_in(backend.xp.float32, X, backend)) - exact)
         if (sizes := self.sizes(X)) is not None:
             error /= to_numpy(sizes)
         likely = np.maximum(self._independent, PROBE_SAFETY * error.max(axis=0))
-        return np.minimum(likely, self._worst), exact.std(axis=0)
+        return np.minimum(likely, self._worst), self._deviation(exact)
+
+    def _deviation(self, values: np.ndarray) -> np.ndarray:
+        return values.std(axis=0)
 
     @property
     def likely(self) -> np.ndarray:
@@ -93,15 +104,19 @@ class _LinearPass(Float32Pass):
         size = max(float(backend.xp.mean(self._norms)), HUGE32**-0.5)
         unit = EPS32 * size * model.weight_norms()
         super().__init__(
-            model, backend, (X.shape[1] + 2) * unit, dot_error(X.shape[1]) * unit, size
+            model, backend, (X.shape[1] + 3) * unit, dot_error(X.shape[1]) * unit, size
         )
 
     def sizes(self, X: Matrix) -> Array:
-        norms = self._norms[: X.shape[0]]
-        return self._backend.xp.maximum(norms / self._typical_size, 1.0)[:, None]
+        return self._relative(self._norms[: X.shape[0]])
 
     def own_rows(self) -> Matrix:
         return self._X[: min(PROBE_ROWS, self._X.shape[0]), :]
+
+    def _deviation(self, values: np.ndarray) -> np.ndarray:
+        # Odd rows in the batch, such as zeros for a missing record, must not loosen the promise.
+        typical = np.median(np.abs(values - np.median(values, axis=0)), axis=0)
+        return np.minimum(typical, self.model.scale)
 
 
 def _feature_norms(X: Matrix, kernel: Kernel, backend: Backend) -> Array | None:
@@ -131,16 +146,19 @@ def _kernel_pass(model: KernelModel, backend: Backend) -> Float32Pass:
 
 
 def float32_pass(model: Any, X: Matrix, backend: Backend) -> Float32Pass | None:
-    """The pass for these float32 rows, unless float64 would be about as quick."""
+    """The pass for these rows, unless float64 would be about as quick."""
     n_rows, n_features = X.shape
+    least_work = backend.float32_from * 2 / backend.float64_cost
     if isinstance(model, KernelModel) and model.vectors is not None:
-        if n_rows * model.work_per_row > backend.float32_from:
+        if n_rows * model.work_per_row > least_work:
             return model.cached(("float32", backend), _kernel_pass, model, backend)
     elif isinstance(model, LinearModel) and not is_sparse(X):
-        wide = model.n_outputs >= LINEAR_OUTPUTS and n_features >= LINEAR_FEATURES
-        pays = wide and n_rows * n_features * model.n_outputs > 30 * backend.float32_from
+        slow = backend.float64_cost > 4
+        wide = slow or (n_features >= LINEAR_FEATURES and X.dtype == backend.xp.float32)
+        work = n_rows * n_features * model.n_outputs
+        pays = wide and model.n_outputs >= LINEAR_OUTPUTS and work > LINEAR_WORK * least_work
         if (pays or not backend.has_float64) and model.fits_float32():
-            return _LinearPass(model, X, backend)
+            return _LinearPass(model, cast(X, backend.xp.float32, backend), backend)
     return None
 
 
@@ -166,7 +184,7 @@ class LabelRule(Rule):
     """Gives the index of each row's label."""
 
     def pays(self, rough: Float32Pass) -> bool:
-        return rough.worst < LABEL_ERROR_LIMIT * rough.model.scale
+        return rough.worst < LABEL_ERROR_LIMIT * rough.model.scale * rough.backend.float64_cost
 
     def checked(
         self, values: Array, rough: Float32Pass, sizes: Array | None, backend: Backend
@@ -249,7 +267,9 @@ class Logarithms(Rule):
 def answer(model: Any, rule: Rule, wide: bool, X: Matrix, backend: Backend) -> Array:
     """The rule's answer for each row. Numbers have X's dtype or, if `wide`, float64."""
     xp, model = backend.xp, model.for_width(X.shape[1])
-    if X.dtype != xp.float32:
+    if X.dtype != xp.float32 and not (
+        X.shape[0] * backend.float64_cost >= FLOAT64_ROWS and isinstance(rule, LabelRule)
+    ):
         return rule(model.values(X, backend), backend)
     with np.errstate(all="ignore"):  # what overflows float32 is in doubt
         result = _from_float32(model, rule, X, backend)
@@ -262,7 +282,7 @@ def _from_float32(model: Any, rule: Rule, X: Matrix, backend: Backend) -> Array:
     rough = float32_pass(model, X, backend)
     if rough is None or not rule.pays(rough):
         return _from_float64(model, rule, X, backend)
-    values = model.values_in_own_dtype(X, backend)
+    values = model.values_in(backend.xp.float32, X, backend)
     result, doubt = rule.checked(values, rough, rough.sizes(X), backend)
     if doubt is None or not len(rows := backend.to_host(doubt).nonzero()[0]):
         return result

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..backends.protocol import Array, Backend
-from ..backends.votes import class_pairs
-from .arrays import cast, widest_float
+from .arrays import widest_float
 from .precision import Float32Pass, ProbabilityRule
 from .voting import OneVsOne
 
@@ -22,14 +21,13 @@ N_DENSITY_MARKS = 10
 class Platt(ProbabilityRule):
     """A pair's first class has probability ``1 / (1 + exp(slope * value + offset))``.
 
-    `slope` and `offset` are LIBSVM's probA and probB: host arrays with an entry for each pair.
+    `terms` has the slopes and the offsets, LIBSVM's probA and probB, on the host.
     The pairs are then coupled by LIBSVM's iteration; a single pair only if `couples_two`, as in
     scikit-learn, which thereby moves it by up to 0.005.
     """
 
     voting: OneVsOne
-    slope: np.ndarray
-    offset: np.ndarray
+    terms: np.ndarray
     couples_two: bool = False
 
     @property
@@ -38,37 +36,15 @@ class Platt(ProbabilityRule):
 
     def odds_error(self, rough: Float32Pass) -> float:
         # The least error can change where the iteration stops, and with that its result.
-        return math.inf if self.iterates else float(abs(self.slope[0]) * rough.likely[0])
+        return math.inf if self.iterates else float(abs(self.terms[0, 0]) * rough.likely[0])
 
     def __call__(self, values: Array, backend: Backend) -> Array:
-        xp, k = backend.xp, self.voting.n_classes
-        slope, offset, source, rank = self.cached(backend, self._pack, backend)
-        exponent = cast(values, slope.dtype, backend).T * slope + offset
-        limit = float(np.log(1 / MIN_PROBABILITY - 1))
-        odds = xp.exp(xp.clip(exponent, -limit, limit))
-        first = 1 / (1 + odds)
-        both = [first, odds * first]
-        if not self.iterates:
-            result = xp.concat(both)
-        else:
-            zeros = xp.zeros_like(first[:1, :])
-            pairwise = xp.reshape(xp.take(xp.concat([*both, zeros]), source, axis=0), (k, k, -1))
-            result = xp.take(backend.couple(pairwise), rank, axis=0)
-        return cast(xp.reshape(xp.reshape(result.T, (-1,)), (-1, k)), values.dtype, backend)
-
-    def _pack(self, backend: Backend) -> tuple[Array, ...]:
-        n_pairs, rank = len(self.slope), self.voting.rank
-        first, second = (rank[classes] for classes in class_pairs(len(rank)))
-        source = np.full((len(rank), len(rank)), 2 * n_pairs)
-        source[first, second] = np.arange(n_pairs)
-        source[second, first] = np.arange(n_pairs) + n_pairs
-        dtype = widest_float(backend)
-        return (
-            backend.asarray(self.slope[:, None], dtype),
-            backend.asarray(self.offset[:, None], dtype),
-            backend.asarray(source.ravel().astype(np.int32)),
-            backend.asarray(rank.astype(np.int32)),
+        terms = self.cached(backend, backend.asarray, self.terms, widest_float(backend))
+        counter, limit = (
+            self.voting.counter(backend, values.dtype),
+            math.log(1 / MIN_PROBABILITY - 1),
         )
+        return counter.probabilities(values, terms, limit, self.iterates)
 
 
 @dataclass(frozen=True, eq=False)

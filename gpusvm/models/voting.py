@@ -77,7 +77,7 @@ class BestScore(LabelRule):
     def within(self, values: Array, error: float, backend: Backend) -> tuple[Array, Array]:
         # Among classes of equal rank, a vote that may be tied is in doubt.
         level = np.zeros(self.voting.n_classes, np.int32)
-        winners = self.cached(backend, backend.vote_counter, level, values.dtype).winners(
-            values, error
-        )
+        winners = self.cached(
+            (backend, values.dtype), backend.vote_counter, level, values.dtype
+        ).winners(values, error)
         return winners, winners < 0

@@ -77,6 +77,6 @@ class AnyWidthLinearModel(LinearModel):
             return self
         return LinearModel(self.weights[:n_features], self.intercept, self.scale)
 
-    def _values(self, X: Matrix, backend: Backend, dtype: Any) -> Array:
+    def values_in(self, dtype: Any, X: Matrix, backend: Backend) -> Array:
         X = X if X.shape[1] <= len(self.weights) else X[:, : len(self.weights)]
-        return LinearModel._values(self.for_width(X.shape[1]), X, backend, dtype)
+        return LinearModel.values_in(self.for_width(X.shape[1]), dtype, X, backend)

@@ -185,7 +185,7 @@ def _own_values(model: Any, data: SortedRows, rows: np.ndarray, rough: bool = Fa
     for begin in range(0, len(rows), step):
         part = rows[begin : begin + step]
         X = take_rows(data.X, part, backend)
-        values = (model.values_in_own_dtype if rough else model.values)(X, backend)
+        values = model.values_in(X.dtype, X, backend) if rough else model.values(X, backend)
         if k > 2:
             own = pairs_by_class(k)[data.y[part]]  # type: ignore[index]
             own += np.arange(len(part))[:, None] * model.n_outputs

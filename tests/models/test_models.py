@@ -83,7 +83,7 @@ def test_coupling_recovers_consistent_probabilities(put, backend, k):
     wanted = np.random.default_rng(0).dirichlet(np.full(k, 3.0), 30)
     first, second = np.triu_indices(k, 1)
     values = (np.log(wanted[:, first] / wanted[:, second]) + 0.5) / 2
-    platt = Platt(OneVsOne(k), np.full(len(first), -2.0), np.full(len(first), 0.5))
+    platt = Platt(OneVsOne(k), np.outer([-2.0, 0.5], np.ones(len(first))))
     found = to_host(platt(put(values), backend))
     # LIBSVM's stopping rule leaves this much.
     assert_allclose(found, wanted, atol=5e-3)

@@ -17,6 +17,7 @@ from gpusvm.models.voting import OneVsOne
 def eager_float32(backend, monkeypatch):
     """Batches as small as these would go straight to float64."""
     monkeypatch.setattr(backend, "float32_from", 0.0)
+    monkeypatch.setattr(precision, "FLOAT64_ROWS", np.inf)
 
 
 def dataset(name, classes):
@@ -90,6 +91,17 @@ def test_small_targets_keep_three_digits(put, estimator, data):
     assert_allclose(to_host(estimator.predict(put(X))), exact, rtol=0, atol=1e-3 * exact.std())
 
 
+@pytest.mark.parametrize("n_odd", [1, 16])
+def test_odd_rows_do_not_cost_the_others_their_accuracy(put, n_odd):
+    X, y = dataset("wide", 10)
+    X[:, :8] += 1e5
+    model = gpusvm.LogisticRegression().fit(X, y)
+    exact, X[:n_odd] = model.decision_function(X.astype(float))[n_odd:], 0
+    assert_allclose(
+        to_host(model.decision_function(put(X)))[n_odd:], exact, atol=1e-3 * exact.std()
+    )
+
+
 def test_only_the_rows_in_doubt_are_redone(put, monkeypatch):
     X, y = dataset("plain", 2)
     model, redone = gpusvm.SVC().fit(X, y), []
@@ -123,7 +135,7 @@ def test_the_bounds_hold_where_roundings_line_up(put, backend, seed):
     model = KernelModel(Kernel(kernel, gamma, 3, 0.5), vectors, coef, np.zeros(1))
     Z = (vectors[::7] + rng.normal(size=(43, width)) * rng.choice([0, 0.1])).astype(np.float32)
     rough = precision.float32_pass(model, put(Z), backend)
-    values = to_host(model.values_in_own_dtype(put(Z), backend))
+    values = to_host(model.values_in(backend.xp.float32, put(Z), backend))
     error = np.abs(values - kernel_oracle(Z, vectors, kernel, gamma, 3, 0.5) @ coef)
     sizes = rough.sizes(put(Z))
     assert (error <= rough.worst * (1.0 if sizes is None else to_host(sizes))).all()
@@ -141,6 +153,23 @@ def test_a_vote_is_sure_only_if_no_error_can_change_it(put, backend, k):
         against = 1.0 * (second == winners[:, None]) - (first == winners[:, None])
         moved = values + 0.49 * np.sign(against + (first == rival) - 1.0 * (second == rival))
         assert_array_equal(to_host(voting(put(moved), backend))[~doubt], winners[~doubt])
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("data", ["plain", "coordinates", "wide"])
+@pytest.mark.parametrize("name", ["svc", "svc-5", "pairs", "poly", "lssvm", "linear-svc-10"])
+def test_float64_rows_keep_their_labels_through_float32(put, backend, monkeypatch, name, data):
+    make, classes = MODELS[name]
+    X, y = dataset(data, classes)
+    model = make().fit(X, y)
+    Z = on_the_boundary(model, X).astype(float)
+    Z = put(
+        np.vstack([Z * (1 + 3e-8 * np.random.default_rng(0).normal(size=Z.shape)), 1e50 * Z[:3]])
+    )
+    expected = to_host(model.predict(Z))
+    monkeypatch.setattr(precision, "FLOAT64_ROWS", 0)
+    monkeypatch.setattr(backend, "float64_cost", 64.0)
+    assert_array_equal(to_host(model.predict(Z)), expected)
 
 
 def test_sparse_rows_keep_their_labels(put):

@@ -79,10 +79,6 @@ class CpuBackend(Backend):
     def vote_counter(self, rank: np.ndarray, dtype: DType) -> VoteCounter:
         return CpuVoteCounter(rank)
 
-    def couple(self, pairwise: Array) -> Array:
-        load("coupling").couple(np.ascontiguousarray(pairwise), out := np.empty(pairwise.shape[1:]))
-        return out
-
     def cosine(self, angles: Array) -> Array:
         load("cosine").cosines(angles := np.ascontiguousarray(angles))
         return angles

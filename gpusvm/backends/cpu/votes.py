@@ -26,3 +26,12 @@ class CpuVoteCounter:
         scores = np.empty((len(values), len(self._rank)), values.dtype)
         self._module.class_scores(np.ascontiguousarray(values), scores)
         return scores
+
+    def probabilities(
+        self, values: np.ndarray, terms: np.ndarray, limit: float, iterate: bool
+    ) -> np.ndarray:
+        values, out = np.ascontiguousarray(values, float), np.empty((len(values), len(self._rank)))
+        native.load("coupling").couple(
+            values, self._rank, np.ascontiguousarray(terms), limit, iterate, out
+        )
+        return out

@@ -11,7 +11,6 @@ import numpy as np
 import scipy.sparse
 
 from .. import csr
-from ..coupling import couple
 from ..linalg import Linalg
 from ..linear import Design
 from ..protocol import (
@@ -43,7 +42,7 @@ class CudaBackend(Backend):
     xp = namespace.xp
     device: cupy.cuda.Device
     chunk_bytes = 256 << 20
-    float32_from = 1e8  # the check waits for the GPU once
+    float32_from = 1e9  # an estimate: a wait for the GPU, and the launches of a second pass
 
     def __init__(self, device_id: int) -> None:
         self.device = cupy.cuda.Device(device_id)
@@ -146,9 +145,6 @@ class CudaBackend(Backend):
 
     def vote_counter(self, rank: np.ndarray, dtype: DType) -> CudaVoteCounter:
         return CudaVoteCounter(self, rank)
-
-    def couple(self, pairwise: Array) -> Array:
-        return couple(pairwise, self)
 
     def cosine(self, angles: Array) -> Array:
         return cupy.cos(angles, out=angles)

@@ -85,14 +85,14 @@ class CudaExpansion:
         largest = largest[largest > 0]
         self._single_safe = bool(np.all((largest > _LEAST_WEIGHT) & (largest < _GREATEST_WEIGHT)))
 
-    def __call__(self, X: Matrix) -> Array:
-        backend, vectors = self._backend, self._vectors
+    def __call__(self, X: Matrix, dtype: Any = None) -> Array:
+        backend, vectors, dtype = self._backend, self._vectors, X.dtype if dtype is None else dtype
         shape = (X.shape[0], self._n_segments * self._n_weights)
         with backend.device:
             if vectors is None or 0 in shape:
-                return cupy.zeros(shape, X.dtype)
-            x, out = RawMatrix.of(X), cupy.empty(shape, X.dtype)
-            plan, key = self._last_plan, (x.n_rows, X.dtype, x.sparse, backend.tuning)
+                return cupy.zeros(shape, dtype)
+            x, out = RawMatrix.of(X), cupy.empty(shape, dtype)
+            plan, key = self._last_plan, (out.dtype, x.n_rows, X.dtype, x.sparse, backend.tuning)
             if plan is None or plan.key != key:
                 plan = self._last_plan = self._plan(vectors, x, key)
             for top in range(0, x.n_rows, plan.height):
@@ -103,7 +103,7 @@ class CudaExpansion:
             return out
 
     def _plan(self, vectors: Vectors, x: RawMatrix, key: tuple[Any, ...]) -> _ExpansionPlan:
-        route = vectors.route(x.data.dtype == FLOAT32 and self._single_safe, x.data.dtype)
+        route = vectors.route(key[0] == FLOAT32 and self._single_safe, x.data.dtype)
 
         def tiles(engine: Engine, n_rows: int) -> tuple[Tiles, PackedWeights]:
             weights = self._built.get(engine, lambda: self._pack_weights(vectors.kernel, engine))

@@ -1,4 +1,4 @@
-"""The `VoteCounter` in one launch for each step, by the kernels of kernels/cuda/votes.cu."""
+"""The `VoteCounter` in one launch for each step, by votes.cu and coupling.cu."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class CudaVoteCounter:
     def __init__(self, backend: CudaBackend, rank: np.ndarray) -> None:
         self._module, self._n_classes = backend.module("votes.cu"), len(rank)
-        self._rank = backend.asarray(rank, np.int32)
+        self._backend, self._rank = backend, backend.asarray(rank, np.int32)
         self._lanes = min(1 << (len(rank) - 1).bit_length(), 32)
 
     def pair_values(self, sums: Array, intercept: Array) -> Array:
@@ -39,6 +39,22 @@ class CudaVoteCounter:
             values, scores := cupy.empty((len(values), self._n_classes), values.dtype), None
         )
         return scores
+
+    def probabilities(self, values: Array, terms: Array, limit: float, iterate: bool) -> Array:
+        n_rows, k = len(values), self._n_classes
+        scratch, out = cupy.empty((k * (k + 2), n_rows)), cupy.empty((n_rows, k))
+        self._backend.module("coupling.cu").launch_threads(
+            *(
+                "couple_rows",
+                n_rows,
+                cupy.ascontiguousarray(values, FLOAT64),
+                n_rows,
+                k,
+                self._rank,
+            ),
+            *(cupy.ascontiguousarray(terms), limit, int(iterate), scratch, out),
+        )
+        return out
 
     def _count(
         self, values: Array, scores: Array | None, winners: Array | None, error: float = 0.0

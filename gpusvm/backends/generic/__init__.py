@@ -10,7 +10,6 @@ import array_api_compat as compat
 import numpy as np
 
 from ..arrays import is_sparse
-from ..coupling import couple
 from ..linalg import Linalg
 from ..linear import Design
 from ..memory import require_memory
@@ -110,9 +109,6 @@ class GenericBackend(Backend):
 
     def vote_counter(self, rank: np.ndarray, dtype: DType) -> GenericVoteCounter:
         return GenericVoteCounter(self, rank, dtype)
-
-    def couple(self, pairwise: Array) -> Array:
-        return couple(pairwise, self)
 
     def cosine(self, angles: Array) -> Array:
         return self.xp.cos(angles)

@@ -162,12 +162,12 @@ class GenericExpansion:
         self.float32_error = 2 * EPS32 if backend.has_float64 else 2 * ALLOWED32
         self.segments = [0, Y.shape[0]] if segments is None else segments.tolist()
 
-    def __call__(self, X: Matrix) -> Array:
+    def __call__(self, X: Matrix, dtype: DType = None) -> Array:
         shape = (X.shape[0], (len(self.segments) - 1) * self.V.shape[1])
         height, width = tile_shape(self.Y.shape[0], X.shape[1])
         height = min(height, TILE_VALUES // max(shape[1], 1))
         bands = (self._band(X[rows, :], width) for rows in spans(0, X.shape[0], height))
-        return _stack_rows(self.backend, bands, shape, X.dtype)
+        return _stack_rows(self.backend, bands, shape, X.dtype if dtype is None else dtype)
 
     def _band(self, X: Matrix, width: int) -> Array:
         backend, xp, sums = self.backend, self.backend.xp, []

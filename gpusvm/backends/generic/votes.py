@@ -6,6 +6,7 @@ import numpy as np
 
 from ..protocol import Array, Backend, DType
 from ..votes import class_pairs, pair_slots
+from .coupling import couple
 
 # Up to here a product with the pairs' incidence matrix beats gathering, despite its zeros.
 MAX_CLASSES_BY_PRODUCT = 64
@@ -17,7 +18,7 @@ class GenericVoteCounter:
     def __init__(self, backend: Backend, rank: np.ndarray, dtype: DType) -> None:
         k = len(rank)
         self._backend, self._n_classes, self._dtype = backend, k, dtype
-        first, second = class_pairs(k)
+        self._rank, (first, second) = rank.astype(np.int32), class_pairs(k)
         pairs, slots = np.arange(len(first)), pair_slots(k)
         self._slots = [backend.asarray(half) for half in slots]
         # Votes if every pair went to its second class.
@@ -65,6 +66,20 @@ class GenericVoteCounter:
         votes = self._balance(self._backend.xp.astype(values >= 0, self._dtype)) + self._losses
         confidence = self._balance(values)
         return votes + confidence / (3 * (abs(confidence) + 1))
+
+    def probabilities(self, values: Array, terms: Array, limit: float, iterate: bool) -> Array:
+        xp, k, rank = self._backend.xp, self._n_classes, self._rank
+        first, second = (rank[classes] for classes in class_pairs(k))
+        source, pairs = np.full((k, k), 2 * len(first), np.int32), np.arange(len(first))
+        source[first, second], source[second, first] = pairs, pairs + len(first)
+        odds = xp.exp(xp.clip(values * terms[0, :] + terms[1, :], -limit, limit)).T
+        both = xp.concat([1 / (1 + odds), odds / (1 + odds), xp.zeros_like(odds[:1, :])])
+        if not iterate:
+            return both[:2, :].T
+        pairwise = xp.reshape(
+            xp.take(both, self._backend.asarray(source.ravel()), axis=0), (k, k, -1)
+        )
+        return xp.take(couple(pairwise, self._backend), self._backend.asarray(rank), axis=0).T
 
     def _balance(self, values: Array) -> Array:
         """For each class, the values of the pairs that it leads less those that it follows."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .protocol import Array, Backend
+from ..protocol import Array, Backend
 
 
 def couple(pairwise: Array, backend: Backend) -> Array:
