@@ -8,10 +8,12 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import scipy.sparse
+from array_api_compat import is_writeable_array
 
 from ..backends import is_sparse
 from ..backends.protocol import Array
 from ..inputs.arrays import is_foreign, to_numpy
+from ..inputs.kinds import unwrap
 from ..models.fitted import FittedModel, model_on_host
 from ..models.linear import LinearModel
 from ..models.precision import Logarithms
@@ -60,8 +62,9 @@ class LinearEstimator(Estimator):
     coef_: Array
     intercept_: Array
     n_iter_: Any
-    # `_fitted` has all but the weights. This is the whole model, after the two that it was made of.
-    _built: tuple[Any, Any, FittedModel] | None = None
+    # `_fitted` has all but the weights. This is the whole model, after the two attributes that it
+    # was made of and the content of a sparse `coef_`.
+    _built: tuple[Any, Any, bytes | None, FittedModel] | None = None
 
     def _objective(self) -> LinearSettings:
         """The loss and the penalty."""
@@ -122,8 +125,8 @@ class LinearEstimator(Estimator):
         self.coef_ = self._export(_copy(self._coef_of(model)))
         has_intercept = self.fit_intercept or fitted.multinomial or to_numpy(model.intercept).any()
         self.intercept_ = self._export(_copy(model.intercept)) if has_intercept else 0.0
-        # Another library's copy of the weights may be narrower than the model's.
-        self._built = (self.coef_, self.intercept_, fitted) if is_foreign(self.coef_) else None
+        # JAX's copy of the weights may be narrower than the model's, and cannot be edited.
+        self._built = (self.coef_, self.intercept_, None, fitted) if _frozen(self.coef_) else None
         self._fitted_model()
 
     def _coef_of(self, model: LinearModel) -> Array:
@@ -135,15 +138,25 @@ class LinearEstimator(Estimator):
     def _fitted_model(self) -> FittedModel:
         self._check_fitted()
         coef, intercept, built = self.coef_, self.intercept_, self._built
-        # The model looks into NumPy attributes, and so sees edits, until it has made copies.
-        stale = built is None or (type(coef) is np.ndarray and built[2].model.has_cache)
-        if built and not stale and built[0] is coef and built[1] is intercept:
-            return built[2]
-        self._built = coef, intercept, (fitted := self._build(to_numpy(coef), to_numpy(intercept)))
+        content = (
+            coef.tocsr().data.tobytes() + to_numpy(intercept).tobytes() if is_sparse(coef) else None
+        )
+        # The model looks into dense attributes, and so sees edits, until it has made copies.
+        stale = built and built[3].model.has_cache and content is None and not _frozen(coef)
+        if (
+            built
+            and not stale
+            and built[0] is coef
+            and built[1] is intercept
+            and built[2] == content
+        ):
+            return built[3]
+        self._built = coef, intercept, content, (fitted := self._build(coef, intercept))
         return fitted
 
-    def _build(self, coef: Any, intercept: np.ndarray) -> FittedModel:
-        weights = np.atleast_2d(coef.toarray() if is_sparse(coef) else coef).T
+    def _build(self, coef: Any, intercept: Any) -> FittedModel:
+        coef, intercept = _view(coef.toarray() if is_sparse(coef) else coef), _view(intercept)
+        weights = coef.T if coef.ndim == 2 else coef[:, None] if coef.ndim else coef[None, None]
         if weights.ndim != 2 or 0 in weights.shape or intercept.size not in (1, weights.shape[1]):
             raise ValueError(
                 f"coef_ has the shape {coef.shape} and intercept_ {intercept.shape}, but they need "
@@ -156,12 +169,14 @@ class LinearEstimator(Estimator):
             multinomial = vars(self).get("solver", "liblinear") != "liblinear"
             model = LinearModel(weights, intercept)
             rest = FittedModel(self._name, model, classes, n_features=1, multinomial=multinomial)
-        model = type(rest.model)(weights, np.broadcast_to(intercept.reshape(-1), n_outputs))
+        if intercept.shape != (n_outputs,):
+            intercept = np.broadcast_to(to_numpy(intercept).reshape(-1), n_outputs)
+        model = type(rest.model)(weights, intercept)
         return dataclasses.replace(rest, model=model, n_features=rest.n_features and width)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        if self._built and is_foreign(self.coef_):  # keep the weights at their full precision
+        if self._built and _frozen(self.coef_):  # keep the weights at their full precision
             model: Any = model_on_host(self._fitted_model().model)
             state["coef_"] = model.weights.T.reshape(state["coef_"].shape)
             if is_foreign(self.intercept_):
@@ -190,6 +205,15 @@ class LinearEstimator(Estimator):
         if is_sparse(self.coef_):
             self.coef_ = self._export(self.coef_.toarray())
         return self
+
+
+def _frozen(values: Any) -> bool:
+    return is_foreign(values) and not is_writeable_array(values)
+
+
+def _view(values: Any) -> Array:
+    """An array of a backend that shares the memory of `values`, if that is an array."""
+    return unwrap(values)[0] if is_foreign(values) and not _frozen(values) else to_numpy(values)
 
 
 def _copy(values: Array) -> Array:

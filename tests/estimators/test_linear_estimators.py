@@ -265,6 +265,35 @@ def test_predictions_follow_edited_weights():
         assert_allclose(values(model, rows), X @ model.coef_.T + np.arange(3), atol=1e-5)
 
 
+def assert_edits_in_place_count(X, y):
+    model = LinearSVC().fit(X, y)
+    model.decision_function(X)
+    model.coef_[...] = 0
+    model.intercept_[1] = 9
+    expected = np.broadcast_to(to_host(model.intercept_), (len(y), 3))
+    assert_allclose(to_host(model.decision_function(X)), expected, rtol=1e-6)
+    assert not pickle.loads(pickle.dumps(model)).coef_.any()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_edits_in_place_count_on_every_backend(put, dtype):
+    X, y = blobs(classes=3)
+    assert_edits_in_place_count(put(X.astype(dtype)), y)
+
+
+def test_edits_in_place_count_for_tensors():
+    X, y = blobs(classes=3)
+    assert_edits_in_place_count(pytest.importorskip("torch").asarray(X), y)
+
+
+def test_edits_in_place_count_for_sparsified_weights():
+    X, y = blobs(classes=3)
+    model = LinearSVC().fit(X, y).sparsify()
+    model.predict(X)
+    model.coef_.data[:] = 0
+    assert_allclose(model.decision_function(X), np.broadcast_to(model.intercept_, (len(y), 3)))
+
+
 def test_sparsify_shrinks_the_pickle_and_changes_no_value(put):
     X, y = make_data(5, "wide")
     model = make(5).fit(put(X), put(y))

@@ -196,6 +196,13 @@ def test_a_warm_start_goes_on_from_the_last_fit(put, penalty, classes):
         model.fit(put(X[:, :2]), put(y))
 
 
+@each_penalty
+def test_a_warm_start_that_is_worse_than_zero_is_dropped(penalty):
+    X, y = noisy(3)
+    model = LogisticRegression(**PENALTIES[penalty], warm_start=True).fit(X, y).fit(X * 1000, y)
+    assert_array_equal(model.coef_, LogisticRegression(**PENALTIES[penalty]).fit(X * 1000, y).coef_)
+
+
 @pytest.mark.parametrize("penalty", ["l2", "l1"])
 def test_a_hundred_classes_of_wide_text_take_memory_in_proportion_to_the_model(penalty):
     rng = np.random.default_rng(0)

@@ -113,24 +113,21 @@ class NewtonSystem:
         # A stored matrix squares the columns' condition, so that rounding can outweigh the ridge.
         # Products with X do not. A single logistic problem can afford them, and so safer damping.
         margin = 1.0 if problem.count > 1 or problem.shape.loss != "logistic" else 1e3
-        ridges, parts, factors, dampings = xp.broadcast_to(ridge, B.shape), [], [], []
+        ridges, parts = xp.broadcast_to(ridge, B.shape), []
         for part, H, rounding in self.stored(curvature, running):
-            b = B[part, :]
             if H is not None:
-                dampings.append(margin * rounding)
                 factor = design.factor(
-                    H, xp.reshape(ridges[part, :], rounding.shape) + dampings[-1]
+                    H, xp.reshape(ridges[part, :], rounding.shape) + margin * rounding
                 )
-                factors[:] = [_reshaping(factor, rounding.shape, xp)]
-                b = factors[0](b)
-            parts.append(b)
+                solve = _reshaping(factor, rounding.shape, xp)
+            parts.append(B[part, :] if H is None else solve(B[part, :]))
         solution = problem.without_shift(xp.concat(parts))
         if margin == 1:
             return solution
-        damped = problem.dots(solution, xp.reshape(dampings[0], B.shape) * solution)
+        damped = problem.dots(solution, xp.reshape(margin * rounding, B.shape) * solution)
         if (damped <= 0.01 * problem.dots(solution, B)).all():
             return solution
-        return self.iterate(curvature, ridge, B, 0.01 * accuracy, MAX_REFINEMENTS, factors[0])[0]
+        return self.iterate(curvature, ridge, B, 0.01 * accuracy, MAX_REFINEMENTS, solve)[0]
 
     def _by_rows(self, curvature: Array, B: Array) -> Array | None:
         """None, now and later, if the rows are too many or the curvature so large that it fails."""

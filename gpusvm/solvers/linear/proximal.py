@@ -25,8 +25,11 @@ def solve_l1(problem: LinearProblem, control: LinearControl, start: Array | None
     # C is no more than the smallest useful one, but for rounding.
     converged = at_zero <= (0 if problem.free_bias else 1e-10 * problem.l1)
     if start is not None:
-        W = start * design.column(~converged)
-        Z = design.forward(W)
+        Z = design.forward(start)
+        helps = design.column(
+            ~converged & (problem.objective(start, Z) < problem.totals(point.value))
+        )
+        W, Z = start * helps, Z * helps
         point = loss.at(Z)
         descent = design.backward(point.duals)
     objective = problem.penalty(W) + problem.totals(point.value)
