@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array, sparray
 
 from ..backends.arrays import is_scipy_sparse
 from ..formats import native
@@ -27,6 +28,7 @@ def plain_state(state: dict[str, Any]) -> dict[str, Any]:
     if fitted := state.get("_fitted"):
         stored |= {"format": native.VERSION, "model": _document(fitted)}
         stored |= {"classes": fitted.classes, "details": fitted.details, "history": fitted.history}
+        stored["sparse_array"] = isinstance(getattr(fitted.model, "vectors", None), sparray)
     return plain | {"_stored": stored}
 
 
@@ -51,10 +53,15 @@ def live_state(state: dict[str, Any], estimator: str) -> dict[str, Any]:
             own = {name: stored[name] for name in ("classes", "details", "history")}
             if np.shape(own["classes"]) != getattr(fitted.classes, "shape", ()):
                 raise ValueError("its classes do not fit its model")
+            if stored["sparse_array"]:  # the document gives a csr_matrix
+                model: Any = fitted.model
+                own["model"] = replace(model, vectors=csr_array(model.vectors))
             state["_fitted"] = replace(fitted, **own)
         for value in filter(is_scipy_sparse, state.values()):
             if hasattr(value, "check_format"):  # compiled code follows its indices unchecked
                 value.check_format()
+                if (np.diff(value.indptr) < 0).any():
+                    raise ValueError("a sparse matrix's offsets do not ascend")
     except native.DAMAGE as error:
         raise ValueError(f"This pickle of a {estimator} is damaged: {error}") from error
     return state

@@ -223,6 +223,10 @@ class Values(Rule):
 class ProbabilityRule(Rule):
     """Gives a column for each label."""
 
+    def narrowed(self, values: Array, backend: Backend) -> Array:
+        """The answer for float64 values, where it is wanted only in float32."""
+        return self(values, backend)
+
     def logarithms(self, values: Array, backend: Backend) -> Array:
         return backend.xp.log(self(values, backend))
 
@@ -296,7 +300,8 @@ def _from_float32(model: Any, rule: Rule, X: Matrix, backend: Backend) -> Array:
 
 def _from_float64(model: Any, rule: Rule, X: Matrix, backend: Backend) -> Array:
     X, able = _with_float64(X, backend)
-    result = rule(model.values(X, able), able)
+    narrows = isinstance(rule, ProbabilityRule) and X.dtype == able.xp.float32
+    result = (rule.narrowed if narrows else rule)(model.values(X, able), able)  # type: ignore[attr-defined]
     return result if able is backend else on_backend(result, backend)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..backends.protocol import Array, Backend
-from .arrays import widest_float
+from .arrays import cast, widest_float
 from .precision import Float32Pass, ProbabilityRule
 from .voting import OneVsOne
 
@@ -54,24 +54,31 @@ class Sigmoids(ProbabilityRule):
     terms: np.ndarray | None = None
 
     def _log_odds(self, values: Array, backend: Backend) -> Array:
-        """With a column for each class, even if there are two."""
         if self.terms is not None:
             terms = self.cached((backend, values.dtype), backend.asarray, self.terms, values.dtype)
             values = values * terms[0, :] + terms[1, :]
-        return backend.xp.concat([-values, values], axis=1) if values.shape[1] == 1 else values
+        return values
 
     def __call__(self, values: Array, backend: Backend) -> Array:
         xp, odds = backend.xp, self._log_odds(values, backend)
         with np.errstate(over="ignore"):
             if values.shape[1] == 1:
-                return 1 / (1 + xp.exp(-odds))
+                return 1 / (1 + xp.exp(xp.concat([odds, -odds], axis=1)))
             # A common factor keeps the largest from vanishing.
             shift = xp.minimum(xp.max(odds, axis=1, keepdims=True), 0.0)
             shares = 1 / (xp.exp(shift) + xp.exp(shift - odds))
         return shares / xp.sum(shares, axis=1, keepdims=True)
 
+    def narrowed(self, values: Array, backend: Backend) -> Array:
+        if values.shape[1] > 1:  # rounding would spoil the differences between large log odds
+            return self(values, backend)
+        return Sigmoids()(
+            cast(self._log_odds(values, backend), backend.xp.float32, backend), backend
+        )
+
     def logarithms(self, values: Array, backend: Backend) -> Array:
         xp, odds = backend.xp, self._log_odds(values, backend)
+        odds = xp.concat([-odds, odds], axis=1) if values.shape[1] == 1 else odds
         return Softmax().logarithms(-xp.logaddexp(xp.zeros_like(odds), -odds), backend)
 
     def odds_error(self, rough: Float32Pass) -> float:

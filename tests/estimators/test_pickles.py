@@ -82,6 +82,19 @@ def test_a_pickle_of_a_later_release_asks_for_an_upgrade():
         gpusvm.SVC().__setstate__(state)
 
 
+@pytest.mark.parametrize("kind", [scipy.sparse.csr_array, scipy.sparse.csr_matrix])
+def test_sparse_vectors_keep_their_type(kind):
+    X, y, _ = dataset("svc-sparse")
+    assert type(pickle.loads(pickle.dumps(gpusvm.SVC().fit(kind(X), y))).support_vectors_) is kind
+
+
+def test_damaged_offsets_are_refused():
+    model = released("sparsified")
+    model.coef_.indptr[-1] = 0  # which SciPy's own check takes for an empty matrix
+    with pytest.raises(ValueError, match="damaged"):
+        pickle.loads(pickle.dumps(model))
+
+
 @pytest.mark.parametrize("name", ["svc-sparse", "sparsified"])
 @pytest.mark.parametrize("old", [False, True])
 def test_a_damaged_index_is_refused(name, old):
