@@ -5,8 +5,7 @@ from __future__ import annotations
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -16,37 +15,28 @@ from sklearn import get_config
 from sklearn.base import is_classifier
 from sklearn.exceptions import FitFailedWarning
 from sklearn.model_selection import GridSearchCV, ParameterGrid, check_cv
-from sklearn.utils import assert_all_finite, get_tags
+from sklearn.utils import assert_all_finite, check_consistent_length, get_tags
 from sklearn.utils.metadata_routing import process_routing
 
-from ..estimators.base import Estimator, aligned_on_host
+from ..estimators import parameters as allowed
+from ..estimators.base import aligned_on_host
 from ..estimators.kernel_machine import count_samples
-from ..estimators.parameters import (
-    BOOLEAN,
-    CALLABLE,
-    NONE,
-    VERBOSE,
-    Constraint,
-    Instance,
-    Integer,
-    Options,
-    check_parameters,
-)
 from ..inputs.arrays import is_dask, is_foreign, to_numpy
 from ..training.progress import progress_bar
-from .fits import RESPONSES, Data, Fits, Fold, Parameters, configured, fit_all, overridden
+from .fits import RESPONSES, Data, Fold, Parameters, configured, fit_all
 from .grid import default_grid
-from .jobs import Tables, evaluate_in_jobs
+from .jobs import Evaluation
 from .leave_one_out import left_out_fits
-from .scores import HostResults, Scoring, answering, results_table
+from .scores import HostResults, Outcomes, Scoring, answering, results_table
 
+_REAL = allowed.Constraint(lambda value: isinstance(value, Real), "a float")
 _CONSTRAINTS = {
-    "estimator": [Constraint(lambda value: hasattr(value, "fit"), "an object with 'fit'")],
-    "n_jobs": [Integer(), NONE],
-    "refit": [BOOLEAN, Instance(str), CALLABLE],
-    "verbose": VERBOSE,
-    "error_score": [Options("raise"), Constraint(lambda value: isinstance(value, Real), "a float")],
-    "return_train_score": [BOOLEAN],
+    "estimator": [allowed.Constraint(lambda value: hasattr(value, "fit"), "an object with 'fit'")],
+    "n_jobs": [allowed.Integer(), allowed.NONE],
+    "refit": [allowed.BOOLEAN, allowed.Instance(str), allowed.CALLABLE],
+    "verbose": allowed.VERBOSE,
+    "error_score": [allowed.Options("raise"), _REAL],
+    "return_train_score": [allowed.BOOLEAN],
 }
 
 # The attributes that a fit sets only with some parameters. None may remain from an earlier fit.
@@ -137,9 +127,9 @@ class SVMSearchCV(GridSearchCV):
         -------
         self
         """
-        check_parameters(type(self).__name__, vars(self), _CONSTRAINTS)
+        allowed.check_parameters(type(self).__name__, vars(self), _CONSTRAINTS)
         scoring = Scoring(self.estimator, self.scoring, self.error_score)
-        if scoring.named:
+        if named := isinstance(scoring.scorer, dict):
             self._check_refit(list(scoring.scorer))
         if is_dask(X):
             raise TypeError(
@@ -150,43 +140,37 @@ class SVMSearchCV(GridSearchCV):
         if hasattr(X, "__array__") and not hasattr(X, "shape"):
             X = np.asarray(X)
         data, scored, split_params = self._route(X, y, params)
-        grid = (
-            default_grid(self.estimator, X, data.y) if self.param_grid is None else self.param_grid
-        )
-        candidates = list(ParameterGrid(grid))
-        if self._leaves_one_out():
-            if not hasattr(self.estimator, "_loo_path") or self.return_train_score:
-                raise ValueError(
-                    "cv='loo' is the closed form of LSSVMClassifier and LSSVMRegressor: it cannot "
-                    "refit a Pipeline's transformers or another estimator, and has no training "
-                    "scores. Pass a number of folds, or LeaveOneOut() to fit once for each row."
-                )
-            everything = np.arange(count_samples(X))
-            folds = [(everything, everything)]
-        else:
-            folds = self._split(data, split_params)
+        grid = self.param_grid
+        grid = default_grid(self.estimator, X, data.y) if grid is None else grid
+        is_loo = isinstance(self.cv, str) and self.cv == "loo"
+        candidates, folds = list(ParameterGrid(grid)), self._split(data, split_params, is_loo)
         if not candidates or not folds:
             raise ValueError("No fits were performed: the grid or the list of folds is empty.")
 
-        tables = self._search(candidates, folds, (data, scored))
-        self._report(tables.failures, len(candidates) * len(folds))
-        scores = tables.scores or {"test_score": tables.score("test_score")}
-        scoring.named = tables.named
-        found = {
-            "cv_results_": results_table(candidates, tables.seconds, scores),
-            "param_grid_": grid,
-            "n_splits_": len(folds),
-            "scorer_": scoring.scorer,
-            "multimetric_": scoring.named,
-        }
-        if scoring.named:
-            self._check_refit([key[5:] for key in scores if key.startswith("test_")])
-        if self.refit or not scoring.named:
-            found |= self._best(found["cv_results_"], self.refit if scoring.named else "score")
+        fitter = left_out_fits if is_loo else fit_all
+        evaluation = Evaluation(self.estimator, fitter, scoring, self.return_train_score)
+        with progress_bar(self.verbose, type(self).__name__, len(candidates) * len(folds)) as bar:
+            work = candidates, folds, (data, scored), bar.show if bar else lambda _: None
+            if effective_n_jobs(self.n_jobs) == 1:
+                outcomes = evaluation.run(*work)
+            else:
+                outcomes = evaluation.run_in_jobs(*work, self.n_jobs, self.pre_dispatch)
+        self._report_failures(outcomes)
+        results = results_table(candidates, len(folds), outcomes, self.error_score)
+        named = named or any("named" in each for each in outcomes.values())
+        found = {"cv_results_": results, "param_grid_": grid, "n_splits_": len(folds)}
+        found |= {"scorer_": scoring.scorer, "multimetric_": named}
+        if named:
+            self._check_refit([key[10:] for key in results if key.startswith("mean_test_")])
+        if self.refit or not named:
+            found |= self._best(results, self.refit if named else "score")
         if self.refit:
-            found |= self._refitted(
-                found["best_params_"], X, data.y if is_dask(y) else y, data.params
-            )
+            began, best = time.perf_counter(), configured(self.estimator, found["best_params_"])
+            y = data.y if is_dask(y) else y
+            best.fit(X, **data.params) if y is None else best.fit(X, y, **data.params)
+            found |= {"best_estimator_": best, "refit_time_": time.perf_counter() - began}
+            if hasattr(best, "feature_names_in_"):
+                found["feature_names_in_"] = best.feature_names_in_
         for name in _OPTIONAL_RESULTS:
             self.__dict__.pop(name, None)
         self.__dict__.update(found)
@@ -232,11 +216,8 @@ class SVMSearchCV(GridSearchCV):
         params = dict(zip(params, values, strict=True))
         if get_config()["enable_metadata_routing"]:
             routed = process_routing(self, "fit", **params)
-            to_fit, to_score, to_split = (
-                routed.estimator.fit,
-                routed.scorer.score,
-                routed.splitter.split,
-            )
+            to_fit, to_score = routed.estimator.fit, routed.scorer.score
+            to_split = routed.splitter.split
         else:
             to_fit, to_split = params, {"groups": params.pop("groups", None)}
             weight = params.get("sample_weight")
@@ -245,86 +226,31 @@ class SVMSearchCV(GridSearchCV):
         if y is not None:
             y = y if hasattr(y, "shape") else np.asarray(y)
             assert_all_finite(y, input_name="y")
-        if y is not None and count_samples(y) != n_rows:
-            raise ValueError(
-                "Found input variables with inconsistent numbers of samples: "
-                f"[{n_rows}, {count_samples(y)}]"
-            )
+            check_consistent_length(range(n_rows), y)
         pairwise = get_tags(self.estimator).input_tags.pairwise
         if pairwise and tuple(getattr(X, "shape", ())) != (n_rows, n_rows):
             raise ValueError("X should be a square kernel matrix, as an array.")
         return Data(X, y, dict(to_fit), pairwise), Data(X, y, dict(to_score), pairwise), to_split
 
-    def _split(self, data: Data, params: Parameters) -> list[Fold]:
-        splitter = check_cv(self.cv, data.y, classifier=is_classifier(self.estimator))
+    def _split(self, data: Data, params: Parameters, is_loo: bool) -> list[Fold]:
         rows = np.arange(count_samples(data.X))
+        if is_loo:
+            if not hasattr(self.estimator, "_loo_path") or self.return_train_score:
+                raise ValueError(
+                    "cv='loo' is the closed form of LSSVMClassifier and LSSVMRegressor: it cannot "
+                    "refit a Pipeline's transformers or another estimator, and has no training "
+                    "scores. Pass a number of folds, or LeaveOneOut() to fit once for each row."
+                )
+            return [(rows, rows)]
+        splitter = check_cv(self.cv, data.y, classifier=is_classifier(self.estimator))
         # Splitters count the rows of a device array, and indexing turns masks into indices.
         X = rows[:, None] if is_foreign(data.X) else data.X
         folds = splitter.split(X, data.y, **params)
         return [(rows[to_numpy(train)], rows[to_numpy(test)]) for train, test in folds]
 
-    def _search(
-        self, candidates: Sequence[Parameters], folds: Sequence[Fold], data: tuple[Data, Data]
-    ) -> Tables:
-        """Evaluate everything, here or in jobs."""
-        with progress_bar(self.verbose, type(self).__name__, len(candidates) * len(folds)) as bar:
-            show = (lambda _: None) if bar is None else bar.show
-            if effective_n_jobs(self.n_jobs) == 1:
-                return self._evaluate(candidates, folds, *data, show)
-            # A worker needs neither earlier results nor the splitter, which may be a generator.
-            bare = SVMSearchCV(
-                self.estimator,
-                scoring=self.scoring,
-                cv="loo" if self._leaves_one_out() else None,
-                error_score=self.error_score,
-                return_train_score=self.return_train_score,
-            )
-            return evaluate_in_jobs(
-                bare._evaluate, candidates, folds, data, self.n_jobs, self.pre_dispatch, show
-            )
-
-    def _leaves_one_out(self) -> bool:
-        return isinstance(self.cv, str) and self.cv == "loo"
-
-    def _evaluate(
-        self,
-        candidates: Sequence[Parameters],
-        folds: Sequence[Fold],
-        to_fit: Data,
-        data: Data,
-        show: Callable[[int], None] = lambda _: None,
-    ) -> Tables:
-        """Score each fit on `data` as it arrives, so that few exist at a time."""
-        if self._leaves_one_out():
-            fits = left_out_fits(self.estimator, candidates, to_fit)
-        else:
-            fits = fit_all(self.estimator, candidates, to_fit, folds)
-        scoring = Scoring(self.estimator, self.scoring, self.error_score)
-        filler = np.nan if self.error_score == "raise" else float(self.error_score)
-        tables = Tables((len(candidates), len(folds)), filler)
-        sides = {"test": 1, "train": 0} if self.return_train_score else {"test": 1}
-        # Together, the test rows of the usual folds take as much memory as X does. Other people's
-        # code may change rows in place, so it gets a new copy each time.
-        ours = isinstance(self.estimator, Estimator) and not overridden(self.estimator)
-        rows: Callable[[int, int], Data] = lru_cache(maxsize=10 if ours else 0)(
-            lambda fold, side: data.take(folds[fold][side], folds[fold][0])
-        )
-        for index, fold, fitted in _timed(fits, tables.seconds["fit_time"]):
-            show(1)
-            if isinstance(fitted, Exception):
-                if self.error_score == "raise":
-                    raise fitted
-                tables.failures[f"{type(fitted).__name__}: {fitted}"] += 1
-                continue
-            for kind, side in sides.items():
-                began = time.perf_counter()
-                for name, score in scoring(fitted, rows(fold, side)).items():
-                    tables.score(f"{kind}_{name}")[index, fold] = score
-                tables.seconds["score_time"][index, fold] += side * (time.perf_counter() - began)
-        tables.named = scoring.named
-        return tables
-
-    def _report(self, failures: Counter[str], n_fits: int) -> None:
+    def _report_failures(self, outcomes: Outcomes) -> None:
+        n_fits = len(outcomes)
+        failures = Counter(each["failure"] for each in outcomes.values() if "failure" in each)
         details = "".join(f"\n{count} fits: {message}" for message, count in failures.items())
         advice = f"Set error_score='raise' to debug them.{details}"
         if failures.total() == n_fits:
@@ -350,24 +276,6 @@ class SVMSearchCV(GridSearchCV):
             found["best_score_"] = results[f"mean_test_{metric}"][index]
         return found | {"best_index_": index, "best_params_": results["params"][index]}
 
-    def _refitted(self, best: Parameters, X: Any, y: Any, params: Parameters) -> dict[str, Any]:
-        began, estimator = time.perf_counter(), configured(self.estimator, best)
-        estimator.fit(X, **params) if y is None else estimator.fit(X, y, **params)
-        found = {"best_estimator_": estimator, "refit_time_": time.perf_counter() - began}
-        if hasattr(estimator, "feature_names_in_"):
-            found["feature_names_in_"] = estimator.feature_names_in_
-        return found
-
 
 # Pickles then name the class by its public place, which never moves.
 SVMSearchCV.__module__ = "gpusvm"
-
-
-def _timed(fits: Fits, seconds: np.ndarray) -> Iterator[tuple[int, int, Any]]:
-    """Pass the fits on, and share the time that it took to make them evenly."""
-    total, began = 0.0, time.perf_counter()
-    for fit in fits:
-        total += time.perf_counter() - began
-        yield fit
-        began = time.perf_counter()
-    seconds[:] = total / seconds.size

@@ -26,6 +26,8 @@ Parameters = dict[str, Any]
 Fold = tuple[np.ndarray, np.ndarray]
 # A candidate's index, a fold's index, and the fitted estimator or the reason that there is none.
 Fits = Iterator[tuple[int, int, Any]]
+# For each group: the parameters that its candidates share, and the rest of each, by its index.
+Groups = list[tuple[Parameters, dict[int, Parameters]]]
 
 # Besides `__init__` and `score`, what Python and scikit-learn add to any class.
 _HARMLESS = re.compile(r"__init__|score|__dict__|__weakref__|set_\w+_request")
@@ -83,63 +85,57 @@ def fit_all(
     for shared, members in group_by_path(estimator, candidates):
         base = configured(estimator, shared)
         own = data._replace(pairwise=get_tags(base).input_tags.pairwise)
-        yield from _renumbered(_fit_group(base, list(members.values()), own, folds), list(members))
+        yield from _fit_group(base, members, own, folds)
 
 
 def _has_path(estimator: Any) -> bool:
     return hasattr(estimator, "_fit_path") and overridden(estimator).issubset(RESPONSES)
 
 
-def group_by_path(
-    estimator: Any, candidates: Sequence[Parameters]
-) -> list[tuple[Parameters, dict[int, Parameters]]]:
-    """Candidates that differ in path parameters alone: what they share, and each one's rest."""
+def group_by_path(estimator: Any, candidates: Sequence[Parameters]) -> Groups:
+    """Candidates that differ in path parameters alone. One with a bad value joins no others."""
     names = set(estimator._path_parameters if _has_path(estimator) else ())
     names &= estimator.get_params(deep=False).keys() & vars(estimator).keys()
-    return grouped(candidates, lambda name: name not in names)
+
+    def varied(candidate: Parameters) -> set[str]:
+        try:
+            if names:
+                estimator._twin(candidate)._check_parameters()
+        except ValueError:
+            return set()
+        return names
+
+    return grouped(candidates, varied)
 
 
-def grouped(
-    candidates: Sequence[Parameters], is_shared: Callable[[str], bool]
-) -> list[tuple[Parameters, dict[int, Parameters]]]:
+def grouped(candidates: Sequence[Parameters], varied: Callable[[Parameters], set[str]]) -> Groups:
     groups: dict[Hashable, tuple[Parameters, dict[int, Parameters]]] = {}
     for index, candidate in enumerate(candidates):
-        shared = {name: value for name, value in candidate.items() if is_shared(name)}
+        names = varied(candidate)
+        shared = {name: value for name, value in candidate.items() if name not in names}
         # A grid repeats the very same objects, which need not be hashable or comparable.
         key = tuple((name, id(value)) for name, value in shared.items())
-        rest = {name: value for name, value in candidate.items() if name not in shared}
+        rest = {name: value for name, value in candidate.items() if name in names}
         groups.setdefault(key, (shared, {}))[1][index] = rest
     return list(groups.values())
 
 
-def _renumbered(fits: Fits, indices: Sequence[int]) -> Fits:
-    return ((indices[index], fold, fitted) for index, fold, fitted in fits)
-
-
-def parameter_error(base: Any, candidate: Parameters) -> Exception | None:
-    trial = copy.copy(base)
-    vars(trial).update(candidate)
-    try:
-        trial._check_parameters()
-    except ValueError as error:
-        return error
-    return None
-
-
-def _fit_group(base: Any, candidates: list[Parameters], data: Data, folds: Sequence[Fold]) -> Fits:
-    done = np.zeros((len(folds), len(candidates)), bool)
+def _fit_group(
+    base: Any, members: dict[int, Parameters], data: Data, folds: Sequence[Fold]
+) -> Fits:
+    indices, candidates = list(members), list(members.values())
+    done = np.zeros((len(folds), len(members)), bool)
     if _has_path(base) and set(data.params) <= {"sample_weight"}:
-        valid = [i for i, each in enumerate(candidates) if parameter_error(base, each) is None]
-        weight, chosen = data.params.get("sample_weight"), [candidates[i] for i in valid]
+        weight = data.params.get("sample_weight")
         # If the batch fails, the plain fits below find the candidates and folds at fault.
         with contextlib.suppress(ValueError, TypeError, MemoryError, Warning):
-            fits = base._fit_path(data.X, data.y, weight, folds, chosen) if valid else iter(())
-            for index, fold, fitted in _renumbered(fits, valid):
+            for index, fold, fitted in base._fit_path(data.X, data.y, weight, folds, candidates):
                 done[fold, index] = True
-                yield index, fold, fitted
+                yield indices[index], fold, fitted
     for fold, index in np.argwhere(~done).tolist():
         # Each fit gets rows of its own, which it may change in place.
-        yield index, fold, fit_plainly(configured(base, candidates[index]), data, folds[fold][0])
+        estimator = configured(base, candidates[index])
+        yield indices[index], fold, fit_plainly(estimator, data, folds[fold][0])
 
 
 def fit_plainly(estimator: Any, data: Data, train: np.ndarray) -> Any:
@@ -157,8 +153,9 @@ def _fit_pipelines(
 ) -> Fits:
     """Fit the transformers once for each fold, and search the last step on their output."""
     prefix = f"{pipeline.steps[-1][0]}__"
-    for shared, members in grouped(candidates, lambda name: not name.startswith(prefix)):
-        lasts = [_without_prefix(each, prefix) for each in members.values()]
+    groups = grouped(candidates, lambda each: {name for name in each if name.startswith(prefix)})
+    for shared, members in groups:
+        indices, lasts = list(members), [_without_prefix(each, prefix) for each in members.values()]
         for fold, (train, _) in enumerate(folds):
             whole = configured(pipeline, shared)
             head, (name, last) = whole[:-1], whole.steps[-1]
@@ -172,16 +169,14 @@ def _fit_pipelines(
                 continue
             rows = np.arange(len(train))
             fits = fit_all(last, lasts, Data(X, y, _without_prefix(params, prefix)), [(rows, rows)])
-            for index, _, fitted in _renumbered(fits, list(members)):
+            for index, _, fitted in fits:
                 if not isinstance(fitted, Exception):
                     whole = copy.copy(whole)
                     whole.steps, fitted = [*head.steps, (name, fitted)], whole
-                yield index, fold, fitted
+                yield indices[index], fold, fitted
 
 
 def _without_prefix(parameters: Parameters, prefix: str) -> Parameters:
     return {
-        name.removeprefix(prefix): value
-        for name, value in parameters.items()
-        if name.startswith(prefix)
+        k.removeprefix(prefix): value for k, value in parameters.items() if k.startswith(prefix)
     }

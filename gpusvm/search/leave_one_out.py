@@ -11,39 +11,27 @@ from sklearn.base import clone, is_classifier
 from ..backends import cpu_backend
 from ..inputs.arrays import to_numpy
 from ..models.one_vs_rest import BestClass
-from .fits import (
-    RESPONSES,
-    Data,
-    Fits,
-    Parameters,
-    configured,
-    fit_plainly,
-    group_by_path,
-    overridden,
-    parameter_error,
-)
+from . import fits
+from .fits import RESPONSES, Data, Fits, Parameters, configured
 from .scores import answering
 
 
-def left_out_fits(estimator: Any, candidates: Sequence[Parameters], data: Data) -> Fits:
+def left_out_fits(estimator: Any, candidates: Sequence[Parameters], data: Data, _: Any) -> Fits:
     """For each candidate, an estimator that gives those answers, as the fit of a single fold."""
-    if overridden(estimator):
+    if fits.overridden(estimator):
         for index, candidate in enumerate(candidates):
             yield index, 0, _by_refitting(configured(estimator, candidate), data)
         return
     if unknown := set(data.params) - {"sample_weight"}:
         raise TypeError(f"cv='loo' takes only sample_weight. Got {sorted(unknown)}.")
-    for shared, members in group_by_path(estimator, candidates):
-        base = configured(estimator, shared)
-        errors = {index: parameter_error(base, each) for index, each in members.items()}
-        yield from ((index, 0, error) for index, error in errors.items() if error)
-        if valid := [index for index, error in errors.items() if not error]:
-            weight, chosen = data.params.get("sample_weight"), [members[i] for i in valid]
-            for index, result in base._loo_path(data.X, data.y, weight, chosen):
-                if not isinstance(result, Exception):
-                    candidate = configured(base, chosen[index])
-                    result = _from_values(candidate, to_numpy(result), data.y)
-                yield valid[index], 0, result
+    for shared, members in fits.group_by_path(estimator, candidates):
+        base, indices = configured(estimator, shared), list(members)
+        weight = data.params.get("sample_weight")
+        for index, result in base._loo_path(data.X, data.y, weight, list(members.values())):
+            if not isinstance(result, Exception):
+                candidate = configured(base, members[indices[index]])
+                result = _from_values(candidate, to_numpy(result), data.y)
+            yield indices[index], 0, result
 
 
 def _from_values(estimator: Any, values: np.ndarray, y: Any) -> Any:
@@ -59,7 +47,7 @@ def _by_refitting(estimator: Any, data: Data) -> Any:
     rows = np.arange(len(data.y))
     answers: dict[str, list[np.ndarray]] = {name: [] for name in RESPONSES}
     for row in rows:
-        fitted = fit_plainly(clone(estimator), data, train := np.delete(rows, row))
+        fitted = fits.fit_plainly(clone(estimator), data, train := np.delete(rows, row))
         if isinstance(fitted, Exception):
             return fitted
         for name in filter(lambda name: hasattr(estimator, name), RESPONSES):

@@ -17,6 +17,10 @@ from ..estimators.base import Classifier
 from ..inputs.arrays import is_foreign, to_numpy
 from .fits import RESPONSES, Data, Parameters
 
+# By candidate and fold: the times, and either a "failure" or scores such as "test_score". A scorer
+# that returned its scores by name adds "named".
+Outcomes = dict[tuple[int, int], dict[str, Any]]
+
 
 class HostResults:
     """A fitted estimator whose answers are NumPy arrays, which is what metrics can read."""
@@ -42,35 +46,31 @@ def answering(estimator: Any, answers: dict[str, np.ndarray]) -> Any:
 
 
 class Scoring:
-    """`scoring` in any of its forms. Scores come back by name; a single one is called "score"."""
+    """`scoring` in any of its forms. A single score is called "score"."""
 
     def __init__(self, estimator: Any, scoring: Any, error_score: Any) -> None:
         self.scoring, self.error_score = scoring, error_score
-        self.named = isinstance(scoring, list | tuple | set | dict)
         self.scorer = check_scoring(estimator, scoring)
-        if self.named:
+        if isinstance(scoring, list | tuple | set | dict):
             each = scoring if isinstance(scoring, dict) else {name: name for name in scoring}
             self.scorer = {name: check_scoring(estimator, one) for name, one in each.items()}
         self._unweighted: set[str] = set()
 
-    def __call__(self, fitted: Any, data: Data) -> dict[str, float]:
-        if self._is_accuracy(fitted, data):
-            return {"score": self._guarded("score", _accuracy, fitted, data)}
-        fitted = HostResults(fitted) if is_foreign(data.X) else fitted
-        scores: dict[str, Any] = {}
+    def __call__(self, fitted: Any, data: Data, side: str) -> dict[str, Any]:
+        """The entries of an outcome for one side of a fold, "test" or "train"."""
         scorers = self.scorer if isinstance(self.scorer, dict) else {"score": self.scorer}
+        is_plain = type(data.y) is np.ndarray and data.y.ndim == 1 and not data.params
+        is_ours = getattr(type(fitted), "score", None) is Classifier.score
+        if is_plain and is_ours and self.scoring in (None, "accuracy"):
+            scorers = {"score": _accuracy}
+        fitted, outcome = HostResults(fitted) if is_foreign(data.X) else fitted, {}
         for name, scorer in scorers.items():
             score = self._guarded(name, scorer, fitted, data)
-            if isinstance(score, dict):
-                self.named = True
-            scores |= score if isinstance(score, dict) else {name: score}
-        return {name: _as_number(name, score) for name, score in scores.items()}
-
-    def _is_accuracy(self, fitted: Any, data: Data) -> bool:
-        if getattr(type(fitted), "score", None) is not Classifier.score or data.params:
-            return False
-        plain = type(data.y) is np.ndarray and data.y.ndim == 1
-        return plain and not self.named and self.scoring in (None, "accuracy")
+            for key, value in score.items() if isinstance(score, dict) else [(name, score)]:
+                outcome[f"{side}_{key}"] = _as_number(key, value)
+            if isinstance(score, dict) and score:
+                outcome["named"] = True
+        return outcome
 
     def _guarded(self, name: str, scorer: Callable[..., Any], fitted: Any, data: Data) -> Any:
         params = {} if name in self._unweighted else data.params
@@ -106,18 +106,24 @@ def _as_number(name: str, score: Any) -> float:
 
 
 def results_table(
-    candidates: Sequence[Parameters],
-    seconds: dict[str, np.ndarray],
-    scores: dict[str, np.ndarray],
+    candidates: Sequence[Parameters], n_folds: int, outcomes: Outcomes, error_score: Any
 ) -> dict[str, Any]:
-    """``cv_results_`` from arrays of shape (candidates, folds), keyed as in "test_score"."""
+    """``cv_results_``, laid out as by `GridSearchCV`."""
+    cells = [outcomes[key] for key in sorted(outcomes)]
+    keys = dict.fromkeys(key for cell in cells for key in cell if key[:5] in ("test_", "train"))
+    filler = np.nan if error_score == "raise" else error_score
+
+    def table_of(key: str) -> np.ndarray:
+        return np.array([cell.get(key, filler) for cell in cells], float).reshape(-1, n_folds)
+
     results: dict[str, Any] = {}
-    for key, table in seconds.items():
-        results[f"mean_{key}"], results[f"std_{key}"] = table.mean(axis=1), table.std(axis=1)
+    for key in "fit_time", "score_time":
+        results[f"mean_{key}"], results[f"std_{key}"] = table_of(key).mean(1), table_of(key).std(1)
     for name in dict.fromkeys(name for candidate in candidates for name in candidate):
         results[f"param_{name}"] = _column(candidates, name)
     results["params"] = list(candidates)
-    for key, table in scores.items():
+    for key in keys or ["test_score"]:
+        table = table_of(key)
         results |= {f"split{fold}_{key}": column for fold, column in enumerate(table.T)}
         with np.errstate(invalid="ignore"):
             mean, std = table.mean(axis=1), table.std(axis=1)
