@@ -275,7 +275,3 @@ class SVMSearchCV(GridSearchCV):
             index = results[f"rank_test_{metric}"].argmin()
             found["best_score_"] = results[f"mean_test_{metric}"][index]
         return found | {"best_index_": index, "best_params_": results["params"][index]}
-
-
-# Pickles then name the class by its public place, which never moves.
-SVMSearchCV.__module__ = "gpusvm"

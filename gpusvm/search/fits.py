@@ -65,7 +65,8 @@ def configured(estimator: Any, parameters: Parameters) -> Any:
 def overridden(estimator: Any) -> set[str]:
     """The methods of a gpusvm estimator that a subclass replaces, but `__init__` and `score`."""
     ancestors = type(estimator).__mro__
-    ours = next((kind for kind in ancestors if kind.__module__ == "gpusvm"), ancestors[0])
+    public = (k for k in ancestors if k.__module__.startswith("gpusvm.") and "_name" in vars(k))
+    ours = next(public, ancestors[0])
     return {
         name
         for kind in set(ancestors) - set(ours.__mro__)
