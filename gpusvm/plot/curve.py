@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 
 from ..estimators.parameters import check_parameters
 from . import style
-from .data import Slice, Table, host_targets
-from .subject import CONSTRAINTS, Subject
+from .data import FeatureSlice, RowSample, host_targets
+from .model import CONSTRAINTS, DrawnModel
 
 
 def regression_fit(
@@ -75,47 +75,44 @@ def regression_fit(
     'Target'
     """
     check_parameters("regression_fit", locals(), CONSTRAINTS)
-    subject, table = Subject(model), Table(X, max_rows)
-    if not subject.is_regressor:
-        raise TypeError(f"{subject.name} is not a regressor. Use decision_regions.")
-    subject.require_features()
-    residuals = subject.residuals(table.rows, host_targets(y, table.n_rows)[table.index])
+    drawn, sample = DrawnModel(model), RowSample(X, max_rows)
+    if not drawn.is_regressor:
+        raise TypeError(f"{drawn.name} is not a regressor. Use decision_regions.")
+    drawn.require_features()
+    residuals = drawn.residuals(sample.rows, host_targets(y, sample.n_rows)[sample.index])
     if target >= residuals.shape[1]:
         raise ValueError(f"target={target}, but the model has {residuals.shape[1]} target(s).")
 
     def predict(rows: Any) -> np.ndarray:
-        return subject.predict(rows).reshape(rows.shape[0], -1)[:, target]
+        return drawn.predict(rows).reshape(rows.shape[0], -1)[:, target]
 
-    line = Slice(table, [feature], at)
-    limits = line.extent(0, xlim, subject.padding / 2)
-    across = np.linspace(*limits, resolution)
-    curve = line.map(predict, across[:, None])
+    line = FeatureSlice(sample, [feature], at)
+    limits = line.extent(0, xlim, drawn.padding / 2)
+    xs = np.linspace(*limits, resolution)
+    curve = line.map(predict, xs[:, None])
     known = np.isfinite(line.points[:, 0])
     heights = line.map(predict, line.points[known]) + residuals[known, target]
     points = np.column_stack([line.points[known], heights])
-    ringed = subject.supporting(table, largest, target) if support else np.zeros_like(known)
-    epsilon = subject.epsilon if epsilon is None else epsilon
+    ringed = drawn.support_mask(sample, largest, target) if support else np.zeros_like(known)
+    epsilon = drawn.epsilon if epsilon is None else epsilon
 
     ax, area, shade = style.axes(ax), style.marker_area(len(points)), style.colour(1)
     entries: list[style.Entry] = [(style.draw_rows(ax, points, 0, area), "Rows")]
-    (fit,) = ax.plot(across, curve, color=style.ink(), linewidth=1.6, zorder=4.5, gid="prediction")
+    (fit,) = ax.plot(
+        xs, curve, color=style.line_colour(), linewidth=1.6, zorder=4.5, gid="prediction"
+    )
     entries.append((fit, "Prediction"))
     if epsilon > 0:
-        tube = ax.fill_between(across, curve - epsilon, curve + epsilon, gid="tube", **style.MARGIN)
-        tube.set(facecolor=(shade, 0.25), edgecolor=style.ink())
+        tube = ax.fill_between(xs, curve - epsilon, curve + epsilon, gid="tube", **style.MARGIN)
+        tube.set(facecolor=(shade, 0.25), edgecolor=style.line_colour())
         entries.append((tube, f"Tube, ε = {epsilon:.3g}"))
-    entries += style.draw_rings(ax, points[ringed[known]], area, subject.support_name)
+    entries += style.draw_rings(ax, points[ringed[known]], area, drawn.support_name)
     ax.set_xlim(limits)
-    name = _target_name(y, target, residuals.shape[1])
+    name = y.columns[target] if hasattr(y, "columns") else getattr(y, "name", None)
+    if not (isinstance(name, str) and name):
+        name = "Target" if residuals.shape[1] == 1 else f"Target {target}"
     adjusted = "" if line.is_whole else ", adjusted for the other features"
-    style.label_axes(ax, table.name(line.free[0]), name + adjusted)
+    style.label_axes(ax, sample.name(line.free[0]), name + adjusted)
     if legend:
         style.add_legend(ax, entries, line.notes())
     return ax
-
-
-def _target_name(y: Any, target: int, n_targets: int) -> str:
-    name = y.columns[target] if hasattr(y, "columns") else getattr(y, "name", None)
-    if isinstance(name, str) and name:
-        return name
-    return "Target" if n_targets == 1 else f"Target {target}"

@@ -27,8 +27,8 @@ def host_targets(y: Any, n_rows: int, name: str = "y") -> np.ndarray:
     return y[:, 0] if y.shape[1:] == (1,) else y
 
 
-class Table:
-    """At most `max_rows` rows of X. Only they are copied, so X may be large or on a card."""
+class RowSample:
+    """At most `max_rows` rows of X. Only they are copied, so X may be large or on a GPU."""
 
     def __init__(self, X: Any, max_rows: int | None) -> None:
         X = X if hasattr(X, "shape") else np.asarray(X)
@@ -85,7 +85,7 @@ class Table:
         return values
 
     def typical_row(self) -> np.ndarray:
-        """Each feature's median, which is always one of its values, or its commonest word."""
+        """Each feature's median, which is always one of its values, or else its commonest value."""
         if not is_sparse(self._host):
             typical = [_typical(self.column(position)) for position in range(self.n_features)]
             return np.array(typical, object)
@@ -106,33 +106,33 @@ def _typical(column: np.ndarray) -> Any:
     return known[(len(known) - 1) // 2] if len(known) else np.nan
 
 
-class Slice:
+class FeatureSlice:
     """The line or plane through feature space along which some features vary."""
 
-    def __init__(self, table: Table, features: Sequence[Any], at: Any) -> None:
-        self.table, self.free = table, [table.position(feature) for feature in features]
+    def __init__(self, sample: RowSample, features: Sequence[Any], at: Any) -> None:
+        self.sample, self.free = sample, [sample.position(feature) for feature in features]
         if len(set(self.free)) < len(self.free):
             raise ValueError(f"features must be two different features. Got {features!r}.")
-        self.points = np.column_stack([table.coordinates(position) for position in self.free])
-        self.is_whole = len(self.free) == table.n_features
+        self.points = np.column_stack([sample.coordinates(position) for position in self.free])
+        self.is_whole = len(self.free) == sample.n_features
         self._held = "at their medians" if at is None else "held fixed"
         if at is None or isinstance(at, Mapping):
-            self._row = table.typical_row()
+            self._row = sample.typical_row()
             for feature, value in (at or {}).items():
                 if np.size(to_numpy(value)) != 1:
                     raise ValueError(f"at needs one value for feature {feature!r}. Got {value!r}.")
-                self._row[table.position(feature)] = to_numpy(value).item()
+                self._row[sample.position(feature)] = to_numpy(value).item()
         else:
             at = to_numpy(at)
             self._row = (at.toarray() if is_sparse(at) else at).astype(object).ravel()
-            if len(self._row) != table.n_features:
+            if len(self._row) != sample.n_features:
                 raise ValueError(
-                    f"at has {len(self._row)} values, but X has {table.n_features} features. "
+                    f"at has {len(self._row)} values, but X has {sample.n_features} features. "
                     "Give a whole row, or a dict of some features' values."
                 )
 
     def notes(self) -> list[str]:
-        return self.table.notes() + ([] if self.is_whole else [f"Other features {self._held}"])
+        return self.sample.notes() + ([] if self.is_whole else [f"Other features {self._held}"])
 
     def extent(self, axis: int, limits: Any, padding: float) -> tuple[float, float]:
         """The caller's limits, or the range of the rows and a share of it more on each side."""
@@ -149,26 +149,26 @@ class Slice:
 
     def map(self, function: Callable[[Any], np.ndarray], points: np.ndarray) -> np.ndarray:
         """`function` of the rows at these coordinates, made a few at a time."""
-        sparse = is_sparse(self.table.X)
-        width = np.count_nonzero(self._row) + 2 if sparse else self.table.n_features
+        sparse = is_sparse(self.sample.X)
+        width = np.count_nonzero(self._row) + 2 if sparse else self.sample.n_features
         step = int(np.clip(CHUNK_ENTRIES // width, 1, CHUNK_ROWS))
         chunks = (points[start : start + step] for start in range(0, len(points), step))
         return np.concatenate([function(self._rows(chunk)) for chunk in chunks])
 
     def _rows(self, points: np.ndarray) -> Any:
-        table, n_points = self.table, len(points)
-        if table.names:
+        sample, n_points = self.sample, len(points)
+        if sample.names:
             columns = [np.full(n_points, value) for value in self._row]
             for position, values in zip(self.free, points.T, strict=True):
                 columns[position] = values
-            return type(table.X)(dict(zip(table.names, columns, strict=True)))
-        dtype = table._host.dtype
+            return type(sample.X)(dict(zip(sample.names, columns, strict=True)))
+        dtype = sample._host.dtype
         row = self._row.astype(object if dtype.kind in "OU" else floating_dtype(dtype))
         row[self.free] = 1
-        stored = np.flatnonzero(row) if is_sparse(table.X) else np.arange(len(row))
+        stored = np.flatnonzero(row) if is_sparse(sample.X) else np.arange(len(row))
         rows: Any = np.tile(row[stored], (n_points, 1))
         rows[:, np.searchsorted(stored, self.free)] = points
-        if is_sparse(table.X):
+        if is_sparse(sample.X):
             layout = np.tile(stored, n_points), np.arange(n_points + 1) * len(stored)
             rows = scipy.sparse.csr_matrix((rows.ravel(), *layout), (n_points, len(row)))
-        return unwrap(table.rows)[1].restore(rows)
+        return unwrap(sample.rows)[1].restore(rows)

@@ -16,7 +16,7 @@ from sklearn.exceptions import NotFittedError
 
 from ..estimators.parameters import check_parameters
 from . import style
-from .subject import CONSTRAINTS
+from .model import CONSTRAINTS
 
 MAX_WRITTEN_SIDE = 13  # cells along an axis that leave room for their scores
 MAX_TICKS = 20
@@ -73,26 +73,24 @@ def search_heatmap(
     candidates = search.cv_results_["params"]
     scores, best, title = _scores(search, metric)
     x, y, others = _axes_of(candidates, x, y)
-    (columns, across), (rows, up) = _levels(candidates, x), _levels(candidates, y)
-    table, tried = np.full((len(up), len(across)), np.nan), np.zeros((len(up), len(across)), bool)
+    (columns, x_labels), (rows, y_labels) = _levels(candidates, x), _levels(candidates, y)
+    table = np.full((len(y_labels), len(x_labels)), np.nan)
     np.fmax.at(table, (rows, columns), scores)
-    tried[rows, columns] = True
 
-    ax = style.axes(ax, 6.8, 4.8 if len(up) > 1 else 2.2)
+    ax = style.axes(ax, 6.8, 4.8 if len(y_labels) > 1 else 2.2)
     known = table[np.isfinite(table)]
     floor = np.quantile(np.unique(known), 0.25)
-    image = ax.imshow(
-        table, "cividis", vmin=floor, origin="lower", aspect="auto", interpolation="nearest"
-    )
+    image = ax.imshow(table, "cividis", vmin=floor, origin="lower", aspect="auto")
+    image.set_interpolation("nearest")
     if max(table.shape) <= MAX_WRITTEN_SIDE:
-        _write_scores(ax, image, table, tried)
+        _write_scores(ax, image, table, set(zip(rows, columns, strict=True)))
     frame = Rectangle((columns[best] - 0.5, rows[best] - 0.5), 1, 1, fill=False, gid="best")
     halo = patheffects.withStroke(linewidth=4.5, foreground="white")
     frame.set(edgecolor="black", linewidth=2, path_effects=[halo], clip_on=False, zorder=5)
     ax.add_patch(frame)
     ax.grid(False)
-    _set_ticks(ax.xaxis, across)
-    _set_ticks(ax.yaxis, up)
+    _set_ticks(ax.xaxis, x_labels)
+    _set_ticks(ax.yaxis, y_labels)
     style.label_axes(ax, x or "", y or "")
     if colorbar:
         bar = ax.figure.colorbar(image, ax=ax, extend="min" if floor > known.min() else "neither")
@@ -183,13 +181,13 @@ def _set_ticks(axis: Axis, labels: list[str]) -> None:
     axis.set_ticks(list(places), shown, usetex=False, parse_math=True, **slant)
 
 
-def _write_scores(ax: Axes, image: AxesImage, table: np.ndarray, tried: np.ndarray) -> None:
+def _write_scores(ax: Axes, image: AxesImage, table: np.ndarray, tried: set) -> None:
     width = ax.get_position().width * ax.figure.bbox.width / ax.figure.dpi * 72 / table.shape[1]
     low, high = image.get_clim()
     small = np.abs(table[np.isfinite(table)]).max() < 10
-    for row, column in zip(*np.nonzero(tried), strict=True):
+    for row, column in sorted(tried):
         score = table[row, column]
-        words, shade = "failed", style.ink()
+        words, shade = "failed", style.line_colour()
         if np.isfinite(score):
             words = f"{score:.3f}" if small and abs(high) > 0.01 else f"{score:.3g}"
             shade = "black" if score > (low + high) / 2 else "white"

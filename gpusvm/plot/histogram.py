@@ -12,13 +12,13 @@ from ..estimators.kernel_machine import count_samples
 from ..estimators.parameters import check_parameters
 from . import style
 from .data import host_targets
-from .subject import CONSTRAINTS, Subject
+from .model import CONSTRAINTS, DrawnModel
 
 BETWEEN_CAPTIONS = (0.08, 0.92)  # of the axes' height
 
 
-class _Side(NamedTuple):
-    """One set of rows."""
+class _Half(NamedTuple):
+    """The training rows or the test rows."""
 
     values: np.ndarray
     groups: np.ndarray  # which histogram each value belongs to
@@ -71,59 +71,57 @@ def decision_values(
     'Decision value'
     """
     check_parameters("decision_values", locals(), CONSTRAINTS)
-    subject = Subject(model)
-    if not (subject.is_regressor or hasattr(subject.estimator, "decision_function")):
-        raise TypeError(f"{subject.name} has no decision_function, so no values to draw.")
-    if len(subject.classes) == 1:
+    drawn = DrawnModel(model)
+    if not (drawn.is_regressor or hasattr(drawn.estimator, "decision_function")):
+        raise TypeError(f"{drawn.name} has no decision_function, so no values to draw.")
+    if len(drawn.classes) == 1:
         raise ValueError("The model has a single class, so it has no decision values.")
-    if (y_train is None) != (y_test is None) or (y_train is None and not subject.has_one_value):
+    if (y_train is None) != (y_test is None) or (y_train is None and not drawn.has_one_value):
         raise ValueError(
             "Give both y_train and y_test. Only a model of one or two classes can do with neither."
         )
-    sides = [_side(subject, X_train, y_train, "train"), _side(subject, X_test, y_test, "test")]
-    edges = _edges(np.concatenate([side.values for side in sides]), bins)
-    by_class = subject.has_one_value and y_train is not None
+    halves = [_half(drawn, X_train, y_train, "train"), _half(drawn, X_test, y_test, "test")]
+    edges = _edges(np.concatenate([half.values for half in halves]), bins)
+    by_class = drawn.has_one_value and y_train is not None
 
     ax = style.axes(ax)
     entries: list[style.Entry] = []
-    for group, name in enumerate(subject.class_names() if by_class else ["All rows"]):
-        look = subject.look(group) if by_class else 0
-        for side, sign, gid in zip(sides, (1, -1), ("train", "test"), strict=True):
-            values = side.values[side.groups == group]
+    for group, name in enumerate(drawn.class_names() if by_class else ["All rows"]):
+        index = drawn.style_index(group) if by_class else 0
+        colour = style.colour(index)
+        for half, sign, gid in zip(halves, (1, -1), ("train", "test"), strict=True):
+            values = half.values[half.groups == group]
             shares = sign * np.histogram(values, edges)[0] / max(len(values), 1)
-            bars = ax.stairs(shares, edges, fill=True, hatch="////" * look, gid=f"{gid} {group}")
-            bars.set(facecolor=(style.colour(look), 0.4), edgecolor=style.colour(look), linewidth=1)
+            bars = ax.stairs(shares, edges, fill=True, gid=f"{gid} {group}")
+            bars.set(hatch="////" * index, facecolor=(colour, 0.4), edgecolor=colour, linewidth=1)
         entries.append((bars, name))
-    entries += _guides(ax, subject)
-    _frame(ax, sides)
-    lead = "Decision value" if subject.has_one_value else "Lead of the true class over its rivals"
-    style.label_axes(
-        ax,
-        "Target less prediction" if subject.is_regressor else lead,
-        "Share of the class's rows" if by_class else "Share of the rows",
-    )
+    entries += _reference_lines(ax, drawn)
+    _label_halves(ax, halves)
+    name = "Decision value" if drawn.has_one_value else "Lead of the true class over its rivals"
+    name = "Target less prediction" if drawn.is_regressor else name
+    style.label_axes(ax, name, "Share of the class's rows" if by_class else "Share of the rows")
     if legend:
         style.add_legend(ax, entries)
     return ax
 
 
-def _side(subject: Subject, X: Any, y: Any, which: str) -> _Side:
+def _half(drawn: DrawnModel, X: Any, y: Any, which: str) -> _Half:
     n_rows = count_samples(X)
     caption, groups = f"{which.title()}: {n_rows:,} rows", np.zeros(n_rows, int)
     if y is None:
-        values = subject.values(X)
-        outside = f", {np.mean(values < 0):.1%} outside" if subject.is_one_class else ""
-        return _Side(values, groups, caption + outside)
+        values = drawn.values(X)
+        outside = f", {np.mean(values < 0):.1%} outside" if drawn.is_one_class else ""
+        return _Half(values, groups, caption + outside)
     y = host_targets(y, n_rows, f"y_{which}")
-    if subject.is_regressor:
-        values = subject.residuals(X, y).ravel()
+    if drawn.is_regressor:
+        values = drawn.residuals(X, y).ravel()
         error = np.sqrt(np.mean(values**2))
-        return _Side(values, np.zeros(len(values), int), f"{caption}, RMS error {error:.3g}")
-    codes = subject.codes(y)
-    caption += f", {np.mean(subject.predict_codes(X) == codes):.1%} right"
-    if subject.has_one_value:
-        return _Side(subject.values(X), codes, caption)
-    return _Side(subject.leads(X)[np.arange(n_rows), codes], groups, caption)
+        return _Half(values, np.zeros(len(values), int), f"{caption}, RMS error {error:.3g}")
+    codes = drawn.codes(y)
+    caption += f", {np.mean(drawn.predict_codes(X) == codes):.1%} right"
+    if drawn.has_one_value:
+        return _Half(drawn.values(X), codes, caption)
+    return _Half(drawn.leads(X)[np.arange(n_rows), codes], groups, caption)
 
 
 def _edges(values: np.ndarray, bins: int) -> np.ndarray:
@@ -134,26 +132,26 @@ def _edges(values: np.ndarray, bins: int) -> np.ndarray:
     return width * np.arange(first, max(first + bins, np.floor(high / width) + 1) + 1)
 
 
-def _guides(ax: Axes, subject: Subject) -> list[style.Entry]:
+def _reference_lines(ax: Axes, drawn: DrawnModel) -> list[style.Entry]:
     """Vertical lines at the boundary, and at the margins or the tube."""
-    reach, name = 1.0, subject.margin_name
-    if subject.is_regressor:
-        reach, name = subject.epsilon, f"Tube, ε = {subject.epsilon:.3g}"
-    zero = ax.axvline(0, *BETWEEN_CAPTIONS, color=style.ink(), **style.BOUNDARY)
-    entries: list[style.Entry] = [(zero, "No error" if subject.is_regressor else "Boundary")]
-    if name and reach > 0:
-        for place in [reach] if subject.is_one_vs_one else [-reach, reach]:
-            line = ax.axvline(place, *BETWEEN_CAPTIONS, color=style.ink(), **style.MARGIN)
+    distance, name = 1.0, drawn.margin_name
+    if drawn.is_regressor:
+        distance, name = drawn.epsilon, f"Tube, ε = {drawn.epsilon:.3g}"
+    zero = ax.axvline(0, *BETWEEN_CAPTIONS, color=style.line_colour(), **style.BOUNDARY)
+    entries: list[style.Entry] = [(zero, "No error" if drawn.is_regressor else "Boundary")]
+    if name and distance > 0:
+        for place in [distance] if drawn.is_one_vs_one else [-distance, distance]:
+            line = ax.axvline(place, *BETWEEN_CAPTIONS, color=style.line_colour(), **style.MARGIN)
         entries.append((line, name))
     return entries
 
 
-def _frame(ax: Axes, sides: list[_Side]) -> None:
+def _label_halves(ax: Axes, halves: list[_Half]) -> None:
     """Give both halves one scale, and a caption each."""
     height = 1.22 * np.abs(ax.dataLim.intervaly).max()
     ax.set_ylim(-height, height)
-    ax.axhline(0, color=style.ink(), linewidth=0.8)
+    ax.axhline(0, color=style.line_colour(), linewidth=0.8)
     ax.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{abs(share):g}"))
-    for side, (place, align) in zip(sides, [(0.975, "top"), (0.025, "bottom")], strict=True):
+    for half, (place, align) in zip(halves, [(0.975, "top"), (0.025, "bottom")], strict=True):
         text = ax.text(0.02, place, "", transform=ax.transAxes, va=align)
-        style.as_text(text, side.caption)
+        style.as_text(text, half.caption)

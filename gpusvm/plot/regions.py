@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +14,8 @@ from scipy import ndimage
 
 from ..estimators.parameters import check_parameters
 from . import style
-from .data import Slice, Table, host_targets
-from .subject import CONSTRAINTS, Subject
+from .data import FeatureSlice, RowSample, host_targets
+from .model import CONSTRAINTS, DrawnModel
 
 TINT, MARGIN_TINT = 0.26, 0.11
 MAX_LISTED_CLASSES = 32
@@ -88,162 +89,133 @@ def decision_regions(
     'Feature 0'
     """
     check_parameters("decision_regions", locals(), CONSTRAINTS)
-    subject, table = Subject(model), Table(X, max_rows)
-    _check_drawable(subject, table, features)
-    # Predicting the caller's own rows lets the model word any complaint about them.
-    codes = subject.predict_codes(table.rows)
+    drawn, sample = DrawnModel(model), RowSample(X, max_rows)
+    if drawn.is_regressor:
+        raise TypeError(f"{drawn.name} is a regressor, and has no regions. Use regression_fit.")
+    drawn.require_features()
+    if sample.n_features < 2:
+        raise ValueError("X has one feature, and regions need two. Use decision_values.")
+    if np.shape(features) != (2,):
+        raise ValueError(f"features must be two positions or column names. Got {features!r}.")
+    # The caller's own rows come first, so that the model reports any fault in them.
+    codes = drawn.predict_codes(sample.rows)
     if y is not None:
-        codes = subject.codes(host_targets(y, table.n_rows))[table.index]
-    plane = Slice(table, features, at)
-    box = [plane.extent(axis, limits, subject.padding) for axis, limits in enumerate((xlim, ylim))]
-    margin_name = subject.margin_name if margins else None
-    kind = _Halves if subject.has_one_value else _Territories
-    regions = kind(subject, plane, box, resolution, margin_name is not None)
-    ringed = subject.supporting(table, largest) if support else np.zeros(len(codes), bool)
+        codes = drawn.codes(host_targets(y, sample.n_rows))[sample.index]
+    plane = FeatureSlice(sample, features, at)
+    box = [plane.extent(axis, limits, drawn.padding) for axis, limits in enumerate((xlim, ylim))]
+    margin_name = drawn.margin_name if margins else None
+    # All is evaluated first, so that the model's errors come before there is a figure.
+    if drawn.has_one_value:
+        values = _on_grid(plane, box, drawn.values, resolution)
+        draw = partial(_draw_two_classes, values, margin_name is not None)
+    else:
+        leads = _on_grid(plane, box, drawn.best_leads, resolution) if margin_name else None
+        draw = partial(_draw_classes, _class_grid(drawn, plane, box, resolution), leads)
+    ringed = drawn.support_mask(sample, largest) if support else np.zeros(len(codes), bool)
 
-    names = subject.class_names()
+    names = drawn.class_names()
     ax = style.axes(ax, 7.5 if len(names) < style.LEGEND_ROWS - 2 else 9)
-    regions.draw(ax)
+    draw(ax, drawn)
     area = style.marker_area(len(codes))
     entries: list[style.Entry] = [
-        (style.draw_rows(ax, plane.points[codes == code], subject.look(code), area), name)
+        (style.draw_rows(ax, plane.points[codes == code], drawn.style_index(code), area), name)
         for code, name in enumerate(names)
     ]
     entries = entries if len(names) <= MAX_LISTED_CLASSES else []
     entries.append((style.line_sample(style.BOUNDARY), "Boundary"))
     if margin_name:
         entries.append((style.line_sample(style.MARGIN), margin_name))
-    entries += style.draw_rings(ax, plane.points[ringed], area, subject.support_name)
+    entries += style.draw_rings(ax, plane.points[ringed], area, drawn.support_name)
     ax.set(xlim=box[0], ylim=box[1])
-    style.label_axes(ax, *map(table.name, plane.free))
+    style.label_axes(ax, *map(sample.name, plane.free))
     if legend:
         style.add_legend(ax, entries, plane.notes() + ["Rows as predicted"] * (y is None))
     return ax
 
 
-def _check_drawable(subject: Subject, table: Table, features: Any) -> None:
-    if subject.is_regressor:
-        raise TypeError(f"{subject.name} is a regressor, and has no regions. Use regression_fit.")
-    subject.require_features()
-    if table.n_features < 2:
-        raise ValueError("X has one feature, and regions need two. Use decision_values.")
-    if np.shape(features) != (2,):
-        raise ValueError(f"features must be two positions or column names. Got {features!r}.")
+class _Grid(NamedTuple):
+    """Values at the points of a grid, with a row for each vertical position."""
 
-
-class _Field(NamedTuple):
-    """Values over a grid, with a row for each step up."""
-
-    across: np.ndarray
-    up: np.ndarray
+    xs: np.ndarray
+    ys: np.ndarray
     values: np.ndarray
 
-    def fill(self, ax: Axes, low: float, high: float, shade: Any, name: str) -> None:
-        ax.contourf(*self, [low, high], colors=[shade], zorder=0).set_gid(name)
+    def fill(self, ax: Axes, low: float, high: float, shade: tuple[Any, float], name: str) -> None:
+        ax.contourf(*self, [low, high], colors=[to_rgba(*shade)], zorder=0).set_gid(name)
 
-    def trace(self, ax: Axes, level: float, name: str, weight: float = 1.0) -> None:
+    def outline(self, ax: Axes, level: float, name: str, weight: float = 1.0) -> None:
         line, zorder = (style.BOUNDARY, 4.2) if name == "boundary" else (style.MARGIN, 2)
         if self.values.min() < level < self.values.max():
-            look = {"linestyles": line["linestyle"], "linewidths": line["linewidth"] * weight}
-            ax.contour(*self, [level], colors=[style.ink()], zorder=zorder, **look).set_gid(name)
-
-
-class _Regions:
-    """Evaluated when made, so that a model's complaint comes before there is a figure."""
-
-    def __init__(self, subject: Subject, plane: Slice, box: Box, size: int, margins: bool) -> None:
-        self.subject, self.plane, self.box, self.margins = subject, plane, box, margins
-        self._evaluate(size)
-
-    def _evaluate(self, size: int) -> None:
-        raise NotImplementedError
-
-    def draw(self, ax: Axes) -> None:
-        raise NotImplementedError
-
-    def _ticks(self, size: int) -> tuple[np.ndarray, np.ndarray]:
-        return np.linspace(*self.box[0], size), np.linspace(*self.box[1], size)
-
-    def _on_grid(self, function: Any, size: int) -> _Field:
-        across, up = self._ticks(size)
-        points = np.stack(np.meshgrid(across, up), axis=-1).reshape(-1, 2)
-        return _Field(across, up, self.plane.map(function, points).reshape(size, size))
-
-    def _shade(self, code: int, tint: float) -> Any:
-        return to_rgba(style.colour(self.subject.look(code)), tint)
-
-
-class _Halves(_Regions):
-    """Two classes, or inside and outside: the sign of one decision value."""
-
-    def _evaluate(self, size: int) -> None:
-        self.field = self._on_grid(self.subject.values, size)
-
-    def draw(self, ax: Axes) -> None:
-        values = self.field.values.astype(np.float64)
-        for code, sign in enumerate((-1, 1)):
-            side, name = self.field._replace(values=sign * values), f"region {code}"
-            if self.margins:
-                side.fill(ax, 0, 1, self._shade(code, MARGIN_TINT), name)
-                side.trace(ax, 1, "margin")
-            tint = MARGIN_TINT if self.subject.is_one_class and code == 0 else TINT
-            side.fill(
-                ax, int(self.margins), np.abs(values).max() + 2, self._shade(code, tint), name
+            lines = ax.contour(
+                *self, [level], colors=[style.line_colour()], linestyles=line["linestyle"]
             )
-        self.field.trace(ax, 0, "boundary")
+            lines.set(linewidth=line["linewidth"] * weight, zorder=zorder, gid=name)
 
 
-class _Territories(_Regions):
-    """Any number of classes. The regions are those of `predict`, ties included."""
+def _on_grid(plane: FeatureSlice, box: Box, function: Any, size: int) -> _Grid:
+    xs, ys = (np.linspace(*limits, size) for limits in box)
+    points = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)
+    return _Grid(xs, ys, plane.map(function, points).reshape(size, size).astype(np.float64))
 
-    def _evaluate(self, size: int) -> None:
-        self.codes = self._on_grid(self.subject.predict_codes, size).values.astype(np.int32)
-        while len(self.codes) < FINE:
-            self._refine()
-        if self.margins:
-            self.lead = self._on_grid(lambda X: self.subject.leads(X).max(axis=1), size)
 
-    def _refine(self) -> None:
-        """Halve the grid's step, asking the model only where neighbours differ."""
-        codes = self.codes.repeat(2, axis=0).repeat(2, axis=1)[:-1, :-1]
-        unsure = ndimage.maximum_filter(codes, 3) != ndimage.minimum_filter(codes, 3)
-        unsure[::2, ::2] = False
-        rows, columns = np.nonzero(unsure)
+def _class_grid(drawn: DrawnModel, plane: FeatureSlice, box: Box, size: int) -> _Grid:
+    """The predicted classes. The step is halved repeatedly, but only where neighbours differ."""
+    xs, ys, codes = _on_grid(plane, box, drawn.predict_codes, size)
+    codes = codes.astype(np.int32)
+    while len(codes) < FINE:
+        codes = codes.repeat(2, axis=0).repeat(2, axis=1)[:-1, :-1]
+        xs, ys = (np.linspace(*limits, len(codes)) for limits in box)
+        on_border = ndimage.maximum_filter(codes, 3) != ndimage.minimum_filter(codes, 3)
+        on_border[::2, ::2] = False
+        rows, columns = np.nonzero(on_border)
         if len(rows):
-            across, up = self._ticks(len(codes))
-            points = np.column_stack([across[columns], up[rows]])
-            codes[unsure] = self.plane.map(self.subject.predict_codes, points)
-        self.codes = codes
-
-    def draw(self, ax: Axes) -> None:
-        names, (across, up) = self.subject.class_names(prefix=""), self._ticks(len(self.codes))
-        crowded = len(names) > len(style.COLOURS)
-        for code, spans in enumerate(ndimage.find_objects(self.codes + 1)):
-            if spans is None:
-                continue
-            rows, columns = (slice(max(span.start - 1, 0), span.stop + 1) for span in spans)
-            inside = _Field(across[columns], up[rows], 1.0 * (self.codes[rows, columns] == code))
-            inside.fill(ax, 0.5, 2, self._shade(code, TINT), f"region {code}")
-            inside.trace(ax, 0.5, "boundary", 0.6 if crowded else 0.85)
-            if crowded:
-                _name_region(ax, inside, names[code])
-        if self.margins:
-            # A veil of the background colour makes the margin paler, as between two classes.
-            veil = to_rgba(ax.get_facecolor(), 1 - MARGIN_TINT / TINT)
-            self.lead.fill(ax, min(self.lead.values.min(), 0) - 1, 1, veil, "veil")
-            self.lead.trace(ax, 1, "margin", 0.7 if crowded else 1)
+            points = np.column_stack([xs[columns], ys[rows]])
+            codes[on_border] = plane.map(drawn.predict_codes, points)
+    return _Grid(xs, ys, codes)
 
 
-def _name_region(ax: Axes, inside: _Field, name: str) -> None:
-    """Colours repeat, so write the name at the region's deepest point, if there is room."""
+def _draw_two_classes(grid: _Grid, margins: bool, ax: Axes, drawn: DrawnModel) -> None:
+    """Two classes, or inliers and outliers, by the sign of one decision value."""
+    for code, sign in enumerate((-1, 1)):
+        side, name = grid._replace(values=sign * grid.values), f"region {code}"
+        colour = style.colour(drawn.style_index(code))
+        if margins:
+            side.fill(ax, 0, 1, (colour, MARGIN_TINT), name)
+            side.outline(ax, 1, "margin")
+        tint = MARGIN_TINT if drawn.is_one_class and code == 0 else TINT
+        side.fill(ax, int(margins), np.abs(grid.values).max() + 2, (colour, tint), name)
+    grid.outline(ax, 0, "boundary")
+
+
+def _draw_classes(grid: _Grid, leads: _Grid | None, ax: Axes, drawn: DrawnModel) -> None:
+    """Any number of classes. The regions are those of `predict`, ties included."""
+    names, (xs, ys, codes) = drawn.class_names(prefix=""), grid
+    crowded = len(names) > len(style.COLOURS)
+    for code, spans in enumerate(ndimage.find_objects(codes + 1)):
+        if spans is None:
+            continue
+        rows, columns = (slice(max(span.start - 1, 0), span.stop + 1) for span in spans)
+        inside = _Grid(xs[columns], ys[rows], 1.0 * (codes[rows, columns] == code))
+        inside.fill(ax, 0.5, 2, (style.colour(drawn.style_index(code)), TINT), f"region {code}")
+        inside.outline(ax, 0.5, "boundary", 0.6 if crowded else 0.85)
+        if crowded:
+            _name_region(ax, inside, names[code])
+    if leads is not None:
+        # A translucent layer of the background colour makes the margin paler.
+        overlay = ax.get_facecolor(), 1 - MARGIN_TINT / TINT
+        leads.fill(ax, min(leads.values.min(), 0) - 1, 1, overlay, "veil")
+        leads.outline(ax, 1, "margin", 0.7 if crowded else 1)
+
+
+def _name_region(ax: Axes, inside: _Grid, name: str) -> None:
+    """Colours repeat, so write the name as far from the border as can be, if there is room."""
     step = 4
     depth = ndimage.distance_transform_edt(np.pad(inside.values[::step, ::step], 1))[1:-1, 1:-1]
     if step * depth.max() < 0.014 * FINE:
         return
     row, column = np.unravel_index(depth.argmax(), depth.shape)
-    text = ax.text(
-        inside.across[step * column], inside.up[step * row], "", ha="center", va="center"
-    )
+    x, y = inside.xs[step * column], inside.ys[step * row]
+    text = ax.text(x, y, "", ha="center", va="center")
     halo = patheffects.withStroke(linewidth=2.5, foreground=ax.get_facecolor())
     text.set(fontsize="small", fontweight="bold", zorder=4.5, path_effects=[halo], clip_on=True)
     style.as_text(text, name)

@@ -1,4 +1,4 @@
-"""The look that all pictures share: colours, markers, legends, and users' text kept as text."""
+"""What all pictures share: colours, markers, legends, and text that is not read as TeX."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from matplotlib.text import Text
 
 # Okabe and Ito's palette for colour-blind readers, with grey in place of black.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#888888")
-# The counts have no common factor, so 56 classes pass before a pairing returns.
+# Eight colours and seven markers give each of 56 classes a pair of its own.
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 BOUNDARY: dict[str, Any] = {"linestyle": "solid", "linewidth": 1.3}
 MARGIN: dict[str, Any] = {"linestyle": "dashed", "linewidth": 0.8}
@@ -29,7 +29,7 @@ def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-def ink() -> Any:
+def line_colour() -> Any:
     """The colour of lines, which follows a dark style."""
     return mpl.rcParams["text.color"]
 
@@ -59,7 +59,7 @@ def label_axes(ax: Axes, x: object, y: object) -> None:
 
 
 def line_sample(style: dict[str, Any]) -> Line2D:
-    return Line2D([], [], color=ink(), **style)
+    return Line2D([], [], color=line_colour(), **style)
 
 
 def marker_area(n_rows: int) -> float:
@@ -69,36 +69,24 @@ def marker_area(n_rows: int) -> float:
 
 def draw_rows(ax: Axes, points: np.ndarray, index: int, area: float) -> Line2D:
     """Scatter the rows of class `index`, and return a sample for the legend."""
-    marker, edge = MARKERS[index % len(MARKERS)], ax.get_facecolor()
-    ax.scatter(
-        points[:, 0],
-        points[:, 1],
-        s=area,
-        color=colour(index),
-        marker=marker,
-        edgecolors=ink() if colour(index) == COLOURS[6] else edge,  # yellow is faint on white
-        linewidths=area / 80,
-        zorder=3,
-        gid=f"class {index}",
-    )
+    marker, (x, y) = MARKERS[index % len(MARKERS)], points.T
+    edge = (
+        line_colour() if colour(index) == COLOURS[6] else ax.get_facecolor()
+    )  # yellow is faint on white
+    dots = ax.scatter(x, y, area, color=colour(index), marker=marker, edgecolors=edge)
+    dots.set(linewidth=area / 80, zorder=3, gid=f"class {index}")
     return Line2D([], [], color=colour(index), marker=marker, linestyle="none")
 
 
 def draw_rings(ax: Axes, points: np.ndarray, area: float, name: str) -> list[Entry]:
     if not len(points):
         return []
-    ax.scatter(
-        points[:, 0],
-        points[:, 1],
-        s=2.6 * area,
-        facecolors="none",
-        edgecolors=ink(),
-        linewidths=0.2 + area / 60,
-        alpha=0.8 if len(points) < 200 else 0.55,
-        zorder=4,
-        gid="support",
+    x, y = points.T
+    rings = ax.scatter(x, y, 2.6 * area, facecolors="none", edgecolors=line_colour(), gid="support")
+    rings.set(linewidth=0.2 + area / 60, alpha=0.8 if len(points) < 200 else 0.55, zorder=4)
+    sample = Line2D(
+        [], [], color=line_colour(), marker="o", fillstyle="none", linestyle="none", ms=8
     )
-    sample = Line2D([], [], color=ink(), marker="o", fillstyle="none", linestyle="none", ms=8)
     return [(sample, f"{name} ({len(points):,})")]
 
 

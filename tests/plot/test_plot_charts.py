@@ -126,7 +126,7 @@ def test_two_classes_get_a_histogram_each(put):
 
 @pytest.mark.parametrize("model", [SVC(decision_function_shape="ovo"), gpusvm.LSSVMClassifier()])
 def test_several_classes_show_the_true_class_lead(model, monkeypatch):
-    monkeypatch.setattr("gpusvm.plot.subject.CHUNK_ENTRIES", 40)
+    monkeypatch.setattr("gpusvm.plot.model.CHUNK_ENTRIES", 40)
     (X, y), (Z, z) = blobs(60, 3), blobs(30, 3, seed=1)
     values = model.fit(X, y).decision_function(Z)
     if isinstance(model, SVC):

@@ -22,7 +22,7 @@ from ..estimators.parameters import BOOLEAN, NONE, Constraints, Instance, Intege
 from ..estimators.subsets import subset
 from ..estimators.svm_base import BaseSVM
 from ..inputs.arrays import to_numpy
-from .data import CHUNK_ENTRIES, Table
+from .data import CHUNK_ENTRIES, RowSample
 
 CONSTRAINTS: Constraints = {
     "model": [Instance(BaseEstimator)],
@@ -42,7 +42,7 @@ CONSTRAINTS: Constraints = {
 SAME_ROW = 1e-5
 
 
-class Subject:
+class DrawnModel:
     """A fitted estimator and the transformers before it. Results come back on the host."""
 
     def __init__(self, model: Any) -> None:
@@ -68,6 +68,11 @@ class Subject:
         self.classes: list[Any] = []
         if not self.is_regressor:
             self.classes = [-1, 1] if self.is_one_class else to_numpy(model.classes_).tolist()
+        # Whether the sign of one decision value tells the class.
+        self.has_one_value = len(self.classes) == 2 and hasattr(model, "decision_function")
+        self.is_one_vs_one = len(self.classes) > 2 and hasattr(model, "decision_function_shape")
+        self.is_lssvm = isinstance(model, BaseLSSVM)
+        self.support_name = "Largest |coefficient|" if self.is_lssvm else "Support vectors"
 
     def require_features(self) -> None:
         if get_tags(self.estimator).input_tags.pairwise and not self.transformers:
@@ -116,7 +121,7 @@ class Subject:
             )
         return codes
 
-    def look(self, code: int) -> int:
+    def style_index(self, code: int) -> int:
         """The index of a class's colour and marker. Inliers take the first."""
         return 1 - code if self.is_one_class else code
 
@@ -131,24 +136,15 @@ class Subject:
         ]
 
     @property
-    def has_one_value(self) -> bool:
-        """Whether the sign of one decision value tells the class."""
-        return len(self.classes) == 2 and hasattr(self.estimator, "decision_function")
-
-    @property
-    def is_one_vs_one(self) -> bool:
-        return len(self.classes) > 2 and hasattr(self.estimator, "decision_function_shape")
-
-    @property
     def margin_name(self) -> str | None:
         """What a decision value of one means to this model, if anything."""
-        if isinstance(self.estimator, BaseLSSVM):
+        if self.is_lssvm:
             return "Decision value ±1" if self.has_one_value else None
         is_svc = any(base.__name__.endswith("SVC") for base in type(self.estimator).__mro__)
         return "Margin" if is_svc and (self.has_one_value or self.is_one_vs_one) else None
 
     def leads(self, X: Any) -> np.ndarray:
-        """For each row and each of three or more classes, its lead over its closest rival."""
+        """For each row, by how much each of three or more classes beats the best other class."""
         if not self.is_one_vs_one:
             values = self.values(X)
             second, first = np.hsplit(np.partition(values, -2, axis=1)[:, -2:], 2)
@@ -166,6 +162,9 @@ class Subject:
                 leads[part, code] = pairs.min(axis=1)
         return leads
 
+    def best_leads(self, X: Any) -> np.ndarray:
+        return self.leads(X).max(axis=1)
+
     @property
     def epsilon(self) -> float:
         """The half-width of a regressor's tube; zero if it has none, or it is not known."""
@@ -176,35 +175,32 @@ class Subject:
         known = hasattr(model, "shape_fit_") or self.name == "LinearSVR"
         return float(getattr(model, "epsilon", 0.0)) if known else 0.0
 
-    @property
-    def support_name(self) -> str:
-        is_dense = isinstance(self.estimator, BaseLSSVM)
-        return "Largest |coefficient|" if is_dense else "Support vectors"
-
-    def supporting(self, table: Table, largest: float, output: int | None = None) -> np.ndarray:
-        """Which of the table's rows are support vectors or, for LS-SVM, weigh the most.
+    def support_mask(
+        self, sample: RowSample, largest: float, output: int | None = None
+    ) -> np.ndarray:
+        """Which sampled rows are support vectors or, for LS-SVM, have large coefficients.
 
         In the training set they are known by position, which tells repeated rows apart. In any
         other X they are recognised by value.
         """
-        vectors = self._vectors(table)
+        vectors = self._vectors(sample)
         if vectors is None or not vectors.shape[0]:
-            return np.zeros(len(table.index), bool)
-        rows, vectors = _fingerprints(_matrix(self.transform(table.rows)), vectors)
+            return np.zeros(len(sample.index), bool)
+        rows, vectors = _projections(_matrix(self.transform(sample.rows)), vectors)
         support, chosen = to_numpy(self.estimator.support_), np.arange(len(vectors))
-        if isinstance(self.estimator, BaseLSSVM):
+        if self.is_lssvm:
             sizes = np.abs(to_numpy(self.estimator.dual_coef_))
             sizes = sizes.max(axis=0) if output is None else sizes[output]
             count = math.ceil(round(largest * len(sizes), 6)) if largest < 1 else int(largest)
             chosen = np.argsort(-sizes, kind="stable")[:count]
-        _, in_rows, in_vectors = np.intersect1d(table.index, support, return_indices=True)
+        _, in_rows, in_vectors = np.intersect1d(sample.index, support, return_indices=True)
         apart = np.linalg.norm(rows[in_rows] - vectors[in_vectors], axis=1)
-        if support.max() < table.n_rows and len(apart) and apart.max() < 1:
-            return np.isin(table.index, support[chosen])
+        if support.max() < sample.n_rows and len(apart) and apart.max() < 1:
+            return np.isin(sample.index, support[chosen])
         return KDTree(vectors[chosen]).query(rows, distance_upper_bound=1)[0] < 1
 
-    def _vectors(self, table: Table) -> Any:
-        """The rows that have coefficients, as the estimator saw them, if they can be had."""
+    def _vectors(self, sample: RowSample) -> Any:
+        """The rows that have coefficients, after any transformers; None if they are unknown."""
         model = self.estimator
         if not hasattr(model, "dual_coef_") or not hasattr(model, "support_"):
             return None
@@ -214,9 +210,9 @@ class Subject:
         if hasattr(model, "support_vectors_"):
             return _matrix(model.support_vectors_)
         # The primal solver keeps positions only. They are X's if those rows add up to the weights.
-        if support.max() >= table.n_rows:
+        if support.max() >= sample.n_rows:
             return None
-        rows, coef = _matrix(self.transform(subset(table.X, support))), to_numpy(model.dual_coef_)
+        rows, coef = _matrix(self.transform(subset(sample.X, support))), to_numpy(model.dual_coef_)
         error = np.abs(coef @ rows - to_numpy(model.coef_))
         return rows if (error <= 1e-4 * (np.abs(coef) @ abs(rows))).all() else None
 
@@ -226,15 +222,15 @@ def _matrix(rows: Any) -> Any:
     return scipy.sparse.csr_array(rows) if is_sparse(rows) else rows.astype(np.float64)
 
 
-def _fingerprints(rows: Any, vectors: Any) -> tuple[np.ndarray, np.ndarray]:
-    """A few random projections of both, in which the same row lies less than 1 from itself."""
+def _projections(rows: Any, vectors: Any) -> tuple[np.ndarray, np.ndarray]:
+    """A few random projections of both, scaled so that equal rows are less than 1 apart."""
     # A model from a LIBSVM file may be narrower or wider than X; the missing features are zero.
-    spread = np.zeros(max(rows.shape[1], vectors.shape[1]))
+    ranges = np.zeros(max(rows.shape[1], vectors.shape[1]))
     for matrix in rows, vectors:
         width = matrix.max(axis=0) - matrix.min(axis=0)
         width = (width.toarray() if is_sparse(width) else width).ravel()
-        spread[: len(width)] = np.fmax(spread[: len(width)], width)
-    directions = np.random.default_rng(0).normal(size=(len(spread), 4))
-    directions /= np.where(spread > 0, spread, 1.0)[:, None]
-    directions /= 2 * SAME_ROW * math.sqrt(np.count_nonzero(spread) or 1)
+        ranges[: len(width)] = np.fmax(ranges[: len(width)], width)
+    directions = np.random.default_rng(0).normal(size=(len(ranges), 4))
+    directions /= np.where(ranges > 0, ranges, 1.0)[:, None]
+    directions /= 2 * SAME_ROW * math.sqrt(np.count_nonzero(ranges) or 1)
     return rows @ directions[: rows.shape[1]], vectors @ directions[: vectors.shape[1]]
