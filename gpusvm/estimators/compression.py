@@ -104,9 +104,8 @@ def compress(
     details = {key: value for key, value in original.details.items() if key in kept}
     if original.rule == "one-class" and hasattr(original.model, "intercept") and method == "table":
         details["offset"] = -float(original.model.intercept[0])  # a table has no intercept
-    compressed = replace(
-        original, model=small, details=details | {"agreement": reached}, history={}
-    )
+    details["agreement"] = reached
+    compressed = replace(original, model=small, details=details, history={})
     return estimator_of(compressed).set_params(device=model.device)
 
 
@@ -148,21 +147,15 @@ def _shrink(
     n_vectors = len(task.original.model.coef)  # type: ignore[union-attr]
     build = (compression.pruner if method == "prune" else compression.fourier_fitter)(task)
     limit = n_vectors if size is None else max(int(size * n_vectors if size < 1 else size), 1)
+    advice = "Allow a larger size" + (" or use method='prune'" if method == "fourier" else "")
     if size is not None and wanted is None:
-        reached = task.agreement(model := build(limit))
-        if reached == 0:
-            warnings.warn(
-                f"At a size of {limit}, one class loses the label of every row that was tried. "
-                "Allow a larger size, or pass agreement instead.",
-                stacklevel=3,
-            )
+        if (reached := task.agreement(model := build(limit))) == 0:
+            fault = f"At a size of {limit}, one class loses the label of every row that was tried"
+            warnings.warn(f"{fault}. {advice}, or pass agreement instead.", stacklevel=3)
         return model, reached
     wanted = wanted or DEFAULT_AGREEMENT
     model, reached = compression.smallest_agreeing(task, build, limit, wanted)
     if reached < wanted:
-        warnings.warn(
-            f"The agreement is {reached:.4f} at a size of {limit}, short of {wanted:g}. "
-            "Allow a larger size, or pass more rows.",
-            stacklevel=3,
-        )
+        fault = f"The agreement is {reached:.4f} at a size of {limit}, short of {wanted:g}"
+        warnings.warn(f"{fault}. {advice}, or pass more rows.", stacklevel=3)
     return model, reached

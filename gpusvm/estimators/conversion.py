@@ -19,7 +19,7 @@ from sklearn.utils.validation import check_is_fitted
 from ..backends import is_sparse
 from ..backends.protocol import Kernel
 from ..formats.libsvm import KERNELS
-from ..inputs.arrays import to_numpy
+from ..inputs.arrays import fetched
 from ..models.fitted import RULES, FittedModel, with_default_ties
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
@@ -199,10 +199,7 @@ def to_sklearn(
     else:
         assert isinstance(plain, KernelModel)
         if function is not None:
-            rows = model._training_rows
-            state[TRAINING_ROWS] = copy.deepcopy(
-                to_numpy(rows) if hasattr(rows, "device") else rows
-            )
+            state[TRAINING_ROWS] = copy.deepcopy(fetched(model._training_rows))
             fitted = replace(fitted, n_features=fitted.details["shape_fit"][0])
         state = _libsvm_state(fitted, plain) | state
         kernel = plain.kernel

@@ -144,9 +144,8 @@ def fourier_fitter(task: Imitation) -> Callable[[int], Model]:
             frequencies = math.sqrt(2 * gamma) * rng.standard_normal((width, count))
         else:
             frequencies = gamma * rng.standard_cauchy((width, count))
-        blank = FourierModel(
-            frequencies, rng.uniform(0, 2 * np.pi, count), np.empty(0), np.empty(0)
-        )
+        phases = rng.uniform(0, 2 * np.pi, count)
+        blank = FourierModel(frequencies, phases, np.empty(0), np.empty(0))
         targets = task.values_at(rows := task.rows_to_fit(count))
         # The fewer rows there are for each unknown, the more the fit must be regularised.
         ridge = 1e-2 * min(count / len(targets), 1.0) ** 4 + 1e-10
@@ -213,7 +212,6 @@ def tabulate(task: Imitation, levels: Sequence[np.ndarray]) -> TableModel:
         for axis in levels[::-1]:
             cells, places = np.divmod(cells, len(axis))
             columns.append(axis[places])
-        table[start : start + step] = decision_values(
-            model, np.column_stack(columns[::-1]), task.backend
-        )
+        points = np.column_stack(columns[::-1])
+        table[start : start + step] = decision_values(model, points, task.backend)
     return TableModel(np.concatenate(levels).astype(np.float64), np.array(counts), table)

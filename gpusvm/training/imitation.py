@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..backends import cpu_backend, is_sparse
 from ..backends.protocol import Backend, Matrix
-from ..models.arrays import CHUNK_ENTRIES, on_backend
+from ..inputs.matrix import InputMatrix
 from ..models.fitted import FittedModel, Model
 
 # More rows than these add little to a fit, or to a measurement.
@@ -28,16 +28,14 @@ NEIGHBOUR_STEPS, OUTLIER_STEPS = np.linspace(0.1, 0.5, 2500), np.geomspace(0.3, 
 LARGEST_TO_MEAN = 5
 
 
-def _in_chunks(model: Model, X: Matrix, backend: Backend) -> Iterator[np.ndarray]:
+def decision_values(
+    model: Model, X: Matrix, backend: Backend, rule: Callable[..., Any] = lambda values, _: values
+) -> np.ndarray:
+    """The model's float64 values for host rows, or what `rule` makes of them."""
+    if not X.shape[0]:
+        return np.empty((0, model.n_outputs))
     width = model.n_outputs + len(getattr(model, "phases", ()))
-    step = max(CHUNK_ENTRIES // width, 1)
-    for start in range(0, max(X.shape[0], 1), step):
-        rows = on_backend(X[start : start + step], backend, backend.xp.float64)
-        yield backend.to_host(model.values(rows, backend))
-
-
-def decision_values(model: Model, X: Matrix, backend: Backend) -> np.ndarray:
-    return np.concatenate(list(_in_chunks(model, X, backend)))
+    return InputMatrix(X, backend=backend).map(lambda X, on: rule(model.values(X, on), on), width)
 
 
 class Imitation:
@@ -83,9 +81,8 @@ class Imitation:
             if original.labels is not None:
                 judged.append(fitted[:ROWS_PER_CLASS])
                 priority[judged[-1]] = 0
-        self._fitted = order[np.argsort(priority[order], kind="stable")][
-            : np.isfinite(priority).sum()
-        ]
+        by_priority = order[np.argsort(priority[order], kind="stable")]
+        self._fitted = by_priority[np.isfinite(priority[by_priority])]
         rows = np.concatenate(judged)
         self._judged, self._expected = self.X[rows], self._outcomes(self.values_at(rows))
         self._starts = np.cumsum([0, *filter(None, map(len, judged))])
@@ -95,8 +92,7 @@ class Imitation:
         original, n_rows = self.original, MAX_VALUES // self.original.model.n_outputs
         if X.shape[0] <= n_rows or original.labels is None:
             return X
-        chunks = _in_chunks(original.model, X, self.backend)
-        labels = np.concatenate([original.winners(values, cpu_backend()) for values in chunks])
+        labels = decision_values(original.model, X, self.backend, original.winners)
         order, most = self.rng.permutation(len(labels)), n_rows // len(original.labels)
         classes = (order[labels[order] == label] for label in np.unique(labels))
         return X[np.concatenate([rows[: max(most, 5 * SCARCE_CLASS_ROWS)] for rows in classes])]
