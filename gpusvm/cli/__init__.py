@@ -25,22 +25,19 @@ COMMANDS = {
 }
 
 
-def _overview() -> str:
-    commands = "".join(f"  {name:<14}{summary}\n" for name, summary in COMMANDS.items())
-    return (
-        f"usage: gpusvm COMMAND [options] FILE...\n\ncommands:\n{commands}\n"
-        "'gpusvm COMMAND --help' lists a command's options."
-    )
-
-
 def _run(arguments: list[str]) -> None:
     name = arguments[0] if arguments else ""
     if name in ("-h", "--help", "help"):
-        print(_overview())
+        print("usage: gpusvm COMMAND [options] FILE...\n\ncommands:")
+        print(*(f"  {name:<14}{summary}" for name, summary in COMMANDS.items()), sep="\n")
+        print("\n'gpusvm COMMAND --help' lists a command's options.")
     elif name == "--version":
         from .. import __version__
 
         print("gpusvm", __version__)
+    elif name == "versions":
+        if Parser("gpusvm versions", COMMANDS[name]).read(arguments[1:]):
+            importlib.import_module("..versions", __name__).show_versions()
     elif name in COMMANDS:
         command = importlib.import_module(f".{name.replace('-', '_')}", __name__)
         parser = Parser(f"gpusvm {name}", COMMANDS[name])

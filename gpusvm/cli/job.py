@@ -8,38 +8,83 @@ from functools import partial
 
 import numpy as np
 
+from ..backends import cpu_backend, is_sparse, require_memory, select_backend
+from ..backends.protocol import Matrix
+from ..formats.files import reading
+from ..formats.header import INT32
+from ..formats.libsvm import serial_numbers
+from ..formats.rows import SMALL, SMALL_IN_A_COMMAND, ParsedRows, data_blocks, join
 from ..inputs.arrays import to_numpy
 from ..inputs.matrix import InputMatrix
 from ..models.fitted import FittedModel
 from ..models.precision import answer
 from ..training.cross_validation import FoldFits, draw_folds, held_out
 from ..training.data import TrainingData
-from .data import Dataset
-from .options import Options, warn
+from .options import Options, source, warn
+
+Folds = tuple[list[np.ndarray], list[np.ndarray]]  # each one's training rows, and its test rows
 
 
 class Job:
+    """With `keeps_layout`, sparse rows stay sparse even where a dense matrix would be small."""
+
+    X: Matrix  # on the host
+    order: np.ndarray | None = None  # of the classes, as LIBSVM and LIBLINEAR list them
+    serials: np.ndarray | None = None  # of a precomputed kernel's rows, from 0
+
     def __init__(
-        self, options: Options, file: Dataset, rule: str, kernel: str | None = None
+        self, options: Options, rule: str, kernel: str | None = None, keeps_layout: bool = False
     ) -> None:
-        self.options, self.file, self.regression = options, file, rule == "regression"
-        rows = InputMatrix(file.X, options.device, training=True, kernel=kernel)
-        factors = None
-        if file.classes is not None and file.class_weight is not None:
-            factors = dict(zip(file.classes.tolist(), file.class_weight.tolist(), strict=True))
-        y = None if rule == "one-class" else file.y
-        self.data = TrainingData(rows, y, None, file.classes, factors, kernel == "precomputed")
-        self.backend = rows.backend
+        self.options, self.regression = options, rule == "regression"
+        self.backend = select_backend(options.device)  # refuses a missing GPU before any reading
+        with reading(source(options.training_set_file)) as reader:
+            rows = join(data_blocks(reader, finite=True))
+        self.true, self.first_index = rows.leading[:, 0], rows.first_index
+        self.largest_index = largest = rows.largest_index
+        if kernel == "precomputed":
+            self.serials, self.first_index = serial_numbers(rows, largest), 1
+            what = f"The kernel matrix of {len(rows):,} rows"
+            require_memory(cpu_backend(), 16 * len(rows) ** 2, what, "Use fewer rows.")
+            K = rows.to_matrix(0, largest + 1)[:, self.serials + 1]
+            self.X = np.ascontiguousarray(K.toarray() if is_sparse(K) else K)
+        else:
+            # With many fits, working through the zeros costs more than importing SciPy.
+            many = (options.folds or 0) > 5 or vars(options).get("search") or "log2c" in options
+            small = SMALL if keeps_layout or many or options.device != "cpu" else SMALL_IN_A_COMMAND
+            self.X = rows.to_matrix(self.first_index, max(largest + 1 - self.first_index, 1), small)
+        X = InputMatrix(self.X, options.device, training=True, kernel=kernel)
+        y = self.true if self.regression else None
+        self.data = TrainingData(X, y, is_kernel_matrix=kernel == "precomputed")
+        if rule.startswith("one-vs"):
+            self._add_classes(rows)
+
+    def _add_classes(self, rows: ParsedRows) -> None:
+        labels = self.true
+        if (bad := (labels != labels.round()) | (labels < INT32.min) | (labels > INT32.max)).any():
+            message = f"the class label {labels[bad][0]:g} is not a 32-bit integer"
+            raise rows.error(f"{message}; for regression, see -s", bad.argmax())
+        classes, firsts, y = np.unique(labels, return_index=True, return_inverse=True)
+        classes = classes.astype(np.int64)
+        # Both tools list classes as they first appear, but +1 always before -1.
+        self.order = np.array([1, 0]) if classes.tolist() == [-1, 1] else np.argsort(firsts)
+        factors = dict.fromkeys(classes.tolist(), 1.0) if self.options.weights else {}
+        for label, weight in self.options.weights or ():
+            if weight < 0:
+                raise ValueError(f"the weight {weight:g} of class {label:g} is negative")
+            if label in factors:
+                factors[label] *= weight
+            else:
+                warn(f"class label {label:g} specified in weight is not found")
+        self.data = replace(self.data, y=y, classes=classes, class_weight=factors or None)
 
     def as_in_file(self, fitted: FittedModel) -> FittedModel:
         """The model as LIBSVM or LIBLINEAR keep it: of any width, in their order of classes."""
-        order = None if fitted.estimator == "LSSVMClassifier" else self.file.order
-        first_index = self.file.first_index
-        return replace(fitted, order=order, first_index=first_index, n_features=None, details={})
+        order = None if fitted.estimator == "LSSVMClassifier" else self.order
+        first = self.first_index
+        return replace(fitted, order=order, first_index=first, n_features=None, details={})
 
-    def split(self, n_folds: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """Each fold's training rows, and its test rows."""
-        n_rows, codes = self.data.n_rows, self.file.y if self.file.n_classes else None
+    def split(self, n_folds: int) -> Folds:
+        n_rows, codes = self.data.n_rows, self.data.y if self.data.n_classes else None
         folds = draw_folds(n_rows, n_folds, self.options.seed, codes)
         if n_folds > n_rows:
             warn(f"# folds ({n_folds}) > # data ({n_rows}); using leave-one-out instead.")
@@ -47,10 +92,9 @@ class Job:
         trains = [np.flatnonzero(folds != fold) for fold in each]
         return trains, [np.flatnonzero(folds == fold) for fold in each]
 
-    def predictions(
-        self, fits: FoldFits, trains: list[np.ndarray], tests: list[np.ndarray]
-    ) -> Iterator[tuple[int, np.ndarray]]:
+    def predictions(self, fits: FoldFits, folds: Folds) -> Iterator[tuple[int, np.ndarray]]:
         """Each candidate, in no fixed order, with every row's held-out label or quantity."""
+        trains, tests = folds
 
         def predict(fitted: FittedModel, fold: int) -> np.ndarray:
             self.check(fitted)

@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..backends import select_backend
 from ..backends.protocol import Kernel
 from ..models.fitted import RULES, FittedModel
 from ..solvers.smo import SmoSettings
 from ..training.forms import FORMS, SvmSettings
 from ..training.svm import check_feasible, svm_weights, train_svm, why_unconverged
 from ..training.svm_paths import svm_folds
-from .data import read_training_set
 from .job import Job
 from .options import Options, warn
 from .svm_options import KERNELS, TYPES
@@ -24,16 +22,14 @@ from .svm_options import KERNELS, TYPES
 class KernelJob(Job):
     def __init__(self, options: Options) -> None:
         self.estimator, self.is_lssvm = TYPES[options.svm_type], options.svm_type >= len(FORMS)
-        select_backend(options.device)  # refuses a missing GPU before the file is read
         name, rule = KERNELS[options.kernel_type], RULES[self.estimator]
         keeps_layout = self.is_lssvm or vars(options).get("format", "libsvm") != "libsvm"
+        if self.is_lssvm and np.isinf(options.cost):
+            raise ValueError("LS-SVM needs a finite -c")
         if self.estimator == "NuSVC":
             options.weights = None  # LIBSVM ignores them
-        file = read_training_set(
-            options, rule.startswith("one-vs"), name == "precomputed", keeps_layout
-        )
-        super().__init__(options, file, rule, name)
-        gamma = options.gamma or 1 / max(file.largest_index, 1)
+        super().__init__(options, rule, name, keeps_layout)
+        gamma = options.gamma or 1 / max(self.largest_index, 1)
         self.kernel = Kernel(name, gamma, options.degree, options.coef0)
         self.tol = options.tolerance or (1e-6 if self.is_lssvm else 1e-3)
 
@@ -63,14 +59,16 @@ class KernelJob(Job):
         self, n_folds: int, Cs: Sequence[float], gammas: Sequence[float]
     ) -> Iterator[tuple[float, float, np.ndarray]]:
         """Each C and gamma, in no fixed order, with every row's held-out prediction."""
-        grid, (trains, tests) = [(C, gamma) for gamma in gammas for C in Cs], self.split(n_folds)
+        grid, folds = [(C, gamma) for gamma in gammas for C in Cs], self.split(n_folds)
         if self.data.n_classes == 1:
-            return ((*point, self.file.true) for point in grid)
+            return ((*point, self.true) for point in grid)
         candidates = [self._settings(*point) for point in grid]
         if not self.is_lssvm:
             check_feasible(self.data, svm_weights(self.data)[1], candidates[0])
-        fits = (_lssvm().lssvm_folds if self.is_lssvm else svm_folds)(self.data, trains, candidates)
-        return ((*grid[index], found) for index, found in self.predictions(fits, trains, tests))
+        fits = (_lssvm().lssvm_folds if self.is_lssvm else svm_folds)(
+            self.data, folds[0], candidates
+        )
+        return ((*grid[index], found) for index, found in self.predictions(fits, folds))
 
     def check(self, fitted: FittedModel) -> None:
         if (residual := fitted.details.get("residual", 0)) > 2 * self.tol:

@@ -10,34 +10,49 @@ from typing import NoReturn
 
 import numpy as np
 
+from ..backends import is_sparse
 from ..formats.files import FormatError
 from ..formats.rows import ParsedRows, distinct
+from ..models.fitted import FittedModel
+from ..models.linear import LinearModel
 
 SAMPLE_ENTRIES = 20_000
 # A misfit is an entry on a feature that the model never saw. A numbering is ruled out if it has
 # this many times the misfits of the other, plus one for every second row and at least MIN_MISFITS.
 MISFIT_RATIO, MIN_MISFITS = 1.5, 20
+DOUBT = (
+    "cannot tell whether the file counts features from 0 or from 1: {}. Add --zero-based if its "
+    "index 0 is the first feature that was trained on, or --one-based if its index 1 is"
+)
+
+
+def seen_columns(fitted: FittedModel) -> np.ndarray:
+    """The ascending columns that the model shows were not always zero. Empty if it cannot tell."""
+    model, parameters = fitted.model, fitted.parameters
+    if (vectors := getattr(model, "vectors", None)) is not None:
+        if is_sparse(vectors):
+            return distinct(vectors.indices[vectors.data != 0])
+        return np.flatnonzero(vectors.any(axis=0))
+    # Under an L1 penalty, a weight of zero says nothing about the data.
+    has_l1 = parameters.get("penalty") == "l1" or parameters.get("l1_ratio")
+    if isinstance(model, LinearModel) and not has_l1:
+        return np.flatnonzero(model.weights.any(axis=1))
+    return np.empty(0, np.int64)
 
 
 class Numbering:
-    """The index in one data file of the first feature of a model, or of scaling ranges.
+    """The index in one data file of the first feature of a `fitted` model, or of scaling ranges.
 
     `seen` lists the columns, from 0, that were not always zero in training, and `own` is the first
-    index of the training file. A model made from arrays has no such file, but a known `width`.
-    `given` is the user's option. With `may_shift`, index 0 and clear evidence overrule `own`.
+    index of the training file. A model made from arrays has no such file, but a known width.
+    `given` is the user's option. For a model, index 0 and clear evidence overrule `own`.
     """
 
     def __init__(
-        self,
-        name: str,
-        seen: np.ndarray,
-        own: int,
-        given: int | None,
-        width: int | None = None,
-        may_shift: bool = False,
+        self, seen: np.ndarray, own: int, given: int | None, fitted: FittedModel | None = None
     ) -> None:
-        self._name, self._seen, self._own, self._given = name, seen, own, given
-        self._width, self._may_shift = width, may_shift
+        self._seen, self._own, self._given, self._fitted = seen, own, given, fitted
+        self._width = fitted.n_features if fitted and own == 1 else None
         self._first: int | None = None
         self._is_settled = False
 
@@ -48,32 +63,38 @@ class Numbering:
             self._first = self._decide(rows, fit)
             self._is_settled = self._given is not None or (fit == 1 and self._width is None)
         elif rows.first_index < self._first and not self._is_settled:
-            self._stop("index 0 first occurs here", rows.line_of_entry(rows.indices.argmin()))
+            row = rows.row_of(rows.indices.argmin())
+            raise rows.error(DOUBT.format("index 0 first occurs here"), row)
         return self._first
 
     def _decide(self, rows: ParsedRows, fit: int | None) -> int:
+        def stop(cause: str) -> NoReturn:
+            raise FormatError(DOUBT.format(cause), rows.name)
+
         own, width, has_zero = self._own, self._width, rows.first_index == 0
         if self._given is not None:
             if width is None and fit == own != self._given:
                 cause = "its indices match those of the training file as they are"
                 option = "--one-based" if self._given else "--zero-based"
-                raise FormatError(f"{cause}, and {option} would shift them; drop it", self._name)
+                raise FormatError(f"{cause}, and {option} would shift them; drop it", rows.name)
             return self._given
         if width is not None:
             has_last = rows.largest_index >= width
             if has_zero != has_last:
                 return int(has_last)
             if has_zero:
-                self._stop(f"it has index 0, and also more than the model's {width} features")
+                stop(f"it has index 0, and also more than the model's {width} features")
             if fit is None:
-                self._stop(f"its first rows have neither index 0 nor index {width}")
+                stop(f"its first rows have neither index 0 nor index {width}")
             return fit
         if has_zero and own == 1:
-            if fit is None or (fit == 0 and not self._may_shift):
-                self._stop("it has index 0, which did not occur in training")
+            if fit is None or (fit == 0 and not self._fitted):
+                stop("it has index 0, which did not occur in training")
             return fit
         if not has_zero and fit == 1 - own:
-            self._stop("its entries match the features seen in training only when shifted by one")
+            stop("its entries match the features seen in training only when shifted by one")
+        if own == 1 and fit is None and self._fitted and self._ends_early(rows, self._fitted):
+            stop("it has neither index 0 nor the index of the model's last feature")
         return own
 
     def _clear_fit(self, rows: ParsedRows) -> int | None:
@@ -100,10 +121,21 @@ class Numbering:
                 return first
         return None
 
-    def _stop(self, cause: str, line: int | None = None) -> NoReturn:
-        message = (
-            f"cannot tell whether the file counts features from 0 or from 1: {cause}. Add "
-            "--zero-based if its index 0 is the first feature that was trained on, or --one-based "
-            "if its index 1 is"
-        )
-        raise FormatError(message, self._name, line)
+    def _ends_early(self, rows: ParsedRows, fitted: FittedModel) -> bool:
+        """Whether rows without the last feature may as well be rows without the first.
+
+        Sparse rows must suit the frequencies of the support vectors' features far better from 0.
+        Dense rows seldom lack a feature by chance, so they need only suit them about as well.
+        """
+        seen, indices = self._seen, rows.indices[rows.values != 0].astype(np.int64)
+        last = seen[-1] if len(seen) else fitted.width - 1
+        if len(rows) < MIN_MISFITS or not 0 < indices.max(initial=0) <= last:
+            return False
+        gain, vectors = 0.0, getattr(fitted.model, "vectors", None)  # in log likelihood
+        if vectors is not None and vectors.shape[0] > 1:
+            used = np.sort(vectors.nonzero()[1])
+            columns, counts = np.unique(indices, return_counts=True)
+            from_1, from_0 = np.diff(used.searchsorted(columns[:, None] + [-1, 0, 1])).T + 0.5
+            gain = counts @ np.log(from_0 / from_1)
+        is_dense = indices.max() == last and 2 * len(indices) >= len(rows) * last
+        return gain >= (-len(rows) / 2 if is_dense else max(len(rows) / 2, MIN_MISFITS))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import os
 import re
@@ -27,17 +28,12 @@ def printer(options: Options, output: str | None = None) -> Callable[[str], None
     return lambda text: None if options.quiet else print(text, file=stream, flush=True)
 
 
-def number(
-    wanted: str = "a finite number", allowed: Callable[[float], bool] = math.isfinite
-) -> Callable[[str], float]:
+def number(wanted: str, allowed: Callable[[float], bool]) -> Callable[[str], float]:
     def read(text: str) -> float:
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not (math.isfinite(value) and allowed(value)):
-            raise argparse.ArgumentTypeError(f"{text.strip()!r} is not {wanted}")
-        return value
+        with contextlib.suppress(ValueError):
+            if allowed(value := float(text)):
+                return value
+        raise argparse.ArgumentTypeError(f"{text.strip()!r} is not {wanted}")
 
     return read
 
@@ -52,9 +48,10 @@ def code(codes: Collection[int]) -> Callable[[str], int]:
     return lambda text: int(read(text))
 
 
-FINITE = number()
-POSITIVE = number("a positive number", lambda x: x > 0)
-NON_NEGATIVE = number("a number from 0", lambda x: x >= 0)
+FINITE = number("a finite number", math.isfinite)
+POSITIVE = number("a positive number", lambda x: 0 < x < math.inf)
+COST = number("a positive number", lambda x: x > 0)
+NON_NEGATIVE = number("a number from 0", lambda x: 0 <= x < math.inf)
 FRACTION = number("above 0 and at most 1", lambda x: 0 < x <= 1)
 SWITCH = code((0, 1))
 
@@ -123,9 +120,8 @@ class Parser(argparse.ArgumentParser):
         group = self.add_mutually_exclusive_group()
         for flag, first in ("--zero-based", 0), ("--one-based", 1):
             text = f"the data's index {first} is the first feature of the {owner}"
-            group.add_argument(
-                flag, dest="first_index", action="store_const", const=first, help=text
-            )
+            const: dict[str, Any] = {"action": "store_const", "const": first}
+            group.add_argument(flag, dest="first_index", help=text, **const)
 
     def add_training(self) -> None:
         text = "written as -wi, such as -w1 2 -w-1 0.5: multiply C for the class labelled i"
@@ -159,9 +155,8 @@ class Parser(argparse.ArgumentParser):
         for flag, name, read, default, used in self._conditional:
             given = getattr(options, name)
             try:
-                setattr(
-                    options, name, read(given) if used(options) and given != default else default
-                )
+                value = read(given) if used(options) and given != default else default
+                setattr(options, name, value)
             except argparse.ArgumentTypeError as error:
                 self.error(f"argument {flag}: {error}")
         if self._default_format and not options.format:

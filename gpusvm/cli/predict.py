@@ -3,34 +3,24 @@
 from __future__ import annotations
 
 import json
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..backends import select_backend
-from ..backends.protocol import Array, Backend, Matrix
+from ..backends.protocol import Array, Backend
 from ..formats.files import FormatError, reading, writing
 from ..formats.models import read_model
-from ..formats.rows import ParsedRows, distinct, read_blocks
+from ..formats.rows import SMALL, SMALL_IN_A_COMMAND, ParsedRows, data_blocks
 from ..inputs.matrix import InputMatrix
 from ..models.fitted import FittedModel
 from ..models.kernel import KernelModel, reordered_pairs
 from ..models.linear import LinearModel
 from ..models.one_vs_rest import BestClass
-from ..models.widths import DISTANCE_POWERS, resized
-from .data import RunningScores, small_matrix
-from .numbering import Numbering
-from .options import (
-    SWITCH,
-    Options,
-    Parser,
-    UsageError,
-    printer,
-    refuse_overwrite,
-    sink,
-    source,
-)
+from ..models.widths import DISTANCE_POWERS
+from .numbering import Numbering, seen_columns
+from .options import SWITCH, Options, Parser, UsageError, printer, refuse_overwrite, sink, source
+from .scores import RunningScores
 
 NOISE_NOTE = (
     "Prob. model for test data: target value = predicted value + z,\n"
@@ -50,111 +40,53 @@ def add_options(parser: Parser) -> None:
     parser.add_argument("output_file", help="'-' writes standard output")
 
 
-def _seen_columns(fitted: FittedModel) -> np.ndarray:
-    """The ascending columns that the model shows were not always zero. Empty if it cannot tell."""
-    model, parameters = fitted.model, fitted.parameters
-    if isinstance(model, KernelModel) and (vectors := model.vectors) is not None:
-        if isinstance(vectors, np.ndarray):
-            return np.flatnonzero(vectors.any(axis=0))
-        return distinct(vectors.indices[vectors.data != 0])
-    # Under an L1 penalty, a weight of zero says nothing about the data.
-    has_l1 = parameters.get("penalty") == "l1" or parameters.get("l1_ratio")
-    if isinstance(model, LinearModel) and not has_l1:
-        return np.flatnonzero(model.weights.any(axis=1))
-    return np.empty(0, np.int64)
+def _known_features(
+    fitted: FittedModel, rows: ParsedRows, first: int
+) -> tuple[ParsedRows, np.ndarray | None]:
+    """The entries on the model's features, and the factor of the rest on each row's kernel."""
+    model, width, kernel = fitted.model, fitted.width, fitted.kernel_name
+    if kernel == "precomputed" and rows.largest_index < width - 1 + first:
+        raise rows.error(f"the model needs kernel values up to index {width - 1 + first}", 0)
+    known = (rows.indices >= first) & (rows.indices - first < width)
+    unknown = ~known & (rows.values != 0)
+    if not isinstance(model, KernelModel | LinearModel):
+        rows.refuse(unknown, f"is beyond the model's {width} features")
+    if not (isinstance(model, KernelModel) and kernel in DISTANCE_POWERS and unknown.any()):
+        return rows.where(known), None
+    # A feature that no vector has adds the same amount to the distance from each of them.
+    rest = rows.where(unknown)
+    if kernel == "chi2" and rest.values.min() < 0:
+        raise FormatError("the chi2 kernel takes no negative values", rows.name)
+    terms = np.abs(rest.values).clip(max=1e100) ** DISTANCE_POWERS[model.kernel.name]
+    distances = np.bincount(rest.row_numbers(), terms, len(rows))
+    return rows.where(known), np.exp(-model.kernel.gamma * distances)
 
 
-class Aligner:
-    """Turns blocks of a file into matrices with the model's columns."""
+class Output:
+    """Writes a line for each row: the prediction, and the numbers that the options add."""
 
-    def __init__(self, fitted: FittedModel, name: str, options: Options) -> None:
-        self.model: Any = fitted.model
-        self.name, self.width, self.kernel = name, fitted.width, fitted.kernel_name
-        own, given = fitted.first_index, options.first_index
-        if self.kernel == "precomputed" and given is None:
-            given = own  # index 0 holds a row's serial number
-        width = fitted.n_features if own == 1 else None
-        self._numbering = Numbering(name, _seen_columns(fitted), own, given, width, may_shift=True)
-        self._small = small_matrix(options)
-        self._wider: Any = None
+    def __init__(self, fitted: FittedModel, options: Options, stream: Any) -> None:
+        self.fitted, self.stream, self.scores = fitted, stream, RunningScores()
+        labels, is_one_class = fitted.labels, fitted.rule == "one-class"
+        self.probability = bool(options.probability) and labels is not None
+        self.decision_values = options.decision_values and labels is not None
+        if labels is None:
+            return
+        self.order = order = np.array([1, 0]) if is_one_class else fitted.listed_order
+        if fitted.rule == "one-vs-one":
+            self.outputs, self.signs = reordered_pairs(order)
+        elif len(order) == 2:
+            self.outputs, self.signs = np.zeros(1, int), np.array([2.0 * order[0] - 1])
+        else:
+            self.outputs, self.signs = order, np.ones(len(order))
+        self.names = list(map(_word, labels.tolist()))
+        if is_one_class and self.probability:
+            stream.write(b"label normal outlier\n")
+        elif not is_one_class and (self.probability or self.decision_values):
+            stream.write(b" ".join([b"labels", *(self.names[i] for i in order)]) + b"\n")
 
-    def __call__(self, rows: ParsedRows) -> tuple[Any, Matrix]:
-        """A model, and a matrix that fits it."""
-        model, first = self.model, self._numbering.first_index(rows)
-        if self.kernel == "precomputed" and rows.largest_index < self.width - 1 + first:
-            message = f"the model needs kernel values up to index {self.width - 1 + first}"
-            raise FormatError(message, self.name, rows.line_of(0))
-        columns = rows.indices - first
-        known = (columns >= 0) & (columns < self.width)
-        unknown = ~known & (rows.values != 0)
-        if unknown.any() and not isinstance(model, KernelModel | LinearModel):
-            entry = unknown.argmax()
-            message = f"index {rows.indices[entry]} is beyond the model's {self.width} features"
-            raise FormatError(message, self.name, rows.line_of_entry(entry))
-        if not (unknown.any() and self.kernel in DISTANCE_POWERS):
-            return model, self._matrix(rows.where(known), first, self.width)
-
-        # Features that no vector has still add to distances: one more column stands for them all.
-        power, rest = DISTANCE_POWERS[self.kernel], rows.where(unknown)
-        if self.kernel == "chi2" and rest.values.min() < 0:
-            raise FormatError("the chi2 kernel takes no negative values", self.name)
-        lengths = np.bincount(
-            rest.row_numbers(), np.abs(rest.values).clip(max=1e150) ** power, len(rows)
-        )
-        rows = rows.where(known)
-        ends = rows.indptr[1:]
-        folded = ParsedRows(
-            rows.leading,
-            rows.indptr + np.arange(len(rows) + 1),
-            np.insert(rows.indices - first, ends, self.width),
-            np.insert(rows.values, ends, lengths ** (1 / power)),
-        )
-        self._wider = self._wider or resized(model, self.width + 1)
-        return self._wider, self._matrix(folded, 0, self.width + 1)
-
-    def _matrix(self, rows: ParsedRows, first: int, width: int) -> Matrix:
-        """The limit on entries of a small dense matrix counts over all blocks."""
-        small, self._small = self._small, self._small - len(rows) * width
-        return rows.to_matrix(first, width, small)
-
-
-class OutputColumns:
-    """The numbers of each output line: the prediction, or its index, and what the options add."""
-
-    def __init__(self, fitted: FittedModel, options: Options) -> None:
-        self.fitted = fitted
-        self.classifies = fitted.labels is not None
-        self.probability = bool(options.probability) and self.classifies
-        self.decision_values = options.decision_values and self.classifies
-        if self.classifies:
-            order = np.array([1, 0]) if fitted.rule == "one-class" else fitted.listed_order
-            self.order = order
-            if fitted.rule == "one-vs-one":
-                self.outputs, self.signs = reordered_pairs(order)
-            elif len(order) == 2:
-                self.outputs, self.signs = np.zeros(1, int), np.array([2.0 * order[0] - 1])
-            else:
-                self.outputs, self.signs = order, np.ones(len(order))
-
-    def heading(self) -> bytes:
-        if self.fitted.rule == "one-class":
-            return b"label normal outlier\n" if self.probability else b""
-        if not (self.probability or self.decision_values):
-            return b""
-        return b" ".join([b"labels", *(self.names()[i] for i in self.order)]) + b"\n"
-
-    def names(self) -> list[bytes]:
-        """The labels as words; a string that is not one word is quoted."""
-        words = (
-            json.dumps(x) if isinstance(x, str) and (x.split() != [x] or x[0] == '"') else str(x)
-            for x in self.fitted.labels.tolist()  # type: ignore[union-attr]
-        )
-        return [word.encode(errors="backslashreplace") for word in words]
-
-    def __call__(self, model: Any, X: Matrix, backend: Backend) -> Array:
-        values = model.values(X, backend)
-        if not self.classifies:
-            return values
+    def _table(self, values: Array, backend: Backend) -> Array:
+        """Each label's index, and then the further numbers."""
         xp, fitted = backend.xp, self.fitted
         winners, parts = fitted.winners(values, backend), []
         if self.probability:
@@ -168,32 +100,45 @@ class OutputColumns:
             parts.append(picked * backend.asarray(self.signs))
         return xp.concat([xp.astype(winners, values.dtype)[:, None], *parts], axis=1)
 
-    def write(
-        self, table: np.ndarray, true: np.ndarray, stream: Any, scores: RunningScores
-    ) -> None:
-        labels = self.fitted.labels
-        digits = 6 if self.probability and not self.decision_values else 17
-        if labels is None:
-            text = ParsedRows.of_matrix(table).text(17, 17, trailing_space=False)
-            if table.shape[1] == 1:
-                scores.add(table[:, 0], true)
-        else:
+    def write(self, X: InputMatrix, factors: np.ndarray | None, true: np.ndarray) -> None:
+        model: Any = self.fitted.model
+        labels, backend = self.fitted.labels, X.backend
+        step = max(1, PIECE_NUMBERS // (self.fitted.width_per_row + 3))
+        for start, chunk in X.chunks(step):
+            values, part = model.values(chunk, backend), slice(start, start + step)
+            if factors is not None:
+                share = backend.asarray(factors[part, None])
+                values = share * values + (1 - share) * backend.asarray(model.intercept)
+            table = backend.to_host(values if labels is None else self._table(values, backend))
+            self._write_table(table, true[part])
+
+    def _write_table(self, table: np.ndarray, true: np.ndarray) -> None:
+        labels, is_numeric = self.fitted.labels, True
+        if labels is not None:
             winners = table[:, 0].astype(np.intp)
-            exact = labels.dtype.kind in "biuf" and np.abs(labels.astype(float)).max() < 2**53
-            table[:, 0] = labels[winners] if exact else 0
-            text = ParsedRows.of_matrix(table).text(17, digits, trailing_space=False)
-            if exact:
-                scores.add(table[:, 0], true)
-            else:
-                names, lines = self.names(), text.splitlines(keepends=True)
-                text = b"".join(names[i] + line[1:] for i, line in zip(winners, lines, strict=True))
-        stream.write(text)
+            is_numeric = labels.dtype.kind in "biuf" and np.abs(labels.astype(float)).max() < 2**53
+            table[:, 0] = labels[winners] if is_numeric else 0
+        digits = 6 if self.probability and not self.decision_values else 17
+        text = ParsedRows.of_matrix(table).text(17, digits, trailing_space=False)
+        if not is_numeric:
+            lines = zip(winners, text.splitlines(keepends=True), strict=True)
+            text = b"".join(self.names[winner] + line[1:] for winner, line in lines)
+        elif labels is not None or table.shape[1] == 1:
+            self.scores.add(table[:, 0], true)
+        self.stream.write(text)
+
+
+def _word(label: Any) -> bytes:
+    """A string that is not one word is quoted."""
+    is_odd = isinstance(label, str) and (label.split() != [label] or label[0] == '"')
+    return (json.dumps(label) if is_odd else str(label)).encode(errors="backslashreplace")
 
 
 def run(options: Options) -> None:
     refuse_overwrite(options.output_file, options.test_file, options.model_file)
-    select_backend(options.device, None)
-    fitted, format_name = read_model(options.model_file, small_matrix(options))
+    backend = select_backend(options.device)
+    small = SMALL_IN_A_COMMAND if options.device == "cpu" else SMALL
+    fitted, format_name = read_model(options.model_file, small)
     say, from_liblinear = printer(options, options.output_file), format_name == "liblinear"
     calibrated = fitted.has_probabilities or fitted.noise_scale is not None
     if options.probability and not calibrated:
@@ -204,23 +149,21 @@ def run(options: Options) -> None:
     if options.probability and fitted.noise_scale is not None:
         say(f"{NOISE_NOTE}{fitted.noise_scale:g}")
 
-    columns, scores, n_rows = OutputColumns(fitted, options), RunningScores(), 0
-    wide = options.probability or options.decision_values or fitted.labels is None
-    step = max(1, PIECE_NUMBERS // (fitted.model.n_outputs + 3 if wide else 1))
+    own, given, width = fitted.first_index, options.first_index, fitted.width
+    if fitted.kernel_name == "precomputed" and given is None:
+        given = own  # index 0 holds a row's serial number
+    numbering = Numbering(seen_columns(fitted), own, given, fitted)
+    checked_kernel = "chi2" if fitted.kernel_name == "chi2" else None  # it takes no negative values
     with reading(source(options.test_file)) as reader, writing(sink(options.output_file)) as stream:
-        align = Aligner(fitted, reader.name, options)
-        checked_kernel = "chi2" if align.kernel == "chi2" else None  # it takes no negative values
-        stream.write(columns.heading())
-        for rows in read_blocks(reader, finite=False):
-            model, X = align(rows)
-            n_rows += len(rows)
-            for start in range(0, len(rows), step):
-                part = X if step >= len(rows) else X[start : start + step]
-                inputs = InputMatrix(part, options.device, kernel=checked_kernel)
-                table = inputs.map(partial(columns, model), fitted.width_per_row)
-                columns.write(table, rows.leading[start : start + step, 0], stream, scores)
-        if not n_rows:
-            raise FormatError("the file has no rows", reader.name)
+        output = Output(fitted, options, stream)
+        for rows in data_blocks(reader):
+            known, factors = _known_features(fitted, rows, first := numbering.first_index(rows))
+            X = known.to_matrix(first, width, small)
+            small -= len(rows) * width  # the limit counts over all blocks
+            with backend.activated():
+                inputs = InputMatrix(X, kernel=checked_kernel, backend=backend)
+                output.write(inputs, factors, rows.leading[:, 0])
+    scores = output.scores
     if scores.count and fitted.labels is None:
         say(f"Mean squared error = {scores.mean_squared_error:g} (regression)")
         say(f"Squared correlation coefficient = {scores.squared_correlation:g} (regression)")

@@ -7,13 +7,12 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from ..formats.files import FormatError, name_of, reading
+from ..formats.files import name_of, reading
 from ..formats.ranges import Ranges, find_ranges, read_ranges, scale, write_ranges
-from ..formats.rows import MAX_INDEX, ParsedRows, read_blocks
+from ..formats.rows import MAX_INDEX, ParsedRows, data_blocks
 from .numbering import Numbering
 from .options import FINITE, Options, Parser, UsageError, refuse_overwrite, source, warn
 
@@ -38,53 +37,39 @@ def run(options: Options) -> None:
     if options.save_filename and options.restore_filename:
         raise UsageError("cannot use -r and -s simultaneously")
     refuse_overwrite(options.save_filename, options.data_filename)
+    ranges = read_ranges(options.restore_filename) if options.restore_filename else None
     data = source(options.data_filename)
     name = name_of(data)
-    ranges = read_ranges(options.restore_filename) if options.restore_filename else None
+
+    def blocks() -> Iterator[ParsedRows]:
+        with reading(data) as reader:
+            reader.name = name
+            yield from data_blocks(reader, block_bytes=BLOCK_BYTES)
+
     if ranges and (ranges.label or not options.label_limits):
-        _write_scaled(_blocks(data, name), ranges, options)
+        _write_scaled(blocks(), ranges, options)
         return
-    with _rereadable(data) as data:
-        found = find_ranges(_blocks(data, name), options.lower, options.upper, options.label_limits)
-        if ranges:
-            found = replace(ranges, label=found.label)
+    with contextlib.ExitStack() as stack:
+        if is_pipe := not (isinstance(data, str) and os.path.isfile(data)):
+            import tempfile
+
+            reader = stack.enter_context(reading(data))
+            data = stack.enter_context(tempfile.TemporaryFile())  # which can be read twice
+            data.writelines(iter(lambda: reader.read(BLOCK_BYTES), b""))
+            data.seek(0)
+        found = find_ranges(blocks(), options.lower, options.upper, options.label_limits)
         if options.save_filename:
             write_ranges(found, options.save_filename)
-        if not isinstance(data, str):
+        if is_pipe:
             data.seek(0)
-        _write_scaled(_blocks(data, name), found, options)
-
-
-@contextlib.contextmanager
-def _rereadable(data: Any) -> Iterator[Any]:
-    """The path itself, or for a pipe a temporary copy."""
-    if isinstance(data, str) and os.path.isfile(data):
-        yield data
-        return
-    import tempfile
-
-    with tempfile.TemporaryFile() as copy, reading(data) as reader:
-        while block := reader.read(BLOCK_BYTES):
-            copy.write(block)
-        copy.seek(0)
-        yield copy
-
-
-def _blocks(data: Any, name: str) -> Iterator[ParsedRows]:
-    rows = None
-    with reading(data) as reader:
-        reader.name = name
-        for rows in read_blocks(reader, block_bytes=BLOCK_BYTES, finite=False):
-            yield rows
-    if rows is None:
-        raise FormatError("the file has no rows", name)
+        _write_scaled(blocks(), replace(ranges, label=found.label) if ranges else found, options)
 
 
 def _write_scaled(blocks: Iterator[ParsedRows], ranges: Ranges, options: Options) -> None:
     n_before = n_after = 0
     unseen = np.empty(0, np.int32)
     own = int(ranges.indices.min(initial=1))
-    numbering = Numbering(options.data_filename, ranges.indices - own, own, options.first_index)
+    numbering = Numbering(ranges.indices - own, own, options.first_index)
     for rows in blocks:
         n_before += len(rows.values)
         if options.restore_filename:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..formats.libsvm import ESTIMATORS, KERNEL_PARAMETERS
-from .options import FINITE, FRACTION, NON_NEGATIVE, POSITIVE, SWITCH, Options, Parser, code, whole
+from . import options as read
+from .options import Options, Parser
 
 # In the order of -s and -t.
 TYPES = (*ESTIMATORS.values(), "LSSVMClassifier", "LSSVMRegressor")
@@ -38,21 +39,21 @@ def _takes(parameter: str) -> Callable[[Options], bool]:
 
 def add_options(parser: Parser) -> None:
     option = parser.option
-    option("-s", "svm_type", code(range(len(TYPES))), 0, TYPE_HELP)
-    option("-t", "kernel_type", code(range(len(KERNELS))), 2, KERNEL_HELP)
-    option("-d", "degree", whole(0), 3, "degree of the polynomial", _takes("degree"))
+    option("-s", "svm_type", read.code(range(len(TYPES))), 0, TYPE_HELP)
+    option("-t", "kernel_type", read.code(range(len(KERNELS))), 2, KERNEL_HELP)
+    option("-d", "degree", read.whole(0), 3, "degree of the polynomial", _takes("degree"))
     text = "kernel scale (default 1 / largest index)"
-    option("-g", "gamma", NON_NEGATIVE, None, text, _takes("gamma"))
+    option("-g", "gamma", read.NON_NEGATIVE, None, text, _takes("gamma"))
     text = "constant of the polynomial and sigmoid kernels"
-    option("-r", "coef0", FINITE, 0.0, text, _takes("coef0"))
-    option("-c", "cost", POSITIVE, 1.0, "C", _takes("C"))
-    option("-n", "nu", FRACTION, 0.5, "nu of types 1, 2 and 4", _takes("nu"))
+    option("-r", "coef0", read.FINITE, 0.0, text, _takes("coef0"))
+    option("-c", "cost", read.COST, 1.0, "C; inf for a hard margin", _takes("C"))
+    option("-n", "nu", read.FRACTION, 0.5, "nu of types 1, 2 and 4", _takes("nu"))
     text = "half-width of epsilon-SVR's tube"
-    option("-p", "epsilon", NON_NEGATIVE, 0.1, text, _takes("epsilon"))
-    option("-m", "cachesize", POSITIVE, 100.0, "kernel cache in MB")
-    option("-e", "tolerance", POSITIVE, None, "when to stop (default 0.001; LS-SVM 1e-6)")
-    option("-h", "shrinking", SWITCH, 1, "whether to shrink, 0 or 1")
-    option("-b", "probability", SWITCH, 0, "whether to fit probabilities, 0 or 1")
+    option("-p", "epsilon", read.NON_NEGATIVE, 0.1, text, _takes("epsilon"))
+    option("-m", "cachesize", read.POSITIVE, 100.0, "kernel cache in MB")
+    option("-e", "tolerance", read.POSITIVE, None, "when to stop (default 0.001; LS-SVM 1e-6)")
+    option("-h", "shrinking", read.SWITCH, 1, "whether to shrink, 0 or 1")
+    option("-b", "probability", read.SWITCH, 0, "whether to fit probabilities, 0 or 1")
     option("--solver", "solver", str, "auto", "LS-SVM: auto, cholesky, cg, stored_cg, primal")
-    option("--centers", "centers", whole(1), None, "LS-SVM: approximate with so many rows")
+    option("--centers", "centers", read.whole(1), None, "LS-SVM: approximate with so many rows")
     parser.add_training()

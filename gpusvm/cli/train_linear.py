@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from ..backends import select_backend
 from ..formats.liblinear import SOLVERS, liblinear_model
 from ..formats.models import FORMATS, write_model
 from ..inputs.arrays import to_numpy
@@ -19,21 +18,10 @@ from ..models.fitted import RULES, FittedModel
 from ..training.cross_validation import FoldFits, fold_by_fold
 from ..training.data import TrainingData
 from ..training.linear import LIBLINEAR_SOLVERS, LinearSettings, support_counts, train_linear
-from .data import RunningScores, read_training_set
-from .job import Job
-from .options import (
-    FINITE,
-    FRACTION,
-    NON_NEGATIVE,
-    POSITIVE,
-    Options,
-    Parser,
-    UsageError,
-    code,
-    model_path,
-    printer,
-    warn,
-)
+from . import options as read
+from .job import Folds, Job
+from .options import Options, Parser, UsageError, model_path, printer, warn
+from .scores import RunningScores
 
 BY_CODE = {solver.code: solver for solver in SOLVERS.values()}
 SOLVER_HELP = """solver (default 1)
@@ -49,17 +37,16 @@ MAX_C = {0: 2.0**10, 2: 2.0**10, 11: 2.0**20}
 P_STEPS = 20
 DUALS = (1, 3, 4, 7, 12, 13, 21)
 
-Folds = tuple[list[np.ndarray], list[np.ndarray]]  # each one's training rows, and its test rows
-
 
 def add_options(parser: Parser) -> None:
-    parser.option("-s", "type", code(BY_CODE), None, SOLVER_HELP)
-    parser.option("-c", "cost", POSITIVE, None, "C (default 1); with -C, the smallest tried")
+    option = parser.option
+    option("-s", "type", read.code(BY_CODE), None, SOLVER_HELP)
+    option("-c", "cost", read.POSITIVE, None, "C (default 1); with -C, the smallest tried")
     text = "half-width of the tube (default 0.1)"
-    parser.option("-p", "epsilon", NON_NEGATIVE, None, text, lambda o: o.type in (11, 12, 13))
-    parser.option("-n", "nu", FRACTION, 0.5, "nu of the one-class solver", lambda o: o.type == 21)
-    parser.option("-e", "tolerance", POSITIVE, None, TOLERANCE_HELP)
-    parser.option("-B", "bias", FINITE, -1.0, "value of an added constant feature, unless negative")
+    option("-p", "epsilon", read.NON_NEGATIVE, None, text, lambda o: o.type in (11, 12, 13))
+    option("-n", "nu", read.FRACTION, 0.5, "nu of the one-class solver", lambda o: o.type == 21)
+    option("-e", "tolerance", read.POSITIVE, None, TOLERANCE_HELP)
+    option("-B", "bias", read.FINITE, -1.0, "value of an added constant feature, unless negative")
     parser.switch("-R", "free_bias", "do not penalise the bias; needs -B 1 and -s 0, 2, 5, 6 or 11")
     parser.switch("-C", "search", "search C for -s 0 and 2, or C and p for -s 11")
     parser.add_training()
@@ -82,9 +69,8 @@ def _solver_code(options: Options) -> int:
 class LinearJob(Job):
     def __init__(self, options: Options, solver: int) -> None:
         self.solver = BY_CODE[solver]
-        rule, defaults = RULES[self.solver.estimator], LIBLINEAR_SOLVERS[solver]
-        select_backend(options.device)  # refuses a missing GPU before the file is read
-        super().__init__(options, read_training_set(options, rule == "one-vs-rest"), rule)
+        super().__init__(options, RULES[self.solver.estimator])
+        defaults = LIBLINEAR_SOLVERS[solver]
         self.settings = replace(
             defaults,
             C=options.cost or 1.0,
@@ -102,11 +88,11 @@ class LinearJob(Job):
 
     def as_in_file(self, fitted: FittedModel) -> FittedModel:
         model: Any = fitted.model
-        weights, intercept, file = to_numpy(model.weights), to_numpy(model.intercept), self.file
-        if self.settings.loss == "crammer_singer" and file.n_classes == 2:
+        weights, intercept = to_numpy(model.weights), to_numpy(model.intercept)
+        if self.settings.loss == "crammer_singer" and self.data.n_classes == 2:
             weights, intercept = weights / 2, intercept / 2  # one of two opposite vectors
         weights, bias = np.ascontiguousarray(weights), self.options.bias
-        return liblinear_model(self.solver, weights, intercept, bias, file.classes, file.order)
+        return liblinear_model(self.solver, weights, intercept, bias, self.data.classes, self.order)
 
     def cross_validate(
         self, folds: Folds, settings: LinearSettings, earlier: dict[int, FittedModel]
@@ -118,8 +104,8 @@ class LinearJob(Job):
             yield 0, earlier[fold]
 
         fits: FoldFits = fold_by_fold(map(self.data.take, folds[0]), fit)
-        ((_, predicted),) = self.predictions(fits, *folds)
-        return RunningScores().add(predicted, self.file.true)
+        ((_, predicted),) = self.predictions(fits, folds)
+        return RunningScores().add(predicted, self.true)
 
 
 def run(options: Options) -> None:
@@ -141,7 +127,7 @@ def run(options: Options) -> None:
     parameters = fitted.parameters | {"tol": job.settings.tol}
     parameters |= {"nu": options.nu} if solver == 21 else {"C": job.settings.C}
     parameters |= {"epsilon": job.settings.epsilon} if job.regression else {}
-    fitted = replace(fitted, parameters=parameters, first_index=job.file.first_index)
+    fitted = replace(fitted, parameters=parameters, first_index=job.first_index)
     write_model(fitted, path, options.format)
 
 
@@ -150,10 +136,9 @@ def _report(job: LinearJob, trained: FittedModel, fitted: FittedModel) -> Iterat
     model: Any = fitted.model
     history = trained.history
     solver, has_bias = job.solver.code, job.options.bias >= 0
-    counts = (
-        support_counts(job.data, job.settings, trained) if solver in DUALS and solver != 7 else None
-    )
-    for problem in job.file.order if len(history["n_iter"]) > 1 else [0]:  # type: ignore[union-attr]
+    has_counts = solver in DUALS and solver != 7
+    counts = support_counts(job.data, job.settings, trained) if has_counts else None
+    for problem in job.order if len(history["n_iter"]) > 1 else [0]:  # type: ignore[union-attr]
         yield f"optimization finished, #iter = {history['n_iter'][problem]}"
         # A dual problem's minimum is the negative of the primal one's.
         objective = history["objective"][problem]
@@ -169,7 +154,7 @@ def _report(job: LinearJob, trained: FittedModel, fitted: FittedModel) -> Iterat
 
 def _smallest_useful_c(job: LinearJob, epsilon: float) -> float:
     """Below this the model is too near zero to predict (Chu et al., 2015; Hsia and Lin, 2020)."""
-    X, y = job.file.X, job.file.y
+    X, y = job.X, job.true
     squares = X.multiply(X) if is_sparse(X) else X * X
     radius2 = float(squares.sum(axis=1).max()) + job.settings.bias**2
     if job.regression:
@@ -211,7 +196,7 @@ def _search(job: LinearJob, folds: Folds) -> None:
         print(f"Best C = {C:g}  CV accuracy = {accuracy:g}%")
         return
     errors = []
-    for p in np.unique(np.arange(P_STEPS) * np.abs(job.file.y).max() / P_STEPS)[::-1].tolist():
+    for p in np.unique(np.arange(P_STEPS) * np.abs(job.true).max() / P_STEPS)[::-1].tolist():
         if p <= (job.options.epsilon or math.inf):
             for C, scores in _doubling_c(job, folds, p):
                 error = scores.mean_squared_error

@@ -9,9 +9,9 @@ import math
 from ..formats.files import writing
 from ..formats.libsvm import KERNEL_PARAMETERS
 from . import svm_options
-from .data import RunningScores
 from .kernel_job import KernelJob
 from .options import Options, Parser, printer, refuse_overwrite
+from .scores import RunningScores
 
 MAX_STEPS = 1000
 
@@ -53,7 +53,7 @@ def run(options: Options) -> None:
     best = (math.inf, math.inf, math.inf)
     with job.backend.activated(), writing(out) if out else contextlib.nullcontext() as results:
         for C, gamma, predicted in job.held_out(options.folds, Cs, gammas):
-            scores = RunningScores().add(predicted, job.file.true)
+            scores = RunningScores().add(predicted, job.true)
             loss = scores.mean_squared_error if job.regression else -scores.accuracy
             best = min(best, (loss, C, gamma))
             log2c, log2g, score = f"{math.log2(C):g}", f"{math.log2(gamma):g}", f"{abs(loss):g}"

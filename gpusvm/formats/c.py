@@ -134,10 +134,8 @@ def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64, name: str =
         arrays |= {"marks": fitted.density_marks, "mark_levels": density_levels()}
 
     stream.write(OPENING.format(estimator=fitted.estimator, name=name, real=real).encode())
-    for macro, value in macros.items():
-        stream.write(
-            f"#define {macro} {int(value) if isinstance(value, bool) else value}\n".encode()
-        )
+    for key, value in macros.items():
+        stream.write(f"#define {key} {value if isinstance(value, str) else int(value)}\n".encode())
     stream.write(b"\n" + b"".join(public) + b"\n")
     for key, array in arrays.items():
         if array is not None:

@@ -30,9 +30,8 @@ def _narrowest(array: np.ndarray) -> np.ndarray:
         if TYPES[name].itemsize >= array.itemsize:
             break
         with np.errstate(all="ignore"):
-            if (sample.astype(name) == sample).all() and (
-                (narrow := array.astype(name)) == array
-            ).all():
+            fits = (sample.astype(name) == sample).all()
+            if fits and ((narrow := array.astype(name)) == array).all():
                 return narrow
     return array
 

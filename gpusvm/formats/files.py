@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import io
 import os
 import re
@@ -12,6 +11,8 @@ import stat
 import threading
 import zlib
 from collections.abc import Iterator
+from importlib import import_module
+from types import SimpleNamespace
 from typing import IO, Any
 
 File = str | os.PathLike[str] | IO[Any]
@@ -20,6 +21,8 @@ PATH_TYPES = str, os.PathLike
 COMPRESSORS = {".gz": "gzip", ".bz2": "bz2"}
 MAX_HEADER_LINES = 1000
 MAX_HEADER_LINE_BYTES = 1 << 28
+# These end a process without unwinding it. Only the main thread may catch them.
+STOP_SIGNALS = signal.SIGTERM, signal.SIGHUP
 
 _scratch_files: set[str] = set()
 
@@ -43,9 +46,10 @@ def suffix_of(file: Any) -> str:
     return os.path.splitext(stem)[1] if suffix in COMPRESSORS else suffix
 
 
-def _compressor(path: Any) -> Any:
+def _compressed(stream: IO[bytes], path: Any, mode: str) -> Any:
+    """A context for the stream, through the compressor that the path's suffix names, if any."""
     module = COMPRESSORS.get(os.path.splitext(os.fsdecode(path))[1].lower())
-    return importlib.import_module(module) if module else None
+    return import_module(module).open(stream, mode) if module else contextlib.nullcontext(stream)
 
 
 class Reader:
@@ -95,9 +99,8 @@ class Reader:
                 if end or len(data) < size:
                     break
                 if size >= MAX_HEADER_LINE_BYTES:
-                    raise FormatError(
-                        f"longer than the limit of {size} bytes", self.name, self.line
-                    )
+                    cause = f"longer than the limit of {size} bytes"
+                    raise FormatError(cause, self.name, self.line)
                 size *= 4
             if not data:
                 return
@@ -112,7 +115,7 @@ class Reader:
 def reading(file: Any) -> Iterator[Reader]:
     """Open a path, decompressing by its suffix, or borrow a file object."""
     if isinstance(file, PATH_TYPES):
-        with (_compressor(file) or io).open(file, "rb") as stream:
+        with open(file, "rb") as raw, _compressed(raw, file, "rb") as stream:
             yield Reader(stream, name_of(file))
     elif hasattr(file, "read"):
         yield Reader(file, name_of(file))
@@ -120,32 +123,18 @@ def reading(file: Any) -> Iterator[Reader]:
         raise TypeError(f"Expected a path or an open file, got {type(file).__name__}.")
 
 
-class _TextWriter:
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-
-    def write(self, data: bytes) -> None:
-        self._stream.write(data.decode())
-
-
 @contextlib.contextmanager
 def writing(file: Any, *, text: bool = True) -> Iterator[Any]:
     """A sink for bytes. A path keeps its old content unless the block ends without an error."""
     if isinstance(file, PATH_TYPES):
-        with _replacing(os.fsdecode(file)) as stream:
-            compressor = _compressor(file)
-            with (
-                compressor.open(stream, "wb")
-                if compressor
-                else contextlib.nullcontext(stream) as sink
-            ):
-                yield sink
+        with _replacing(os.fsdecode(file)) as stream, _compressed(stream, file, "wb") as sink:
+            yield sink
     elif not hasattr(file, "write"):
         raise TypeError(f"Expected a path or an open file, got {type(file).__name__}.")
     elif not isinstance(file, io.TextIOBase):
         yield file
     elif text:
-        yield _TextWriter(file)
+        yield SimpleNamespace(write=lambda data: file.write(data.decode()))
     else:
         raise TypeError(f"{name_of(file)} is open for text, but the format is binary: use 'wb'.")
 
@@ -182,12 +171,8 @@ def _replacing(path: str) -> Iterator[IO[bytes]]:
 @contextlib.contextmanager
 def _scratch_path(folder: str) -> Iterator[str]:
     """A new name in `folder`. Its file is removed when the block or the process ends."""
-    # These signals end a process without unwinding it. Only the main thread may catch them.
-    stops = [
-        each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL
-    ]
-    if threading.current_thread() is not threading.main_thread():
-        stops = []
+    is_main = threading.current_thread() is threading.main_thread()
+    stops = [each for each in STOP_SIGNALS if is_main and signal.getsignal(each) == signal.SIG_DFL]
     path = os.path.join(folder, f".gpusvm-{os.urandom(8).hex()}")
     try:
         _scratch_files.add(path)

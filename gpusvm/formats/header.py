@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from typing import Any, NoReturn
 
 import numpy as np
@@ -87,27 +87,21 @@ class Header:
 
     def body(self, key: str, n_rows: int, n_leading: int, only_leading: bool = False) -> ParsedRows:
         """The rest of the file, which the value of `key` says has `n_rows` rows."""
-
-        def counted(blocks: Iterable[ParsedRows]) -> Iterator[ParsedRows]:
-            found = 0
-            for rows in blocks:
-                found += len(rows)
-                if found > n_rows:
-                    self.refuse(key, f"calls for {n_rows} rows, but the file has more")
-                yield rows
-            if found < n_rows:
-                self.refuse(key, f"calls for {n_rows} rows, but the file ends after {found}")
-
         noun = "weight" if only_leading else "coefficient"
-        start = f"{n_leading} {noun}{'' if n_leading == 1 else 's'}"
-        blocks = read_blocks(self._reader, n_leading, start=start)
-        rows = join(counted(blocks), n_leading)
+        start, blocks, found = f"{n_leading} {noun}{'' if n_leading == 1 else 's'}", [], 0
+        for rows in read_blocks(self._reader, n_leading, start=start):
+            blocks.append(rows)
+            if (found := found + len(rows)) > n_rows:
+                self.refuse(key, f"calls for {n_rows} rows, but the file has more")
+        if found < n_rows:
+            self.refuse(key, f"calls for {n_rows} rows, but the file ends after {found}")
+        rows = join(blocks, n_leading)
         if (end := self._reader.open_end) and not _is_whole(end, rows, only_leading):
             message = (
                 f"the file ends at {quoted(end.split()[-1])} with no line break, so it may be cut "
                 "short; if it is whole, add a line break"
             )
-            raise FormatError(message, self._reader.name, rows.line_of(-1))
+            raise rows.error(message, -1)
         return rows
 
 

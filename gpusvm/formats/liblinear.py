@@ -13,7 +13,7 @@ from ..models.fitted import RULES, FittedModel, with_default_ties
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
 from ..models.widths import AnyWidthKernelModel, AnyWidthLinearModel
-from .files import FormatError, Reader
+from .files import Reader
 from .header import Header, cannot_hold, header_text, whole_labels
 from .rows import ParsedRows
 
@@ -60,7 +60,7 @@ def read(reader: Reader) -> FittedModel:
     n_columns = 1 if k == 2 and name != "MCSVM_CS" else k
     rows = header.body("nr_feature", n_features + (bias >= 0), n_columns, only_leading=True)
     if len(rows.indices):
-        raise FormatError("expected weights, not index:value", reader.name, rows.line_of_entry(0))
+        raise rows.error("expected weights, not index:value", rows.row_of(0))
     if not len(rows) and k > 2:
         header.refuse("nr_feature", "is 0 and there is no bias, so the model is empty")
 
@@ -74,9 +74,7 @@ def read(reader: Reader) -> FittedModel:
         intercept = (bias * table[-1] if bias >= 0 else np.zeros(table.shape[1])) - rho
     if not np.isfinite(intercept).all():
         header.refuse("bias", "times its weight overflows")
-    weights = (
-        np.ascontiguousarray(table[:n_features]) if n_features else np.zeros((1, len(intercept)))
-    )
+    weights = table[:n_features].copy() if n_features else np.zeros((1, len(intercept)))
     fitted = liblinear_model(SOLVERS[name], weights, intercept, bias, classes, order)
     return replace(fitted, first_index=0) if ZERO_BASED_NOTE in reader.tail else fitted
 

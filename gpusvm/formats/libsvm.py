@@ -13,7 +13,7 @@ from ..models.fitted import FittedModel, with_default_ties
 from ..models.kernel import KernelModel, reordered_pairs
 from ..models.probability import N_DENSITY_MARKS
 from ..models.widths import AnyWidthKernelModel
-from .files import FormatError, Reader
+from .files import Reader
 from .header import MAX_CLASSES, Header, cannot_hold, header_text, whole_labels
 from .rows import MAX_INDEX, SMALL, ParsedRows
 
@@ -89,7 +89,7 @@ def read(reader: Reader, small: int = SMALL) -> FittedModel:
     rows = header.body("total_sv", n_vectors, k - 1)
     vectors = indices = None
     if name == "precomputed":
-        indices = serial_numbers(rows, MAX_INDEX, reader.name)
+        indices = serial_numbers(rows, MAX_INDEX)
     else:
         first = found["first_index"] = rows.first_index
         vectors = rows.to_matrix(first, max(rows.largest_index + 1 - first, 1), small)
@@ -103,7 +103,7 @@ def read(reader: Reader, small: int = SMALL) -> FittedModel:
     return _renumbered(fitted, np.argsort(found["order"])) if classifies else fitted
 
 
-def serial_numbers(rows: ParsedRows, n_rows: int, name: str) -> np.ndarray:
+def serial_numbers(rows: ParsedRows, n_rows: int) -> np.ndarray:
     """Which training row, from 0, each row of a precomputed kernel says that it is."""
     starts = rows.indptr[:-1]
     serials = np.append(rows.values, np.float64(0))[starts]
@@ -111,7 +111,7 @@ def serial_numbers(rows: ParsedRows, n_rows: int, name: str) -> np.ndarray:
     bad |= (serials != serials.round()) | (serials < 1) | (serials > n_rows)
     if bad.any():
         message = f"with a precomputed kernel a row needs 0:N, its number from 1 to {n_rows}"
-        raise FormatError(message, name, rows.line_of(bad.argmax()))
+        raise rows.error(message, bad.argmax())
     return serials.astype(np.int64) - 1
 
 

@@ -1,7 +1,8 @@
-"""The native file's content. Its keys are part of the format: keep them when a field is renamed."""
+"""The native file's content. Its keys, and their order in `KINDS`, are part of the format."""
 
 from __future__ import annotations
 
+from dataclasses import astuple, fields
 from typing import Any
 
 import numpy as np
@@ -19,71 +20,54 @@ from .container import VERSION as VERSION
 from .files import FormatError, Reader
 from .values import decode, decode_labels, encode, encode_labels
 
-# Keys whose values become the fields of the same names as they are.
+# The keys of the fields that are stored as they are, and those of each kind of model in the order
+# of its fields.
 PLAIN_KEYS = (
     *("estimator", "n_features", "first_index", "feature_names", "order"),
     *("platt", "sigmoids", "noise_scale", "density_marks"),
 )
+KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "table": (TableModel, ("levels", "counts", "table")),
+    "fourier": (FourierModel, ("frequencies", "phases", "coef", "intercept")),
+    "linear": (LinearModel, ("weights", "intercept", "scale")),
+    "kernel": (
+        KernelModel,
+        ("kernel", "vectors", "coef", "intercept", "segments", "rows", "scale"),
+    ),
+}
+ANY_WIDTH = {"linear": AnyWidthLinearModel, "kernel": AnyWidthKernelModel}
+KERNEL_KEYS = {"kernel": str, "gamma": float, "degree": int, "coef0": float}
 
 
-def _floats(array: Any) -> np.ndarray | None:
-    return None if array is None else np.asarray(array, np.float64)
+def _stored(key: str, value: Any) -> Any:
+    """Arrays take 64 bits, except the vectors and weights, which keep their dtype."""
+    if is_sparse(value):
+        indptr, indices = value.indptr.astype(np.int64), value.indices.astype(np.int32, copy=False)
+        width = int(value.shape[1])
+        return {"width": width, "indptr": indptr, "indices": indices, "values": value.data}
+    if isinstance(value, np.ndarray) and key not in ("vectors", "weights"):
+        return np.asarray(value, np.float64 if value.dtype.kind == "f" else np.int64)
+    return float(value) if key == "scale" else value
 
 
-def _integers(array: Any) -> np.ndarray | None:
-    return None if array is None else np.asarray(array, np.int64)
-
-
-def _describe(model: Model) -> dict[str, Any]:
-    if isinstance(model, TableModel):
-        arrays = {"levels": _floats(model.levels), "counts": _integers(model.counts)}
-        return {"kind": "table", **arrays, "table": _floats(model.table)}
-    intercept = _floats(model.intercept)
-    if isinstance(model, FourierModel):
-        arrays = {"frequencies": _floats(model.frequencies), "phases": _floats(model.phases)}
-        return {"kind": "fourier", **arrays, "coef": _floats(model.coef), "intercept": intercept}
-    shared = {"intercept": intercept, "scale": float(model.scale)}
-    if isinstance(model, LinearModel):
-        return {"kind": "linear", "weights": model.weights, **shared}
-    vectors: Any = model.vectors
-    if is_sparse(vectors):
-        vectors = {
-            "width": int(vectors.shape[1]),
-            "indptr": _integers(vectors.indptr),
-            "indices": vectors.indices.astype(np.int32, copy=False),
-            "values": vectors.data,
-        }
-    return {
-        "kind": "kernel",
-        "kernel": model.kernel.name,
-        "gamma": float(model.kernel.gamma),
-        "degree": int(model.kernel.degree),
-        "coef0": float(model.kernel.coef0),
-        "vectors": vectors,
-        "coef": _floats(model.coef),
-        "segments": _integers(model.segments),
-        "rows": _integers(model.indices),
-        **shared,
-    }
+def _describe(model: Any) -> dict[str, Any]:
+    kind = next(name for name, (base, _) in KINDS.items() if isinstance(model, base))
+    pairs = zip(KINDS[kind][1], fields(model), strict=True)
+    entries = {key: _stored(key, getattr(model, field.name)) for key, field in pairs}
+    if kind == "kernel":
+        parts = zip(KERNEL_KEYS.items(), astuple(model.kernel), strict=True)
+        entries |= {key: plain(value) for (key, plain), value in parts}
+    return {"kind": kind, **entries}
 
 
 def to_document(fitted: FittedModel) -> dict[str, Any]:
     """A model on the host as JSON values and NumPy arrays, laid out as `VERSION` says."""
-    return {
-        "estimator": fitted.estimator,
-        "parameters": {key: encode(x, key) for key, x in sorted(fitted.parameters.items())},
-        "n_features": fitted.n_features,
-        "first_index": fitted.first_index,
-        "feature_names": fitted.feature_names,
-        "classes": None if fitted.classes is None else encode_labels(fitted.classes),
-        "order": _integers(fitted.order),
-        "platt": _floats(fitted.platt),
-        "couples_two": fitted.couples_two,
-        "sigmoids": _floats(fitted.sigmoids),
-        "multinomial": bool(fitted.multinomial),
-        "noise_scale": fitted.noise_scale,
-        "density_marks": _floats(fitted.density_marks),
+    return {key: _stored(key, getattr(fitted, key)) for key in PLAIN_KEYS} | {
         "model": _describe(fitted.model),
+        "classes": None if fitted.classes is None else encode_labels(fitted.classes),
+        "couples_two": fitted.couples_two,
+        "multinomial": bool(fitted.multinomial),
+        "parameters": {key: encode(x, key) for key, x in sorted(fitted.parameters.items())},
         "details": {key: encode(x, key) for key, x in sorted(fitted.details.items())},
     }
 
@@ -99,25 +83,15 @@ def _sparse_vectors(entries: dict[str, Any]) -> Any:
 
 
 def _model(entries: Any, any_width: bool) -> Model:
-    def parts(*keys: str) -> list[Any]:
-        return [entries[key] for key in keys]
-
-    kind = entries["kind"]
-    if kind == "table":
-        return TableModel(*parts("levels", "counts", "table"))
-    if kind == "fourier":
-        return FourierModel(*parts("frequencies", "phases", "coef", "intercept"))
-    if kind == "linear":
-        linear = AnyWidthLinearModel if any_width else LinearModel
-        return linear(*parts("weights", "intercept", "scale"))
-    if kind != "kernel":
+    if (kind := entries["kind"]) not in KINDS:
         raise ValueError(f"unknown kind of model {kind!r}")
-    vectors = entries["vectors"]
-    return (AnyWidthKernelModel if any_width else KernelModel)(
-        Kernel(*parts("kernel", "gamma", "degree", "coef0")),
-        _sparse_vectors(vectors) if isinstance(vectors, dict) else vectors,
-        *parts("coef", "intercept", "segments", "rows", "scale"),
-    )
+    base, keys = KINDS[kind]
+    parts = {key: entries[key] for key in keys}
+    if kind == "kernel":
+        parts["kernel"] = Kernel(*(entries[key] for key in KERNEL_KEYS))
+        if isinstance(parts["vectors"], dict):
+            parts["vectors"] = _sparse_vectors(parts["vectors"])
+    return (ANY_WIDTH.get(kind, base) if any_width else base)(*parts.values())
 
 
 def _upgraded_from_1(document: dict[str, Any]) -> dict[str, Any]:

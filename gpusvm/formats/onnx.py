@@ -27,11 +27,6 @@ from .onnx_graph import Graph, Value, declare
 MAX_BYTES = 2_000_000_000
 
 
-def _dense_vectors(terms: Terms) -> np.ndarray:
-    vectors: Any = terms.vectors
-    return np.asarray(vectors.toarray() if is_sparse(vectors) else vectors, np.float64)
-
-
 def _may_expand(terms: Terms, vectors: np.ndarray) -> bool:
     """Whether RBF distances keep enough digits as ``|x|^2 - 2 x.y + |y|^2`` about the mean."""
     radius2 = np.square(vectors - vectors.mean(axis=0)).sum(axis=1).max()
@@ -157,11 +152,8 @@ def _coupled(g: Graph, values: Value, fitted: FittedModel) -> Value:
             before = Qp.take(column, 1)
             step = (pQp / p.sum(1, keep=True) - before) * rate.take(column, 1)
             Qp = Qp + step * Q.take(t, 1)
-            return None, [
-                p + step * identity.take(t, 0),
-                Qp,
-                pQp + step * (before + Qp.take(column, 1)),
-            ]
+            pQp = pQp + step * (before + Qp.take(column, 1))
+            return None, [p + step * identity.take(t, 0), Qp, pQp]
 
         p = g.loop(k, [p, Qp, pQp], update)[0]
         return g.ReduceSum(running, keepdims=0) > 0.0, [p / p.sum(1, keep=True)]
@@ -190,10 +182,11 @@ def _probabilities(g: Graph, values: Value, fitted: FittedModel) -> Value:
 
 def _weighted_sums(g: Graph, X: Value, model: KernelModel | LinearModel | FourierModel) -> Value:
     terms, vectors = terms_of(model), None
-    if terms.vectors is not None:
-        n_terms, width = terms.vectors.shape
+    stored: Any = terms.vectors
+    if stored is not None:
+        n_terms, width = stored.shape
         _require_room(n_terms * (width + 1) + (0 if terms.coef is None else terms.coef.size))
-        vectors = _dense_vectors(terms)
+        vectors = np.asarray(stored.toarray() if is_sparse(stored) else stored, np.float64)
     return _sums(g, _terms(g, X.cast(), terms, vectors), terms) + terms.intercept
 
 

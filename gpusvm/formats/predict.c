@@ -53,30 +53,23 @@ static double term(const REAL* x, double from_origin, long i) {
 
 #elif TERM == PRECOMPUTED
 
-static double term(const REAL* x, double unused, long i) {
-  (void)unused;
-  return x[columns[i]];
-}
+#define term(x, unused, i) ((void)unused, (double)x[columns[i]])
 
 #elif TERM != TABLE
 
 static double term(const REAL* x, double unused, long i) {
   double dot = 0;
-  long j;
   (void)unused;
 #if SPARSE
-  for (j = starts[i]; j < starts[i + 1]; ++j) dot += (double)x[columns[j]] * vectors[j];
+  for (long j = starts[i]; j < starts[i + 1]; ++j) dot += (double)x[columns[j]] * vectors[j];
 #else
-  for (j = 0; j < N_FEATURES; ++j) dot += (double)x[j] * vectors[i * N_FEATURES + j];
+  for (long j = 0; j < N_FEATURES; ++j) dot += (double)x[j] * vectors[i * N_FEATURES + j];
 #endif
-#if TERM == POLY
-  return pow(GAMMA * dot + COEF0, DEGREE);
-#elif TERM == SIGMOID
-  return tanh(GAMMA * dot + COEF0);
-#elif TERM == FOURIER
+#if TERM == FOURIER
   return cos(dot + phases[i]);
 #else
-  return dot;
+  const double inner = GAMMA * dot + COEF0;
+  return TERM == POLY ? pow(inner, DEGREE) : TERM == SIGMOID ? tanh(inner) : dot;
 #endif
 }
 

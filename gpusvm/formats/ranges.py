@@ -131,8 +131,8 @@ def read_ranges(file: File) -> Ranges:
             bad = (index != index.round()) | (index < 0) | (index > MAX_INDEX) | (low > high)
             bad |= np.diff(rows.indptr) > 0
             if bad.any():
-                message = "expected a feature's index, its minimum and its maximum"
-                raise FormatError(message, reader.name, rows.line_of(bad.argmax()))
+                wanted = "a feature's index, its minimum and its maximum"
+                raise rows.error(f"expected {wanted}", bad.argmax())
             parts.append(rows.leading[low != high])
     table = np.concatenate(parts)
     indices, first, counts = np.unique(table[:, 0], return_index=True, return_counts=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -53,6 +53,7 @@ class ParsedRows:
     indices: np.ndarray
     values: np.ndarray
     lines: np.ndarray | None = None  # where each row was read
+    name: str | None = None  # of the file
 
     def __len__(self) -> int:
         return len(self.leading)
@@ -70,18 +71,24 @@ class ParsedRows:
         """The row of each entry."""
         return np.repeat(np.arange(len(self)), np.diff(self.indptr))
 
-    def line_of(self, row: Any) -> int | None:
-        return None if self.lines is None else int(self.lines[row])
+    def error(self, message: str, row: Any) -> FormatError:
+        return FormatError(message, self.name, None if self.lines is None else self.lines[row])
 
-    def line_of_entry(self, entry: Any) -> int | None:
-        return self.line_of(np.searchsorted(self.indptr, entry, side="right") - 1)
+    def row_of(self, entry: Any) -> Any:
+        return np.searchsorted(self.indptr, entry, side="right") - 1
+
+    def refuse(self, bad: np.ndarray, cause: str) -> None:
+        """Raise for the first entry that is marked as `bad`, if any."""
+        if bad.any():
+            entry = bad.argmax()
+            raise self.error(f"index {self.indices[entry]} {cause}", self.row_of(entry))
 
     def where(self, keep: np.ndarray) -> ParsedRows:
         """The same rows with only the entries marked in `keep`."""
         if keep.all():
             return self
         indptr = np.concatenate([[0], np.cumsum(keep)])[self.indptr]
-        return ParsedRows(self.leading, indptr, self.indices[keep], self.values[keep], self.lines)
+        return replace(self, indptr=indptr, indices=self.indices[keep], values=self.values[keep])
 
     def places_in(self, known: np.ndarray) -> np.ndarray:
         """Each entry's position among the sorted `known` indices, or -1."""
@@ -91,9 +98,8 @@ class ParsedRows:
             table[known] = np.arange(len(known))
             return table[self.indices]
         places = np.searchsorted(known, self.indices)
-        return np.where(np.append(known, np.int32(-1))[places] == self.indices, places, -1).astype(
-            np.int32
-        )
+        is_known = np.append(known, np.int32(-1))[places] == self.indices
+        return np.where(is_known, places, -1).astype(np.int32)
 
     def to_csr(self, first_index: int, n_features: int) -> Any:
         from scipy.sparse import csr_matrix
@@ -101,18 +107,16 @@ class ParsedRows:
         arrays = self.values, self.indices - np.int32(first_index), self.indptr
         return csr_matrix(arrays, shape=(len(self), n_features))
 
-    def to_dense(self, first_index: int, n_features: int) -> np.ndarray:
+    def to_matrix(self, first_index: int, n_features: int, small: int = SMALL) -> Any:
+        """Dense where that takes little more memory, or at most `small` entries; otherwise CSR."""
         if len(self.values) == len(self) * n_features:
             return self.values.reshape(len(self), n_features)
+        if len(self) * n_features > max(4 * len(self.values), small):
+            return self.to_csr(first_index, n_features)
         X = np.zeros((len(self), n_features))
         starts = np.arange(len(self)) * n_features - first_index
         X.ravel()[np.repeat(starts, np.diff(self.indptr)) + self.indices] = self.values
         return X
-
-    def to_matrix(self, first_index: int, n_features: int, small: int = SMALL) -> Any:
-        """Dense where that takes little more memory, or at most `small` entries."""
-        dense = len(self) * n_features <= max(4 * len(self.values), small)
-        return (self.to_dense if dense else self.to_csr)(first_index, n_features)
 
     @classmethod
     def of_matrix(cls, leading: np.ndarray, X: Any = None, first_index: int = 1) -> ParsedRows:
@@ -222,8 +226,8 @@ def read_blocks(
         if len(lines) and lines[-1] == n_lines:
             reader.open_end = block.splitlines()[-1]
         if len(ends):
-            leading = leading.reshape(len(ends), n_leading)
-            yield ParsedRows(leading, np.concatenate([[0], ends]), indices, values, lines + line)
+            leading, indptr = leading.reshape(len(ends), n_leading), np.concatenate([[0], ends])
+            yield ParsedRows(leading, indptr, indices, values, lines + line, reader.name)
         line += n_lines
 
 
@@ -238,16 +242,17 @@ def join(blocks: Iterable[ParsedRows], n_leading: int = 1) -> ParsedRows:
         np.concatenate([np.empty(0, np.int32), *(part.indices for part in parts)]),
         np.concatenate([np.empty(0), *(part.values for part in parts)]),
         np.concatenate([np.empty(0, np.int64), *(part.lines for part in parts)]),
+        parts[0].name if parts else None,
     )
 
 
-def read_data(file: File, finite: bool = True) -> tuple[ParsedRows, str]:
-    """All rows of a data file, and its name."""
-    with reading(file) as reader:
-        rows = join(read_blocks(reader, finite=finite))
-    if not len(rows):
+def data_blocks(reader: Reader, finite: bool = False, **options: Any) -> Iterator[ParsedRows]:
+    """`read_blocks` for a data file, which must have a row."""
+    rows = None
+    for rows in read_blocks(reader, finite=finite, **options):
+        yield rows
+    if rows is None:
         raise FormatError("the file has no rows", reader.name)
-    return rows, reader.name
 
 
 def load_data(
@@ -296,14 +301,8 @@ def load_data(
         raise ValueError(f"dtype={np.dtype(dtype)} is not supported: use float32 or float64.")
     if n_features is not None and not 0 < operator.index(n_features) <= MAX_INDEX + 1:
         raise ValueError(f"n_features={n_features} is not between 1 and {MAX_INDEX + 1}.")
-    rows, name = read_data(file, finite=False)
-
-    def refuse(bad: np.ndarray, cause: str) -> None:
-        if bad.any():
-            entry = bad.argmax()
-            raise FormatError(
-                f"index {rows.indices[entry]} {cause}", name, rows.line_of_entry(entry)
-            )
+    with reading(file) as reader:
+        rows = join(data_blocks(reader))
 
     first = rows.first_index if zero_based == "auto" else 1 - int(zero_based)
     # Sparse test sets often lack their last feature, so those keep the format's own numbering.
@@ -313,13 +312,14 @@ def load_data(
             f"neither index 0 nor index {n_features} occurs, so the empty one of the {n_features} "
             "columns could be the first or the last; pass zero_based=True or zero_based=False"
         )
-        raise FormatError(message, name)
-    refuse(rows.indices < first, "cannot occur with zero_based=False")
+        raise FormatError(message, reader.name)
+    rows.refuse(rows.indices < first, "cannot occur with zero_based=False")
     if n_features is None:
         n_features = max(rows.largest_index + 1 - first, 1)
     else:
-        refuse(rows.indices > n_features - 1 + first, f"is beyond n_features={n_features}")
+        rows.refuse(rows.indices > n_features - 1 + first, f"is beyond n_features={n_features}")
     if np.dtype(dtype) == np.float32:
-        refuse(np.abs(rows.values) > np.finfo(np.float32).max, "has a value too large for float32")
+        too_large = np.abs(rows.values) > np.finfo(np.float32).max
+        rows.refuse(too_large, "has a value too large for float32")
     X = rows.to_csr(first, n_features).astype(dtype, copy=False)
     return X, rows.leading[:, 0]

@@ -158,8 +158,8 @@ class SVMSearchCV(GridSearchCV):
         self._report_failures(outcomes)
         results = results_table(candidates, len(folds), outcomes, self.error_score)
         named = named or any("named" in each for each in outcomes.values())
-        found = {"cv_results_": results, "param_grid_": grid, "n_splits_": len(folds)}
-        found |= {"scorer_": scoring.scorer, "multimetric_": named}
+        found: dict[str, Any] = {"cv_results_": results, "param_grid_": grid}
+        found |= {"scorer_": scoring.scorer, "multimetric_": named, "n_splits_": len(folds)}
         if named:
             self._check_refit([key[10:] for key in results if key.startswith("mean_test_")])
         if self.refit or not named:

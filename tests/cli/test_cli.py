@@ -24,7 +24,7 @@ from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
 import gpusvm
 from gpusvm.cli import COMMANDS, main, predict, scale
-from gpusvm.formats.rows import read_blocks
+from gpusvm.formats.rows import data_blocks
 
 NUMBER = r"-?\d+\.?\d*(?:e[-+]\d+)?"
 
@@ -56,7 +56,9 @@ def run(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def small_blocks(monkeypatch):
     for module in predict, scale:
-        monkeypatch.setattr(module, "read_blocks", functools.partial(read_blocks, block_bytes=300))
+        monkeypatch.setattr(
+            module, "data_blocks", lambda reader, **_: data_blocks(reader, block_bytes=300)
+        )
 
 
 def tool(line):
@@ -83,6 +85,7 @@ def assert_same_text(ours, theirs, atol):
         "-c 4 -g 0.7 -w7 2 -w-2 0.5 -h 0 -m 5 three",
         "-t 1 -d 2 -r 0.5 -g 0 two",
         "-t 0 two",
+        "-c inf -g 3 -w7 2 three",
         "-t 3 -g 0.01 -r -1e-1 two",
         "-s 1 -n 0.4 three",
         "-s 2 -n 0.25 two",

@@ -99,6 +99,36 @@ def test_no_format_shifts_a_file_without_index_zero(format_name, data, zero_base
     assert_allclose(found, model.predict(X[200:300]), atol=1e-9)
 
 
+def words_of_every_frequency():
+    rng = np.random.default_rng(0)
+    shares = np.r_[0.02, rng.permutation(np.geomspace(0.02, 0.5, 38)), 0.02]
+    X = 1.0 * (rng.random((400, 40)) < shares)
+    return X, X @ rng.normal(size=40)
+
+
+@pytest.mark.parametrize(
+    ("data", "format_name"),
+    [(words_of_every_frequency, "libsvm"), (rows, "libsvm"), (rows, "liblinear")],
+)
+def test_a_first_feature_that_only_the_test_file_lacks_shifts_nothing(data, format_name, capsys):
+    X, y = data()
+    model = (linear() if format_name == "liblinear" else gpusvm.SVR()).fit(X, y)
+    gpusvm.save(model, "model", format_name)
+    X[:, 0] = 0
+    dump("test", X)
+    assert predicted() is None and DOUBT in capsys.readouterr().err
+    assert_allclose(predicted("--zero-based"), model.predict(X), atol=1e-9)
+
+
+@pytest.mark.parametrize("data", [words_of_every_frequency, rows])
+def test_a_one_based_file_may_lack_a_rare_last_feature(data):
+    X, y = data()
+    X[:, -1] = np.arange(len(X)) < 5
+    gpusvm.save(model := gpusvm.SVR().fit(X, y), "model", "libsvm")
+    dump("test", X[5:], zero_based=False)
+    assert_allclose(predicted(), model.predict(X[5:]), atol=1e-9)
+
+
 TRAINERS = pytest.mark.parametrize(
     "command", ["train -s 3", "train-linear -s 11", "train-linear -s 11 --format native"]
 )

@@ -65,7 +65,7 @@ def test_a_broken_set_up_is_named_with_its_remedy(shown, monkeypatch, cupy, mess
     monkeypatch.setattr(dispatch, "_built", {})
 
     with pytest.raises(RuntimeError, match=message) as raised:
-        gpusvm.kernel_matrix([[1.0]], device=device)
+        gpusvm.kernel_matrix(np.ones((1, 1)), device=device)
 
     assert shown()["CUDA"] == str(raised.value)
 

@@ -56,7 +56,7 @@ def test_block_size_changes_neither_rows_nor_line_numbers(name):
     for size in range(1, 24):
         with reading(io.BytesIO(SPELLINGS[name])) as reader:
             rows = join(read_blocks(reader, block_bytes=size))
-        assert_array_equal(rows.to_dense(rows.first_index, 3), X_CLEAN)
+        assert_array_equal(rows.to_matrix(rows.first_index, 3), X_CLEAN)
         assert rows.lines.tolist() == expected
 
 
