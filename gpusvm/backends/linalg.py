@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,25 @@ def column_dots(A: Array, B: Array, xp: Any) -> Array:
     return np.einsum("ij,ij->j", A, B) if type(A) is np.ndarray else xp.sum(A * B, axis=0)
 
 
+def ratio(top: Array, bottom: Array, xp: Any) -> Array:
+    """``top / bottom``, but zero where `bottom` is, as in a column that is already solved."""
+    return top / xp.where(bottom == 0, xp.inf, bottom)
+
+
+class DenseCosts(NamedTuple):
+    """What `solvers.lssvm.plan` needs to know of a device."""
+
+    tile: int = 512  # the edge of the diagonal tiles of a large factorisation
+    # Bytes that a solver may spend to go faster. A constant of the device, so that results depend
+    # on what happens to be free only where that is less.
+    workspace: int = 1 << 30
+    # What kernel entries cost beside matrix products, relative to the same ratio on a CPU.
+    kernel_cost: float = 1.0
+    # Up to this many dense, and sparse, columns, `Design.gram` beats products of blocks.
+    summed_columns: tuple[int, int] = (0, 0)
+    float64_cost: float = 2.0  # the backend's
+
+
 class Linalg:
     """Each call is short, so that a factorisation made of them can be interrupted.
 
@@ -22,15 +41,7 @@ class Linalg:
     slices or transposes of C-contiguous arrays, and share one floating dtype.
     """
 
-    # The edge of the diagonal tiles of a large factorisation.
-    tile = 512
-    # Bytes that an iterative solver may spend to go faster. A constant of the device, so that
-    # results depend on what happens to be free only where that is less.
-    workspace = 1 << 30
-    # What kernel entries cost beside matrix products, relative to the same ratio on a CPU.
-    kernel_cost = 1.0
-    # Up to this many dense, and sparse, columns, `Design.gram` beats products of blocks.
-    summed_columns = (0, 0)
+    costs = DenseCosts()
     # A context for short calls of the array library's own linear algebra, whose threads would
     # compete with ours. `multiply` and `accumulate` use all threads even inside it.
     one_thread: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
@@ -74,19 +85,8 @@ class Linalg:
             return None
         return xp.tril(xp.linalg.inv(xp.linalg.cholesky(A)))
 
-    def row_squares(self, A: Array) -> Array:
-        """Each row's sum of squares, in float64."""
-        A = self.xp.astype(A, self.xp.float64, copy=False)
-        return self.xp.sum(A * A, axis=1)
-
     def eigh(self, A: Array) -> tuple[Array, Array]:
-        values, vectors = self.xp.linalg.eigh(A)
-        return values, vectors
-
-    def orthonormal(self, A: Array) -> Array:
-        """Orthonormal columns, as many as the tall A has, whose span holds A's."""
-        return self.xp.linalg.qr(A)[0]
+        return self.xp.linalg.eigh(A)
 
     def svd(self, A: Array) -> tuple[Array, Array, Array]:
-        left, values, right = self.xp.linalg.svd(A)
-        return left, values, right
+        return self.xp.linalg.svd(A)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..backends import cpu_backend, require_memory
-from ..backends.protocol import Array, Kernel, Matrix
+from ..backends.protocol import Kernel
 from ..inputs.arrays import to_numpy
 from ..models.fitted import FittedModel
 from ..solvers.lssvm.plan import SOLVERS as SOLVERS
-from ..solvers.lssvm.plan import LssvmOptions, LssvmPlan
+from ..solvers.lssvm.plan import LssvmSettings as LssvmSettings
 from .calibration import N_FOLDS, class_sigmoids
 from .cross_validation import FoldFits, copies_of, fold_by_fold, held_out, held_out_weights
 from .data import TrainingData
@@ -26,31 +26,9 @@ ENOUGH_HELD_OUT = 20_000
 BYTES_PER_TARGET = 32
 
 
-@dataclass(frozen=True)
-class LssvmSettings:
-    """The parameters of `LSSVMClassifier`, with its meanings."""
-
-    kernel: Kernel
-    gamma_rule: str | None = None  # derives the kernel's gamma from the rows
-    C: float = 1.0
-    tol: float = 1e-6
-    solver: str = "auto"
-    max_iter: int = -1
-    n_centers: int | None = None
-    leave_one_out: bool = False
-    probability: bool = False
-    seed: int = 0
-    # With centres, this stands for a precomputed kernel: the values between two matrices of rows.
-    function: Callable[[Matrix, Matrix], Array] | None = None
-    progress: Callable[[str, float], None] | None = None  # called with a stage and its figure
-    explain: Callable[[str], None] | None = None  # called with the solver's plan
-    plan: LssvmPlan | None = None  # replaces the planner's
-
-
 def train_lssvm(data: TrainingData, settings: LssvmSettings) -> FittedModel:
     """Classes give a classifier, and targets of one or two dimensions a regressor."""
-    problem, factors = _problem(data, settings)
-    return _fitted(data, settings, problem, factors, problem.fit(settings.C))
+    return next(lssvm_path(data, [settings]))[1]
 
 
 def lssvm_path(
@@ -61,7 +39,11 @@ def lssvm_path(
     for index, settings in enumerate(candidates):
         groups.setdefault((settings.kernel, settings.gamma_rule), []).append(index)
     for indices in groups.values():
-        problem, factors = _problem(data, candidates[indices[0]])
+        factors = data.class_factors() if data.n_classes else None
+        weight, first = data.weight_with(factors), candidates[indices[0]]
+        weight, targets = np.ones(data.n_rows) if weight is None else weight, lssvm_targets(data)
+        kernel = with_gamma(first.kernel, first.gamma_rule, data.X, data.backend)
+        problem = LssvmProblem(data.X, targets, weight, replace(first, kernel=kernel))
         fits = problem.path([candidates[index].C for index in indices])
         for index, fit in zip(indices, fits, strict=True):
             yield index, _fitted(data, candidates[index], problem, factors, fit)
@@ -88,32 +70,6 @@ def lssvm_targets(data: TrainingData) -> np.ndarray:
     return np.where(data.y[:, None] == classes, 1.0, -1.0)
 
 
-def _problem(data: TrainingData, settings: LssvmSettings) -> tuple[LssvmProblem, np.ndarray | None]:
-    factors = data.class_factors() if data.n_classes else None
-    weight = data.weight_with(factors)
-    leave_one_out = "exact" if settings.leave_one_out else "cheap" if settings.probability else None
-    options = LssvmOptions(
-        settings.tol,
-        settings.solver,
-        settings.max_iter,
-        leave_one_out,
-        settings.progress,
-        settings.explain,
-        settings.plan,
-    )
-    problem = LssvmProblem(
-        data.X,
-        lssvm_targets(data),
-        np.ones(data.n_rows) if weight is None else weight,
-        with_gamma(settings.kernel, settings.gamma_rule, data.X, data.backend),
-        options,
-        settings.n_centers,
-        settings.seed,
-        settings.function,
-    )
-    return problem, factors
-
-
 def _fitted(
     data: TrainingData,
     settings: LssvmSettings,
@@ -123,10 +79,9 @@ def _fitted(
 ) -> FittedModel:
     model, width, solution = fit.model, data.X.shape[1], fit.solution
     details: dict[str, Any] = {"solver": solution.solver, "n_iter": solution.n_iter}
-    if solution.model_error <= 2 * settings.tol < solution.error:
-        details |= {"residual": solution.model_error, "dual_residual": solution.error}
-    else:
-        details["residual"] = solution.error
+    details["residual"] = max(solution.error, solution.dual_error)
+    if solution.error <= 2 * settings.tol < solution.dual_error:
+        details |= {"residual": solution.error, "dual_residual": solution.dual_error}
     if factors is not None:
         details["class_weight"] = factors
     if settings.leave_one_out:
@@ -169,12 +124,12 @@ def _sigmoids(
     tests = [share.nonzero()[0] for share in shares]
     n_folds = 1 + np.cumsum([len(test) for test in tests]).searchsorted(ENOUGH_HELD_OUT)
     shares, tests = shares[:n_folds], tests[:n_folds]
-    rough = replace(problem.options, leave_one_out=None, explain=None, tol=max(settings.tol, 1e-4))
+    rough = replace(problem.settings, probability=False, explain=None, tol=max(settings.tol, 1e-4))
     factor = problem.weight / np.where(counts > 0, counts, 1.0)
 
     def fit_fold(_: int, part: TrainingData) -> Iterator[tuple[int, FittedModel]]:
         assert part.weight is not None
-        model = replace(problem, weight=part.weight, options=rough).fit(settings.C).model
+        model = replace(problem, weight=part.weight, settings=rough).path([settings.C])[0].model
         yield 0, part.fitted("LSSVMClassifier", model, {})
 
     fits = fold_by_fold(

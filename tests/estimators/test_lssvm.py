@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from helpers import blobs, kernel_oracle, load_shared, to_host
-from lssvm_oracle import KERNELS, RBF, predictions, problem, residual, signs
+from lssvm_oracle import KERNELS, RBF, predictions, problem, residual, signs, with_costs
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.linear_model import LinearRegression
@@ -175,11 +175,13 @@ def test_a_memory_map_is_read_in_chunks(tmp_path, monkeypatch, params):
     y = pixels[:, 0] > pixels[:, 1]
     np.save(tmp_path / "pixels.npy", pixels)
     whole = LSSVMClassifier(**params).fit(pixels, y)
-    monkeypatch.setattr(backend_of(pixels).linalg, "workspace", 1 << 24)
+    frugal = with_costs(
+        LSSVMClassifier, backend_of(pixels).linalg.costs._replace(workspace=1 << 24)
+    )
     monkeypatch.setattr(backend_of(pixels), "chunk_bytes", 1 << 19)
 
     tracemalloc.start()
-    model = LSSVMClassifier(**params).fit(np.load(tmp_path / "pixels.npy", mmap_mode="r"), y)
+    model = frugal(**params).fit(np.load(tmp_path / "pixels.npy", mmap_mode="r"), y)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
 

@@ -13,15 +13,15 @@ import scipy.sparse
 from gpusvm.backends import cpu_backend
 from gpusvm.backends.protocol import Kernel
 from gpusvm.inputs.matrix import InputMatrix
-from gpusvm.solvers.lssvm.plan import LssvmOptions, LssvmShape, plan_lssvm
+from gpusvm.solvers.lssvm.plan import LssvmSettings, LssvmShape, plan_lssvm
 from gpusvm.training.lssvm_problem import LssvmProblem
 
-COSTS = cpu_backend().linalg
+COSTS = cpu_backend().linalg.costs
 RBF, LINEAR = Kernel("rbf", 0.03), Kernel("linear")
 
 
 def plan_for(shape, free=math.inf, **options):
-    return plan_lssvm(shape, COSTS, free, LssvmOptions(**options))
+    return plan_lssvm(shape, COSTS, free, LssvmSettings(shape.kernel, **options))
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_the_methods_follow_shape_and_memory(shape, free, expected):
 def test_values_of_c_share_a_reduction_only_if_it_pays_and_fits():
     def shares(count, free):
         shape = LssvmShape(RBF, 4000, 32, values_of_c=count)
-        return plan_for(shape, free, leave_one_out="exact").band_reduction
+        return plan_for(shape, free, leave_one_out=True).band_reduction
 
     assert [shares(20, 1e9), shares(3, 1e9), shares(20, 2e8)] == [True, False, False]
 
@@ -73,7 +73,7 @@ def test_a_plan_reads_as_a_sentence():
     ("kernel", "rows", "features", "outputs", "options"),
     [
         (RBF, 2000, 20, 1, {"solver": "cholesky"}),
-        (RBF, 1200, 300, 3, {"leave_one_out": "exact"}),
+        (RBF, 1200, 300, 3, {"leave_one_out": True}),
         (RBF, 2000, 20, 10, {"solver": "stored_cg"}),
         (RBF, 2000, 200, 1, {"solver": "cg"}),
         (Kernel("sigmoid", 0.01), 2000, 20, 1, {"solver": "cg"}),
@@ -86,13 +86,13 @@ def test_a_fit_allocates_no_more_than_its_plan_says(kernel, rows, features, outp
     X = scipy.sparse.random_array((rows, features), density=0.01 if sparse else 1, random_state=0)
     X = X.tocsr() if sparse else X.toarray().astype(np.float32)
     shape = LssvmShape(kernel, rows, features, outputs, X.nnz / rows if sparse else None)
-    plan = plan_lssvm(shape, COSTS, 1e8, LssvmOptions(**options))
-    options = LssvmOptions(tol=1e-3, plan=plan, **options)
+    plan = plan_for(shape, 1e8, **options)
+    settings = LssvmSettings(kernel, tol=1e-3, plan=plan, **options)
     Y = rng.normal(size=(rows, outputs))
-    problem = LssvmProblem(InputMatrix(X), Y, np.ones(rows), kernel, options)
+    problem = LssvmProblem(InputMatrix(X), Y, np.ones(rows), settings)
 
     tracemalloc.start()
-    fit = problem.fit(1.0)
+    (fit,) = problem.path([1.0])
     peak = tracemalloc.get_traced_memory()[1] - (0 if sparse else X.nbytes)  # the model's own rows
     tracemalloc.stop()
 

@@ -6,38 +6,44 @@ import numpy as np
 import pytest
 import scipy.sparse
 from helpers import kernel_oracle, to_host
-from lssvm_oracle import KERNELS, RBF, centre_predictions, predictions, problem, residual, solve
+from lssvm_oracle import (
+    KERNELS,
+    RBF,
+    centre_predictions,
+    predictions,
+    problem,
+    residual,
+    solve,
+    with_costs,
+)
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Ridge
 
-from gpusvm import LSSVMClassifier, LSSVMRegressor
+import gpusvm
+from gpusvm import LSSVMClassifier
 from gpusvm.backends import cpu_backend, times
 from gpusvm.backends.cpu.products import thin_product
+from gpusvm.backends.linalg import DenseCosts
 from gpusvm.backends.protocol import Kernel
 from gpusvm.inputs.matrix import InputMatrix
 from gpusvm.solvers.lssvm.panels import LowerPanels, TiledFactor
-from gpusvm.solvers.lssvm.plan import Attempt, LssvmOptions, LssvmPlan
+from gpusvm.solvers.lssvm.plan import Attempt, LssvmPlan, LssvmSettings
 from gpusvm.training.lssvm_problem import LssvmProblem
 
 EXACT = ["cholesky", "cg", "stored_cg"]
-
-
-@pytest.fixture(autouse=True)
-def small_tiles(backend, monkeypatch):
-    """Makes a hundred rows take the paths of many thousands: tiles, float32 and chunks."""
-    monkeypatch.setattr(backend.linalg, "tile", 24 if backend.name == "cpu" else 28)
-    monkeypatch.setattr(backend.linalg, "workspace", 1 << 21)
+# These make a hundred rows take the paths of many thousands: tiles, float32 and chunks.
+SMALL = DenseCosts(tile=24, workspace=1 << 21, summed_columns=(600, 3000))
+LSSVMRegressor = with_costs(gpusvm.LSSVMRegressor, SMALL)
 
 
 def planned(X, Y, weight, kernel, plan, n_centers=None, **options):
     """A problem that follows this plan, or the planner's if that is None."""
     params = {name: value for name, value in kernel.items() if name != "kernel"}
     Y, weight = np.reshape(Y, (len(Y), -1)), np.ones(len(Y)) if weight is None else weight
-    options = LssvmOptions(plan=plan, **options)
-    return LssvmProblem(
-        InputMatrix(X), Y, weight, Kernel(kernel["kernel"], **params), options, n_centers
-    )
+    options |= {"n_centers": n_centers, "plan": plan, "costs": SMALL}
+    settings = LssvmSettings(Kernel(kernel["kernel"], **params), **options)
+    return LssvmProblem(InputMatrix(X), Y, weight, settings)
 
 
 def values(fit, X):
@@ -46,7 +52,7 @@ def values(fit, X):
 
 def sampled(rows):
     attempts = Attempt("normal_cg", 32, 20, sample_rows=rows), Attempt("normal_cholesky")
-    return LssvmPlan("centres", attempts, workspace=1 << 21)
+    return LssvmPlan("centres", attempts, workspace=1 << 21, tile=24)
 
 
 PRIMAL_CG = LssvmPlan("primal", (Attempt("normal_cg"),))
@@ -73,7 +79,7 @@ def test_the_tiled_factor_inverts_a_symmetric_matrix(backend, put, definite):
     rng = np.random.default_rng(0)
     A, B = rng.normal(size=(53, 53)), rng.normal(size=(53, 3))
     A = A @ A.T + np.eye(53) if definite else A + A.T
-    matrix = LowerPanels.build(53, lambda i, j: put(A[i, j].copy()), backend)
+    matrix = LowerPanels.build(53, 12, lambda i, j: put(A[i, j].copy()), backend)
     assert_allclose(to_host(matrix @ put(B)), A @ B, atol=1e-11)
 
     factor = TiledFactor.of(matrix)
@@ -212,7 +218,7 @@ def test_the_primal_takes_over_wide_rows_that_are_not_easy(put):
     _, Y, weight = problem(150)
     plan = LssvmPlan("primal", (Attempt("cg", max_iterations=2), Attempt("normal_cg")))
 
-    fit = planned(put(X), Y, weight, KERNELS["linear"], plan).fit(5)
+    fit = planned(put(X), Y, weight, KERNELS["linear"], plan).path([5])[0]
 
     coef, _ = solve((X @ X.T).toarray(), Y, 5 * weight)
     assert fit.solution.n_iter > 4 and fit.solution.error <= 1e-6
@@ -223,9 +229,9 @@ def test_the_primal_takes_over_wide_rows_that_are_not_easy(put):
 def test_primal_weights_have_no_part_that_the_rows_do_not_see(put, C):
     X = scipy.sparse.random(15, 300, density=0.05, format="csr", random_state=0)
     X, y = X[np.arange(25) % 15], np.random.default_rng(0).normal(size=25)
-    fit = planned(put(X), y, None, KERNELS["linear"], PRIMAL_CG).fit(C)
+    fit = planned(put(X), y, None, KERNELS["linear"], PRIMAL_CG).path([C])[0]
     expected = Ridge(alpha=1 / C, solver="svd").fit(X.toarray(), y)
-    assert fit.solution.model_error <= 1e-6
+    assert fit.solution.error <= 1e-6
     assert_allclose(to_host(fit.model.vectors)[0], expected.coef_, atol=1e-4)
 
 
@@ -246,13 +252,15 @@ def test_the_primal_reports_the_residual_of_its_dual_coefficients(
     X, Y, weight = problem(400)
     X = (X - 1.5) * scale + [offset, 0, 0, 0]
 
-    fit = planned(put(layout(X)), Y, weight, KERNELS["linear"], None).fit(C)
+    fit = planned(put(layout(X)), Y, weight, KERNELS["linear"], None).path([C])[0]
 
     a, w = to_host(fit.dual_coef), to_host(fit.model.vectors).T
     errors = Y - X @ (X.T @ a) - to_host(fit.model.intercept) - a / (C * weight[:, None])
     recomputed = max(np.linalg.norm(errors, axis=0) / np.linalg.norm(Y - Y.mean(axis=0), axis=0))
-    assert recomputed / 3 < fit.solution.error and (fit.solution.error <= 1e-6) == solvable
-    assert fit.solution.model_error <= 1e-6
+    assert (
+        recomputed / 3 < fit.solution.dual_error and (fit.solution.dual_error <= 1e-6) == solvable
+    )
+    assert fit.solution.error <= 1e-6
     assert_allclose(w.T, Ridge(alpha=1 / C, solver="svd").fit(X, Y, weight).coef_, rtol=1e-5)
     if solvable:
         assert_allclose(X.T @ a, w, atol=1e-5 * np.abs(w).max(), rtol=0)
@@ -295,7 +303,7 @@ def test_iterations_start_from_the_next_smaller_c(put, kernel, plan, shape):
     y, Cs = np.random.default_rng(0).normal(size=shape[0]) + 5, [1.001, 30.0, 1.0]
     centres = 8 if plan.form == "centres" else None
     task = planned(put(X), y, None, {"kernel": kernel, "gamma": 0.02}, plan, centres)
-    warm, cold = task.path(Cs), [task.fit(C) for C in Cs]
+    warm, cold = task.path(Cs), [task.path([C])[0] for C in Cs]
     for ours, alone in zip(warm, cold, strict=True):
         assert_allclose(values(ours, X), values(alone, X), atol=1e-4)
     assert warm[0].solution.n_iter < cold[0].solution.n_iter
@@ -317,7 +325,7 @@ def test_centres_solve_their_least_squares_problem(put, features, C):
     X, Y, weight = problem(700, features)
     weight[::5] = 0
 
-    fit = planned(put(X), Y, weight, RBF, sampled(240), 30).fit(C)
+    fit = planned(put(X), Y, weight, RBF, sampled(240), 30).path([C])[0]
 
     assert fit.solution.solver == "nystrom" and fit.solution.n_iter > 2
     assert (len(fit.support) == 30) == (features > 1) and weight[fit.support].all()
@@ -331,7 +339,7 @@ def test_crowded_centres_and_outlying_rows_converge(put, kernel):
     X = np.random.default_rng(0).standard_t(2, size=(1200, 2)) / 4
     y = np.tanh(X[:, :1])
 
-    fit = planned(put(X), y, None, KERNELS[kernel], sampled(560), 70).fit(1e5)
+    fit = planned(put(X), y, None, KERNELS[kernel], sampled(560), 70).path([1e5])[0]
 
     assert fit.solution.error <= 2e-6 and fit.solution.n_iter < 40
     assert np.var(values(fit, X) - y) < 0.05 * y.var()
@@ -385,7 +393,7 @@ def test_one_decomposition_gives_every_c_its_leave_one_out_values(put, kernel):
     alone = [model.set_params(C=C).fit(X, Y, weight).loo_residuals_ for C in Cs]
     only_shared = LssvmPlan("dual", (), store_kernel=kernel == "rbf", band_reduction=True)
 
-    fits = planned(put(X), Y, weight, KERNELS[kernel], only_shared, leave_one_out="exact").path(Cs)
+    fits = planned(put(X), Y, weight, KERNELS[kernel], only_shared, leave_one_out=True).path(Cs)
 
     assert_allclose([fit.loo_residuals for fit in fits], alone, atol=1e-6)
 

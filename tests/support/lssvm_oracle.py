@@ -1,5 +1,7 @@
 """LS-SVM in dense float64 NumPy, for the tests to compare with."""
 
+from dataclasses import replace
+
 import numpy as np
 from helpers import kernel_oracle, to_host
 
@@ -12,6 +14,16 @@ KERNELS = {
     "chi2": {"kernel": "chi2", "gamma": 0.3},
 }
 RBF = KERNELS["rbf"]
+
+
+def with_costs(estimator, costs):
+    """A subclass that plans for a device with these costs."""
+
+    class Planned(estimator):
+        def _settings(self, *arguments):
+            return replace(super()._settings(*arguments), costs=costs)
+
+    return Planned
 
 
 def problem(n=90, features=4, outputs=2, seed=0):

@@ -13,12 +13,13 @@ import threadpoolctl
 from scipy.linalg import cython_blas
 
 from .. import native
-from ..linalg import Linalg
+from ..linalg import DenseCosts, Linalg
 from .products import SMALL_PRODUCT, is_thin, parts_for, thin_product
 
 # Up to this many vectors, memory bounds a product with a symmetric matrix.
 _FEW_VECTORS = 32
-# Up to this size an eigendecomposition takes a fraction of a second.
+# Up to this size an eigendecomposition takes a fraction of a second. Larger ones keep
+# BLAS's threads.
 _BRIEF_EIGH = 1200
 
 
@@ -82,7 +83,7 @@ def _product(out: np.ndarray, A: np.ndarray, B: np.ndarray, scale: float) -> Non
 
 
 class CpuLinalg(Linalg):
-    summed_columns = (600, 3000)
+    costs = DenseCosts(summed_columns=(600, 3000))
     one_thread = _ONE_THREAD
 
     def __init__(self) -> None:
@@ -128,9 +129,6 @@ class CpuLinalg(Linalg):
             inverse = inverse.astype(A.dtype, copy=False)
         return inverse if np.isfinite(inverse).all() else None
 
-    def row_squares(self, A: np.ndarray) -> np.ndarray:
-        return np.einsum("ij,ij->i", A, A, dtype=np.float64)
-
     def eigh(self, A: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if len(A) <= _BRIEF_EIGH:
             with _ONE_THREAD:
@@ -138,14 +136,9 @@ class CpuLinalg(Linalg):
         # Ctrl-C cannot end the call, but it can end the wait. Only NumPy's releases the GIL.
         pool = ThreadPoolExecutor(1)
         try:
-            with _ONE_THREAD:
-                return pool.submit(np.linalg.eigh, A).result()
+            return pool.submit(np.linalg.eigh, A).result()
         finally:
             pool.shutdown(wait=False)
-
-    def orthonormal(self, A: np.ndarray) -> np.ndarray:
-        with _ONE_THREAD:
-            return scipy.linalg.qr(A, mode="economic", check_finite=False)[0]
 
     def svd(self, A: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         with _ONE_THREAD:

@@ -10,16 +10,14 @@ from cupy_backends.cuda.libs import cusolver
 from cupy_backends.cuda.libs.cublas import CUBLAS_FILL_MODE_LOWER
 from cupyx.scipy.linalg import solve_triangular
 
-from ..linalg import Linalg
+from ..linalg import DenseCosts, Linalg
 
 
 class CudaLinalg(Linalg):
-    tile = 2048
-    kernel_cost = 0.25  # an estimate: kernels run on tensor cores, and float32 products do not
-
     def __init__(self, device: cupy.cuda.Device) -> None:
         super().__init__(cupy)
-        self.workspace = device.mem_info[1] // 4
+        # `kernel_cost` is an estimate: kernels run on tensor cores, and float32 products do not.
+        self.costs = DenseCosts(tile=2048, workspace=device.mem_info[1] // 4, kernel_cost=0.25)
 
     def copy(self, A: cupy.ndarray, dtype: Any) -> cupy.ndarray:
         return A.astype(dtype, order="C")

@@ -1,11 +1,15 @@
-"""Finite sets of features in which LS-SVM is ridge regression: X's columns, or kernel centres."""
+"""Finite sets of features in which LS-SVM is ridge regression: X's columns, or kernel centres.
+
+A basis has features F of the rows, and the matrix P of the penalty ``coef' P coef``. Its whitened
+features are those in which P is close to a diagonal of `signs`. `Columns` describes the methods.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -13,44 +17,16 @@ from ...backends import is_sparse, times
 from ...backends.precision import EPS32, EPS64
 from ...backends.protocol import Array, Backend, Matrix
 from ..pivoted_cholesky import GreedyCholesky
-from .krylov import column_norms
-from .panels import LowerPanels, TiledFactor, add_to_diagonal
+from .panels import LowerPanels, TiledFactor
 from .system import TINY, KernelMatrix, as_dtype, fits_float32, is_definite
 
 # A centre adds nothing if the others explain all but this share of its squared norm.
 DEPENDENT = 1e-10
 
 
-class Basis(Protocol):
-    """Features F of the rows, and the matrix P of the penalty ``coef' P coef``.
-
-    Whitened features are those in which P is close to a diagonal of `signs`.
-    """
-
-    size: int
-    definite: bool
-    signs: Array
-
-    def prepare(self, X: Matrix, dtype: Any) -> Matrix:
-        """Rows as the next three methods take them, for products in `dtype` or better."""
-
-    def evaluator(self, coef: Array) -> Callable[[Matrix], Array]:
-        """The function from rows to ``F @ coef``."""
-
-    def transposed(self, X: Matrix, R: Array) -> Array:
-        """``F' @ R``."""
-
-    def whitened(self, X: Matrix) -> Array:
-        """The whitened features, with one column for each row, as a new array of X's dtype."""
-
-    def penalty(self, coef: Array) -> Array:
-        """``P @ coef``."""
-
-    def whiten(self, G: Array) -> Array:
-        """From sums of features to sums of whitened ones."""
-
-    def unwhiten(self, U: Array) -> Array:
-        """From coefficients of the whitened features to those of the features."""
+def noise(size: int, backend: Backend) -> Array:
+    """A fixed column of normal random numbers, with which to estimate a trace."""
+    return backend.asarray(np.random.default_rng(0).normal(size=(size, 1)))
 
 
 class Columns:
@@ -63,20 +39,24 @@ class Columns:
         self.signs = backend.xp.ones_like(mean)
 
     def prepare(self, X: Matrix, dtype: Any) -> Matrix:
+        """Rows as the next three methods take them, for products in `dtype` or better."""
         X = as_dtype(X, self.backend.xp.float64, self.backend)
         return X if is_sparse(X) else X - self.mean
 
     def evaluator(self, coef: Array) -> Callable[[Matrix], Array]:
+        """The function from rows to ``F @ coef``."""
         multiply = self.backend.linalg.multiply
         offset = multiply(self.mean[None, :], coef)
         return lambda X: times(X, coef) - offset if is_sparse(X) else multiply(X, coef)
 
     def transposed(self, X: Matrix, R: Array) -> Array:
+        """``F' @ R``."""
         if is_sparse(X):
             return times(X.T, R) - self.mean[:, None] * self.backend.xp.sum(R, axis=0)
         return self.backend.linalg.multiply(X.T, R)
 
     def whitened(self, X: Matrix) -> Array:
+        """The whitened features, with one column for each row, as a new array of X's dtype."""
         if is_sparse(X):
             return (X.toarray() - self.mean).T
         return self.backend.xp.asarray(X, copy=True).T
@@ -94,8 +74,10 @@ class Columns:
         return (centred, products) if (squares <= 1e3 * products.diagonal()).all() else None
 
     def penalty(self, coef: Array) -> Array:
+        """``P @ coef``."""
         return coef
 
+    # From sums of features to sums of whitened ones; from whitened coefficients to plain ones.
     whiten = unwhiten = penalty
 
 
@@ -117,26 +99,33 @@ class Centres:
         self._centres = double - self._origin if centred else double
         self.allows_float32 = not K.given and fits_float32(self._centres, xp)
 
-        matrix = LowerPanels.build(K.n, lambda i, j: K.block(i, j, xp.float64), self.backend)
         # Close centres make this matrix singular. The shift reaches only the preconditioner.
-        for panel in matrix.panels:
-            add_to_diagonal(panel, 10 * K.n * EPS64 * (K.largest or 1.0), xp)
-        self._use(TiledFactor.of(matrix))
+        shift = 10 * K.n * EPS64 * (K.largest or 1.0)
+        self._use(TiledFactor.of(K.panels(xp.float64).shifted(shift)))
         positive = bool(xp.all(self.signs > 0))
         sound = self.gain * self.gain * K.largest * DEPENDENT < 1
         self._singular = not sound or (self.definite and not positive)
         if not (sound or self.definite or positive):
             # An indefinite matrix has no pivoted Cholesky factor to pick centres by.
-            whole = K.block(slice(0, K.n), slice(0, K.n), xp.float64)
-            self._use(TiledFactor.truncated(whole, DEPENDENT * K.largest, self.backend))
+            self._use(self._truncated_factor())
             self._singular = False
+
+    def _truncated_factor(self) -> TiledFactor:
+        """That of a pseudo-inverse of K, without the eigenvalues that are too small."""
+        K, xp, linalg = self.K, self.backend.xp, self.backend.linalg
+        values, vectors = linalg.eigh(K.block(slice(0, K.n), slice(0, K.n), xp.float64))
+        kept = xp.astype(xp.abs(values) > DEPENDENT * K.largest, xp.float64)
+        root = linalg.copy((vectors * (kept / xp.sqrt(xp.abs(values) + (1 - kept)))).T, xp.float64)
+        signs = xp.sign(values) * kept + (1 - kept)
+        return TiledFactor(LowerPanels([root], self.backend), [signs[:, None]])
 
     def _use(self, root: TiledFactor) -> None:
         xp, self._root = self.backend.xp, root
-        noise = self.backend.asarray(np.random.default_rng(0).normal(size=(self.size, 1)))
-        self.signs = root.signed(xp.ones_like(noise))[:, 0]
+        self.signs = xp.ones(self.size, dtype=xp.float64, device=self.backend.device)
+        for (span, _), signs in zip(root.lower.located(), root.signs, strict=True):
+            self.signs[span] = 1.0 if signs is None else signs[:, 0]
         # About the root of the trace of the inverse: how much whitening amplifies errors.
-        self.gain = float(column_norms(self.whiten(noise), xp)[0])
+        self.gain = math.sqrt(float(xp.sum(self.whiten(noise(self.size, self.backend)) ** 2)))
 
     def rounding32(self, total_cost: float) -> float:
         """The size of a float32 product's rounding errors, which are about independent, in all."""
@@ -187,7 +176,7 @@ class Centres:
 
     @cached_property
     def _single_root(self) -> TiledFactor:
-        return self._root.astype(self.backend.xp.float32)
+        return TiledFactor(self._root.lower.copy(self.backend.xp.float32), self._root.signs)
 
     def penalty(self, coef: Array) -> Array:
         return self.K.product(coef, self.backend.xp.float64)
@@ -197,3 +186,6 @@ class Centres:
 
     def unwhiten(self, U: Array) -> Array:
         return self._root.backward(self.backend.linalg.copy(U, U.dtype))
+
+
+Basis = Columns | Centres

@@ -7,26 +7,17 @@ is always recomputed in float64.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
-from ...backends import require_memory
+from ...backends.linalg import ratio
 from ...backends.protocol import Array
 from ..conjugate_gradients import Operator
-from .krylov import (
-    REACH32,
-    REACH64,
-    Budget,
-    Estimate,
-    conjugate_gradients,
-    minimal_residuals,
-    ratio,
-    refine,
-)
-from .panels import LowerPanels, TiledFactor, panel_bytes
-from .plan import Attempt, LssvmOptions
-from .preconditioner import LowRankPreconditioner
-from .system import LOCAL_KERNELS, DualSystem, LssvmSolution, float_type, is_definite
+from .krylov import REACH32, REACH64, Budget, krylov, refine
+from .panels import TiledFactor
+from .plan import Attempt, LssvmSettings
+from .preconditioner import preconditioner
+from .system import LOCAL_KERNELS, DualSystem, LssvmSolution, is_definite
 
 
 class Bordered:
@@ -49,110 +40,68 @@ class Bordered:
 
 
 def solve_dual(
-    system: DualSystem, attempts: Sequence[Attempt], options: LssvmOptions
+    system: DualSystem, attempts: Sequence[Attempt], settings: LssvmSettings
 ) -> LssvmSolution:
     """Make the attempts in turn until one reaches the tolerance, and return the best solution."""
-    budget = Budget.of(options.max_iter, system.K.n, options.progress)
-    H: LowerPanels | None = None  # only one stored matrix is ever alive
-    iterated: Estimate | None = None
-    solutions = []
+    budget = Budget.of(settings.max_iter, system.K.n, settings.progress)
+    solutions, iterated = [], None
     for attempt in attempts:
-        dtype, factors = float_type(attempt.bits, system.backend.xp), attempt.method == "cholesky"
-        if not (factors or budget.begin(attempt.max_iterations)):
+        if attempt.method != "cholesky" and not budget.begin(attempt.max_iterations):
             continue
-        if attempt.method == "cg" or (H and H.panels[0].dtype != dtype):
-            H = None
-        if attempt.method != "cg":
-            H = H or _store(system, attempt.bits)
-        if H and factors:
-            solutions.append(_factor(system, H, attempt, options))
-            H = None
+        system.store(attempt.stored_bits)
+        if attempt.method == "cholesky":
+            solutions.append(_factor(system, attempt, settings))
         else:
-            iterated = _iterate(system, H, attempt, iterated, options.tol, budget)
-            solutions.append(LssvmSolution.of(iterated, budget.spent, attempt.method))
-        if solutions[-1].error <= options.tol:
+            iterated = _iterate(system, attempt, iterated, settings.tol, budget)
+            solutions.append(iterated)
+        if solutions[-1].error <= settings.tol:
             break
     return min(reversed(solutions), key=lambda each: each.error)
 
 
-def _store(system: DualSystem, bits: int) -> LowerPanels:
-    backend, n = system.backend, system.K.n
-    require_memory(
-        backend,
-        panel_bytes(n, bits // 8, backend.linalg.tile),
-        f"The kernel matrix of {n:,} rows",
-        "Use solver='cg', which does not store it but has no leave-one-out residuals, "
-        "or set n_centers.",
-    )
-    return system.panels(float_type(bits, backend.xp))
-
-
-def _factor(
-    system: DualSystem, H: LowerPanels, attempt: Attempt, options: LssvmOptions
-) -> LssvmSolution:
-    """Overwrites H."""
-    backend, product = system.backend, None
-    if attempt.keep_copy:
-        copies = [backend.linalg.copy(panel, panel.dtype) for panel in H.panels]
-        product = LowerPanels(copies, backend).__matmul__
+def _factor(system: DualSystem, attempt: Attempt, settings: LssvmSettings) -> LssvmSolution:
+    if attempt.keep_float64 and attempt.bits == 64:
+        H = system.stored[64].copy(system.backend.xp.float64)
+    else:
+        H = system.stored.pop(attempt.bits)
     if system.K.kernel.name in LOCAL_KERNELS and len(H.panels) > 1:
         # As sum(a) = 0, a constant changes no solution. It keeps out slow denormal numbers.
         for panel in H.panels:
             panel += 2.0**-12
-    factor = TiledFactor(H)
-    for share in factor.steps():
-        if options.progress:
-            options.progress("factored", share)
-    solve, budget = Bordered(factor.solve, system), Budget(math.inf)
+    factor = TiledFactor.of(H, settings.progress)
+    diagonal = factor.inverse_diagonal() if settings.wants_loo else None
+    return solve_by_factor(system, factor.solve, diagonal, settings.tol)
 
-    def correct(estimate: Estimate) -> Array:
+
+def solve_by_factor(
+    system: DualSystem, solve: Operator, diagonal: Array | None, tol: float
+) -> LssvmSolution:
+    """`solve` is close to ``inv(H)``, whose `diagonal` gives the leave-one-out residuals."""
+    bordered, budget = Bordered(solve, system), Budget(math.inf)
+
+    def correct(at: LssvmSolution) -> Array:
         budget.spent += 1
-        return solve(estimate.residual / estimate.error) * estimate.error
+        return bordered(at.residual / at.error) * at.error
 
-    best = refine(
-        system.start(), correct, lambda coef: system.assess(coef, product), options.tol, budget
-    )
-    loo_residuals = None
-    if options.leave_one_out:
-        loo_residuals = best.coef / solve.diagonal(factor.inverse_diagonal())
-    return LssvmSolution.of(best, budget.spent, "cholesky", loo_residuals)
+    best = refine(system.zeros(), correct, system.assess, tol, budget)
+    loo = None if diagonal is None else best.coef / bordered.diagonal(diagonal)
+    return replace(best, n_iter=budget.spent, solver="cholesky", loo_residuals=loo)
 
 
 def _iterate(
-    system: DualSystem,
-    H: LowerPanels | None,
-    attempt: Attempt,
-    start: Estimate | None,
-    tol: float,
-    budget: Budget,
-) -> Estimate:
+    system: DualSystem, attempt: Attempt, start: LssvmSolution | None, tol: float, budget: Budget
+) -> LssvmSolution:
     """Iterate within the plane ``sum(a) = 0``, so that the border costs no extra column."""
-    xp, K, single = system.backend.xp, system.K, attempt.bits == 32
-    dtype = float_type(attempt.bits, xp)
+    backend, definite = system.backend, is_definite(system.K.kernel)
+    precondition = Bordered(preconditioner(system, attempt, budget.progress), system)
 
     def product(V: Array) -> Array:
-        if H is None:
-            return system.product(V, dtype)
-        return xp.astype(H @ xp.astype(V, dtype, copy=False), xp.float64, copy=False)
+        image = system.product(V, attempt.bits)
+        return image - backend.xp.mean(image, axis=0)
 
-    def centred_product(V: Array) -> Array:
-        size = float(xp.max(xp.abs(V)))
-        if not 0 < size < math.inf:
-            return V
-        image = product(V / size) * size
-        return image - xp.mean(image, axis=0)
+    def correct(at: LssvmSolution) -> Array:
+        steps = krylov(product, precondition, at.residual, backend, definite, euclidean=True)
+        return budget.run(steps, at.error, REACH32 if attempt.bits == 32 else REACH64, tol)
 
-    if attempt.rank:
-        precondition = Bordered(LowRankPreconditioner(system, attempt, budget.progress), system)
-    else:
-        diagonal = (xp.abs(K.diagonal()) + system.ridge)[:, None]
-        precondition = Bordered(lambda R: R / diagonal, system)
-    method: Callable[..., Any] = conjugate_gradients if is_definite(K.kernel) else minimal_residuals
-
-    def correct(estimate: Estimate) -> Array:
-        iterates = method(centred_product, precondition, estimate.residual, system.backend, True)
-        return budget.run(iterates, estimate.error, REACH32 if single else REACH64, tol)
-
-    exact = None if single or H is None else product
-    start = start or system.warm_start(exact)
-    return refine(start, correct, lambda coef: system.assess(coef, exact), tol, budget)
+    best = refine(start or system.warm_start(), correct, system.assess, tol, budget)
+    return replace(best, n_iter=budget.spent, solver=attempt.method)

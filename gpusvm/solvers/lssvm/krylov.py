@@ -9,36 +9,41 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from ...backends.linalg import column_dots
+from ...backends.linalg import column_dots, ratio
 from ...backends.protocol import Array, Backend
 from ..conjugate_gradients import Operator, iterates
+from .panels import Progress
+from .system import LssvmSolution
 
 Iterates = Iterator[tuple[Array, float]]
-# Called now and then with the stage of the work and a figure for it.
-Progress = Callable[[str, float], None]
 
 # A float32 product cannot reduce a residual much further in one run.
 REACH32 = 1e-6
 REACH64 = 1e-13
 
 
-def column_norms(A: Array, xp: Any) -> Array:
-    return xp.sqrt(column_dots(A, A, xp))
+def krylov(
+    product: Operator,
+    precondition: Operator,
+    rhs: Array,
+    backend: Backend,
+    definite: bool,
+    euclidean: bool,
+) -> Iterates:
+    """Conjugate gradients for a definite system, and otherwise MINRES."""
+
+    def in_range(V: Array) -> Array:  # of float32, in which `product` may work
+        peak = float(backend.xp.max(backend.xp.abs(V)))
+        return product(V / peak) * peak if 0 < peak < math.inf else V
+
+    method = _conjugate_gradients if definite else _minimal_residuals
+    return method(in_range, precondition, rhs, backend, euclidean)
 
 
-def ratio(top: Array, bottom: Array, xp: Any) -> Array:
-    """``top / bottom``, but zero in a column that is already solved exactly."""
-    solved = bottom == 0
-    return xp.where(
-        solved, xp.zeros_like(top), top / xp.where(solved, xp.ones_like(bottom), bottom)
-    )
-
-
-def conjugate_gradients(
+def _conjugate_gradients(
     product: Operator, precondition: Operator, rhs: Array, backend: Backend, euclidean: bool
 ) -> Iterates:
     """For definite systems, with a preconditioner that may work in float32.
@@ -59,10 +64,10 @@ def conjugate_gradients(
         share = -ratio(column_dots(residual, change, xp), column_dots(change, change, xp), xp)
         solution = solution + share * (state.solution - solution)
         residual = residual + share * change
-        yield solution, float(xp.max(column_norms(residual, xp)))
+        yield solution, math.sqrt(float(xp.max(column_dots(residual, residual, xp))))
 
 
-def minimal_residuals(
+def _minimal_residuals(
     product: Operator, precondition: Operator, rhs: Array, backend: Backend, euclidean: bool
 ) -> Iterates:
     """MINRES (Paige and Saunders, 1975), for any symmetric system and a definite preconditioner."""
@@ -95,10 +100,8 @@ def minimal_residuals(
         residual = sine * sine * residual + cosine * remaining * new_basis
         old_basis, basis, scaled, coupling = basis, new_basis, new_scaled, new_coupling
         old_direction, direction = direction, new_direction
-        yield (
-            solution,
-            float(xp.max(column_norms(residual, xp) if euclidean else xp.abs(remaining))),
-        )
+        squares = column_dots(residual, residual, xp) if euclidean else remaining * remaining
+        yield solution, math.sqrt(float(xp.max(squares)))
 
 
 @dataclass
@@ -146,24 +149,14 @@ class Budget:
         return best
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """A candidate solution, with its residual recomputed in float64."""
-
-    coef: Array
-    intercept: Array
-    residual: Array
-    error: float
-
-
 def refine(
-    start: Estimate,
-    correct: Callable[[Estimate], Array],
-    assess: Operator,
+    start: LssvmSolution,
+    correct: Callable[[LssvmSolution], Array],
+    assess: Callable[[Array], LssvmSolution],
     tol: float,
     budget: Budget,
-) -> Estimate:
-    """Add corrections until the error is `tol` or stops falling fast; return the best estimate."""
+) -> LssvmSolution:
+    """Add corrections until the error is `tol` or stops falling fast; return the best solution."""
     best = start
     while best.error > tol and not budget.exhausted:
         trial = assess(best.coef + correct(best))

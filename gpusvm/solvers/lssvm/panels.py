@@ -6,7 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ...backends.linalg import column_dots
 from ...backends.protocol import Array, Backend
+
+# From slices of rows and of columns to that part of a matrix, as an array to keep.
+Block = Callable[[slice, slice], Array]
+# Called now and then with the stage of the work and a figure for it.
+Progress = Callable[[str, float], None]
 
 
 def spans(stop: int, step: int, start: int = 0) -> Iterator[slice]:
@@ -30,7 +36,7 @@ def add_to_diagonal(tile: Array, values: Array | float, xp: Any) -> None:
     xp.reshape(tile, (-1,), copy=False)[: width * width : width + 1] += values
 
 
-def inverse_root(tile: Array, backend: Backend, last: bool) -> tuple[Array, Array | None]:
+def _inverse_root(tile: Array, backend: Backend, last: bool) -> tuple[Array, Array | None]:
     """W and signs s with ``inv(tile) = W' diag(s) W``; no signs stands for all positive.
 
     Eigenvalues too small to divide by are raised. The factor is then that of a nearby matrix,
@@ -51,26 +57,38 @@ def inverse_root(tile: Array, backend: Backend, last: bool) -> tuple[Array, Arra
     sizes = xp.abs(values)
     floor = (eps**0.75 if root is None else eps) * (float(xp.max(sizes)) or 1.0)
     signs = xp.where(values < -floor, -xp.ones_like(values), xp.ones_like(values))
-    return (vectors / xp.sqrt(xp.clip(sizes, floor, None))).T / scale, signs
+    return (vectors / xp.sqrt(xp.clip(sizes, floor, None))).T / scale, signs[:, None]
 
 
 @dataclass
 class LowerPanels:
-    """Panel j holds the columns of tile j, from the diagonal down, as a C-contiguous array."""
+    """Panel j holds the columns of tile j, from the diagonal down, as a C-contiguous array.
+
+    The panels of a band matrix end with the band. Such a matrix can only be factored.
+    """
 
     panels: list[Array]
     backend: Backend
 
     @classmethod
-    def build(cls, n: int, block: Callable[[slice, slice], Array], backend: Backend) -> LowerPanels:
-        """`block(rows, columns)` returns that part of the matrix, as an array to keep."""
-        columns = spans(n, panel_width(n, backend.linalg.tile))
-        return cls([block(slice(span.start, n), span) for span in columns], backend)
+    def build(cls, n: int, width: int, block: Block, backend: Backend) -> LowerPanels:
+        return cls([block(slice(span.start, n), span) for span in spans(n, width)], backend)
 
     def located(self) -> list[tuple[slice, Array]]:
         """Each panel, after the columns that it holds."""
-        n, width = self.panels[0].shape
-        return list(zip(spans(n, width), self.panels, strict=True))
+        widths = [panel.shape[1] for panel in self.panels]
+        return list(zip(spans(sum(widths), widths[0]), self.panels, strict=True))
+
+    def copy(self, dtype: Any) -> LowerPanels:
+        panels = [self.backend.linalg.copy(panel, dtype) for panel in self.panels]
+        return LowerPanels(panels, self.backend)
+
+    def shifted(self, diagonal: Array | float) -> LowerPanels:
+        """Add a number or a vector to the diagonal, in place."""
+        for span, panel in self.located():
+            values = diagonal if isinstance(diagonal, float) else diagonal[span]
+            add_to_diagonal(panel, values, self.backend.xp)
+        return self
 
     def __matmul__(self, V: Array) -> Array:
         return self.backend.linalg.symmetric_product(self.panels, V)
@@ -80,113 +98,81 @@ class TiledFactor:
     """``A = L diag(signs) L'`` by tiles: Cholesky's factor if A is positive definite.
 
     A tile that is not definite is split by its eigenvectors instead. The diagonal tiles of L are
-    kept inverted, so that all other work is matrix products.
+    kept inverted, so that all other work is matrix products. `signs` has a column for each tile,
+    or None where that is Cholesky's.
     """
 
-    def __init__(self, matrix: LowerPanels) -> None:
-        """Overwrite `matrix`. Call `steps` to the end before anything else."""
-        self.backend = matrix.backend
-        self._parts = matrix.located()
-        self._signs: list[Array | None] = []
-        self.dtype = matrix.panels[0].dtype
+    def __init__(self, lower: LowerPanels, signs: list[Array | None]) -> None:
+        self.lower, self.signs, self.backend = lower, signs, lower.backend
+        self.dtype, self._parts = lower.panels[0].dtype, lower.located()
 
     @classmethod
-    def of(cls, matrix: LowerPanels) -> TiledFactor:
-        factor = cls(matrix)
-        for _ in factor.steps():
-            pass
-        return factor
-
-    @classmethod
-    def truncated(cls, matrix: Array, least: float, backend: Backend) -> TiledFactor:
-        """The factor of a pseudo-inverse, without the eigenvalues smaller than `least`."""
-        xp = backend.xp
-        values, vectors = backend.linalg.eigh(matrix)
-        kept = xp.astype(xp.abs(values) > least, values.dtype)
-        root = (vectors * (kept / xp.sqrt(xp.abs(values) + (1 - kept)))).T
-        factor = cls(LowerPanels([backend.linalg.copy(root, root.dtype)], backend))
-        factor._signs.append(xp.sign(values) * kept + (1 - kept))
-        return factor
-
-    @property
-    def is_cholesky(self) -> bool:
-        """Whether every tile was positive definite, so that no eigenvalue was raised."""
-        return all(signs is None for signs in self._signs)
-
-    def astype(self, dtype: Any) -> TiledFactor:
-        """A rounded copy."""
-        astype = self.backend.xp.astype
-        other = TiledFactor(
-            LowerPanels([astype(panel, dtype) for _, panel in self._parts], self.backend)
-        )
-        other._signs = [None if signs is None else astype(signs, dtype) for signs in self._signs]
-        return other
-
-    def steps(self) -> Iterator[float]:
-        """Factor one panel at a time, yielding the share of the work done."""
-        linalg, n = self.backend.linalg, self._parts[-1][0].stop
-        for span, panel in self._parts:
+    def of(cls, matrix: LowerPanels, progress: Progress | None = None) -> TiledFactor:
+        """Overwrites `matrix`."""
+        linalg, parts = matrix.backend.linalg, matrix.located()
+        n, found = parts[-1][0].stop, list[Array | None]()
+        for span, panel in parts:
             width = panel.shape[1]
-            for (earlier, done), signs in zip(self._parts, self._signs, strict=False):
-                rows = done[span.start - earlier.start :, :]
-                top = rows[:width, :] if signs is None else rows[:width, :] * signs
-                linalg.accumulate(panel, rows, top.T, -1.0)
-            root, signs = inverse_root(panel[:width, :], self.backend, span.stop == n)
+            for (earlier, done), signs in zip(parts, found, strict=False):
+                if span.start - earlier.start < done.shape[0]:
+                    rows = done[span.start - earlier.start :, :]
+                    top = _signed(rows[:width, :].T, signs)
+                    linalg.accumulate(panel[: rows.shape[0], :], rows, top, -1.0)
+            root, signs = _inverse_root(panel[:width, :], matrix.backend, span.stop == n)
             panel[:width, :] = root
             if span.stop < n:
-                right = root.T if signs is None else root.T * signs
-                panel[width:, :] = linalg.multiply(panel[width:, :], right)
-            self._signs.append(signs)
-            share = span.stop / n
-            yield share * share * (3 - 2 * share)
+                panel[width:, :] = linalg.multiply(panel[width:, :], _signed(root, signs).T)
+            found.append(signs)
+            if progress:
+                progress("factored", (span.stop / n) ** 2 * (3 - 2 * span.stop / n))
+        return cls(matrix, found)
 
-    def forward(self, B: Array, first: int = 0) -> Array:
-        """Overwrite B with ``inv(L) @ B``. B omits the rows before tile `first`, which are 0."""
-        linalg, offset = self.backend.linalg, self._parts[first][0].start
+    def _forward(self, B: Array, first: int = 0) -> Iterator[tuple[slice, Array]]:
+        """Each tile's rows of ``inv(L) @ B``. Overwrites B, which starts at tile `first`."""
+        linalg, start = self.backend.linalg, 0
         for span, panel in self._parts[first:]:
-            start, stop, width = span.start - offset, span.stop - offset, panel.shape[1]
-            solved = linalg.multiply(panel[:width, :], B[start:stop, :])
-            B[start:stop, :] = solved
-            if stop < B.shape[0]:
-                linalg.accumulate(B[stop:, :], panel[width:, :], solved, -1.0)
+            height, width = panel.shape
+            solved = linalg.multiply(panel[:width, :], B[start : start + width, :])
+            if width < height:
+                below = B[start + width : start + height, :]
+                linalg.accumulate(below, panel[width:, :], solved, -1.0)
+            start += width
+            yield span, solved
+
+    def forward(self, B: Array, signed: bool = False) -> Array:
+        """Overwrite B with ``inv(L) @ B``, times `signs` if `signed`."""
+        for (span, solved), signs in zip(self._forward(B), self.signs, strict=True):
+            B[span, :] = _signed(solved, signs if signed else None)
         return B
 
     def backward(self, B: Array) -> Array:
         """Overwrite B with ``inv(L).T @ B``."""
         linalg = self.backend.linalg
         for span, panel in reversed(self._parts):
-            width = panel.shape[1]
-            if span.stop < B.shape[0]:
-                linalg.accumulate(B[span, :], panel[width:, :].T, B[span.stop :, :], -1.0)
+            height, width = panel.shape
+            if width < height:
+                below = B[span.stop : span.start + height, :]
+                linalg.accumulate(B[span, :], panel[width:, :].T, below, -1.0)
             B[span, :] = linalg.multiply(panel[:width, :].T, B[span, :])
         return B
 
-    def signed(self, B: Array, first: int = 0) -> Array:
-        """Overwrite B, laid out as for `forward`, with ``diag(signs) @ B``."""
-        offset = self._parts[first][0].start
-        for (span, _), signs in zip(self._parts[first:], self._signs[first:], strict=True):
-            if signs is not None:
-                B[span.start - offset : span.stop - offset, :] *= signs[:, None]
-        return B
-
-    def solve(self, B: Array) -> Array:
-        """``inv(A) @ B`` in float64, computed in the factor's dtype."""
-        xp = self.backend.xp
-        solved = self.backward(self.signed(self.forward(self.backend.linalg.copy(B, self.dtype))))
-        return xp.astype(solved, xp.float64, copy=False)
+    def solve(self, B: Array, signed: bool = True) -> Array:
+        """``inv(A) @ B`` in float64, computed in the factor's dtype. Definite if not `signed`."""
+        xp, B = self.backend.xp, self.backend.linalg.copy(B, self.dtype)
+        return xp.astype(self.backward(self.forward(B, signed)), xp.float64, copy=False)
 
     def inverse_forms(self, B: Array, first: int = 0) -> Array:
-        """``diag(B' inv(A) B)`` for a B laid out as for `forward`, which is overwritten."""
+        """``diag(B' inv(A) B)``. Overwrites B, which omits its zero rows before tile `first`."""
         xp = self.backend.xp
-        B = self.forward(B, first)
-        B *= B
-        return xp.sum(self.signed(B, first), axis=0, dtype=xp.float64)
+        tiles = zip(self._forward(B, first), self.signs[first:], strict=True)
+        forms = (column_dots(rows, _signed(rows, signs), xp) for (_, rows), signs in tiles)
+        return sum(xp.astype(each, xp.float64) for each in forms)
 
     def inverse_diagonal(self) -> Array:
         xp, device = self.backend.xp, self.backend.device
-        parts = []
-        for index, (_, panel) in enumerate(self._parts):
-            columns = xp.zeros(panel.shape, dtype=self.dtype, device=device)
-            add_to_diagonal(columns, 1.0, xp)
-            parts.append(self.inverse_forms(columns, index))
-        return xp.concat(parts)
+        units = (xp.eye(*each.shape, dtype=self.dtype, device=device) for _, each in self._parts)
+        return xp.concat([self.inverse_forms(B, first) for first, B in enumerate(units)])
+
+
+def _signed(rows: Array, signs: Array | None) -> Array:
+    return rows if signs is None else rows * signs

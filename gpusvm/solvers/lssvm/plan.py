@@ -8,8 +8,10 @@ A plan lists attempts, which run in order until one reaches the tolerance. Their
 ``normal_cholesky``   factor the normal equations of the features, or of the centres
 ``normal_cg``         conjugate gradients on those
 
+`is_primal` picks the unknowns. `_dual_attempts`, `_primal_attempts` and `_centre_attempts` then
+pick the methods. Where float64 is slow, all but small problems start in float32.
+
 Every cost is in flops: the time of one floating-point operation within a large matrix product.
-The device's costs are the constants of its `Linalg`.
 Only counts decide, never a clock, so the same call makes the same plan while memory allows it.
 """
 
@@ -19,11 +21,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 
-from ...backends.linalg import Linalg
+from ...backends.linalg import DenseCosts
 from ...backends.memory import format_bytes
-from ...backends.protocol import Backend, Kernel
-from .krylov import Progress
-from .panels import panel_bytes
+from ...backends.protocol import Array, Kernel, Matrix
+from .panels import Progress, panel_bytes
 from .system import is_definite
 
 SOLVERS = ("auto", "cholesky", "cg", "stored_cg", "primal")
@@ -58,6 +59,38 @@ SAMPLE_PASSES = 0.7
 LEAST_PASSES = 20
 # Separate fits that cost as much as one band reduction, without and with leave-one-out residuals.
 BAND_FITS, BAND_LOO_FITS = 12, 6
+# Float64 is slow where it costs more than this many float32 operations, as on a T4 or an L4.
+SLOW_FLOAT64 = 4.0
+# Flops of slow float64 that take a few milliseconds, like the launches of a refinement (estimated).
+FEW_SLOW_FLOPS = 1e9
+# Features, from which slow float64 sums of their products outweigh a few passes (estimated).
+MANY_FEATURES = 256
+
+
+@dataclass(frozen=True)
+class LssvmSettings:
+    """The parameters of `LSSVMClassifier`, with its meanings."""
+
+    kernel: Kernel
+    gamma_rule: str | None = None  # derives the kernel's gamma from the rows
+    C: float = 1.0
+    tol: float = 1e-6
+    solver: str = "auto"
+    max_iter: int = -1
+    n_centers: int | None = None
+    leave_one_out: bool = False  # needs a float64 factor
+    probability: bool = False  # takes leave-one-out residuals from any factor, if there is one
+    seed: int = 0
+    # With centres, this stands for a precomputed kernel: the values between two matrices of rows.
+    function: Callable[[Matrix, Matrix], Array] | None = None
+    progress: Progress | None = None
+    explain: Callable[[str], None] | None = None  # is given each plan, in words
+    costs: DenseCosts | None = None  # replace the backend's
+    plan: LssvmPlan | None = None  # replaces that of `plan_lssvm`
+
+    @property
+    def wants_loo(self) -> bool:
+        return self.leave_one_out or self.probability
 
 
 @dataclass(frozen=True)
@@ -88,7 +121,8 @@ class Attempt:
     rank: int = 0
     unit_rank: float = math.inf
     sample_rows: int = 0  # whose normal equations precondition; with none, the diagonal does
-    keep_copy: bool = False  # of the matrix that is factored, for the final check
+    factor_bits: int = 64  # of the factor of the normal equations
+    keep_float64: bool = False  # compute the kernel matrix once, in float64, for all residuals
     compiled_gram: bool = False  # sums products of features in one compiled pass
     n_bytes: float = 0.0  # the most that it allocates at one time
 
@@ -96,6 +130,12 @@ class Attempt:
         limits = (each for each in fields(self)[2:-1] if getattr(self, each.name) != each.default)
         words = [f"{each.name}={round(getattr(self, each.name))}" for each in limits]
         return ", ".join([f"{self.method} in float{self.bits}", *words, format_bytes(self.n_bytes)])
+
+    @property
+    def stored_bits(self) -> set[int]:
+        """The precisions in which a method of the dual stores the kernel matrix."""
+        own = set() if self.method == "cg" else {self.bits}
+        return own | {64} if self.keep_float64 else own
 
     def wants_rank(self, rank: int, eigenvalue: float) -> bool:
         """Whether this rank would cost little beside the iterations that are otherwise left.
@@ -113,6 +153,7 @@ class LssvmPlan:
     form: str  # what the model keeps: "dual" for rows, "primal" for weights, or "centres"
     attempts: tuple[Attempt, ...]
     workspace: int = 1 << 30  # bytes; a pass over the rows holds up to a quarter as many
+    tile: int = 512  # the edge of the diagonal tiles of the normal equations
     # For several values of C: keep the whole kernel matrix; solve them all from one reduction.
     store_kernel: bool = False
     band_reduction: bool = False
@@ -123,69 +164,57 @@ class LssvmPlan:
         return f"LS-SVM, {' with '.join([self.form, *shared])}: {steps}"
 
 
-@dataclass(frozen=True)
-class LssvmOptions:
-    """What the caller asks of the solvers."""
-
-    tol: float = 1e-6
-    solver: str = "auto"
-    max_iter: int = -1
-    # "exact": required, from a float64 factor. "cheap": from any factor, if there is one.
-    leave_one_out: str | None = None
-    progress: Progress | None = None
-    explain: Callable[[str], None] | None = None  # is given each plan, in words
-    plan: LssvmPlan | None = None  # replaces that of `plan_lssvm`
-
-
-def plan_on(backend: Backend, shape: LssvmShape, options: LssvmOptions) -> LssvmPlan:
-    """The caller's plan, or else the one for this device now."""
-    plan, costs = options.plan, backend.linalg
-    if plan is None:
-        primal = is_primal(shape, costs, options)
-        width = shape.centres or (shape.features if primal else shape.rows)
-        small = 8 * max(shape.rows, width) * width < SMALL_BYTES
-        plan = plan_lssvm(shape, costs, math.inf if small else backend.free_memory(), options)
-    if options.explain:
-        options.explain(str(plan))
-    return plan
-
-
 def plan_lssvm(
-    shape: LssvmShape, costs: Linalg, free_bytes: float, options: LssvmOptions
+    shape: LssvmShape, costs: DenseCosts, free_bytes: float, settings: LssvmSettings
 ) -> LssvmPlan:
     """The cheapest methods that fit in memory."""
     room = MEMORY_SHARE * free_bytes
-    if shape.centres or is_primal(shape, costs, options):
+    if shape.centres or is_primal(shape, costs, settings):
         choose = _centre_attempts if shape.centres else _primal_attempts
-        attempts = choose(shape, costs, room, options)
+        attempts = choose(shape, costs, room, settings)
         spare = max(room - max(each.n_bytes for each in attempts), SMALL_BYTES)
         workspace = int(min(costs.workspace, spare))
         attempts = [replace(each, n_bytes=each.n_bytes + workspace / 4) for each in attempts]
-        return LssvmPlan("centres" if shape.centres else "primal", tuple(attempts), workspace)
+        form = "centres" if shape.centres else "primal"
+        return LssvmPlan(form, tuple(attempts), workspace, costs.tile)
 
-    n, attempts = shape.rows, _dual_attempts(shape, costs, room, options)
+    n, attempts = shape.rows, _dual_attempts(shape, costs, room, settings)
+    if settings.solver != "cg":
+        attempts = [_keeping_float64(each, shape, costs, room) for each in attempts]
     spare = min(costs.workspace, room - max(each.n_bytes for each in attempts))
-    costly = _entry_flops(shape, costs) > COSTLY_ENTRY
+    costly = _entry_flops(shape, costs) > COSTLY_ENTRY or _slow_entries(shape, costs)
     store = shape.values_of_c > 2 and costly and 8 * n * n <= spare
-    band = _band_pays(shape, costs, room - 8 * n * n * store, options)
-    return LssvmPlan("dual", tuple(attempts), costs.workspace, store, band)
+    band = _band_pays(shape, costs, room - 8 * n * n * store, settings)
+    return LssvmPlan("dual", tuple(attempts), store_kernel=store, band_reduction=band)
 
 
-def is_primal(shape: LssvmShape, costs: Linalg, options: LssvmOptions) -> bool:
+def is_primal(shape: LssvmShape, costs: DenseCosts, settings: LssvmSettings) -> bool:
     """Whether the unknowns are the weights of the features. It does not depend on memory."""
-    if options.plan:
-        return options.plan.form == "primal"
-    if shape.centres or shape.kernel.name != "linear" or options.solver != "auto":
-        return options.solver == "primal"
+    if settings.plan:
+        return settings.plan.form == "primal"
+    if shape.centres or shape.kernel.name != "linear" or settings.solver != "auto":
+        return settings.solver == "primal"
     if shape.distributed or shape.features < shape.rows:
         return True
     if shape.sparse_entries is None or shape.rows <= SMALL_TILES * costs.tile:
         return False
     # Where the primal would be factored, the smaller of the two matrices is.
-    return shape.features - shape.empty_features < shape.rows or not _factors_primal(shape, options)
+    return shape.features - shape.empty_features < shape.rows or not _factors_primal(
+        shape, settings
+    )
 
 
-def _entry_flops(shape: LssvmShape, costs: Linalg) -> float:
+def _slow(costs: DenseCosts, flops: float = math.inf) -> bool:
+    """Whether so much work in float64 is worth avoiding, because float64 is slow."""
+    return costs.float64_cost > SLOW_FLOAT64 and flops > FEW_SLOW_FLOPS
+
+
+def _slow_entries(shape: LssvmShape, costs: DenseCosts) -> bool:
+    """Whether each residual would compute the kernel matrix anew in slow float64."""
+    return _slow(costs) and shape.kernel.name not in ("linear", "precomputed")
+
+
+def _entry_flops(shape: LssvmShape, costs: DenseCosts) -> float:
     if shape.kernel.name == "precomputed":
         return 50.0
     if shape.sparse_entries is not None:
@@ -193,7 +222,7 @@ def _entry_flops(shape: LssvmShape, costs: Linalg) -> float:
     return costs.kernel_cost * (30 + 2.2 * shape.features)
 
 
-def _product_flops(shape: LssvmShape, costs: Linalg, stored: bool) -> float:
+def _product_flops(shape: LssvmShape, costs: DenseCosts, stored: bool) -> float:
     """One product of the kernel matrix with a vector for each output."""
     n, outputs = shape.rows, shape.outputs
     if stored:
@@ -212,15 +241,29 @@ def _working_bytes(shape: LssvmShape, vectors: int, row_copies: float) -> float:
     return 8.0 * shape.rows * (vectors * shape.outputs + copied)
 
 
-def _cholesky(shape: LssvmShape, costs: Linalg, room: float, bits: int) -> Attempt:
-    n, matrix = shape.rows, panel_bytes(shape.rows, bits // 8, costs.tile)
-    needed = matrix + _working_bytes(shape, 8, 2)
-    costly = _product_flops(replace(shape, outputs=1), costs, False) > COSTLY_ENTRY * n * n
-    copy = costly and bits == 64 and 16 * n * n < costs.workspace and needed + matrix <= room
-    return Attempt("cholesky", bits, keep_copy=copy, n_bytes=needed + copy * matrix)
+def _keeping_float64(
+    attempt: Attempt, shape: LssvmShape, costs: DenseCosts, room: float
+) -> Attempt:
+    """The attempt with a float64 triangle beside it, if that fits and spares costly entries."""
+    n, matrix = shape.rows, panel_bytes(shape.rows, 8, costs.tile)
+    if _slow_entries(shape, costs):
+        pays = matrix <= costs.workspace and (attempt.method, attempt.bits) != ("stored_cg", 64)
+    else:
+        costly = _product_flops(replace(shape, outputs=1), costs, False) > COSTLY_ENTRY * n * n
+        factors = (attempt.method, attempt.bits) == ("cholesky", 64)
+        pays = costly and factors and 16 * n * n < costs.workspace
+    kept = replace(attempt, keep_float64=True, n_bytes=attempt.n_bytes + matrix)
+    return kept if pays and kept.n_bytes <= room else attempt
 
 
-def _iterations(shape: LssvmShape, costs: Linalg, room: float, bits: int, stored: bool) -> Attempt:
+def _cholesky(shape: LssvmShape, costs: DenseCosts, bits: int) -> Attempt:
+    n_bytes = panel_bytes(shape.rows, bits // 8, costs.tile) + _working_bytes(shape, 8, 2)
+    return Attempt("cholesky", bits, n_bytes=n_bytes)
+
+
+def _iterations(
+    shape: LssvmShape, costs: DenseCosts, room: float, bits: int, stored: bool
+) -> Attempt:
     """Conjugate gradients, with a preconditioner that is cut down to the memory left."""
     n, block = shape.rows, min(costs.tile // 4, shape.rows)
     line = n * bits // 8  # bytes for each unit of rank; `core` is for each unit of its square
@@ -241,21 +284,23 @@ def _iterations(shape: LssvmShape, costs: Linalg, room: float, bits: int, stored
 
 
 def _dual_attempts(
-    shape: LssvmShape, costs: Linalg, room: float, options: LssvmOptions
+    shape: LssvmShape, costs: DenseCosts, room: float, settings: LssvmSettings
 ) -> list[Attempt]:
-    n, entry, solver = shape.rows, _entry_flops(shape, costs), options.solver
-    precisions = (32, 64) if shape.float32 else (64,)
-    factors = [_cholesky(shape, costs, room, bits) for bits in precisions]
+    """Small problems are factored. Larger ones iterate while that promises to be faster."""
+    n, entry, solver = shape.rows, _entry_flops(shape, costs), settings.solver
+    precisions, costly = (32, 64) if shape.float32 else (64,), entry > COSTLY_ENTRY
+    factors = [_cholesky(shape, costs, bits) for bits in precisions]
     computed = [_iterations(shape, costs, room, bits, False) for bits in precisions]
-    stored_precisions = (64,) if entry > COSTLY_ENTRY else precisions
-    stored = [_iterations(shape, costs, room, bits, True) for bits in stored_precisions]
+    stored = [_iterations(shape, costs, room, bits, True) for bits in precisions]
+    if costly and not _slow(costs):
+        stored = stored[-1:]
     if solver in ("cg", "stored_cg"):
         return computed if solver == "cg" else stored
 
     # With very wide rows, the factor takes no longer than the matrix itself.
     wide = entry > n and shape.sparse_entries is None and 16 * n * n < costs.workspace
-    small = n <= SMALL_TILES * costs.tile or wide
-    if options.leave_one_out == "exact" or (small and solver == "cholesky"):
+    small = (n <= SMALL_TILES * costs.tile or wide) and not _slow(costs, n**3)
+    if settings.leave_one_out or (small and solver == "cholesky"):
         return factors[-1:]
     if solver == "cholesky":
         return factors
@@ -264,37 +309,38 @@ def _dual_attempts(
         return computed
     if small and fitting == factors:
         return factors[-1:]
+    if n <= SMALL_TILES * costs.tile and fitting == factors:
+        return factors
 
-    # Iterate for as long as that promises to beat the factor. Storing the matrix takes as long as
-    # about twenty products with it.
-    stores = (
-        _product_flops(shape, costs, False) > 3 * _product_flops(shape, costs, True)
-        and (
-            panel_bytes(n, precisions[0] // 8, costs.tile) <= costs.workspace
-            or entry > COSTLY_ENTRY
-        )
-        and stored[0].n_bytes <= room
-    )
+    # Storing the matrix takes as long as about twenty products with it.
+    faster = _product_flops(shape, costs, False) > 3 * _product_flops(shape, costs, True)
+    faster |= _slow(costs) and shape.kernel.name == "precomputed"  # which may be in float64
+    modest = panel_bytes(n, precisions[0] // 8, costs.tile) <= costs.workspace
+    stores = faster and (modest or costly) and stored[0].n_bytes <= room
     # A factor takes n^3 / 3 flops. A forecast can be wrong, so it has to promise a clear gain.
     affordable = 0.25 * n**3 / _product_flops(shape, costs, stores)
     first = [replace((stored if stores else computed)[0], max_iterations=affordable)]
-    if affordable < LEAST_ITERATIONS or (options.leave_one_out and n <= LOO_TILES * costs.tile):
+    if affordable < LEAST_ITERATIONS or (settings.wants_loo and n <= LOO_TILES * costs.tile):
         first = []
     return first + fitting + (computed[-1:] if fitting != factors else [])
 
 
-def _band_pays(shape: LssvmShape, costs: Linalg, room: float, options: LssvmOptions) -> bool:
+def _band_pays(shape: LssvmShape, costs: DenseCosts, room: float, settings: LssvmSettings) -> bool:
     n, count = shape.rows, shape.values_of_c
     # Iterations overtake the reduction as the rows grow, but give no leave-one-out residuals.
     growth = max(1, n / (2 * SMALL_TILES * costs.tile))
-    enough = count >= (BAND_LOO_FITS if options.leave_one_out else BAND_FITS * growth)
+    enough = count >= (BAND_LOO_FITS if settings.wants_loo else BAND_FITS * growth)
     # The reflectors, a block of Q's columns, and three narrow bands for each C.
     n_bytes = n * (4.5 * n + (40 + 3 * count) * costs.tile) + _working_bytes(shape, 8 + count, 2)
-    return enough and options.solver in ("auto", "cholesky") and n_bytes <= room
+    # It works in float64, where separate fits need not.
+    allowed = settings.solver in ("auto", "cholesky") and (
+        settings.leave_one_out or not _slow(costs)
+    )
+    return enough and allowed and n_bytes <= room
 
 
-def _factors_primal(shape: LssvmShape, options: LssvmOptions) -> bool:
-    if shape.sparse_entries is None or options.leave_one_out == "exact":
+def _factors_primal(shape: LssvmShape, settings: LssvmSettings) -> bool:
+    if shape.sparse_entries is None or settings.leave_one_out:
         return True
     size = shape.features - shape.empty_features
     # A row adds size^2 flops to the normal equations.
@@ -302,21 +348,37 @@ def _factors_primal(shape: LssvmShape, options: LssvmOptions) -> bool:
 
 
 def _primal_attempts(
-    shape: LssvmShape, costs: Linalg, room: float, options: LssvmOptions
+    shape: LssvmShape, costs: DenseCosts, room: float, settings: LssvmSettings
 ) -> list[Attempt]:
+    """Dense columns are factored, and so are sparse ones if they are few."""
     size, sparse = shape.features - shape.empty_features, shape.sparse_entries is not None
     working = _working_bytes(shape, 8, 2 * sparse) + 160 * size * shape.outputs
     n_bytes = working + panel_bytes(size, 8, costs.tile)
     compiled = size <= costs.summed_columns[sparse] and n_bytes + 16 * size**2 <= room
     n_bytes += 16 * size**2 * compiled
-    must = not sparse or options.leave_one_out == "exact"
-    if must or (_factors_primal(shape, options) and n_bytes <= room):
-        return [Attempt("normal_cholesky", compiled_gram=compiled, n_bytes=n_bytes)]
+    must = not sparse or settings.leave_one_out
+    if must or (_factors_primal(shape, settings) and n_bytes <= room):
+        direct = Attempt("normal_cholesky", compiled_gram=compiled, n_bytes=n_bytes)
+        first = (
+            _float32_first(shape, costs, size, direct, settings) if size >= MANY_FEATURES else []
+        )
+        return [*first, direct]
     attempts = [Attempt("normal_cg", n_bytes=working)]
     if size > shape.rows and not shape.distributed:
         n_bytes = _working_bytes(shape, 20, 2.5)
         attempts.insert(0, Attempt("cg", max_iterations=EASY_ITERATIONS, n_bytes=n_bytes))
     return attempts
+
+
+def _float32_first(
+    shape: LssvmShape, costs: DenseCosts, size: int, direct: Attempt, settings: LssvmSettings
+) -> list[Attempt]:
+    """Where `direct` is slow, iterations with its equations summed and factored in float32."""
+    plain = shape.float32 and settings.max_iter < 0 and not settings.wants_loo
+    if not (plain and _slow(costs, shape.rows * size**2)):
+        return []
+    first = Attempt("normal_cg", 32, LEAST_PASSES, sample_rows=shape.rows, factor_bits=32)
+    return [replace(first, n_bytes=direct.n_bytes)]
 
 
 def centre_bytes(centres: int, tile: int) -> float:
@@ -325,17 +387,19 @@ def centre_bytes(centres: int, tile: int) -> float:
 
 
 def _centre_attempts(
-    shape: LssvmShape, costs: Linalg, room: float, options: LssvmOptions
+    shape: LssvmShape, costs: DenseCosts, room: float, settings: LssvmSettings
 ) -> list[Attempt]:
+    """Many rows are iterated on, with the factor of a sample. Few are all summed and factored."""
     # The centres' own factor exists by now.
     n_bytes = 2 / 3 * centre_bytes(shape.centres, costs.tile) + _working_bytes(shape, 6, 0)
     direct = Attempt("normal_cholesky", n_bytes=n_bytes)
     # A row costs centres^2 flops to add to the normal equations, and centres * entry in a pass.
     passes = shape.centres / _entry_flops(shape, costs)
-    speed = 2 if shape.float32 else 1
-    sample = max(SAMPLE_PER_CENTRE * shape.centres, SAMPLE_PASSES * speed * shape.rows / passes)
-    if options.leave_one_out == "exact" or 2 * sample > shape.rows:
-        return [direct]
-    limit = LEAST_PASSES + speed * passes
-    sampled = Attempt("normal_cg", 64 // speed, limit, sample_rows=int(sample), n_bytes=n_bytes)
-    return [sampled, direct]
+    bits, slowdown = (32, 1.0) if shape.float32 else (64, costs.float64_cost)
+    affordable = 2 * SAMPLE_PASSES * shape.rows / (passes * slowdown)
+    sample = max(SAMPLE_PER_CENTRE * shape.centres, affordable)
+    if settings.leave_one_out or 2 * sample > shape.rows:
+        return [*_float32_first(shape, costs, shape.centres, direct, settings), direct]
+    limit = LEAST_PASSES + passes * costs.float64_cost / slowdown
+    sampled = Attempt("normal_cg", bits, limit, sample_rows=int(sample), n_bytes=n_bytes)
+    return [replace(sampled, factor_bits=bits if _slow(costs) else 64), direct]

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ...backends import is_sparse, times
+from ...backends import is_sparse, require_memory, times
 from ...backends.csr import is_mostly_empty, transposed, without_empty_columns
-from ...backends.linalg import column_dots
+from ...backends.linalg import column_dots, ratio
 from ...backends.precision import EPS32, largest_entry
 from ...backends.protocol import Array, Backend, Kernel, Matrix
-from ..conjugate_gradients import Operator
 from ..pivoted_cholesky import Entries
-from .krylov import Estimate, ratio
-from .panels import LowerPanels, add_to_diagonal, spans
+from .panels import LowerPanels, panel_bytes, panel_width, spans
 
 # Kernels with ones on the diagonal, whose other entries fall towards zero with distance.
 LOCAL_KERNELS = ("rbf", "laplacian", "chi2")
@@ -42,36 +40,35 @@ def is_definite(kernel: Kernel) -> bool:
 
 def fits_float32(X: Matrix, xp: Any) -> bool:
     values = X.data if is_sparse(X) else X
-    return bool(values.size) and TINY < max(float(xp.max(values)), -float(xp.min(values))) < HUGE
+    return bool(values.size) and TINY < _largest_magnitude(values, xp) < HUGE
+
+
+def _largest_magnitude(values: Array, xp: Any) -> float:
+    return max(float(xp.max(values)), -float(xp.min(values)))
 
 
 class KernelMatrix:
     """``K(X, X)``, computed on demand. With the precomputed kernel, X is that matrix."""
 
-    def __init__(self, kernel: Kernel, X: Matrix, backend: Backend) -> None:
-        self.kernel, self.X, self.backend = kernel, X, backend
+    def __init__(self, kernel: Kernel, X: Matrix, backend: Backend, tile: int) -> None:
+        self.kernel, self.X, self.backend, self.tile = kernel, X, backend, tile
         self.n: int = X.shape[0]
-        self.given = kernel.name == "precomputed"
-        self.largest = self._largest()
+        self.given, self.largest, xp = kernel.name == "precomputed", 1.0, backend.xp
+        if self.given:
+            self.largest = _largest_magnitude(X, xp)
+        elif kernel.name in ("linear", "poly"):
+            self.largest = largest_entry(kernel, float(xp.max(self.squared_norms)))
         if not self.largest * self.n < 1e300:
             raise ValueError(
                 f"The {kernel.name} kernel's values overflow on this data. "
                 "Scale the features, or lower gamma or degree."
             )
 
-    def _largest(self) -> float:
-        xp = self.backend.xp
-        if self.given:
-            return max(float(xp.max(self.X)), -float(xp.min(self.X)))
-        if self.kernel.name not in ("linear", "poly"):
-            return 1.0
-        return largest_entry(self.kernel, float(xp.max(self.squared_norms)))
-
     @cached_property
     def squared_norms(self) -> Array:
-        if not is_sparse(self.X):
-            return self.backend.linalg.row_squares(self.X)
         xp, X = self.backend.xp, self._double
+        if not is_sparse(X):
+            return column_dots(X.T, X.T, xp)
         ones = xp.ones((X.shape[1], 1), dtype=xp.float64, device=self.backend.device)
         return times(type(X)((X.data**2, X.indices, X.indptr), X.shape), ones)[:, 0]
 
@@ -98,6 +95,10 @@ class KernelMatrix:
             return self.backend.linalg.copy(self.X[rows, columns], dtype)
         X, Y = (self.X[span] if is_sparse(self.X) else self.X[span, :] for span in (rows, columns))
         return self.backend.kernel_block(self.kernel, X, Y, dtype)
+
+    def panels(self, dtype: Any) -> LowerPanels:
+        width = panel_width(self.n, self.tile)
+        return LowerPanels.build(self.n, width, lambda i, j: self.block(i, j, dtype), self.backend)
 
     def scaled_entries(self, scale: np.ndarray, dtype: Any) -> Entries:
         """The entries of ``diag(scale) K diag(scale)``, for a pivoted Cholesky factor."""
@@ -127,7 +128,7 @@ class KernelMatrix:
             return xp.ones(self.n, dtype=xp.float64, device=self.backend.device)
         if self.kernel.name == "linear":
             return self.squared_norms
-        tiles = spans(self.n, self.backend.linalg.tile // 4)
+        tiles = spans(self.n, self.tile // 4)
         blocks = (self.block(span, span, xp.float64) for span in tiles)
         return xp.concat([xp.asarray(xp.linalg.diagonal(block), copy=True) for block in blocks])
 
@@ -150,26 +151,21 @@ class KernelMatrix:
 
 @dataclass(frozen=True)
 class LssvmSolution:
-    """`error` is the worst column's relative residual, recomputed in float64.
+    """`error` is the worst column's relative `residual`, recomputed in float64.
 
-    The primal solver's `coef` are the weights. Its `error` is that of `dual`, which may be larger
-    than `model_error`, that of the model which predicts. Elsewhere the two are equal.
+    The primal solver's `coef` are the weights. It gives the coefficients of the rows as `dual`,
+    whose error may be larger.
     """
 
     coef: Array  # (unknowns, outputs)
     intercept: Array
+    residual: Array
     error: float
-    model_error: float
-    n_iter: int
-    solver: str
+    n_iter: int = 0
+    solver: str = ""
     loo_residuals: Array | None = None
     dual: Array | None = None
-
-    @classmethod
-    def of(
-        cls, best: Estimate, n_iter: int, solver: str, loo_residuals: Array | None = None
-    ) -> LssvmSolution:
-        return cls(best.coef, best.intercept, best.error, best.error, n_iter, solver, loo_residuals)
+    dual_error: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -180,6 +176,7 @@ class DualSystem:
     ridge: Array  # float64, (n,)
     targets: Array  # float64, (n, outputs)
     guess: Array | None = None  # a neighbouring problem's solution, for iterations to start from
+    stored: dict[int, LowerPanels] = field(default_factory=dict)  # H, by its bits
 
     @property
     def backend(self) -> Backend:
@@ -195,43 +192,53 @@ class DualSystem:
             and fits_float32(K.X, xp)
         )
 
-    def panels(self, dtype: Any) -> LowerPanels:
-        """H, ready to multiply or to factor."""
-        xp = self.backend.xp
-        H = LowerPanels.build(self.K.n, lambda i, j: self.K.block(i, j, dtype), self.backend)
-        for span, panel in H.located():
-            add_to_diagonal(panel, xp.astype(self.ridge[span], dtype, copy=False), xp)
-        return H
+    def store(self, wanted: set[int]) -> None:
+        """Keep H in these precisions and in no other."""
+        backend, K, stored = self.backend, self.K, self.stored
+        for bits in set(stored) - wanted:
+            del stored[bits]
+        for bits in sorted(wanted - set(stored), reverse=True):
+            require_memory(
+                backend,
+                panel_bytes(K.n, bits // 8, K.tile),
+                f"The kernel matrix of {K.n:,} rows",
+                "Use solver='cg', which does not store it but has no leave-one-out residuals, "
+                "or set n_centers.",
+            )
+            dtype = float_type(bits, backend.xp)
+            ridge = backend.xp.astype(self.ridge, dtype, copy=False)
+            exact = stored.get(64)
+            stored[bits] = exact.copy(dtype) if exact else K.panels(dtype).shifted(ridge)
 
-    def product(self, V: Array, dtype: Any) -> Array:
+    def product(self, V: Array, bits: int = 64) -> Array:
+        """``H @ V`` in float64, from entries of so many bits."""
+        xp, dtype = self.backend.xp, float_type(bits, self.backend.xp)
+        if H := self.stored.get(bits):
+            return xp.astype(H @ xp.astype(V, dtype, copy=False), xp.float64, copy=False)
         return self.K.product(V, dtype) + self.ridge[:, None] * V
 
-    def start(self) -> Estimate:
+    def zeros(self) -> LssvmSolution:
         xp = self.backend.xp
-        zeros = xp.zeros_like(self.targets)
-        return Estimate(zeros, zeros[0, :], self.targets, float(xp.any(self.targets != 0)))
+        zeros, error = xp.zeros_like(self.targets), float(_largest_magnitude(self.targets, xp) > 0)
+        return LssvmSolution(zeros, zeros[0, :], self.targets, error)
 
-    def warm_start(self, product: Operator | None = None) -> Estimate:
+    def warm_start(self) -> LssvmSolution:
         """The multiple of `guess` with the least residual, which is no worse than zeros."""
         if self.guess is None:
-            return self.start()
-        xp, guess = self.backend.xp, self.guess
-        image = product(guess) if product else self.product(guess, xp.float64)
+            return self.zeros()
+        xp, image = self.backend.xp, self.product(self.guess)
         centred = image - xp.mean(image, axis=0)
         scale = ratio(column_dots(centred, self.targets, xp), column_dots(centred, centred, xp), xp)
-        estimate = self.assess(guess * scale, lambda _: image * scale)
-        return estimate if estimate.error < 1 else self.start()
+        start = self.assess(self.guess * scale, image * scale)
+        return start if start.error < 1 else self.zeros()
 
-    def assess(self, coef: Array, product: Operator | None = None) -> Estimate:
-        """The best intercept for `coef`, and the worst column's residual in the bordered system."""
+    def assess(self, coef: Array, image: Array | None = None) -> LssvmSolution:
+        """`coef` with its best intercept, and their residual. `image` is ``H @ coef``, if known."""
         xp = self.backend.xp
-        image = product(coef) if product else None
-        if not product and math.isfinite(float(xp.max(xp.abs(coef)))):
-            image = self.product(coef, xp.float64)
-        if image is None:
-            return Estimate(coef, coef[0, :], coef, math.inf)
-        residual = self.targets - image
-        intercept = xp.sum(residual, axis=0) / self.K.n
+        if not math.isfinite(_largest_magnitude(coef, xp)):
+            return LssvmSolution(coef, coef[0, :], coef, math.inf)
+        residual = self.targets - (self.product(coef) if image is None else image)
+        intercept, total = xp.mean(residual, axis=0), xp.sum(coef, axis=0)
         residual -= intercept
-        squares = column_dots(residual, residual, xp) + xp.sum(coef, axis=0) ** 2
-        return Estimate(coef, intercept, residual, math.sqrt(float(xp.max(squares))))
+        squares = column_dots(residual, residual, xp) + total * total
+        return LssvmSolution(coef, intercept, residual, math.sqrt(float(xp.max(squares))))
