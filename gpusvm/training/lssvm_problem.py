@@ -129,8 +129,8 @@ class LssvmProblem:
         return replace(shape, **more)
 
     def _plan(self, shape: LssvmShape, unknowns: int) -> LssvmPlan:
-        small = 8 * max(shape.rows, unknowns) * unknowns < SMALL_BYTES
-        free = math.inf if small else self.backend.free_memory()
+        entries = max(unknowns * unknowns, shape.rows * (shape.sparse_entries or unknowns))
+        free = math.inf if 8 * entries < SMALL_BYTES else self.backend.free_memory()
         plan = self.settings.plan or plan_lssvm(shape, self.costs, free, self.settings)
         if self.settings.explain:
             self.settings.explain(str(plan))

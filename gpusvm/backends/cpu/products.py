@@ -47,7 +47,10 @@ def times(A: Matrix, B: np.ndarray) -> np.ndarray:
     if isinstance(A, np.ndarray):
         stored = A if A.flags.c_contiguous else A.T
         plain = stored.flags.c_contiguous and A.itemsize <= B.itemsize
-        if plain and B.shape[1] <= 8 and is_thin(stored, B.shape[1]) and stored.shape[1] >= 16:
+        # BLAS would need a widened copy, so mixed dtypes gain over more shapes.
+        vectors, width = (16, 8) if A.itemsize < B.itemsize else (8, 16)
+        gains = B.shape[1] <= vectors and stored.shape[1] >= width
+        if plain and gains and is_thin(stored, B.shape[1]):
             return np.ascontiguousarray(thin_product(stored, stored is not A, B))
         return _widened_product(A, B) if A.itemsize < B.itemsize else A @ B
     if A.nnz < A.shape[1] or A.format not in ("csr", "csc"):  # B would outweigh the entries

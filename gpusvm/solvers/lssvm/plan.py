@@ -31,7 +31,7 @@ SOLVERS = ("auto", "cholesky", "cg", "stored_cg", "primal")
 
 # The share of free memory that a plan may fill. The rest is for threads and the allocator.
 MEMORY_SHARE = 0.8
-# Bytes. A problem whose dense matrices are smaller is planned without asking what is free.
+# Bytes. A problem whose matrices are smaller is planned without asking what is free.
 SMALL_BYTES = 16 << 20
 # Tiles a side, up to which a float64 factor is about as fast as anything else.
 SMALL_TILES = 3

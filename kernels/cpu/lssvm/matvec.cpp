@@ -32,6 +32,8 @@ using Sums = nb::ndarray<T, nb::ndim<3>, nb::c_contig, nb::device::cpu>;
 // This many rows and bytes of each stay in the first-level cache while every vector passes.
 constexpr int kRows = 8;
 constexpr Index kStripBytes = 2048;
+// Narrow rows are fetched this far ahead, which is more than `kRows` of them.
+constexpr Index kPrefetchBytes = 4096;
 
 // Which products an entry a(i, j) enters: sums[i] += a v[j], sums[j] += a v[i], or both.
 enum Sides { kPlain = 1, kTransposed = 2, kBoth = 3 };
@@ -72,6 +74,7 @@ GPUSVM_INLINE void add_dots(const Block<Entry>& a, Index top, const Operands<T>&
   constexpr int L = kLanes<T>;
   const Entry* entries = a.entries + top * a.stride;
   const T* vectors = with.vectors + first * with.vector_length + a.column;
+  const Index ahead = std::max(kRows * a.stride, kPrefetchBytes / Index(sizeof(Entry)));
   Vec<T> dots[Rows][Count];
   std::fill_n(&dots[0][0], Rows * Count, Vec<T>(0));
   const auto add_lanes = [&](Index j, auto masked) {
@@ -80,7 +83,7 @@ GPUSVM_INLINE void add_dots(const Block<Entry>& a, Index top, const Operands<T>&
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
       const Vec<T> values = load_as<T>(entries + i * a.stride + j);
-      __builtin_prefetch(entries + (i + kRows) * a.stride + j);
+      __builtin_prefetch(entries + i * a.stride + j + ahead);
 #pragma GCC unroll 4
       for (int v = 0; v < Count; ++v) dots[i][v] = xsimd::fma(values, along[v], dots[i][v]);
     }
