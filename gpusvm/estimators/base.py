@@ -6,9 +6,9 @@ import contextlib
 import copy
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import array_api_compat as compat
 import numpy as np
@@ -16,6 +16,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
 
 from ..backends import cpu_backend
@@ -32,6 +33,8 @@ from . import pickles
 from .folds import Folds, fitted_copies
 from .parameters import DEVICE, Constraints, check_parameters
 from .targets import Labels, check_targets, check_weights, encode_labels
+
+F = TypeVar("F")
 
 # The entries of `FittedModel.details` that are attributes too, with an underscore after the name.
 DETAILS = (
@@ -383,7 +386,7 @@ class Estimator(BaseEstimator):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickles.plain_state(super().__getstate__())
+        return pickles.plain_state(super().__getstate__().copy())  # other threads may predict
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(pickles.live_state(state, self._name))
@@ -396,6 +399,11 @@ class Estimator(BaseEstimator):
         tags.input_tags.sparse = kernel != "precomputed"
         tags.input_tags.positive_only = kernel == "chi2"
         return tags
+
+
+def method_if(check: Callable[[Any], Any]) -> Callable[[F], F]:
+    """scikit-learn's `available_if`, through which type checkers still see the method."""
+    return available_if(check)
 
 
 def aligned_on_host(X: Any, *per_row: Any) -> Sequence[Any]:

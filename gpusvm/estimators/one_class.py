@@ -8,13 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import OutlierMixin
-from sklearn.utils.metaestimators import available_if
 
 from ..backends.protocol import Array
 from ..inputs.arrays import to_numpy
 from ..models.approximate import TableModel
 from ..models.precision import Values
 from ..training.svm import train_svm
+from .base import method_if
 from .svm_base import BaseSVM
 from .svm_docs import documented
 
@@ -37,6 +37,8 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         ``decision_function = score_samples - offset_``.
     {attributes}
     """
+
+    nu: float
 
     def __init__(
         self,
@@ -119,7 +121,7 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         fitted = self._fitted_model()
         return self._predict(X, fitted, fitted.label_rule)
 
-    @available_if(lambda self: hasattr(self, "density_marks_"))
+    @method_if(lambda self: hasattr(self, "density_marks_"))
     @documented
     def predict_proba(self, X: Any) -> Array:
         """Return probabilities, for a model from a LIBSVM file that has marks for them.

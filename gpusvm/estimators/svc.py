@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
-from sklearn.utils.metaestimators import available_if
 
 from ..backends.protocol import Array
 from ..models.fitted import FittedModel
@@ -18,7 +17,7 @@ from ..training.data import TrainingData
 from ..training.forms import SvmSettings
 from ..training.progress import ProgressBar
 from ..training.svm import train_svm
-from .base import Classifier
+from .base import Classifier, method_if
 from .parameters import BOOLEAN, CLASS_WEIGHT, RANDOM_STATE, Options
 from .svm_base import BaseSVM
 from .svm_docs import documented
@@ -130,7 +129,7 @@ class BaseSVC(Classifier, BaseSVM):
         rule = fitted.tie_breaking_rule if self.break_ties else fitted.label_rule
         return self._predict(X, fitted, rule)
 
-    @available_if(_has_probabilities)
+    @method_if(_has_probabilities)
     @documented
     def predict_proba(self, X: Any) -> Array:
         """Return the probability of each class. Needs ``probability=True``.
@@ -148,7 +147,7 @@ class BaseSVC(Classifier, BaseSVM):
         """
         return self._probabilities(X, log=False)
 
-    @available_if(_has_probabilities)
+    @method_if(_has_probabilities)
     @documented
     def predict_log_proba(self, X: Any) -> Array:
         """Return the logarithm of `predict_proba`.
@@ -213,6 +212,8 @@ class SVC(BaseSVC):
     array(['b'], dtype='<U1')
     """
 
+    C: float
+
     def __init__(
         self,
         *,
@@ -255,6 +256,8 @@ class NuSVC(BaseSVC):
     {classifier attributes}
     {attributes}
     """
+
+    nu: float
 
     def __init__(
         self,

@@ -15,6 +15,8 @@ from .svm_docs import documented
 class BaseSVR(Regressor, BaseSVM):
     """Regression on one target."""
 
+    C: float
+
     @documented
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train the regressor.
@@ -67,6 +69,8 @@ class SVR(BaseSVR):
     {attributes}
     """
 
+    epsilon: float
+
     def __init__(
         self,
         *,
@@ -105,6 +109,8 @@ class NuSVR(BaseSVR):
     ----------
     {attributes}
     """
+
+    nu: float
 
     def __init__(
         self,
