@@ -142,14 +142,24 @@ RoundPlan read_plan(nb::handle plan) {
   const auto number = [&](const char* name) { return nb::cast<double>(plan.attr(name)); };
   const auto count = [&](const char* name) { return nb::cast<Index>(plan.attr(name)); };
   const auto flag = [&](const char* name) { return bool(nb::bool_(plan.attr(name))); };
-  const auto cache_is = [&](const char* name) { return plan.attr("cache").equal(nb::str(name)); };
   require(count("working_set") >= 8, "a working set needs at least 8 variables");
-  return {count("whole_variables"),      count("whole_rows"),      count("working_set"),
-          number("round_share"),         flag("single_rows"),      flag("collapse"),
-          number("active_set"),          number("rank"),           !cache_is("none"),
-          cache_is("any rows"),          number("read_cost"),      number("store_cost"),
-          number("shared_if_fits"),      number("shared_if_uses"), flag("mirror"),
-          number("shrink_rows"),         number("shrink_share"),   number("shrink_work"),
+  return {count("whole_variables"),
+          count("whole_rows"),
+          count("working_set"),
+          number("round_share"),
+          flag("single_rows"),
+          flag("collapse"),
+          number("active_set"),
+          number("rank"),
+          plan.attr("cache").equal(nb::str("any rows")),
+          number("read_cost"),
+          number("store_cost"),
+          number("shared_if_fits"),
+          number("shared_if_uses"),
+          flag("mirror"),
+          number("shrink_rows"),
+          number("shrink_share"),
+          number("shrink_work"),
           number("shrink_variable_work")};
 }
 
@@ -231,8 +241,10 @@ void bind_kernels(nb::module_ module) {
   });
 
   nb::class_<DualSource> source(module, "DualSource");
-  source.def(nb::init<const Formula&, RowStore&, Index>(), nb::keep_alive<1, 3>());
-  source.def("set_plan", [](DualSource& self, nb::handle plan) { self.set_plan(read_plan(plan)); });
+  source.def(nb::init<const Formula&, RowStore&>(), nb::keep_alive<1, 3>());
+  source.def("set_plan", [](DualSource& self, nb::handle plan, Index cache_bytes) {
+    self.set_plan(read_plan(plan), cache_bytes);
+  });
 
   source.def("product", [](DualSource& self, int accuracy, Array<const std::int32_t, 2> rows,
                            Array<const Index, 1> n_rows, Array<const std::int32_t, 2> columns,

@@ -43,13 +43,8 @@ class CpuDualSource(StoredRows):
         self.radius2: float = self._store.radius**self._power
         self.depth = precision.worst_depth_in_runs(self._store.longest_row)
         self.sparse: bool = self._store.sparse
-        self._n_rows = X.shape[0]
-        if min(cache_bytes, 16 * self._n_rows**2) > _ALWAYS_CACHED:
-            # The cache changes no bit of the result, so free memory may have a say. Each thread
-            # also holds a working set's kernel matrix and its factor.
-            working = 16 * SMO_COSTS.whole_problem**2 * self._module.max_threads()
-            cache_bytes = min(cache_bytes, max(free_memory() - working, 0) // 2)
-        self._source = self._module.DualSource(self._formula, self._store, cache_bytes)
+        self._n_rows, self._cache_bytes = X.shape[0], cache_bytes
+        self._source = self._module.DualSource(self._formula, self._store)
 
     def row_norms(self) -> np.ndarray:
         self._store.copy_norms(norms := np.empty(self._n_rows))
@@ -59,7 +54,13 @@ class CpuDualSource(StoredRows):
         return self._store.row_cost
 
     def set_plan(self, plan: RoundPlan) -> None:
-        self._source.set_plan(plan)
+        n_bytes = 0 if plan.cache == "none" else self._cache_bytes
+        if min(n_bytes, 8 * self._n_rows**2) > _ALWAYS_CACHED:
+            # The cache changes no bit of the result, so free memory may have a say. Each thread
+            # also holds a working set's kernel matrix and its factor.
+            working = 16 * plan.whole_variables**2 * self._module.max_threads()
+            n_bytes = min(n_bytes, max(free_memory() - working, 0) // 2)
+        self._source.set_plan(plan, n_bytes)
 
     def kkt_extremes(self, duals: Duals) -> KktExtremes:
         rising, falling = np.empty(duals.coef.shape), np.empty(duals.coef.shape)

@@ -8,10 +8,12 @@ namespace gpusvm {
 // One call at a time.
 class DualSource {
  public:
-  DualSource(const Formula& formula, RowStore& store, Index cache_bytes)
-      : formula_(formula), store_(store), cache_bytes_(cache_bytes) {}
+  DualSource(const Formula& formula, RowStore& store) : formula_(formula), store_(store) {}
 
-  void set_plan(const RoundPlan& plan) { plan_ = plan, plan_.collapse &= formula_.kind == kLinear; }
+  void set_plan(const RoundPlan& plan, Index cache_bytes) {
+    plan_ = plan, cache_bytes_ = cache_bytes;
+    plan_.collapse &= formula_.kind == kLinear;
+  }
 
   void multiply(Job& job, Accuracy accuracy, const std::vector<RaggedProduct>& products) {
     if (accuracy == kDouble && multiply_on_some_rows(job, products)) return;
@@ -132,7 +134,7 @@ class DualSource {
   const Formula formula_;
   RoundPlan plan_{};
   RowStore& store_;
-  const Index cache_bytes_;
+  Index cache_bytes_ = 0;
   const void* opened_for_ = nullptr;  // the converted rows, which stand for a precision
   double gamma_ = 0;
   Index n_converted_ = 0;

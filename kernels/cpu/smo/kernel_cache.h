@@ -18,7 +18,7 @@ class KernelCache : public RowCache<T> {
             RowList members, Index bytes) {
     plan_ = &plan, formula_ = formula, rows_ = &rows, n_ = members.count;
     spent_ = 0, n_added_ = 0;
-    this->reset(members, plan.caches ? bytes : 0);
+    this->reset(members, bytes);
   }
 
   bool serves(double gamma, const ConvertedRows<T>& rows) const {
