@@ -30,18 +30,19 @@ bool is_double(const A& array) {
   return wide;
 }
 
-// A Matrix that keeps its arrays alive.
-struct HeldMatrix : Matrix {
+// A BorrowedMatrix that keeps its arrays alive.
+struct HeldMatrix : BorrowedMatrix {
   explicit HeldMatrix(Reals dense) : values_(dense) {
     require(dense.ndim() == 2, "expected a two-dimensional array");
-    *static_cast<Matrix*>(this) = {dense.data(), ::is_double(dense),    nullptr,
-                                   nullptr,      Index(dense.shape(0)), Index(dense.shape(1))};
+    *static_cast<BorrowedMatrix*>(this) = {
+        dense.data(), ::is_double(dense),    nullptr,
+        nullptr,      Index(dense.shape(0)), Index(dense.shape(1))};
   }
   HeldMatrix(Reals data, Array<const std::int32_t, 1> indices, Array<const Index, 1> starts,
              Index n_features)
       : values_(data), indices_(indices), starts_(starts) {
-    *static_cast<Matrix*>(this) = {data.data(),   ::is_double(data),        indices.data(),
-                                   starts.data(), Index(starts.size()) - 1, n_features};
+    *static_cast<BorrowedMatrix*>(this) = {data.data(),   ::is_double(data),        indices.data(),
+                                           starts.data(), Index(starts.size()) - 1, n_features};
   }
 
  private:
@@ -129,7 +130,7 @@ void bind_tally(nb::module_& module) {
   });
 }
 
-void require_same_features(const RowStore& store, const Matrix& other) {
+void require_same_features(const RowStore& store, const BorrowedMatrix& other) {
   require(store.matrix.n_features == other.n_features, "the matrices differ in their features");
 }
 

@@ -167,8 +167,8 @@ def test_very_wide_sparse_rows(backend, put, name):
     if backend.name == "generic":
         pytest.skip("the array API has no sparse matrices")
     narrow, kernel = sp.csr_matrix(draw(40, 30, 0, density=0.2)), usual(name, 5)
-    spread = (narrow.data, narrow.indices * 70_000_001, narrow.indptr)
-    X, V = put(sp.csr_matrix(spread, shape=(40, 2**31 - 1))), draw(40, 1, 1)
+    parts = (narrow.data, narrow.indices * 70_000_001, narrow.indptr)
+    X, V = put(sp.csr_matrix(parts, shape=(40, 2**31 - 1))), draw(40, 1, 1)
     K = oracle(kernel, narrow, narrow)
     assert_allclose(to_host(backend.kernel_block(kernel, X, X, np.float64)), K, atol=1e-9)
     assert_allclose(to_host(backend.expansion(kernel, X, put(V))(X)), K @ V, atol=1e-8)

@@ -11,7 +11,7 @@
 namespace gpusvm {
 
 // A borrowed row-major or CSR matrix of either precision.
-struct Matrix {
+struct BorrowedMatrix {
   const void* values;
   bool is_double;
   const std::int32_t* indices;
@@ -129,7 +129,7 @@ struct ConvertedRows {
   const std::int32_t* indices;
   const Index* starts;
   Buffer<T> norms, storage;
-  const Matrix* matrix;
+  const BorrowedMatrix* matrix;
 
   // Whether entries come from dense dot products.
   bool is_product() const { return !sparse && !direct && kind != kPrecomputed; }
@@ -142,7 +142,7 @@ enum Accuracy { kSingle, kDouble, kDirect };
 // dense array of mostly zeros takes the sparse loops and a full CSR matrix the dense ones.
 class RowStore {
  public:
-  RowStore(const Matrix& matrix, int kind) : matrix(matrix), kind(kind) {
+  RowStore(const BorrowedMatrix& matrix, int kind) : matrix(matrix), kind(kind) {
     const Index n = matrix.n_rows, d = matrix.n_features;
     if (kind == kPrecomputed) {
       matrix.typed([&](auto* from) {
@@ -188,7 +188,7 @@ class RowStore {
   }
 
   // The norm of another matrix's row, measured as `radius` is. `scratch` holds a dense row.
-  double norm_of_row(const Matrix& other, Index row, double* scratch) const {
+  double norm_of_row(const BorrowedMatrix& other, Index row, double* scratch) const {
     const Index d = other.n_features;
     double norm = 0;
     if (!sparse && (centred_ || other.starts)) {
@@ -203,7 +203,7 @@ class RowStore {
     return norm;
   }
 
-  const Matrix matrix;
+  const BorrowedMatrix matrix;
   const int kind;
   bool sparse = false;
   std::vector<double> norms;

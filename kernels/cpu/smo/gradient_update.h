@@ -96,7 +96,8 @@ class GradientUpdate {
   }
 
   void sum_rows(const std::vector<Move>& moves) {
-    if (!cache_->is_complete()) {
+    // Once its own rows keep displacing each other, a problem makes do with those that it has.
+    if (!cache_->is_complete() && (cache_ == &shared_ || own_.has_room_for(0))) {
       // Rows that ended at a bound seldom move again, so where room is short they displace none.
       const bool any = cache_ == &shared_ || (plan_.caches_any_row && cache_->holds_all());
       wanted_.clear();

@@ -21,7 +21,7 @@ struct SafeNorms {
 // Calls body(rows, group, first row, workspace) over all rows of `queries`, in parallel, each part
 // at the cheapest accuracy that its norms allow.
 template <typename Body>
-void for_query_groups(Job& job, RowStore& store, const Matrix& queries, SafeNorms safe,
+void for_query_groups(Job& job, RowStore& store, const BorrowedMatrix& queries, SafeNorms safe,
                       Body&& body) {
   const Index n = queries.n_rows;
   const int threads = threads_for(double(n) * store.matrix.n_rows, store.row_cost);
@@ -52,7 +52,7 @@ void for_query_groups(Job& job, RowStore& store, const Matrix& queries, SafeNorm
 
 // out[i][j] = K(stored row i, row j of `columns`).
 template <typename Out>
-void kernel_block(Job& job, const Formula& formula, RowStore& store, const Matrix& columns,
+void kernel_block(Job& job, const Formula& formula, RowStore& store, const BorrowedMatrix& columns,
                   SafeNorms safe, Out* out) {
   const RowList all{nullptr, 0, store.matrix.n_rows};
   for_query_groups(job, store, columns, safe, [&](const auto& rows, const auto& group, auto& room) {

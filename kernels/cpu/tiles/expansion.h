@@ -55,7 +55,7 @@ class Expansion {
   Index n_outputs() const { return Index(segments_.size() - 1) * n_columns_; }
 
   template <typename Out>
-  void evaluate(Job& job, const Matrix& queries, SafeNorms safe, Out* out) {
+  void evaluate(Job& job, const BorrowedMatrix& queries, SafeNorms safe, Out* out) {
     if (!store_.sparse && queries.n_rows <= kFewRows) {
       std::vector<double> scratch(queries.n_features);
       for (Index i = 0; i < queries.n_rows; ++i) {
@@ -130,7 +130,7 @@ class Expansion {
 
   // A single query would leave the lanes empty, so here Y takes them.
   template <typename T, typename Out>
-  void one_row(Job& job, const ConvertedRows<T>& rows, const Matrix& queries, Index index,
+  void one_row(Job& job, const ConvertedRows<T>& rows, const BorrowedMatrix& queries, Index index,
                Out* out) {
     const Index d = rows.n_features;
     Packed<T>& packed = packed_;

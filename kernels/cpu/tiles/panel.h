@@ -22,7 +22,7 @@ struct Panel {
 
 // Calls add(feature, value) along a row of `matrix`, and returns its norm.
 template <typename T, typename Add>
-GPUSVM_INLINE T sparse_row(const ConvertedRows<T>& rows, const Matrix& matrix, Index row,
+GPUSVM_INLINE T sparse_row(const ConvertedRows<T>& rows, const BorrowedMatrix& matrix, Index row,
                            Add&& add) {
   if (&matrix == rows.matrix) {
     for (Index k = rows.starts[row]; k < rows.starts[row + 1]; ++k)
@@ -39,7 +39,7 @@ GPUSVM_INLINE T sparse_row(const ConvertedRows<T>& rows, const Matrix& matrix, I
 
 // Packs rows of `matrix` in the form that `rows` has, into `n_features + 1` lines: norms last.
 template <typename T>
-void pack_dense(const ConvertedRows<T>& rows, const Matrix& matrix, RowList ids, T* out,
+void pack_dense(const ConvertedRows<T>& rows, const BorrowedMatrix& matrix, RowList ids, T* out,
                 T* scratch) {
   constexpr int W = kWidth<T>, L = kLanes<T>;
   const Index d = rows.n_features;
@@ -83,7 +83,7 @@ void pack_dense(const ConvertedRows<T>& rows, const Matrix& matrix, RowList ids,
 template <typename T>
 class PanelPacker {
  public:
-  Panel<T> pack(const ConvertedRows<T>& rows, const Matrix& matrix, RowList ids) {
+  Panel<T> pack(const ConvertedRows<T>& rows, const BorrowedMatrix& matrix, RowList ids) {
     constexpr int W = kWidth<T>;
     const Index d = rows.n_features;
     if (rows.kind == kPrecomputed) return {nullptr, nullptr, nullptr, 0, ids};

@@ -50,7 +50,8 @@ Index task_rows(const ConvertedRows<T>& rows, Index count, int threads) {
 template <typename T>
 struct PanelGroup {
   PanelGroup() = default;
-  PanelGroup(const ConvertedRows<T>& rows, const Matrix& matrix, RowList ids, Workspace<T>& room)
+  PanelGroup(const ConvertedRows<T>& rows, const BorrowedMatrix& matrix, RowList ids,
+             Workspace<T>& room)
       : size(int(ceil_div(ids.count, kWidth<T>))) {
     for (int p = 0; p < size; ++p) {
       panels[p] = room.packers[p].pack(rows, matrix, ids.part(p * kWidth<T>, kWidth<T>));
