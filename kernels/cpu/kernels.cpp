@@ -6,7 +6,7 @@
 
 #include "cpu/smo/dual_source.h"
 #include "cpu/tiles/expansion.h"
-#include "cpu/tiles/tally.h"
+#include "cpu/tiles/votes.h"
 
 namespace nb = nanobind;
 using namespace gpusvm;
@@ -93,7 +93,7 @@ void for_pair_values(const Reals& values, Index n_rows, Index k, Body&& body) {
   });
 }
 
-void bind_tally(nb::module_& module) {
+void bind_votes(nb::module_& module) {
   module.def("join_pairs", [](Reals sums, Index k, Reals intercept, Output out) {
     const Index n_rows = out.shape(0), n_pairs = k * (k - 1) / 2;
     require(Index(sums.size()) == 2 * n_rows * n_pairs && Index(out.shape(1)) == n_pairs &&
@@ -215,7 +215,7 @@ void bind_kernels(nb::module_ module) {
     });
   });
 
-  bind_tally(module);
+  bind_votes(module);
 
   // `table` is (least, most, free sum, free count) by constraint by problem.
   module.def("kkt_extremes", [](Array<const double, 2> lower, Array<const double, 2> upper,

@@ -1,4 +1,4 @@
-// One-vs-one bookkeeping for one row, as gpusvm/backends/tally.py defines it.
+// One-vs-one bookkeeping for one row, as `VoteCounter` in gpusvm/backends/protocol.py defines it.
 #pragma once
 
 #include <vector>
