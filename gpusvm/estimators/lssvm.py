@@ -6,11 +6,10 @@ from typing import Any, Self
 
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
-from sklearn.utils.metaestimators import available_if
 
 from ..backends.protocol import Array
 from ..training.lssvm import train_lssvm
-from .base import Classifier, Regressor
+from .base import Classifier, Regressor, method_if
 from .lssvm_base import BaseLSSVM
 from .parameters import BOOLEAN, CLASS_WEIGHT
 from .svm_docs import documented
@@ -178,7 +177,7 @@ class LSSVMClassifier(Classifier, BaseLSSVM):
         fitted = self._fitted_model()
         return self._predict(X, fitted, fitted.label_rule)
 
-    @available_if(lambda self: self.probability)
+    @method_if(lambda self: self.probability)
     @documented
     def predict_proba(self, X: Any) -> Array:
         """Return the probability of each class. Needs ``probability=True``.

@@ -17,7 +17,7 @@ from ..inputs.matrix import InputMatrix
 from ..models.arrays import take_rows
 from ..models.kernel import KernelModel
 from ..solvers.lssvm.band import BandReduction
-from ..solvers.lssvm.bases import Centres, Columns
+from ..solvers.lssvm.bases import Basis, Centres, Columns
 from ..solvers.lssvm.dual import solve_dual
 from ..solvers.lssvm.normal_equations import NormalEquations, solve_on_centres
 from ..solvers.lssvm.panels import panel_bytes
@@ -64,9 +64,8 @@ class LssvmProblem:
     def __post_init__(self) -> None:
         settings, backend = self.settings, self.rows.backend
         self.kernel, self.backend, solver = settings.kernel, backend, settings.solver
-        self.costs = settings.costs or backend.linalg.costs._replace(
-            float64_cost=backend.float64_cost
-        )
+        own = backend.linalg.costs._replace(float64_cost=backend.float64_cost)
+        self.costs = settings.costs or own
         if solver == "primal" and self.kernel.name != "linear":
             raise ValueError(
                 f"solver='primal' needs the linear kernel, not {self.kernel.name!r}. "
@@ -217,7 +216,7 @@ class LssvmProblem:
         return Centres(K, (lambda X: self._columns(X, indices)) if K.given else None)
 
     def _equations(
-        self, rows: InputMatrix, basis: Centres | Columns, C: float, plan: LssvmPlan
+        self, rows: InputMatrix, basis: Basis, C: float, plan: LssvmPlan
     ) -> NormalEquations:
         targets = self._unit_targets(slice(None))
         return NormalEquations(rows, basis, targets, C * self.weight, plan, self.settings)
@@ -226,10 +225,8 @@ class LssvmProblem:
         indices, basis = self._centres
         single = basis.suits_float32(C * float(self.weight.sum()))
         plan = self._plan(self._shape(basis.K.X, centres=basis.size, float32=single), basis.size)
-        solution = solve_on_centres(
-            self._equations(self.rows, basis, C, plan), plan.attempts, start
-        )
-        return self._result(solution, basis.K, indices)
+        equations = self._equations(self.rows, basis, C, plan)
+        return self._result(solve_on_centres(equations, plan.attempts, start), basis.K, indices)
 
     @cached_property
     def _features(self) -> tuple[InputMatrix, Array | None]:
@@ -254,19 +251,15 @@ class LssvmProblem:
         if in_dual := plan.attempts[0].method == "cg":
             X = rows.whole() if self._all_used else rows.take(self._used)
             K = KernelMatrix(self.kernel, X, backend, self.costs.tile)
-            found = solve_dual(
-                self._system(C, K, start and start.dual), plan.attempts[:1], settings
-            )
+            system = self._system(C, K, start and start.dual)
+            found = solve_dual(system, plan.attempts[:1], settings)
             if found.error <= settings.tol or 0 <= settings.max_iter <= found.n_iter:
                 weights = times(as_dtype(X, backend.xp.float64, backend).T, found.coef)
                 return replace(found, coef=weights, dual=found.coef, solver="primal")
             spent = found.n_iter
         if plan.attempts[-1].method == "normal_cholesky":
-            what, n_bytes = (
-                f"The primal system for {size:,} features",
-                panel_bytes(size, 8, plan.tile),
-            )
-            require_memory(backend, n_bytes, what, "Use solver='cg'.")
+            what = f"The primal system for {size:,} features"
+            require_memory(backend, panel_bytes(size, 8, plan.tile), what, "Use solver='cg'.")
         equations = self._equations(rows, Columns(self._column_means[0], backend), C, plan)
         equations.budget.spent = spent
         solution = solve_primal(equations, plan.attempts[in_dual:], start)

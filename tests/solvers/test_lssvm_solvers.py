@@ -266,6 +266,20 @@ def test_the_primal_reports_the_residual_of_its_dual_coefficients(
         assert_allclose(X.T @ a, w, atol=1e-5 * np.abs(w).max(), rtol=0)
 
 
+@pytest.mark.parametrize("solver", ["auto", "cg"])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_linear_dual_does_not_take_its_own_rounding_for_convergence(solver, seed):
+    """With a year column and contradicting rows, ``X'a`` cancels about twelve digits."""
+    X, Y, _ = problem(6, 12, seed=seed)
+    X[3:], X[:, 0] = X[:3], 2020
+    expected = Ridge(alpha=1e-2, solver="svd").fit(X, Y).predict(X)
+    model = LSSVMRegressor(kernel="linear", solver=solver)
+
+    assert_allclose(model.set_params(C=1e2).fit(X, Y).predict(X), expected, atol=2e-6)
+    with pytest.warns(ConvergenceWarning, match="scale the features"):
+        model.set_params(C=1e5).fit(X, Y)
+
+
 def test_huge_twin_columns_neither_drown_the_others_nor_pass_in_silence(put):
     X, Y, _ = problem(200)
     twins = np.c_[1e12 * X[:, :1], 1e12 * X[:, :1], X[:, 1:]]

@@ -142,7 +142,7 @@ class Budget:
             needed = 0.0
             if self._share < self.limit and count >= max(6, self._share / 5):
                 rate = math.log(start / least) / count
-                needed = math.log(least / tol) / rate if rate > 0 else math.inf
+                needed = math.log(least / (tol or goal)) / rate if rate > 0 else math.inf
             if self.spent + needed >= min(self.limit, self._share):
                 self.exhausted = True
                 break

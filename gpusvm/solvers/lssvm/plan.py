@@ -6,10 +6,20 @@ A plan lists attempts, which run in order until one reaches the tolerance. Their
 ``stored_cg``         conjugate gradients on the stored kernel matrix
 ``cg``                the same, computing its entries in every iteration
 ``normal_cholesky``   factor the normal equations of the features, or of the centres
-``normal_cg``         conjugate gradients on those
+``normal_cg``         conjugate gradients on those, preconditioned by a sample or the diagonal
 
-`is_primal` picks the unknowns. `_dual_attempts`, `_primal_attempts` and `_centre_attempts` then
-pick the methods. Where float64 is slow, all but small problems start in float32.
+With ``solver="auto"``, the first line that applies decides:
+
+centres, many rows                   normal_cg, then normal_cholesky
+centres, few rows                    normal_cholesky
+primal (`is_primal`), dense or few   normal_cholesky
+primal, many sparse features         normal_cg; before that cg, if they outnumber the rows
+leave-one-out, or a small matrix     cholesky in float64
+no room for the matrix               cg
+otherwise                            stored_cg or cg while that promises to be faster, then cholesky
+
+Methods of the dual start in float32 where refinement from there is likely to converge. On a device
+whose float64 is slow (`_slow`), so do all methods but those for tiny problems and leave-one-out.
 
 Every cost is in flops: the time of one floating-point operation within a large matrix product.
 Only counts decide, never a clock, so the same call makes the same plan while memory allows it.
@@ -108,6 +118,10 @@ class LssvmShape:
     float32: bool = True  # whether refinement from float32 is likely to converge
     values_of_c: int = 1  # that may share work
 
+    @property
+    def used_features(self) -> int:
+        return self.features - self.empty_features
+
 
 @dataclass(frozen=True)
 class Attempt:
@@ -199,9 +213,7 @@ def is_primal(shape: LssvmShape, costs: DenseCosts, settings: LssvmSettings) -> 
     if shape.sparse_entries is None or shape.rows <= SMALL_TILES * costs.tile:
         return False
     # Where the primal would be factored, the smaller of the two matrices is.
-    return shape.features - shape.empty_features < shape.rows or not _factors_primal(
-        shape, settings
-    )
+    return shape.used_features < shape.rows or not _factors_primal(shape, settings)
 
 
 def _slow(costs: DenseCosts, flops: float = math.inf) -> bool:
@@ -307,10 +319,8 @@ def _dual_attempts(
     fitting = [each for each in factors if each.n_bytes <= max(room, computed[0].n_bytes)]
     if not fitting:
         return computed
-    if small and fitting == factors:
-        return factors[-1:]
-    if n <= SMALL_TILES * costs.tile and fitting == factors:
-        return factors
+    if fitting == factors and (small or n <= SMALL_TILES * costs.tile):
+        return factors[-1:] if small else factors
 
     # Storing the matrix takes as long as about twenty products with it.
     faster = _product_flops(shape, costs, False) > 3 * _product_flops(shape, costs, True)
@@ -330,19 +340,18 @@ def _band_pays(shape: LssvmShape, costs: DenseCosts, room: float, settings: Lssv
     # Iterations overtake the reduction as the rows grow, but give no leave-one-out residuals.
     growth = max(1, n / (2 * SMALL_TILES * costs.tile))
     enough = count >= (BAND_LOO_FITS if settings.wants_loo else BAND_FITS * growth)
-    # The reflectors, a block of Q's columns, and three narrow bands for each C.
-    n_bytes = n * (4.5 * n + (40 + 3 * count) * costs.tile) + _working_bytes(shape, 8 + count, 2)
+    # The reflectors, blocks of Q's columns, and a band and a solution for each C.
+    n_bytes = n * (4.5 * n + (40 + 2 * count) * costs.tile)
+    fits = n_bytes + _working_bytes(shape, 8 + 2 * count, 2) <= room
     # It works in float64, where separate fits need not.
-    allowed = settings.solver in ("auto", "cholesky") and (
-        settings.leave_one_out or not _slow(costs)
-    )
-    return enough and allowed and n_bytes <= room
+    slower = _slow(costs) and not settings.leave_one_out
+    return enough and fits and not slower and settings.solver in ("auto", "cholesky")
 
 
 def _factors_primal(shape: LssvmShape, settings: LssvmSettings) -> bool:
     if shape.sparse_entries is None or settings.leave_one_out:
         return True
-    size = shape.features - shape.empty_features
+    size = shape.used_features
     # A row adds size^2 flops to the normal equations.
     return size <= MAX_SPARSE_COLUMNS and size**2 <= SPARSE_ITERATION_FLOPS * shape.sparse_entries
 
@@ -351,7 +360,7 @@ def _primal_attempts(
     shape: LssvmShape, costs: DenseCosts, room: float, settings: LssvmSettings
 ) -> list[Attempt]:
     """Dense columns are factored, and so are sparse ones if they are few."""
-    size, sparse = shape.features - shape.empty_features, shape.sparse_entries is not None
+    size, sparse = shape.used_features, shape.sparse_entries is not None
     working = _working_bytes(shape, 8, 2 * sparse) + 160 * size * shape.outputs
     n_bytes = working + panel_bytes(size, 8, costs.tile)
     compiled = size <= costs.summed_columns[sparse] and n_bytes + 16 * size**2 <= room
@@ -359,10 +368,8 @@ def _primal_attempts(
     must = not sparse or settings.leave_one_out
     if must or (_factors_primal(shape, settings) and n_bytes <= room):
         direct = Attempt("normal_cholesky", compiled_gram=compiled, n_bytes=n_bytes)
-        first = (
-            _float32_first(shape, costs, size, direct, settings) if size >= MANY_FEATURES else []
-        )
-        return [*first, direct]
+        many = size >= MANY_FEATURES
+        return _float32_first(direct, shape, costs, settings) if many else [direct]
     attempts = [Attempt("normal_cg", n_bytes=working)]
     if size > shape.rows and not shape.distributed:
         n_bytes = _working_bytes(shape, 20, 2.5)
@@ -371,14 +378,14 @@ def _primal_attempts(
 
 
 def _float32_first(
-    shape: LssvmShape, costs: DenseCosts, size: int, direct: Attempt, settings: LssvmSettings
+    direct: Attempt, shape: LssvmShape, costs: DenseCosts, settings: LssvmSettings
 ) -> list[Attempt]:
-    """Where `direct` is slow, iterations with its equations summed and factored in float32."""
+    """Where `direct` is slow, first iterate with a factor of its equations made in float32."""
     plain = shape.float32 and settings.max_iter < 0 and not settings.wants_loo
-    if not (plain and _slow(costs, shape.rows * size**2)):
-        return []
+    if not (plain and _slow(costs, shape.rows * (shape.centres or shape.used_features) ** 2)):
+        return [direct]
     first = Attempt("normal_cg", 32, LEAST_PASSES, sample_rows=shape.rows, factor_bits=32)
-    return [replace(first, n_bytes=direct.n_bytes)]
+    return [replace(first, n_bytes=direct.n_bytes), direct]
 
 
 def centre_bytes(centres: int, tile: int) -> float:
@@ -399,7 +406,7 @@ def _centre_attempts(
     affordable = 2 * SAMPLE_PASSES * shape.rows / (passes * slowdown)
     sample = max(SAMPLE_PER_CENTRE * shape.centres, affordable)
     if settings.leave_one_out or 2 * sample > shape.rows:
-        return [*_float32_first(shape, costs, shape.centres, direct, settings), direct]
+        return _float32_first(direct, shape, costs, settings)
     limit = LEAST_PASSES + passes * costs.float64_cost / slowdown
     sampled = Attempt("normal_cg", bits, limit, sample_rows=int(sample), n_bytes=n_bytes)
     return [replace(sampled, factor_bits=bits if _slow(costs) else 64), direct]

@@ -12,7 +12,7 @@ import numpy as np
 from ...backends import is_sparse, require_memory, times
 from ...backends.csr import is_mostly_empty, transposed, without_empty_columns
 from ...backends.linalg import column_dots, ratio
-from ...backends.precision import EPS32, largest_entry
+from ...backends.precision import EPS32, EPS64, largest_entry
 from ...backends.protocol import Array, Backend, Kernel, Matrix
 from ..pivoted_cholesky import Entries
 from .panels import LowerPanels, panel_bytes, panel_width, spans
@@ -66,7 +66,22 @@ class KernelMatrix:
 
     @cached_property
     def squared_norms(self) -> Array:
-        xp, X = self.backend.xp, self._double
+        return self._row_squares(self._double)
+
+    @cached_property
+    def rounding(self) -> float:
+        """The error of ``K @ a`` over the norm of a, where refinement would fit it unnoticed.
+
+        That of the linear kernel lies in the span of X's columns, as it comes from ``X'a``.
+        """
+        if self.kernel.name != "linear":
+            return 0.0
+        squares = self._row_squares(self._transposed) / (self.largest or 1.0)
+        length = math.sqrt(float(self.backend.xp.sum(squares * squares)) / self.n)
+        return 3 * EPS64 * self.largest * length
+
+    def _row_squares(self, X: Matrix) -> Array:
+        xp = self.backend.xp
         if not is_sparse(X):
             return column_dots(X.T, X.T, xp)
         ones = xp.ones((X.shape[1], 1), dtype=xp.float64, device=self.backend.device)
@@ -241,4 +256,7 @@ class DualSystem:
         intercept, total = xp.mean(residual, axis=0), xp.sum(coef, axis=0)
         residual -= intercept
         squares = column_dots(residual, residual, xp) + total * total
+        if self.K.rounding:
+            noise = self.K.rounding * coef
+            squares += column_dots(noise, noise, xp)
         return LssvmSolution(coef, intercept, residual, math.sqrt(float(xp.max(squares))))
