@@ -10,6 +10,7 @@ import numpy as np
 
 from ..backends import backend_of
 from ..backends.arrays import FLOAT32, FLOAT64, is_cupy_sparse, is_scipy_sparse
+from ..backends.diagnostics import require_cuda
 from ..backends.protocol import Array
 
 _ADDED_DTYPE = 2  # `dtype.isbuiltin` for those that ml_dtypes adds to NumPy
@@ -20,13 +21,54 @@ def is_dask(values: Any) -> bool:
     return hasattr(type(values), "__dask_graph__")
 
 
+def is_cudf(values: Any) -> bool:
+    """Whether `values` is a cuDF frame or series."""
+    cudf = sys.modules.get("cudf")
+    return cudf is not None and isinstance(values, cudf.DataFrame | cudf.Series)
+
+
 def is_foreign(values: Any) -> bool:
     """Whether `values` belongs to an array library other than NumPy and SciPy."""
     if isinstance(values, np.ndarray | np.generic | list | tuple | type):
         return False
     if compat.is_dask_array(values) or compat.is_pydata_sparse_array(values):
         return False
-    return compat.is_array_api_obj(values) or is_cupy_sparse(values)
+    if compat.is_array_api_obj(values) or is_cupy_sparse(values):
+        return True
+    return is_cudf(values) or hasattr(values, "__cuda_array_interface__")
+
+
+def from_cuda_interface(values: Any) -> Any:
+    """A CuPy view of an array that only ``__cuda_array_interface__`` describes, such as Numba's.
+
+    Anything else is left as it is. CuPy waits for the stream that the interface names.
+    """
+    if compat.is_array_api_obj(values) or is_cudf(values):
+        return values
+    return require_cuda().asarray(values) if hasattr(values, "__cuda_array_interface__") else values
+
+
+def with_readable_names(X: Any) -> Any:
+    """X, or a stand-in whose width and feature names every release of scikit-learn can read."""
+    return X.head(0).to_pandas() if is_cudf(X) else from_cuda_interface(X)
+
+
+def _cudf_columns(values: Any) -> dict[Any, Any]:
+    """The columns by name, none of which may have nulls."""
+    columns = dict(values.items()) if values.ndim == 2 else {values.name: values}
+    if missing := [name for name, column in columns.items() if column.has_nulls]:
+        raise ValueError(
+            f"The cuDF columns {missing} contain nulls. Impute or drop the rows concerned."
+        )
+    return columns
+
+
+def _from_cudf(values: Any) -> Array:
+    dtypes = {name: column.dtype for name, column in _cudf_columns(values).items()}
+    if others := {name: str(dtype) for name, dtype in dtypes.items() if dtype.kind not in "biuf"}:
+        raise TypeError(f"The cuDF columns {others} hold no plain numbers. Encode or cast them.")
+    require_cuda().cuda.Stream.null.synchronize()  # cuDF's stream, which CuPy's need not wait for
+    return values.to_cupy(np.result_type(bool, *{dtype.type for dtype in dtypes.values()}))
 
 
 def floating_dtype(dtype: np.dtype) -> np.dtype:
@@ -36,7 +78,9 @@ def floating_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def detached(values: Array) -> Array:
-    """A PyTorch or JAX array as plain values on one device, with no gradient to follow."""
+    """Another library's array as plain values on one device, with no gradient or labels."""
+    if is_cudf(values):
+        return _from_cudf(values)
     if compat.is_torch_array(values):
         import torch
 
@@ -56,7 +100,7 @@ def detached(values: Array) -> Array:
             )
         if len(values.devices()) > 1:
             values = jax.device_put(values, min(values.devices(), key=lambda device: device.id))
-    return values
+    return from_cuda_interface(values)
 
 
 def is_exotic(values: Array) -> bool:
@@ -80,6 +124,9 @@ def to_numpy(values: Any) -> Any:
         return values
     if not is_foreign(values):
         return to_numpy(values.compute()) if is_dask(values) else np.asarray(values)
+    if is_cudf(values):  # labels may be strings or categories, which CuPy cannot hold
+        _cudf_columns(values)
+        return np.asarray(values.to_pandas())
     values = widened(detached(values))
     if compat.is_torch_array(values):
         return values.cpu().numpy()

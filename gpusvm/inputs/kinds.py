@@ -95,6 +95,16 @@ class _NativeJax(_Native):
             yield
 
 
+class _Lent(_Native):
+    """Memory of cuDF or of the CUDA array interface. Results are CuPy's."""
+
+    @contextlib.contextmanager
+    def computing(self, backend: Backend) -> Iterator[None]:
+        with backend.activated():
+            yield
+        self.backend.synchronize()  # the owner may now overwrite or free it, on any stream
+
+
 native_to: Callable[[Backend], ArrayKind] = functools.cache(_Native)  # type: ignore[assignment]
 
 
@@ -189,12 +199,14 @@ def _bridged_kind(values: Array) -> ArrayKind | None:
 def unwrap(values: Any) -> tuple[Any, ArrayKind]:
     """`values` as an array of a backend, and the kind that it was.
 
-    Lists and data frames are left as they are. So is an array whose dtype NumPy lacks, because
-    borrowing would copy all of it: pass its parts to the kind's `borrow`.
+    Lists and the host's data frames are left as they are. So is an array whose dtype NumPy lacks,
+    because borrowing would copy all of it: pass its parts to the kind's `borrow`.
     """
     if not is_foreign(values):
         return values, HOST
-    values = detached(values)
+    given, values = values, detached(values)
+    if values is not given and compat.is_cupy_array(values):
+        return values, _Lent(backend_of(values))
     native = _NativeJax if compat.is_jax_array(values) else native_to
     kind = _bridged_kind(values) or native(backend_of(values))
     return (values if is_exotic(values) else kind.borrow(values)), kind

@@ -21,7 +21,7 @@ from ..backends import (
 )
 from ..backends.arrays import FLOAT32, FLOAT64
 from ..backends.protocol import Array, Backend, Matrix
-from .arrays import floating_dtype, is_dask, is_exotic, is_foreign, to_numpy, widened
+from .arrays import floating_dtype, is_cudf, is_dask, is_exotic, is_foreign, to_numpy, widened
 from .checks import check_finite, check_not_negative, check_real, check_shape, host_floats
 from .kinds import HOST, ArrayKind, move, native_to, unwrap
 from .sparse import as_csr, canonical_rows
@@ -110,13 +110,13 @@ class InputMatrix:
                 "compute() on it, or on a sample of it. Estimators predict on Dask arrays, and "
                 "to_dask_array() makes one of a data frame."
             )
-        X, self.kind = unwrap(X)
-        self.sparse = is_sparse(X)
-        is_frame = _is_frame(X, "pandas") or _is_frame(X, "polars")
-        self._needs_copy = is_frame or is_exotic(X)
+        is_frame = any(_is_frame(X, library) for library in ("pandas", "polars", "cudf"))
         if is_frame:
-            dtype = np.asarray(X.head(1)).dtype
+            first, self.kind = unwrap(X.head(1))
+            dtype = (first if is_foreign(first) else np.asarray(first)).dtype
         else:
+            X, self.kind = unwrap(X)
+            self.sparse = is_sparse(X)
             if isinstance(X, np.ma.MaskedArray) and np.ma.is_masked(X):
                 raise ValueError(
                     f"{self.name} has masked values. Impute or drop the rows concerned."
@@ -124,6 +124,7 @@ class InputMatrix:
             if not (self.sparse or is_foreign(X)):
                 X = np.asarray(X)
             dtype = numpy_dtype(X)
+        self._needs_copy = is_frame or is_exotic(X)
         check_real(dtype, self.name)
         self.dtype = floating_dtype(dtype)
         self.home = self.kind.home
@@ -142,6 +143,9 @@ class InputMatrix:
     def _floats(self, part: Any) -> Matrix:
         """Dense rows of the source, in `dtype` and contiguous, on whichever side can hold them."""
         home = self.home
+        if is_cudf(part):
+            with self.kind.computing(home):  # the part has to outlast its copying
+                return home.contiguous(unwrap(part)[0], self.dtype)
         if self._needs_copy and is_exotic(part):
             part = self.kind.borrow(part)
         if _is_frame(part, "pandas") and np.asarray(part.head(1)).dtype.kind == "O":
@@ -248,18 +252,19 @@ class InputMatrix:
 
         `function` returns one row for each row; `width` is how many values it holds for each. With
         a `table`, it returns indices, and the result is NumPy's ``table[indices]``. `progress`
-        passes on the results of the chunks, if there are several.
+        passes on the results of the chunks.
         """
         n_rows, backend = self.shape[0], self.backend
         streamed = backend.stream_rows is not None and self.home.on_host and not self.sparse
         step = self._chunk_rows(
             (8 * width + self._row_bytes()) * (_STREAM_SHARE if streamed else 1)
         )
-        if n_rows <= step and self.kind is HOST and self._is_ready():
+        at_once, step = n_rows <= step and progress is None, min(step, n_rows)
+        if at_once and self.kind is HOST and self._is_ready():
             result = function(self._deliver(self._source), backend)
             return result if table is None else table[result]
         with self.kind.computing(backend):
-            if n_rows <= step:
+            if at_once:
                 X = self._deliver(self._source) if self._is_ready() else self.slice(0, n_rows)
                 result = function(X, backend)
                 if table is not None:
