@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import re
 import sys
+from collections.abc import Callable
 from types import ModuleType
 
 _INSTALL = (
@@ -12,6 +13,8 @@ _INSTALL = (
     'pip install ".[cuda13]" in the source folder'
 )
 _INSUFFICIENT_DRIVER = 35  # a cudaError_t
+# Each is called before a backend compiles kernels, or reads them from its cache on disk.
+compile_listeners: list[Callable[[], None]] = []
 
 
 def describe_cpu() -> dict[str, str]:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
+
+from ..backends.diagnostics import compile_listeners
 
 _SILENT = contextlib.nullcontext()
 
@@ -23,6 +26,10 @@ class ProgressBar:
         )
         self._bar.set_postfix_str(", ".join(text), refresh=False)
         self._bar.update(steps)
+
+    def compiling(self) -> None:
+        """Explain the pause, until the next step."""
+        self._bar.set_postfix_str("compiling CUDA kernels")
 
     def write(self, text: Any) -> None:
         """Print lines above the bar, such as a solver's plan."""
@@ -44,11 +51,26 @@ def progress_bar(
 
 
 def counting_rows(title: str, parts: Iterator[Any], n_rows: int) -> Iterator[Any]:
-    """Pass on the parts of a result, and show how many rows they have had."""
-    with _open_bar(title, n_rows, "row") as bar:
+    """Pass on the parts of a result, and show how many rows they have had.
+
+    A single part gets a bar only if it has to wait for the compiler.
+    """
+    with contextlib.ExitStack() as stack:
+        bar = functools.cache(lambda: stack.enter_context(_open_bar(title, n_rows, "row")))
+        stack.enter_context(_on_compiling(lambda: bar().compiling()))
         for part in parts:
-            bar.show(part.shape[0])
+            if part.shape[0] < n_rows or bar.cache_info().currsize:
+                bar().show(part.shape[0])
             yield part
+
+
+@contextlib.contextmanager
+def _on_compiling(listener: Callable[[], None]) -> Iterator[None]:
+    compile_listeners.append(listener)
+    try:
+        yield
+    finally:
+        compile_listeners.remove(listener)
 
 
 @contextlib.contextmanager
@@ -60,5 +82,6 @@ def _open_bar(title: str, total: int | None, unit: str = "step") -> Iterator[Pro
         warnings.simplefilter("ignore", TqdmWarning)
         from tqdm.auto import tqdm
 
-    with tqdm(desc=title, total=total, unit=unit, unit_scale=unit == "row", miniters=0) as bar:
-        yield ProgressBar(bar)
+    shown = tqdm(desc=title, total=total, unit=unit, unit_scale=unit == "row", miniters=0)
+    with shown, _on_compiling((bar := ProgressBar(shown)).compiling):
+        yield bar

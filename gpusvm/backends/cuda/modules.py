@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from gpusvm_native import processor
 
+from ..diagnostics import compile_listeners
+
 SOURCES = Path(processor.__file__).parent
 _INCLUDE = re.compile(r'^#include "(?:[^"]*/)?([^"/]+)"$', re.MULTILINE)
 _DEFAULT_SHARED_LIMIT = 48 << 10
@@ -72,6 +74,9 @@ class Module:
             return
         kernel = self._kernels.get(name)
         if kernel is None:
+            if not self._kernels:
+                for listener in compile_listeners.copy():
+                    listener()
             kernel = self._module.get_function(name)
             if shared > _DEFAULT_SHARED_LIMIT:
                 kernel.max_dynamic_shared_size_bytes = shared
