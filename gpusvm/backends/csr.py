@@ -27,13 +27,15 @@ def require_cupy_indices(shape: tuple[int, int], n_entries: int) -> None:
 
 
 def is_canonical(indices: Array, indptr: Array, n_columns: int, xp: ModuleType) -> bool:
-    """`Backend.is_canonical`, with one wait for the device."""
+    """`Backend.is_canonical`. CuPy's `min` comes compiled, where `all` compiles for seconds."""
     if indices.dtype.kind not in "iu" or not indices.size:
         return indices.dtype.kind in "iu"
     rising = xp.ones(indices.size + 1, dtype=bool)
     xp.greater(indices[1:], indices[:-1], out=rising[1:-1])
     rising[indptr] = True
-    return bool(rising.all() & (indices.min() >= 0) & (indices.max() < n_columns))
+    return (
+        bool(rising.view("u1").min()) and int(indices.min()) >= 0 and int(indices.max()) < n_columns
+    )
 
 
 def transposed(X: Matrix) -> Matrix:

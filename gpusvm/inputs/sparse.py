@@ -25,7 +25,7 @@ def _corrupt(name: str, fault: str) -> NoReturn:
 def _check_indices(indices: Array, limit: int, name: str) -> None:
     if indices.dtype.kind not in "iu":
         _corrupt(name, f"its indices have dtype {indices.dtype}")
-    if indices.size and bool((indices.min() < 0) | (indices.max() >= limit)):
+    if indices.size and (int(indices.min()) < 0 or int(indices.max()) >= limit):
         _corrupt(name, f"it has indices outside the range from 0 to {limit - 1}")
 
 
@@ -36,9 +36,11 @@ def _check_offsets(matrix: Matrix, n_major: int, name: str) -> int:
         _corrupt(name, f"indptr should hold {n_major + 1} integers")
     if indices.shape != data.shape[:1] or data.ndim != (3 if matrix.format == "bsr" else 1):
         _corrupt(name, f"it has {indices.size} indices for values of shape {data.shape}")
-    if bool((indptr[0] != 0) | (indptr[1:] < indptr[:-1]).any() | (indptr[-1] > indices.size)):
+    falls, count = (indptr[1:] < indptr[:-1]).view("u1"), int(indptr[-1])
+    # CuPy's `max` comes compiled, where `any` compiles for seconds.
+    if int(indptr[0]) or count > indices.size or (falls.size and falls.max()):
         _corrupt(name, f"indptr should rise from 0 to at most {indices.size}")
-    return int(indptr[-1])
+    return count
 
 
 def as_csr(matrix: Matrix, name: str) -> Matrix:

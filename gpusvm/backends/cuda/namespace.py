@@ -34,6 +34,8 @@ def _in_pieces(reduce: Reduction) -> Reduction:
         length = x.shape[axis]
         if length == 1 and x.dtype in (cupy.float64, cupy.int64) and not options:
             return (x if keepdims else x.squeeze(axis)).copy()
+        if x.size == length:  # one result: the reduction of a whole array comes compiled
+            return reduce(x, **options).reshape((1,) * (x.ndim if keepdims else x.ndim - 1))
         if length < _LONG or x.size > _FEW_RESULTS * length:
             return reduce(x, axis=axis, keepdims=keepdims, **options)
         axis, whole = axis % x.ndim, length - length % _PIECE
