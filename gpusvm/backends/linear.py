@@ -61,6 +61,10 @@ class Design:
     def line(self, loss: SmoothLoss, start: Array, shift: Array) -> LossLine:
         return FormulaLine(self, loss, start, shift)
 
+    def rough(self) -> Design:
+        """For `normal` and `coupled_normal` only, which it may compute in float32."""
+        return self
+
     def shifted(self, offsets: np.ndarray) -> Design:
         """A copy with these host values, which X's dtype holds exactly, taken from each row."""
         X, put = self.X, self.backend.asarray

@@ -29,6 +29,7 @@ class LinearCosts:
     gram_call: float  # and of one problem's `gram`
     sweeps: bool = False  # whether the design has a `Sweeper`
     sparse: bool = False
+    float32_gain: float = 1.0  # how much quicker the arithmetic of `Design.rough` is
 
     def factor(self, order: float | np.ndarray) -> float:
         """A Cholesky factorisation, or several."""

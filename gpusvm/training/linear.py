@@ -26,6 +26,7 @@ from ..solvers.linear import (
     solve_linear,
 )
 from ..solvers.linear.distributed import BlockLoss, IdentityDesign, SummedLoss
+from ..solvers.linear.plan import sends_hessian_early
 from .cross_validation import FoldFits, fold_by_fold
 from .data import TrainingData
 from .linear_problems import (
@@ -172,7 +173,8 @@ def _problems(
         design = IdentityDesign(rows.backend, rows.shape[1], settings.bias)
         no_rows = np.empty((columns.shape[0], 0))
         local = named_loss(design, settings, no_rows, no_rows)
-        yield problem_of(SummedLoss(design, no_rows, no_rows, blocks.total, local), settings)
+        early = sends_hessian_early(local.count, len(no_rows) * design.width)
+        yield problem_of(SummedLoss(design, no_rows, no_rows, blocks.total, local, early), settings)
     elif settings.loss == "one_class":
         design = rows.backend.linear(rows.whole(), 1.0)
         yield one_class_problem(design, _row_weights(rows, data.weight), settings.nu)

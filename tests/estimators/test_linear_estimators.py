@@ -128,7 +128,7 @@ def test_a_cuda_fit_never_reads_x_on_the_host(solver, sparse, monkeypatch):
         pytest.skip("no CUDA device")
     from gpusvm.backends import backend_of
 
-    X, y = make_data(solver, "three")
+    X, y = (np.concatenate([each, each]) for each in make_data(solver, "three"))
     backend = backend_of(cupy.zeros(1))
     rows, to_host_, sizes = (
         backend.asarray(scipy.sparse.csr_matrix(X) if sparse else X),
@@ -138,6 +138,17 @@ def test_a_cuda_fit_never_reads_x_on_the_host(solver, sparse, monkeypatch):
     monkeypatch.setattr(backend, "to_host", lambda A: sizes.append(np.prod(A.shape)) or to_host_(A))
     make(solver).fit(rows, y)
     assert 0 < max(sizes) < X.size / 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", [LinearSVC(), LogisticRegression()], ids=repr)
+def test_a_small_smooth_fit_takes_few_launches_and_waits(model):
+    counted, cupy = pytest.importorskip("cudasim").count, pytest.importorskip("cupy")
+    X, y = map(cupy.asarray, blobs(420, classes=7, features=12))
+    with counted() as counts:
+        model.fit(X, y)
+    assert counts.launches + counts.array_ops <= 500
+    assert counts.syncs <= 60
 
 
 @each_model

@@ -34,6 +34,10 @@ DISTINCT = (0, 2, 3, 4, 5, 6, 11, 13, ONE_CLASS)  # one solver type for each obj
 
 
 def train_with(settings, X, y, weight=None, class_weight=None, start=None):
+    if settings.plan_changes:  # which are meant for the backend's own arrays
+        settings = replace(
+            settings, plan_changes={"weights_on_host": False} | settings.plan_changes
+        )
     classes = None if settings.loss.endswith(("insensitive", "one_class")) else np.unique(y)
     by_class = None if class_weight is None else dict(enumerate(class_weight))
     data = TrainingData(InputMatrix(X, backend=backend_of(X)), y, weight, classes, by_class)
@@ -346,7 +350,7 @@ def test_sweeps_alone_solve_a_few_short_rows(solver, layout):
 def test_a_sampled_hessian_preconditions_correlated_columns():
     X, y = blobs(2000, classes=3, features=40)
     X = X @ (np.linalg.qr(X[:40])[0] * np.logspace(-1, 2, 40)) @ np.linalg.qr(X[40:80])[0]
-    fit = train(0, X, y, plan={"systems": ("sampled CG",)})
+    fit = train(0, X, y, plan={"systems": ("sampled CG",), "sample_rows": 330})
     assert_no_worse(0, X, y, fit, liblinear(0, X, y, "-e 1e-6"))
 
 
@@ -358,7 +362,7 @@ MULTINOMIAL = LinearSettings("logistic", bias=1, penalize_bias=False, multinomia
     "l1_ratio, plan",
     [
         (0, {"systems": ("diagonal CG",)}),
-        (0, {"systems": ("sampled CG",)}),
+        (0, {"systems": ("sampled CG",), "sample_rows": 330}),
         (0, {"systems": ("stored Hessian",)}),
         (0.5, {"systems": ("diagonal CG",)}),
         (1, {"systems": ("diagonal CG",)}),
@@ -405,6 +409,32 @@ def test_the_multinomial_loss_and_its_derivatives_match_scipy(put, backend, clas
         (loss.column_moments(line.point.curvature, False)[0], np.diag(H)),
     ]:
         assert_allclose(to_host(found).ravel(), expected.ravel(), atol=1e-10)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("data", ["plain", "cancelling", "huge"])
+def test_slow_float64_moves_hessian_products_to_float32_while_they_serve(data, monkeypatch):
+    cupy = pytest.importorskip("cupy")
+    if not cupy.cuda.is_available():
+        pytest.skip("no CUDA device")
+    X, y = blobs(150, classes=4, features=80)
+    if data == "cancelling":
+        X[:, :2] += np.random.default_rng(0).uniform(-3e6, 3e6, (150, 1))
+    X *= 1e25 if data == "huge" else 1
+    backend, used = backend_of(cupy.zeros(1)), []
+    monkeypatch.setattr(backend, "float64_cost", 64.0)
+    design = type(backend.linear(cupy.asarray(X), 0.0)).__base__
+    product = design.coupled_normal
+    monkeypatch.setattr(
+        design, "coupled_normal", lambda self, *a: used.append(self.X.dtype) or product(self, *a)
+    )
+    settings = replace(MULTINOMIAL, tol=1e-4, C=1e-50 if data == "huge" else 1.0)
+    plan = {"systems": ("diagonal CG",)}
+    fit = train_with(replace(settings, plan_changes=plan), cupy.asarray(X), y)
+    assert_allclose(fit.objective, train_with(settings, X, y).objective, rtol=1e-4)
+    assert used[0] == np.float32
+    if data == "plain":
+        assert used.count(np.float64) == fit.n_iter[0]
 
 
 @pytest.mark.parametrize(

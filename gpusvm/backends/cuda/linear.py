@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import cupy
+import numpy as np
 
 from ..linear import Design
 from ..linear_protocol import LinearCosts
@@ -17,6 +18,7 @@ _THREADS = 256  # kThreads in linear.cu
 _WIDENED_ENTRIES = 1 << 27  # a float32 X up to this size is converted once
 # Each problem reads X for itself. Beyond this many, widening X for cuBLAS should cost less.
 _FEW_PROBLEMS = 8
+_SMALL_GRAM_ENTRIES = 1 << 23
 _SLAB_BLOCKS, _LEAST_SLAB = 4096, 64
 
 
@@ -36,11 +38,32 @@ def _lanes(wanted: int, most: int) -> int:
 class CudaDesign(Design):
     chunk_entries = 1 << 25
     backend: Any
+    _columns: Array = None  # a small X', dense and with the bias, from the first `gram` on
 
     @cached_property
     def costs(self) -> LinearCosts:
         # A step makes twenty launches, and waits twice for a result.
-        return self._dense_costs(multiply_add=0.02, call=5e7)
+        costs = self._dense_costs(multiply_add=0.02, call=5e7)
+        has_room = self.X.dtype == cupy.float32 or costs.product <= _WIDENED_ENTRIES
+        return replace(costs, float32_gain=self.backend.float64_cost) if has_room else costs
+
+    def rough(self) -> Design:
+        return Float32CudaDesign(self.backend, self.X.astype(cupy.float32, copy=False), self.bias)
+
+    def gram(self, D: Array) -> Array:
+        """For a small batch, one product with no wait to find the rows that count."""
+        if D.size * self.width > _SMALL_GRAM_ENTRIES:
+            return super().gram(D)
+        if self._columns is None:
+            self._columns = self.forward(self.backend.asarray(np.eye(self.width)))
+        scaled = (D[:, None, :] * self._columns).reshape(len(D) * self.width, self.n_rows)
+        return (scaled @ self._columns.T).reshape(len(D), self.width, self.width)
+
+    def forward(self, W: Array) -> Array:
+        return super().forward(W) if self._columns is None else W @ self._columns
+
+    def backward(self, U: Array) -> Array:
+        return super().backward(U) if self._columns is None else U @ self._columns.T
 
     def _times(self, W: Array) -> Array:
         problems = W.shape[0]
@@ -74,12 +97,21 @@ class CudaDesign(Design):
         module.launch(name, grid, _THREADS, X, *X.shape, V, len(V), *rest)
 
 
+class Float32CudaDesign(Design):
+    def _times(self, W: Array) -> Array:
+        return (W.astype(cupy.float32) @ self.X.T).astype(cupy.float64)
+
+    def _transposed_times(self, U: Array, squared: bool) -> Array:
+        return (U.astype(cupy.float32) @ self.X).astype(cupy.float64)
+
+
 class SparseCudaDesign(CudaDesign):
     """Keeps a transposed copy, so that both products add up in a fixed order."""
 
     @cached_property
     def costs(self) -> LinearCosts:
-        return replace(super().costs, product=3.0 * self.X.nnz + self.n_rows, sparse=True)
+        product = 3.0 * self.X.nnz + self.n_rows
+        return replace(super().costs, product=product, sparse=True, float32_gain=1.0)
 
     @cached_property
     def _transposed(self) -> Matrix:

@@ -1,23 +1,24 @@
-"""Smooth problems whose rows lie on a Dask cluster.
+"""Smooth problems whose rows lie apart from the weights: on a Dask cluster, or on a device.
 
 Newton's method uses the decision values Z only through linear combinations, and Z is linear in the
 weights. So here the weights stand in for Z, and also for the curvature, which they determine. The
-method runs unchanged, and nothing of the size of the rows ever leaves a worker.
+method runs unchanged, and nothing of the size of the rows ever leaves a worker or device.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from ...backends import cpu_backend
 from ...backends.linear import Design
 from ...backends.linear_protocol import LossPoint, LossTerms
 from ...backends.protocol import Array, Backend
 from .losses import Loss
-from .plan import sends_hessian_early
 
 
 class BlockLoss:
@@ -39,9 +40,12 @@ class BlockLoss:
             values.append(point.value)
             descents.append(design.backward(point.duals))
             curvatures.append(point.curvature)
-        self._last = W, design.xp.concat(curvatures)
-        hessian = self.curved("hessian", W) if with_hessian else 0.0
-        return [design.xp.concat(values), design.xp.concat(descents), *self._balance, hessian]
+        self._last = W, self._joined(curvatures)
+        hessian = self._losses[0].hessian(self._last[1]) if with_hessian else 0.0
+        return [self._joined(values), self._joined(descents), *self._balance, hessian]
+
+    def _joined(self, parts: list[Array]) -> Array:
+        return parts[0] if len(parts) == 1 else self._design.xp.concat(parts)
 
     def curved(self, method: str, W: Array, *arguments: Any) -> Any:
         """A method of `Loss` that takes the curvature, which is that at W."""
@@ -74,6 +78,7 @@ class SummedLoss(Loss):
 
     total: Callable[..., Any]  # sums a method of `BlockLoss` over the blocks
     local: Loss  # a loss of the same kind
+    early: bool  # the Hessian comes with every value of the loss
     _last: list[Any] = field(default_factory=list)  # weights, and what the blocks made of them
 
     distributed: ClassVar[bool] = True
@@ -90,14 +95,10 @@ class SummedLoss(Loss):
     def terms(self) -> LossTerms:
         return self.local.terms
 
-    @property
-    def _early(self) -> bool:
-        return sends_hessian_early(self.count, self.target.shape[0] * self.design.width)
-
     def _evaluated(self, W: Array) -> list[Any]:
         """One round trip for each W."""
         if not (self._last and np.array_equal(self._last[0], W)):
-            self._last[:] = W, self.total("evaluate", W, self._early)
+            self._last[:] = W, self.total("evaluate", W, self.early)
         return self._last[1]
 
     def formula(self, Z: Array) -> LossPoint:
@@ -110,7 +111,7 @@ class SummedLoss(Loss):
         return rows, surplus
 
     def hessian(self, curvature: Array) -> Array:
-        if self._early:
+        if self.early:
             return self._evaluated(curvature)[4]
         return self.total("curved", "hessian", curvature)
 
@@ -121,4 +122,27 @@ class SummedLoss(Loss):
         return self.total("curved", "column_moments", curvature, with_sums)
 
     def curvature_along(self, curvature: Array, shift: Array) -> Array:
+        if self.early:
+            steps = shift.reshape(self.count, -1)
+            return np.einsum("ki,kij,kj->k", steps, self.hessian(curvature), steps)
         return self.total("curved", "curvature_along", curvature, shift)
+
+
+def summed_on_host(loss: Loss) -> SummedLoss:
+    """A device's loss as a function of weights on the host, with one wait for each value."""
+    block, design, backend = BlockLoss([loss]), loss.design, loss.design.backend
+
+    def total(method: str, *arguments: Any) -> Any:
+        given = (backend.asarray(each) if type(each) is np.ndarray else each for each in arguments)
+        found = getattr(block, method)(*given)
+        parts = found if isinstance(found, list) else [found]
+        remote = [k for k, each in enumerate(parts) if type(each) is not np.ndarray]
+        joined = backend.to_host(design.xp.concat([parts[k] for k in remote], axis=None))
+        for k in remote:
+            size = math.prod(parts[k].shape)
+            parts[k], joined = joined[:size].reshape(parts[k].shape), joined[size:]
+        return parts if isinstance(found, list) else parts[0]
+
+    no_rows = np.empty((loss.target.shape[0], 0))
+    identity = IdentityDesign(cpu_backend(), design.n_features, design.bias)
+    return SummedLoss(identity, no_rows, no_rows, total, loss, early=True)

@@ -128,17 +128,26 @@ class CoupledLoss(Loss):
     def hessian(self, curvature: Array) -> Array:
         """One matrix, over the weights of all classes end to end."""
         xp, design, classes = self.xp, self.design, curvature.shape[0]
-        rows = xp.nonzero(xp.max(curvature, axis=0))[0]
-        if 0 < rows.shape[0] < design.n_rows / 3:
-            design, curvature = design.take(rows), xp.take(curvature, rows, axis=1)
-        shares, width, bands = self._shares(curvature), design.width, []
-        for m in range(classes - 1):
-            pairs = design.gram(curvature[m, :] * shares[m + 1 :, :])
-            bands.append(xp.concat([design.zeros(m + 1, width, width), pairs]))
-        upper = xp.stack([*bands, design.zeros(classes, width, width)])
-        pairs = upper + xp.permute_dims(upper, (1, 0, 2, 3))
+        if self.family != "logistic":  # few rows lie on a margin
+            rows = xp.nonzero(xp.max(curvature, axis=0))[0]
+            if 0 < rows.shape[0] < design.n_rows / 3:
+                design, curvature = design.take(rows), xp.take(curvature, rows, axis=1)
+        shares, width, put = self._shares(curvature), design.width, design.backend.asarray
+        first, second = np.triu_indices(classes, 1)
+        blocks, step = (
+            [design.zeros(1, width, width)],
+            max(self.design.batch_entries // curvature.shape[1], 2),
+        )
+        for part in (slice(start, start + step) for start in range(0, len(first), step)):
+            weights = xp.take(curvature, put(first[part]), axis=0)
+            weights *= xp.take(shares, put(second[part]), axis=0)
+            blocks.append(design.gram(weights))
+        places = np.zeros((classes, classes), int)
+        places[first, second] = places[second, first] = 1 + np.arange(len(first))
+        pairs = xp.take(xp.concat(blocks), put(places.ravel()), axis=0)
+        pairs = xp.reshape(pairs, (classes, classes, width, width))
         # A class's own block is the sum of its pairs', which keeps more digits than 1 - share.
-        own = design.backend.asarray(np.eye(classes)[..., None, None]) * xp.sum(pairs, axis=0)
+        own = put(np.eye(classes)[..., None, None]) * xp.sum(pairs, axis=0)
         order = classes * width
         return xp.reshape(xp.permute_dims(own - pairs, (0, 2, 1, 3)), (1, order, order))
 
@@ -167,12 +176,16 @@ class Multinomial(CoupledLoss):
         below_top = Z - xp.max(Z, axis=0)
         odds = xp.exp(xp.maximum(below_top, -200.0))  # so that their products stay normal numbers
         # Apart from the row's own class, so that a small loss and its derivative keep their digits.
-        own, others = xp.sum(odds * target, axis=0), xp.sum(odds * (1 - target), axis=0)
-        losses = xp.log1p(others + (own - 1)) - xp.sum(below_top * target, axis=0)
-        scale = self.cost / (own + others)
-        curvature = scale * odds
-        duals = xp.where(target > 0, scale * others, -curvature)
-        return LossPoint(self.design.dots(self.cost, losses[None, :]), duals, curvature)
+        rest, behind = odds * self._not_target, xp.sum(below_top * target, axis=0)
+        others = xp.sum(rest, axis=0)
+        excess = others + xp.expm1(behind)  # of the odds' sum over one
+        scale, losses = self.cost / (1 + excess), xp.log1p(excess) - behind
+        value = self.design.dots(self.cost, losses[None, :])
+        return LossPoint(value, scale * (target * others - rest), scale * odds)
+
+    @cached_property
+    def _not_target(self) -> Array:
+        return 1 - self.target
 
     def dual_value(self, duals: Array) -> Array:
         shares = self.xp.maximum(self.target - duals * self.inverse_cost, 1e-300)

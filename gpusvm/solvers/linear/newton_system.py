@@ -11,6 +11,7 @@ import numpy as np
 from ...backends.protocol import Array
 from ..conjugate_gradients import Operator, conjugate_gradients
 from .few_rows import FewRows
+from .losses import Loss
 from .plan import FIRST_CG_STEPS, MAX_CG_STEPS, SAMPLED_CG_STEPS, LinearPlan, StepCosts, step_costs
 from .problem import LinearProblem
 
@@ -37,6 +38,11 @@ class NewtonSystem:
         self._factor: Operator | None = None  # of a sample of the rows, from an earlier step
         self._factor_steps = 0  # that it has preconditioned
         self._sampling_pays = True
+        self._float32_serves = plan.float32_products
+
+    @cached_property
+    def _rough_loss(self) -> Loss:
+        return self.loss.mapped(self.design.rough(), lambda values: values)
 
     def costs(self, curvature: Array, running: np.ndarray) -> StepCosts:
         if self.plan.systems == ("stored Hessian",):
@@ -226,13 +232,14 @@ class NewtonSystem:
     ) -> tuple[Array, int]:
         """As `solve`, by at most `limit` steps of conjugate gradients, whose number is returned."""
         problem = self.problem
+        loss = self._rough_loss if self._float32_serves else self.loss
 
         def product(V: Array) -> Array:
-            image = self.loss.hessian_times(curvature, V)
+            image = loss.hessian_times(curvature, V)
             image += ridge * V
             return image
 
-        return conjugate_gradients(
+        solution, steps = conjugate_gradients(
             product,
             lambda R: problem.without_shift(precondition(R)),
             B,
@@ -241,3 +248,15 @@ class NewtonSystem:
             accuracy=accuracy,
             max_steps=limit,
         )
+        if loss is self.loss:
+            return solution, steps
+        # One product in float64 shows whether rounding has spoilt the solution.
+        error = loss.hessian_times(curvature, solution) - self.loss.hessian_times(
+            curvature, solution
+        )
+        sizes = [problem.dots(each, precondition(each)) for each in (error, B)]
+        moved = steps > 0 and bool((problem.dots(solution, B) > 0)[sizes[1] > 0].all())
+        self._float32_serves = moved and bool((sizes[0] <= 0.1 * accuracy**2 * sizes[1]).all())
+        if self._float32_serves:
+            return solution, steps
+        return self.iterate(curvature, ridge, B, accuracy, limit, precondition)

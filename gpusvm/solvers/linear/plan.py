@@ -64,8 +64,10 @@ class LinearPlan:
     systems: tuple[System, ...]  # the cheapest is used; with none that can serve, "diagonal CG"
     dual_sweeps: int = 0  # passes of dual coordinate descent before `method` takes over
     free_set: FreeSetPlan = FreeSetPlan(0, 0, 0, 0, 0, 0, 0)  # noqa: RUF009 (immutable)
+    weights_on_host: bool = False  # the device only sums the loss and its derivatives over the rows
     sample_rows: int = 0  # for "sampled CG"
     diagonal_share: float = 1.0  # "diagonal CG" divides by the ridge plus this much of the diagonal
+    float32_products: bool = False  # in conjugate gradients, while they prove accurate enough
     max_product_rows: int = 4096  # for "row products": their matrix takes 128 MB
 
     # The augmented Lagrangian leaves out the rows far from the margin if there are this many rows,
@@ -92,6 +94,8 @@ class LinearPlan:
     def __str__(self) -> str:
         first = f"up to {self.dual_sweeps} sweeps of dual coordinate descent, then "
         text = f"{first * bool(self.dual_sweeps)}{self.method}"
+        text += " on the host" * self.weights_on_host
+        text += ", with Hessian products in float32" * self.float32_products
         if self.method != "proximal Newton":
             return f"{text}; steps by {' or '.join(self.systems or ['diagonal CG'])}"
         text += f"; steps by {self.lasso}"
@@ -110,17 +114,35 @@ def plan_linear(
     """`dual` is the user's wish for dual coordinate descent; `warm` a start without its duals."""
     if shape.l1:
         return _plan_l1(shape, costs)
+    if _launch_bound(shape, costs):
+        return LinearPlan("Newton", ("stored Hessian",), weights_on_host=True)
     free_logistic = shape.loss == "logistic" and not shape.unit_ridge
     return LinearPlan(
         "augmented Lagrangian" if shape.loss == "non-smooth" else "Newton",
         _systems(shape, costs),
         _dual_sweeps(shape, costs, dual, warm),
         _free_set(shape, costs),
-        _sample_rows(shape, costs),
+        sample_rows=_sample_rows(shape, costs),
         # A blend with the ridge does better on sparse text (Hsia, Chiang and Lin, 2018), unless
         # the columns are centred, as they are against a free bias.
         diagonal_share=1.0 if free_logistic else 0.01,
+        # With fewer weight vectors, or quicker float64, memory bounds a product anyway.
+        float32_products=costs.float32_gain > 4 and shape.batch >= 3 and shape.loss != "non-smooth",
     )
+
+
+def _launch_bound(shape: LinearShape, costs: LinearCosts) -> bool:
+    """Whether a device would spend a smooth fit's steps on launches and waits, not arithmetic.
+
+    Its Hessians then cost less than the fixed part of four steps of conjugate gradients, and the
+    host factorises 65,536 of their entries in about as long.
+    """
+    # The ridge of a free bias under a piecewise loss comes from the rows' curvature.
+    summable = shape.loss == "logistic" or (shape.loss == "quadratic" and shape.unit_ridge)
+    if costs.sweeps or shape.distributed or not summable:
+        return False
+    grams = shape.batch * (shape.order // shape.width) * costs.gram
+    return grams < 4 * costs.call and shape.count * shape.order**2 <= 1 << 16
 
 
 def _sample_rows(shape: LinearShape, costs: LinearCosts) -> int:

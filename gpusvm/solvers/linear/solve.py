@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from ...backends.protocol import Array
+from .distributed import summed_on_host
 from .lagrangian import solve_nonsmooth
 from .newton import solve_smooth
 from .one_class import solve_one_class
@@ -25,6 +28,11 @@ def solve_linear(
         if problem.shape.one_class:
             return solve_one_class(problem, control)
         design, budget = problem.design, np.full(problem.count, control.max_iter)
+        if control.plan.weights_on_host:
+            on_host = replace(problem, loss=summed_on_host(problem.loss))
+            W = None if W is None else design.backend.to_host(W)
+            solution = solve_smooth(on_host, control, W, budget)
+            return replace(solution, W=design.backend.asarray(solution.W))
         passes = min(control.plan.dual_sweeps, control.max_iter // 2)
         if not passes:
             return _finish(problem, control, W, duals, budget)
