@@ -21,6 +21,10 @@ def is_dask(values: Any) -> bool:
     return hasattr(type(values), "__dask_graph__")
 
 
+def is_frame(X: Any, library: str) -> bool:
+    return library in sys.modules and isinstance(X, sys.modules[library].DataFrame)
+
+
 def is_cudf(values: Any) -> bool:
     """Whether `values` is a cuDF frame or series."""
     cudf = sys.modules.get("cudf")
@@ -50,7 +54,9 @@ def from_cuda_interface(values: Any) -> Any:
 
 def with_readable_names(X: Any) -> Any:
     """X, or a stand-in whose width and feature names every release of scikit-learn can read."""
-    return X.head(0).to_pandas() if is_cudf(X) else from_cuda_interface(X)
+    if "pandas" in sys.modules and (is_frame(X, "cudf") or is_frame(X, "polars")):
+        return sys.modules["pandas"].DataFrame(columns=X.columns)
+    return from_cuda_interface(X)
 
 
 def _cudf_columns(values: Any) -> dict[Any, Any]:

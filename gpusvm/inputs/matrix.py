@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import sys
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
@@ -21,7 +20,16 @@ from ..backends import (
 )
 from ..backends.arrays import FLOAT32, FLOAT64
 from ..backends.protocol import Array, Backend, Matrix
-from .arrays import floating_dtype, is_cudf, is_dask, is_exotic, is_foreign, to_numpy, widened
+from .arrays import (
+    floating_dtype,
+    is_cudf,
+    is_dask,
+    is_exotic,
+    is_foreign,
+    is_frame,
+    to_numpy,
+    widened,
+)
 from .checks import check_finite, check_not_negative, check_real, check_shape, host_floats
 from .kinds import HOST, ArrayKind, move, native_to, unwrap
 from .sparse import as_csr, canonical_rows
@@ -34,10 +42,6 @@ Progress = Callable[[Iterator[Array], int], Iterator[Array]]
 _STREAM_SHARE = 8
 # Up to this many values, checking on the host is quicker than waiting for a device's answer.
 _CHECKED_BEFORE_UPLOAD = 1 << 16
-
-
-def _is_frame(X: Any, library: str) -> bool:
-    return library in sys.modules and isinstance(X, sys.modules[library].DataFrame)
 
 
 class InputMatrix:
@@ -110,8 +114,8 @@ class InputMatrix:
                 "compute() on it, or on a sample of it. Estimators predict on Dask arrays, and "
                 "to_dask_array() makes one of a data frame."
             )
-        is_frame = any(_is_frame(X, library) for library in ("pandas", "polars", "cudf"))
-        if is_frame:
+        framed = any(is_frame(X, library) for library in ("pandas", "polars", "cudf"))
+        if framed:
             first, self.kind = unwrap(X.head(1))
             dtype = (first if is_foreign(first) else np.asarray(first)).dtype
         else:
@@ -124,7 +128,7 @@ class InputMatrix:
             if not (self.sparse or is_foreign(X)):
                 X = np.asarray(X)
             dtype = numpy_dtype(X)
-        self._needs_copy = is_frame or is_exotic(X)
+        self._needs_copy = framed or is_exotic(X)
         check_real(dtype, self.name)
         self.dtype = floating_dtype(dtype)
         self.home = self.kind.home
@@ -148,7 +152,7 @@ class InputMatrix:
                 return home.contiguous(unwrap(part)[0], self.dtype)
         if self._needs_copy and is_exotic(part):
             part = self.kind.borrow(part)
-        if _is_frame(part, "pandas") and np.asarray(part.head(1)).dtype.kind == "O":
+        if is_frame(part, "pandas") and np.asarray(part.head(1)).dtype.kind == "O":
             # Mixed and nullable columns: pandas converts whole numeric columns at once.
             numeric = all(dtype.kind in "biuf" for dtype in part.dtypes)
             part = part.to_numpy(self.dtype if numeric else object, na_value=np.nan)
