@@ -124,12 +124,12 @@ class Numbering:
     def _ends_early(self, rows: ParsedRows, fitted: FittedModel) -> bool:
         """Whether rows without the last feature may as well be rows without the first.
 
-        Sparse rows must suit the frequencies of the support vectors' features far better from 0.
-        Dense rows seldom lack a feature by chance, so they need only suit them about as well.
+        They must suit the frequencies of the support vectors' features far better from 0.
+        Many dense rows seldom lack a feature by chance, so those need only suit them about as well.
         """
         seen, indices = self._seen, rows.indices[rows.values != 0].astype(np.int64)
         last = seen[-1] if len(seen) else fitted.width - 1
-        if len(rows) < MIN_MISFITS or not 0 < indices.max(initial=0) <= last:
+        if not 0 < indices.max(initial=0) <= last:
             return False
         gain, vectors = 0.0, getattr(fitted.model, "vectors", None)  # in log likelihood
         if vectors is not None and vectors.shape[0] > 1:
@@ -138,4 +138,6 @@ class Numbering:
             from_1, from_0 = np.diff(used.searchsorted(columns[:, None] + [-1, 0, 1])).T + 0.5
             gain = counts @ np.log(from_0 / from_1)
         is_dense = indices.max() == last and 2 * len(indices) >= len(rows) * last
-        return gain >= (-len(rows) / 2 if is_dense else max(len(rows) / 2, MIN_MISFITS))
+        if is_dense and len(rows) >= MIN_MISFITS:
+            return gain >= -len(rows) / 2
+        return gain >= max(len(rows) / 2, MIN_MISFITS)

@@ -50,7 +50,7 @@ def code(codes: Collection[int]) -> Callable[[str], int]:
 
 FINITE = number("a finite number", math.isfinite)
 POSITIVE = number("a positive number", lambda x: 0 < x < math.inf)
-COST = number("a positive number", lambda x: x > 0)
+POSITIVE_OR_INF = number("a positive number", lambda x: x > 0)
 NON_NEGATIVE = number("a number from 0", lambda x: 0 <= x < math.inf)
 FRACTION = number("above 0 and at most 1", lambda x: 0 < x <= 1)
 SWITCH = code((0, 1))

@@ -46,11 +46,11 @@ def add_options(parser: Parser) -> None:
     option("-g", "gamma", read.NON_NEGATIVE, None, text, _takes("gamma"))
     text = "constant of the polynomial and sigmoid kernels"
     option("-r", "coef0", read.FINITE, 0.0, text, _takes("coef0"))
-    option("-c", "cost", read.COST, 1.0, "C; inf for a hard margin", _takes("C"))
+    option("-c", "cost", read.POSITIVE_OR_INF, 1.0, "C, or inf for a hard margin", _takes("C"))
     option("-n", "nu", read.FRACTION, 0.5, "nu of types 1, 2 and 4", _takes("nu"))
     text = "half-width of epsilon-SVR's tube"
     option("-p", "epsilon", read.NON_NEGATIVE, 0.1, text, _takes("epsilon"))
-    option("-m", "cachesize", read.POSITIVE, 100.0, "kernel cache in MB")
+    option("-m", "cachesize", read.POSITIVE_OR_INF, 100.0, "kernel cache in MB")
     option("-e", "tolerance", read.POSITIVE, None, "when to stop (default 0.001; LS-SVM 1e-6)")
     option("-h", "shrinking", read.SWITCH, 1, "whether to shrink, 0 or 1")
     option("-b", "probability", read.SWITCH, 0, "whether to fit probabilities, 0 or 1")

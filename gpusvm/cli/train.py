@@ -76,7 +76,8 @@ def _fit(job: KernelJob) -> FittedModel:
         say(f"solver = {fitted.details['solver']}, residual = {fitted.details['residual']:g}")
         say(f"Total nSV = {fitted.model.coef.shape[0]}")
     elif not options.quiet:
-        say("\n".join(_report(job, fitted.model, fitted.history)))
+        with np.errstate(over="ignore"):  # a huge -c
+            say("\n".join(_report(job, fitted.model, fitted.history)))
     return fitted
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,8 +16,11 @@ from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
 from ..training import compression
 from ..training.imitation import Imitation
+from .base import Estimator
 from .lookup import estimator_of, fitted_of
 from .parameters import NONE, Constraints, Integer, Number, Options, check_parameters
+
+T = TypeVar("T", bound=Estimator)
 
 DEFAULT_AGREEMENT = 0.99
 _ALLOWED: Constraints = {
@@ -30,7 +33,7 @@ _ALLOWED: Constraints = {
 
 
 def compress(
-    model: Any,
+    model: T,
     X: Any,
     method: str = "prune",
     *,
@@ -39,7 +42,7 @@ def compress(
     levels: Sequence[Any] | None = None,
     validation_fraction: float = 0.2,
     random_state: int = 0,
-) -> Any:
+) -> T:
     """Return a smaller, faster model that imitates a fitted one.
 
     Parameters
@@ -110,8 +113,7 @@ def compress(
 
 
 def _check_method(original: FittedModel, method: str, has_size: bool, has_levels: bool) -> None:
-    model = original.model
-    kernel = model.kernel.name if isinstance(model, KernelModel) else None
+    model, kernel = original.model, original.kernel_name
     if has_levels if method != "table" else has_size:
         raise ValueError("levels goes with method='table', and size and agreement with the others.")
     if kernel == "precomputed":

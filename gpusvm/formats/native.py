@@ -1,4 +1,4 @@
-"""The native file's content. Its keys, and their order in `KINDS`, are part of the format."""
+"""The native file's content. Its keys are part of the format: keep them when a field is renamed."""
 
 from __future__ import annotations
 
@@ -26,16 +26,14 @@ PLAIN_KEYS = (
     *("estimator", "n_features", "first_index", "feature_names", "order"),
     *("platt", "sigmoids", "noise_scale", "density_marks"),
 )
-KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "table": (TableModel, ("levels", "counts", "table")),
-    "fourier": (FourierModel, ("frequencies", "phases", "coef", "intercept")),
-    "linear": (LinearModel, ("weights", "intercept", "scale")),
-    "kernel": (
-        KernelModel,
-        ("kernel", "vectors", "coef", "intercept", "segments", "rows", "scale"),
-    ),
+KINDS = {"table": TableModel, "fourier": FourierModel, "linear": LinearModel, "kernel": KernelModel}
+ANY_WIDTH = KINDS | {"linear": AnyWidthLinearModel, "kernel": AnyWidthKernelModel}
+MODEL_KEYS = {
+    "table": ("levels", "counts", "table"),
+    "fourier": ("frequencies", "phases", "coef", "intercept"),
+    "linear": ("weights", "intercept", "scale"),
+    "kernel": ("kernel", "vectors", "coef", "intercept", "segments", "rows", "scale"),
 }
-ANY_WIDTH = {"linear": AnyWidthLinearModel, "kernel": AnyWidthKernelModel}
 KERNEL_KEYS = {"kernel": str, "gamma": float, "degree": int, "coef0": float}
 
 
@@ -51,8 +49,8 @@ def _stored(key: str, value: Any) -> Any:
 
 
 def _describe(model: Any) -> dict[str, Any]:
-    kind = next(name for name, (base, _) in KINDS.items() if isinstance(model, base))
-    pairs = zip(KINDS[kind][1], fields(model), strict=True)
+    kind = next(name for name, base in KINDS.items() if isinstance(model, base))
+    pairs = zip(MODEL_KEYS[kind], fields(model), strict=True)
     entries = {key: _stored(key, getattr(model, field.name)) for key, field in pairs}
     if kind == "kernel":
         parts = zip(KERNEL_KEYS.items(), astuple(model.kernel), strict=True)
@@ -85,13 +83,12 @@ def _sparse_vectors(entries: dict[str, Any]) -> Any:
 def _model(entries: Any, any_width: bool) -> Model:
     if (kind := entries["kind"]) not in KINDS:
         raise ValueError(f"unknown kind of model {kind!r}")
-    base, keys = KINDS[kind]
-    parts = {key: entries[key] for key in keys}
+    parts = {key: entries[key] for key in MODEL_KEYS[kind]}
     if kind == "kernel":
         parts["kernel"] = Kernel(*(entries[key] for key in KERNEL_KEYS))
         if isinstance(parts["vectors"], dict):
             parts["vectors"] = _sparse_vectors(parts["vectors"])
-    return (ANY_WIDTH.get(kind, base) if any_width else base)(*parts.values())
+    return (ANY_WIDTH if any_width else KINDS)[kind](*parts.values())
 
 
 def _upgraded_from_1(document: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -25,9 +26,9 @@ class Ranges:
     label: tuple[float, float, float, float] | None = None  # lower, upper, low, high
 
 
-def _stretch(x: np.ndarray, lower: float, upper: float, low: object, high: object) -> np.ndarray:
+def _stretch(x: np.ndarray, lower: float, upper: float, low: Any, high: Any) -> np.ndarray:
     with np.errstate(all="ignore"):
-        scaled = lower + (upper - lower) * (x - low) / np.subtract(high, low)  # type: ignore[call-overload]
+        scaled = lower + (upper - lower) * (x - low) / np.subtract(high, low)
     scaled[x == high], scaled[x == low] = upper, lower
     if (overflows := np.isfinite(x) & ~np.isfinite(scaled)).any():
         raise ValueError(f"Scaling the value {x[overflows][0]:g} overflows.")
@@ -38,17 +39,14 @@ def find_ranges(
     blocks: Iterable[ParsedRows], lower: float, upper: float, label_limits: list[float] | None
 ) -> Ranges:
     """Absent entries count as 0. Memory grows with the features in use, not their indices."""
-    indices, counts = np.empty(0, np.int32), np.empty(0, np.int64)
-    low, high = np.empty(0), np.empty(0)
+    indices, (counts, low, high) = np.empty(0, np.int32), np.empty((3, 0))
     n_rows, label_low, label_high = 0, np.inf, -np.inf
     for rows in blocks:
         merged = distinct(np.concatenate([indices, distinct(rows.indices)]))
-        old, places = np.searchsorted(merged, indices), rows.places_in(merged)
-        before = counts, low, high
-        counts = np.bincount(places, minlength=len(merged))
-        low, high = np.full(len(merged), np.inf), np.full(len(merged), -np.inf)
-        counts[old] += before[0]
-        low[old], high[old] = before[1:]
+        table = np.tile([[0], [np.inf], [-np.inf]], len(merged))
+        table[:, merged.searchsorted(indices)] = counts, low, high
+        (counts, low, high), places = table, rows.places_in(merged)
+        counts += np.bincount(places, minlength=len(merged))
         np.minimum.at(low, places, rows.values)
         np.maximum.at(high, places, rows.values)
         indices, n_rows = merged, n_rows + len(rows)

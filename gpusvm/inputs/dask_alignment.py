@@ -32,7 +32,7 @@ from dask.utils import key_split
 
 from ..backends.arrays import is_sparse
 from .arrays import is_dask, to_numpy
-from .dask_tasks import current_client
+from .dask_tasks import current_client, task
 
 Graph = dict[Any, Any]
 
@@ -81,9 +81,8 @@ def _summary(block: Any, with_checksum: bool, path: str | None) -> BlockSummary:
     if path:
         with open(path, "wb") as file:
             pickle.dump(block, file, pickle.HIGHEST_PROTOCOL)
-    return BlockSummary(
-        block.shape[0], is_sparse(block), _checksum(block, sampled=True) if with_checksum else None
-    )
+    checksum = _checksum(block, sampled=True) if with_checksum else None
+    return BlockSummary(block.shape[0], is_sparse(block), checksum)
 
 
 def _read(path: str) -> Any:
@@ -174,7 +173,7 @@ def _is_random(
         tried, other = list(itertools.chain(*checked)), graph | _disk_shuffle_order(graph, True)
 
     def checksums(graph: Graph) -> tuple[int, ...]:
-        tasks = map(dask.delayed(_checksum, pure=False), _delayed(graph, tried))
+        tasks = [task(_checksum, block) for block in _delayed(graph, tried)]
         return dask.compute(*tasks, optimize_graph=False, scheduler=scheduler)
 
     if checksums(ordered) == checksums(other):
@@ -209,8 +208,7 @@ class AlignedBlocks:
 
     Attributes
     ----------
-    blocks : list of Delayed
-    summaries : list of BlockSummary
+    blocks : list of (Delayed, BlockSummary)
     per_row : list
     """
 
@@ -237,15 +235,14 @@ class AlignedBlocks:
             weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
             paths = [os.path.join(folder, str(index)) for index in range(count)]
         recomputed = keep and (on_cluster or not (is_data or paths[0]))
-        summarise = dask.delayed(_summary, pure=False)
-        tasks = [summarise(nodes[index], recomputed, path) for index, path in enumerate(paths)]
-        tasks += map(dask.delayed(to_numpy, pure=False), nodes[count:])
+        tasks = [task(_summary, nodes[index], recomputed, path) for index, path in enumerate(paths)]
+        tasks += [task(to_numpy, node) for node in nodes[count:]]
         results = iter(dask.compute(*tasks, optimize_graph=False, scheduler=scheduler))
-        self.summaries: list[BlockSummary] = list(itertools.islice(results, count))
         if paths[0]:
-            self.blocks = list(map(dask.delayed(_read), paths))
+            blocks = [task(_read, path) for path in paths]
         else:  # tasks of y left in the graph would keep the local scheduler from freeing blocks
-            self.blocks = nodes[:count] if on_cluster else _delayed(graph, keys[0])
+            blocks = nodes[:count] if on_cluster else _delayed(graph, keys[0])
+        self.blocks = list(zip(blocks, itertools.islice(results, count), strict=True))
         fetched = (_joined(list(itertools.islice(results, len(own)))) for own in keys[1:])
         self.per_row = [next(fetched) if is_dask(each) else each for each in per_row]
 

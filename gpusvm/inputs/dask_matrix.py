@@ -21,7 +21,7 @@ from . import dask_tasks
 from .arrays import floating_dtype, is_foreign, to_numpy
 from .checks import check_real, check_shape
 from .dask_alignment import AlignedBlocks, verify
-from .dask_tasks import Recipe, argument
+from .dask_tasks import Recipe, argument, task
 from .matrix import InputMatrix
 
 
@@ -58,9 +58,7 @@ class DaskMatrix(InputMatrix):
         self.per_row = aligned.per_row
         self._blocks: list[tuple[Delayed, _BlockReader]] = []
         start = 0
-        for block, (height, sparse, checksum) in zip(
-            aligned.blocks, aligned.summaries, strict=True
-        ):
+        for block, (height, sparse, checksum) in aligned.blocks:
             if height:
                 reader = _BlockReader(slice(start, start + height), checksum, device, kernel)
                 self._blocks.append((block, reader))
@@ -79,13 +77,11 @@ class DaskMatrix(InputMatrix):
         order = np.argsort(indices, kind="stable")
         starts = [reader.span.start for _, reader in self._blocks]
         groups = np.split(indices[order], indices[order].searchsorted(starts[1:]))
-        tasks = [
-            self._task(
-                _call, block, reader._replace(device="auto"), [group - start], InputMatrix.take
-            )
-            for (block, reader), start, group in zip(self._blocks, starts, groups, strict=True)
-            if len(group)
-        ]
+        tasks = []
+        for (block, reader), group in zip(self._blocks, groups, strict=True):
+            if len(group):
+                own = reader._replace(device="auto"), [group - reader.span.start]
+                tasks.append(task(_call, block, argument(own, len(starts)), InputMatrix.take))
         parts = dask_tasks.each(tasks)
         if not self.sparse:
             return np.concatenate(parts)[np.argsort(order)]
@@ -94,19 +90,12 @@ class DaskMatrix(InputMatrix):
         stacked = scipy.sparse.vstack(list(map(scipy.sparse.csr_matrix, parts)), format="csr")
         return InputMatrix(stacked).take(np.argsort(order))
 
-    def _task(
-        self, run: Callable[..., Any], block: Delayed, reader: _BlockReader, own: Any, shared: Any
-    ) -> Delayed:
-        return dask.delayed(run, pure=False)(
-            block, argument((reader, own), len(self._blocks)), shared
-        )
-
     def _tasks(self, run: Callable[..., Any], shared: Any, per_row: Sequence[Any]) -> list[Delayed]:
         """For each block, ``run(block, (its reader, its part of per_row), shared)``."""
         shared, tasks = argument(shared), []
         for block, reader in self._blocks:
             own = [None if values is None else values[reader.span] for values in per_row]
-            tasks.append(self._task(run, block, reader, own, shared))
+            tasks.append(task(run, block, argument((reader, own), len(self._blocks)), shared))
         return tasks
 
     def each(self, function: Callable[[Matrix, Backend], Any]) -> list[Any]:
@@ -219,11 +208,8 @@ class Shards:
         self._rows, self._shards = rows, shards
 
     def _tasks(self, method: str, arguments: tuple[Any, ...]) -> list[Delayed]:
-        shared = argument(arguments)
-        return [
-            dask.delayed(_pass_over_block, pure=False)(block, shard, method, shared)
-            for (block, _), shard in zip(self._rows._blocks, self._shards, strict=True)
-        ]
+        shared, pairs = argument(arguments), zip(self._rows._blocks, self._shards, strict=True)
+        return [task(_pass_over_block, block, shard, method, shared) for (block, _), shard in pairs]
 
     def total(self, method: str, *arguments: Any) -> Any:
         return dask_tasks.total(self._tasks(method, arguments))

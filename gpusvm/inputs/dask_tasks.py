@@ -90,6 +90,11 @@ def argument(value: Any, siblings: int = 1) -> Any:
     return _literal(value)
 
 
+def task(function: Callable[..., Any], *arguments: Any) -> Delayed:
+    """A call under a new key, so that Dask neither hashes the arguments nor reuses a result."""
+    return dask.delayed(function, pure=False)(*arguments)
+
+
 def _literal(value: Any, name: str | None = None) -> Delayed:
     return dask.delayed(value, name=name, pure=False, traverse=False)
 

@@ -14,8 +14,8 @@ from ..backends import is_sparse
 from ..estimators.subsets import subset
 from ..inputs.arrays import floating_dtype, to_numpy
 from ..inputs.kinds import unwrap
+from ..models.arrays import CHUNK_ENTRIES
 
-CHUNK_ENTRIES = 1 << 22
 CHUNK_ROWS = 1 << 14
 
 

@@ -22,7 +22,8 @@ from ..estimators.parameters import BOOLEAN, NONE, Constraints, Instance, Intege
 from ..estimators.subsets import subset
 from ..estimators.svm_base import BaseSVM
 from ..inputs.arrays import to_numpy
-from .data import CHUNK_ENTRIES, RowSample
+from ..models.arrays import CHUNK_ENTRIES
+from .data import RowSample
 
 CONSTRAINTS: Constraints = {
     "model": [Instance(BaseEstimator)],
