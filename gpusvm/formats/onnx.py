@@ -1,6 +1,7 @@
 """A model as an ONNX graph of standard operators.
 
-Every graph computes in float64. With float32 rows and scores, it only converts at either end.
+Graphs compute in float64. For float32 rows, a well-scaled RBF model is first evaluated in float32,
+and only the rows whose labels that leaves in doubt are redone.
 """
 
 from __future__ import annotations
@@ -11,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.precision import safe_radius2
+from ..backends import cpu_backend
+from ..backends.precision import EPS32, safe_radius2
 from ..backends.votes import class_pairs, pair_slots
-from ..models.approximate import FourierModel, TableModel
+from ..models.approximate import TableModel
 from ..models.arrays import is_sparse
 from ..models.fitted import FittedModel
-from ..models.kernel import KernelModel
-from ..models.linear import LinearModel
+from ..models.precision import VALUE_ERROR, float32_pass
 from ..models.probability import MIN_PROBABILITY, density_levels
 from .export import Terms, checked_dtype, export_labels, terms_of
 from .header import cannot_hold
@@ -27,10 +28,10 @@ from .onnx_graph import Graph, Value, declare
 MAX_BYTES = 2_000_000_000
 
 
-def _may_expand(terms: Terms, vectors: np.ndarray) -> bool:
+def _may_expand(terms: Terms, vectors: np.ndarray, single: bool = False) -> bool:
     """Whether RBF distances keep enough digits as ``|x|^2 - 2 x.y + |y|^2`` about the mean."""
     radius2 = np.square(vectors - vectors.mean(axis=0)).sum(axis=1).max()
-    return bool(radius2 <= safe_radius2(terms.kernel, vectors.shape[1], False))
+    return bool(radius2 <= safe_radius2(terms.kernel, vectors.shape[1], single))
 
 
 def _distances(g: Graph, X: Value, vectors: np.ndarray, kernel: str) -> Value:
@@ -53,7 +54,7 @@ def _terms(g: Graph, X: Value, terms: Terms, vectors: np.ndarray | None) -> Valu
     if vectors is None:
         return X.take(terms.columns, 1)
     if name == "rbf" and _may_expand(terms, vectors):
-        centre = vectors.mean(axis=0)
+        centre = vectors.mean(axis=0).astype(g.real)
         X, vectors = X - centre, vectors - centre
         # With |x|^2 and 1 as two more features, one product gives the whole exponent.
         norms = (X * X).sum(1, keep=True)
@@ -180,14 +181,46 @@ def _probabilities(g: Graph, values: Value, fitted: FittedModel) -> Value:
     return shares / shares.sum(1, keep=True)
 
 
-def _weighted_sums(g: Graph, X: Value, model: KernelModel | LinearModel | FourierModel) -> Value:
-    terms, vectors = terms_of(model), None
+def _float32_error(fitted: FittedModel, terms: Terms, vectors: np.ndarray) -> float | None:
+    """How near zero a float32 value leaves a label in doubt; None if float32 will not do."""
+    by_largest = fitted.breaks_ties or (fitted.rule == "one-vs-rest" and len(terms.intercept) > 1)
+    if terms.kernel.name != "rbf" or fitted.has_probabilities or by_largest:
+        return None
+    rough = float32_pass(fitted.model, vectors, cpu_backend())
+    if not (rough and _may_expand(terms, vectors, True)):
+        return None
+    # The pass's bounds are for sums in short runs, and a runtime may take one long run.
+    model, typical_entry = rough.model, np.exp(-2 * terms.kernel.gamma * vectors.var(axis=0).sum())
+    drift = EPS32 * np.sqrt(len(vectors)) / 4 * model.output_sums(np.abs(model.coef))
+    if rough.relative * (1 + np.max(typical_entry * drift / rough.likely)) > VALUE_ERROR:
+        return None
+    if fitted.labels is None:
+        return 0.0
+    return rough.worst + drift.max() if fitted.label_rule.pays(rough) else None
+
+
+def _weighted_sums(g: Graph, X: Value, fitted: FittedModel, dtype: np.dtype) -> Value:
+    terms, vectors, error = terms_of(fitted.model), None, None  # type: ignore[arg-type]
     stored: Any = terms.vectors
     if stored is not None:
-        n_terms, width = stored.shape
-        _require_room(n_terms * (width + 1) + (0 if terms.coef is None else terms.coef.size))
+        size = stored.shape[0] * (stored.shape[1] + 2) + np.size(terms.coef)
+        _require_room(size)
         vectors = np.asarray(stored.toarray() if is_sparse(stored) else stored, np.float64)
-    return _sums(g, _terms(g, X.cast(), terms, vectors), terms) + terms.intercept
+        if dtype == np.float32 and 12 * size < MAX_BYTES:
+            error = _float32_error(fitted, terms, vectors)
+
+    def values_of(X: Value, real: Any) -> Value:
+        g.real = real
+        sums = _sums(g, _terms(g, X.cast(real), terms, vectors), terms).cast()
+        g.real = np.float64
+        return sums + terms.intercept
+
+    if error is None:
+        return values_of(X, np.float64)
+    rough = values_of(X, np.float32)
+    in_doubt = g.Not(g.Abs(rough) > error).cast(np.float32).sum(1)  # NaN is in doubt too
+    rows = g.Transpose(g.NonZero(in_doubt))
+    return g.ScatterND(rough, rows, values_of(g.GatherND(X, rows), np.float64))
 
 
 def _no_label(labels: np.ndarray) -> Any:
@@ -210,7 +243,7 @@ def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64) -> None:
     if isinstance(model, TableModel):
         values, on_grid = _looked_up(g, g.value("X"), model)
     else:
-        values = _weighted_sums(g, g.value("X"), model)
+        values = _weighted_sums(g, g.value("X"), fitted, dtype)
     outputs, notes = [], {}
 
     def output(name: str, value: Value, dtype: Any, *shape: int) -> None:

@@ -58,9 +58,10 @@ def declare(value: Value, dtype: Any, shape: Sequence[int | str] | None = None) 
 
 
 class Graph:
-    """``graph.Exp(x)`` adds a node. Floating constants become float64, and whole ones int64."""
+    """``graph.Exp(x)`` adds a node. Floating constants become `real`, and whole ones int64."""
 
     def __init__(self) -> None:
+        self.real: Any = np.float64
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
         self._names: Iterator[str] = (f"t{i}" for i in itertools.count())
@@ -73,7 +74,7 @@ class Graph:
 
     def constant(self, array: Any, dtype: Any = None) -> Value:
         array, value = np.asarray(array), self.value()
-        dtype = dtype or {"f": np.float64, "i": np.int64, "U": object}.get(array.dtype.kind, bool)
+        dtype = dtype or {"f": self.real, "i": np.int64, "U": object}.get(array.dtype.kind, bool)
         self.constants.append(numpy_helper.from_array(array.astype(dtype), value.name))
         return value
 

@@ -245,3 +245,43 @@ def test_bad_export_options_are_refused():
     huge = gpusvm.load(io.BytesIO(SMALL.replace(b"3:2", b"2000000000:2")))
     with pytest.raises(ValueError, match="2 GB"):
         gpusvm.save(huge, io.BytesIO(), "onnx")
+
+
+def near_the_boundary(model, X):
+    """Float32 rows on both sides of a change of label, as close to it as bisection gets."""
+    labels = model.predict(X)
+    a, b = X[labels == labels[0]][:150], X[labels != labels[0]][:150]
+    a, b = a[: len(b)], b[: len(a)]
+    for _ in range(26):
+        same = (model.predict(middle := (a + b) / 2) == labels[0])[:, None]
+        a, b = np.where(same, middle, a), np.where(same, b, middle)
+    return np.vstack([a, b]).astype(np.float32)
+
+
+@pytest.mark.parametrize("offset", [0, 1e4])
+@pytest.mark.parametrize(
+    ("name", "classes"),
+    [("SVC", 2), ("SVC", 4), ("LSSVMClassifier", 2), ("OneClassSVM", 2), ("SVR", 2)],
+)
+def test_a_float32_graph_redoes_the_rows_in_doubt(name, classes, offset, tmp_path):
+    X, y = blobs(1500, classes, features=10, separation=0.3)
+    X = X + offset
+    model, file = getattr(gpusvm, name)().fit(X, y), io.BytesIO()
+    pytest.importorskip("onnx")
+    gpusvm.save(model, file, "onnx", dtype=np.float32)
+    assert b"ScatterND" in file.getvalue()
+    extreme = np.outer([1e3, -1e20, 3e38], np.ones(10))
+    rows = np.vstack([X[:200], extreme, X[:1] if name == "SVR" else near_the_boundary(model, X)])
+    for part in rows.astype(np.float32), rows[:1].astype(np.float32):
+        found, exact = run_onnx(model, part, tmp_path), part.astype(np.float64)
+        scores = getattr(model, "decision_function", model.predict)
+        assert_allclose(found["scores"], scores(exact), rtol=0, atol=1e-3 * scores(X).std())
+        if name != "SVR":
+            assert_array_equal(found["label"], model.predict(exact))
+
+
+def test_a_float32_graph_keeps_float64_where_large_sums_cancel(tmp_path):
+    X, y = blobs(3000, separation=0.1)
+    model, X = gpusvm.SVC(gamma=1e-4).fit(X, y), X[:300].astype(np.float32)
+    exact = model.decision_function(X.astype(np.float64))
+    assert_allclose(run_onnx(model, X, tmp_path)["scores"], exact, rtol=0, atol=1e-3 * exact.std())
