@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.utils import _safe_indexing
 
 from ..backends import backend_of, is_sparse
-from ..inputs.arrays import is_exotic, is_foreign
+from ..inputs.arrays import is_cudf, is_exotic, is_foreign
 from ..inputs.kinds import unwrap
 from ..models.arrays import take_rows
 
@@ -19,6 +19,8 @@ def subset(X: Any, rows: np.ndarray, columns: np.ndarray | None = None) -> Any:
         return None
     if is_sparse(X):
         X = X.tocsr()
+    if is_cudf(X):
+        return X.iloc[rows] if columns is None else X.iloc[rows, columns]
     if not is_foreign(X):
         X = _safe_indexing(X, rows)
         return X if columns is None else _safe_indexing(X, columns, axis=1)

@@ -21,7 +21,7 @@ from sklearn.utils.metadata_routing import process_routing
 from ..estimators import parameters as allowed
 from ..estimators.base import aligned_on_host
 from ..estimators.kernel_machine import count_samples
-from ..inputs.arrays import is_dask, is_foreign, to_numpy
+from ..inputs.arrays import from_cuda_interface, is_dask, is_foreign, to_numpy
 from ..training.progress import progress_bar
 from .fits import RESPONSES, Data, Fold, Parameters, configured, fit_all
 from .grid import default_grid
@@ -137,6 +137,7 @@ class SVMSearchCV(GridSearchCV):
                 "Pass X.compute() or a sample, and run the search itself on the cluster with "
                 "n_jobs=-1 under joblib.parallel_config(backend='dask')."
             )
+        X = from_cuda_interface(X)
         if hasattr(X, "__array__") and not hasattr(X, "shape"):
             X = np.asarray(X)
         data, scored, split_params = self._route(X, y, params)
