@@ -16,8 +16,8 @@ from .. import native
 from ..linalg import DenseCosts, Linalg
 from .products import SMALL_PRODUCT, is_thin, parts_for, thin_product
 
-# Up to this many vectors, memory bounds a product with a symmetric matrix.
-_FEW_VECTORS = 32
+# Up to this many vectors, reading a symmetric matrix only once makes its product faster.
+_FEW_VECTORS = 8
 # Up to this size an eigendecomposition takes a fraction of a second. Larger ones keep
 # BLAS's threads.
 _BRIEF_EIGH = 1200
