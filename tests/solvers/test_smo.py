@@ -362,7 +362,8 @@ def aligned_errors(seed):
 @pytest.mark.parametrize("seed", range(16))
 def test_errors_that_add_up_hide_no_gap(seed):
     problem, kernel, X, tol = aligned_errors(seed)
-    assert_solved([problem], kernel, X, solve([problem], kernel, X, tol=tol), tol)
+    planner = changed_plan(plain_recheck_up_to=0) if seed % 2 else plan_smo
+    assert_solved([problem], kernel, X, solve([problem], kernel, X, tol=tol, planner=planner), tol)
 
 
 def test_errors_that_add_up_hide_no_gap_on_any_backend(put):
@@ -372,7 +373,7 @@ def test_errors_that_add_up_hide_no_gap_on_any_backend(put):
     X[-8:] = 3 + 0.4 * X[-8:]
     X = X.astype(np.float32)
     problems = [classification(y, 20.0, 0.3), nu_classification(y, 0.7, 0.2, np.arange(330))]
-    planner = changed_plan(tighten_from=0, tighten_below=np.inf)
+    planner = changed_plan(plain_recheck_up_to=0, tighten_from=0, tighten_below=np.inf)
     found = solve(problems, Kernel("rbf"), X, put, tol=1e-4, planner=planner)
     assert_solved(problems, Kernel("rbf"), X, found, 1e-4)
 
@@ -396,7 +397,8 @@ def changed_plan(**changes):
         {"whole_variables": 0, "single_rows": False, "cache": "any rows", "mirror": True},
         {"active_set": 0.0, "newton_after": np.array([50, 50])},
         {"float64": np.array([True, False])},
-        {"tighten_from": 0, "tighten_below": np.inf},
+        {"plain_recheck_up_to": 0},
+        {"plain_recheck_up_to": 0, "tighten_from": 0, "tighten_below": np.inf},
     ],
     ids=" ".join,
 )
@@ -423,3 +425,10 @@ def test_a_capped_problem_that_meets_the_promise_is_converged():
     ends = [solve(problems, Kernel("rbf"), X, tol=0.02, max_iter=steps) for steps in range(1, 90)]
     assert any(0.02 < found.gap[0] <= 0.04 for found in ends)
     assert all(found.converged == (found.gap <= 0.04) for found in ends)
+
+
+def test_a_precomputed_matrix_whose_diagonal_understates_it_hides_no_gap():
+    X, y = blobs(600, separation=0.5)
+    K = 1e5 * (kernel_oracle(X, X, gamma=0.3) - 1) + 1
+    problems, kernel = [classification(y, 0.3, 1.0)], Kernel("precomputed")
+    assert_solved(problems, kernel, K, solve(problems, kernel, K))

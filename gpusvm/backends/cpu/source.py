@@ -25,7 +25,7 @@ SMO_COSTS = SmoCosts(
     shrink_work=1e8,
     sum_error=10.0,  # two runs of 32 terms
     float32_error=0.3,
-    costly_recheck=1e8,
+    costly_recheck=2e7,
     cheap_rank=200,
 )
 # The extension's ways to compute kernel values: Accuracy in kernels/cpu/core/rows.h.

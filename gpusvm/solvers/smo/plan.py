@@ -57,6 +57,8 @@ class SmoPlan(NamedTuple):
     subsample_from: float
     # Drop settled variables if at most this share is left, which repays the copy; 0 for never.
     shrink_share: float
+    # Variables up to which a recheck takes all gradients near the margin, with no bound for each.
+    plain_recheck_up_to: int
     # An RBF recheck of over `tighten_from` gradients times variables is first narrowed by a
     # tighter bound, unless the plain one is `tighten_below` times too large.
     tighten_from: float
@@ -131,6 +133,8 @@ def plan_smo(shape: SmoShape, costs: SmoCosts) -> SmoPlan:
         # Below 6,000 variables the rounds that it saves cost less than its further calls.
         subsample_from=6000 if shape.from_zero and shape.shrinking else math.inf,
         shrink_share=0.7 if shape.shrinking else 0.0,
+        # Few cheap entries take less time than the bounds that would spare some of them.
+        plain_recheck_up_to=costs.whole_problem if rounds.cache == "none" else 0,
         tighten_from=costs.costly_recheck / shape.row_values if tightens else math.inf,
         tighten_below=math.inf if costs.slow_float64 else 7.0,
     )
@@ -165,9 +169,6 @@ def similar_batches(
 
 
 def _needs_float64(shape: SmoShape, costs: SmoCosts) -> np.ndarray:
-    if shape.kernel.name == "precomputed":
-        # Rounding its entries would save little, and only a pass over all could bound the error.
-        return np.ones(len(shape.sizes), bool)
     # Float32 saves nothing on up to 256 rows and 16,384 values. A problem that small whose entries
     # do cost something uses it only where no recheck is likely: at a `tol` of 1e-4 or more.
     tiny_data = shape.n_rows <= 256 and shape.n_rows * shape.row_values <= 1 << 14

@@ -50,11 +50,11 @@ class GradientErrors:
         self.float32_error = np.where(in_range, error, math.inf) / (
             self._linear + (self._linear == 0)
         )
-        self._largest_r2 = (units + backend.smo_costs.sum_error) * self._largest
+        self._units = units + backend.smo_costs.sum_error
         # Gradient i's bound is ``r[i] * factor + added - removed[i]``. The last term is what
         # recomputing has removed. `worst` is a quicker bound for all of a problem's gradients.
         self._factor, self._worst_before = np.zeros((2, len(width)))
-        self._removed = xp.zeros_like(batch.linear)
+        self._removed = xp.zeros(batch.linear.shape, dtype=xp.float64, device=backend.device)
 
     def _scales(self, gamma: float) -> tuple[float, ...]:
         kernel, source = self._kernel, self._source
@@ -76,16 +76,17 @@ class GradientErrors:
         return largest, units, base, slope, floors
 
     def update(self, duals: Duals, precise: np.ndarray, n_iter: np.ndarray) -> None:
-        """Take note of the rounds just run. Call `charge_travel` before changing `precise`."""
+        """Take note of the rounds just run. Call `recompute_all` before changing `precise`."""
         xp = self._backend.xp
         travel, squares = fetch(
             [xp.sum(duals.travel, axis=1), xp.vecdot(duals.coef, duals.coef)], self._backend
         )
         self.float64_floor = 2 * EPS64 * (self._largest * np.sqrt(squares) + 2 * self._linear)
         self.gap_error = self._floors * self.float64_floor
-        self._eps = np.where(precise, EPS64, EPS32)
+        # Gradients follow a precomputed matrix's own entries; float32 only steers the pair steps.
+        self._eps = np.where(precise | (self._kernel.name == "precomputed"), EPS64, EPS32)
         self._added = EPS64 * self._linear * n_iter  # each update rounds the gradient it adds to
-        self._worst = self._worst_before + self._eps * self._largest_r2 * travel
+        self._worst = self._worst_before + self._eps * self._units * self._largest * travel
 
     def recheck_gaps(
         self, duals: Duals, gaps: KktGaps, among: np.ndarray, allowed: np.ndarray, plan: SmoPlan
@@ -96,14 +97,20 @@ class GradientErrors:
         5% too small. Take a window of that width about the middle of the gap: this holds once no
         gradient's error can carry it out of the window on the side that violates the conditions.
         """
-        backend = self._backend
+        backend, worst = self._backend, self._worst + self._added
+        plain = among & (duals.sizes <= plan.plain_recheck_up_to)
+        among, plain = among & ~plain, plain & (gaps.gap + 2 * worst > allowed)
+        if plain.any():
+            # No other gradient can be part of a violating pair, so this settles the matter.
+            self._recompute(duals, VariableSubset(gaps.unsettled(2 * worst, plain), backend))
+            gaps = KktGaps(duals, self._source, backend)
         for attempt in itertools.count():
             width = np.where(gaps.gap <= allowed, allowed, 1.05 * gaps.gap)
-            among = among & (gaps.gap + 2 * (self._worst + self._added) > width)
+            among = among & (gaps.gap + 2 * worst > width)
             if not among.any():
                 break
             if not attempt:
-                self.charge_travel(duals, among)
+                self._charge_travel(duals, among)
                 width = 0.95 * width  # recomputing will move the middle a little
             in_doubt = self._in_doubt(duals, gaps, among, width)
             counts = np.asarray(backend.to_host(backend.xp.count_nonzero(in_doubt, axis=1)))
@@ -113,14 +120,14 @@ class GradientErrors:
             if not attempt and costly.any() and self._kernel.name == "rbf":
                 costly = self._tighten(duals, in_doubt, costly, plan.tighten_below * width / 2)
                 in_doubt = only(~costly, in_doubt, backend)
-            self._recompute(duals, in_doubt)
+            self._make_exact(duals, in_doubt)
             gaps = KktGaps(duals, self._source, backend)
         return gaps
 
     def recompute_all(self, duals: Duals, among: np.ndarray) -> None:
         """Give these problems float64 gradients."""
-        self.charge_travel(duals, among)
-        self._recompute(duals, variables_of(among, duals, self._backend))
+        self._charge_travel(duals, among)
+        self._make_exact(duals, variables_of(among, duals, self._backend))
 
     def _r(self, subset: VariableSubset) -> Array:
         """The module's r for these variables."""
@@ -144,7 +151,7 @@ class GradientErrors:
         factor, added = self._backend.xp.unstack(self._backend.asarray(table))
         return self._r(subset) * factor + added
 
-    def charge_travel(self, duals: Duals, among: np.ndarray) -> None:
+    def _charge_travel(self, duals: Duals, among: np.ndarray) -> None:
         """Add to the bounds what `travel` may have caused, and clear that."""
         backend, xp = self._backend, self._backend.xp
         moved = VariableSubset(only(among, duals.travel > 0, backend), backend)
@@ -172,11 +179,15 @@ class GradientErrors:
             & (errors > 1e-12 * accrued),
         )
 
-    def _recompute(self, duals: Duals, chosen: Array) -> None:
-        subset = VariableSubset(chosen, self._backend)
+    def _recompute(self, duals: Duals, subset: VariableSubset) -> None:
         if len(subset.problems):
             exact = subset.times(duals.coef, duals, self._source, precise=True)
             duals.gradient = subset.put(duals.gradient, exact + subset.take(self._batch.linear))
+
+    def _make_exact(self, duals: Duals, chosen: Array) -> None:
+        """Recompute these gradients, and clear their bounds."""
+        self._recompute(duals, subset := VariableSubset(chosen, self._backend))
+        if len(subset.problems):
             self._removed = subset.put(self._removed, self._accrued(subset))
 
     def _tighten(

@@ -47,10 +47,16 @@ class _Solver:
         self.best = np.full((2, count), np.inf)  # objective and gap
 
         start = batch.start
-        coef = xp.zeros_like(batch.linear) if start is None else xp.asarray(start, copy=True)
+        if start is None:
+            shape = batch.linear.shape
+            coef, travel = (
+                xp.zeros(shape, dtype=xp.float64, device=backend.device) for _ in range(2)
+            )
+        else:
+            coef, travel = xp.asarray(start, copy=True), xp.abs(start)
         duals = self.duals = Duals(
             batch.rows, batch.lower, batch.upper, coef, xp.asarray(batch.linear, copy=True),
-            xp.abs(coef), batch.sizes, batch.gamma, batch.per_sign,
+            travel, batch.sizes, batch.gamma, batch.per_sign,
         )  # fmt: skip
         for precise, among in self.by_precision(np.full(count, start is not None)):
             subset = VariableSubset(variables_of(among, duals, backend), backend)
@@ -106,7 +112,7 @@ class _Solver:
             if not np.count_nonzero(running):
                 return self.solutions(gaps)
             if np.count_nonzero(switching := running & (rechecks == plan.float64_after)):
-                errors.charge_travel(self.duals, switching)
+                errors.recompute_all(self.duals, switching)
                 self.precise |= switching
             if np.count_nonzero(slow := slow & running):
                 self.take_newton_steps(slow, target)

@@ -94,10 +94,11 @@ class DualSource {
     for (const Index p : order) {
       remaining += cost(p);
       if (!shared(rows).serves(problems[p].gamma, rows)) continue;
-      // A guess at what it would compute alone: its whole matrix, half of it if dense, or the
-      // rows of some variables.
+      // A guess at what it would compute alone: a triangle, or the rows of some variables. Sparse
+      // rows have no triangle, and are costly enough to recheck that their entries count twice.
       const double size = problems[p].size();
-      entries += size * std::min((rows.sparse ? 1 : 0.6) * size, 700 + 0.15 * size);
+      entries += size * (rows.sparse ? 2 * std::min(size, 700 + 0.15 * size)
+                                     : std::min(0.6 * size, 700 + 0.15 * size));
     }
     const int threads = threads_for(remaining, rows.cost);
     const bool alone = order.size() == 1;

@@ -55,7 +55,7 @@ class GradientUpdate {
 
   // Settles which cache serves the next round, which moves up to `count` rows.
   void choose_cache(Index count, Index cache_bytes) {
-    if (cache_ == &own_ || plan_.collapse) return;
+    if (cache_ == &own_ || !uses_rows()) return;
     const Index m = Index(distinct.size());
     if (cache_ && shared_.beats(m)) {
       if (shared_.is_complete()) return;
@@ -71,9 +71,9 @@ class GradientUpdate {
   }
 
   void apply(const DualProblem& problem, const std::vector<Move>& moves) {
-    plan_.collapse ? sum_collapsed(moves) : sum_rows(moves);
+    uses_rows() ? sum_rows(moves) : sum_directly(moves);
     const Index n = problem.size();
-    if (cache_ == &shared_ && !plan_.collapse) {
+    if (cache_ == &shared_ && uses_rows()) {
       for (Index i = 0; i < n; ++i) problem.gradient[i] += changes_[problem.rows[i]];
     } else if (n == Index(distinct.size())) {
       for (Index i = 0; i < n; ++i) problem.gradient[i] += changes_[i];
@@ -87,10 +87,20 @@ class GradientUpdate {
 
   bool may_change_shared() const { return alone_ && cache_ == &shared_; }
 
-  void sum_collapsed(const std::vector<Move>& moves) {
+  bool uses_rows() const { return !plan_.collapse && formula_.kind != kPrecomputed; }
+
+  void sum_directly(const std::vector<Move>& moves) {
+    std::vector<double> weights;
     absent_.clear(), changes_.resize(distinct.size());
-    for (const Move& move : moves) absent_.push_back(distinct[move.position]);
-    collapsed_.assign(list_of(absent_), [&](Index j) { return moves[j].change; });
+    for (const Move& move : moves) {
+      absent_.push_back(distinct[move.position]), weights.push_back(move.change);
+    }
+    if (formula_.kind == kPrecomputed) {
+      return look_up_product(
+          team_, *rows_.matrix,
+          {list_of(distinct), list_of(absent_), weights.data(), 0, changes_.data()});
+    }
+    collapsed_.assign(list_of(absent_), [&](Index j) { return weights[j]; });
     collapsed_.products(team_.job, team_.threads_for(8.0 * distinct.size(), rows_.cost),
                         list_of(distinct), changes_.data());
   }

@@ -25,6 +25,36 @@ inline void distinct_rows(RowList list, std::vector<std::int32_t>& rows,
   }
 }
 
+// The product for a precomputed matrix, from its own entries, in float64. It reads row by row.
+inline void look_up_product(Team& team, const BorrowedMatrix& K, const RaggedProduct& product) {
+  const Index n = product.rows.count, n_columns = product.columns.count;
+  const int threads = team.threads_for(double(n) * n_columns, 0);
+  const Index step = round_up(ceil_div(n + 1, threads), 8);
+  std::fill_n(product.out, n, 0.0);
+  team.job.parallel_for(ceil_div(n, step), threads, [&](Index task, int) {
+    const RowList part = product.rows.part(task * step, step);
+    const std::int32_t* __restrict at = part.listed + part.first;
+    double* __restrict out = product.out + task * step;
+    K.typed([&](auto* entries) {
+      constexpr int kAtOnce = 8;  // rows, which keeps that many streams from memory in flight
+      for (Index j = 0; j < n_columns && (j % 512 || !team.job.stopped()); j += kAtOnce) {
+        decltype(entries) lines[kAtOnce];
+        double weights[kAtOnce];
+        for (int r = 0; r < kAtOnce; ++r) {
+          lines[r] = entries + product.columns[std::min(j + r, n_columns - 1)] * K.n_features;
+          weights[r] = j + r < n_columns ? product.weights[j + r] : 0;
+        }
+        for (Index i = 0; i < part.count; ++i) {
+          double sum = 0;
+#pragma GCC unroll 8
+          for (int r = 0; r < kAtOnce; ++r) sum += weights[r] * lines[r][at[i]];
+          out[i] += sum;
+        }
+      }
+    });
+  });
+}
+
 // One product, computed by tiles. Its distinct rows take the lanes, in groups.
 template <typename T>
 class TiledProduct {
@@ -141,6 +171,10 @@ template <typename T>
 void ragged_products(Job& job, const Formula& formula, const ConvertedRows<T>& rows,
                      KernelCache<T>& cache, const std::vector<RaggedProduct>& products) {
   Team team(job, max_threads());
+  if (formula.kind == kPrecomputed) {
+    for (const RaggedProduct& product : products) look_up_product(team, *rows.matrix, product);
+    return;
+  }
   if (formula.kind == kLinear) {
     CollapsedRows<T> sum(rows);
     for (const RaggedProduct& product : products) {
@@ -154,7 +188,7 @@ void ragged_products(Job& job, const Formula& formula, const ConvertedRows<T>& r
     if (!cache.serves(product.gamma, rows)) continue;
     cache.charge_toward_full_cache(team, double(product.rows.count) * product.columns.count);
   }
-  const bool symmetric = sizeof(T) == 8 && formula.kind != kPrecomputed;
+  const bool symmetric = sizeof(T) == 8;
   std::vector<std::int32_t> place(symmetric ? rows.matrix->n_rows : 0, -1);
   std::deque<TiledProduct<T>> tiled;
   std::vector<std::pair<TiledProduct<T>*, Index>> tasks;

@@ -177,7 +177,7 @@ class Rounds {
       moved_.push_back({update_.position[i], change, problem.is_free(i)});
       if (whole_) lines_.push_back(set_rows_.find(k)), weights_.push_back(change);
     }
-    if (!whole_) {
+    if (!whole_ || formula_.kind == kPrecomputed) {
       if (problem.size() > Index(update_.distinct.size())) merge_moves();
       return update_.apply(problem, moved_);
     }

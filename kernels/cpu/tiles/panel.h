@@ -86,7 +86,6 @@ class PanelPacker {
   Panel<T> pack(const ConvertedRows<T>& rows, const BorrowedMatrix& matrix, RowList ids) {
     constexpr int W = kWidth<T>;
     const Index d = rows.n_features;
-    if (rows.kind == kPrecomputed) return {nullptr, nullptr, nullptr, 0, ids};
     if (rows.narrow) {
       pack_dense(rows, matrix, ids, values_.reserve((d + 1) * W), scratch(d));
       return {values_.data(), values_.data() + d * W, nullptr, d, ids};
@@ -145,8 +144,7 @@ class PanelSet {
   }
 
   static bool keeps(const ConvertedRows<T>& rows, Index count) {
-    if (!rows.sparse) return rows.kind != kPrecomputed;
-    return rows.narrow && count * rows.n_features <= 1 << 23;
+    return !rows.sparse || (rows.narrow && count * rows.n_features <= 1 << 23);
   }
 
   Index size() const { return ceil_div(ids_.count, kWidth<T>); }

@@ -251,22 +251,6 @@ GPUSVM_INLINE void start_tile(const Panel<T>& panel, const ConvertedRows<T>& row
 template <typename T>
 void kernel_tile(const Formula& formula, const Panel<T>& panel, const ConvertedRows<T>& rows,
                  RowList ids, T* out) {
-  if (formula.kind == kPrecomputed) {
-    return rows.matrix->typed([&](auto* entries) {
-      for (Index r = 0; r < ids.count; ++r, out += kWidth<T>) {
-        const auto* row = entries + ids[r] * rows.n_features;
-        // The processor cannot follow so many rows at once, so ask for the next panel's stretch.
-        const Index last = panel.ids[panel.ids.count - 1];
-        const Index stretch = std::min(last - panel.ids[0] + 1, 3 * Index(kWidth<T>));
-        for (Index ahead = 0; ahead <= stretch; ahead += 64 / sizeof(*row)) {
-          __builtin_prefetch(row + last + ahead, 0, 2);
-        }
-        for (int lane = 0; lane < panel.ids.count; ++lane) out[lane] = T(row[panel.ids[lane]]);
-        std::fill(out + panel.ids.count, out + kWidth<T>, T(0));
-      }
-    });
-  }
-
   start_tile(panel, rows, ids, out);
   finish_tile(formula, panel, rows, ids, out);
 }
