@@ -34,6 +34,7 @@ def plan_for(shape, free=math.inf, **options):
         (LssvmShape(RBF, 50_000, 8), math.inf, "dual cg32 cholesky32 cholesky64"),
         (LssvmShape(RBF, 50_000, 8), 8e9, "dual cg32 cholesky32 cg64"),
         (LssvmShape(RBF, 50_000, 8), 1e9, "dual cg32 cg64"),
+        (LssvmShape(RBF, 10**6, 32), 2e9, "dual cg32 cg64"),
         (LssvmShape(RBF, 1500, 8), 1e7, "dual cg32 cg64"),
         (LssvmShape(LINEAR, 100, 500), math.inf, "dual cholesky64"),
         (LssvmShape(LINEAR, 10_000, 500), math.inf, "primal normal_cholesky64"),

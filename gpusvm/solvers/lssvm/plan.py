@@ -57,6 +57,8 @@ EASY_ITERATIONS = 250
 PRECONDITIONER_PRODUCTS = 20
 # The preconditioner's rank that is allowed even where it takes more than the device's workspace.
 LEAST_RANK_LIMIT = 1024
+# Its pivots, however little memory is left.
+LEAST_PIVOTS = 16
 # Sparse columns beyond this count are iterated on: their factor would take over 256 MB.
 MAX_SPARSE_COLUMNS = 8192
 # Flops that iterations take, in a typical fit, for each stored entry of a sparse matrix.
@@ -280,17 +282,18 @@ def _iterations(
     n, block = shape.rows, min(costs.tile // 4, shape.rows)
     line = n * bits // 8  # bytes for each unit of rank; `core` is for each unit of its square
     core = 16 if is_definite(shape.kernel) else 64
-    fixed = _working_bytes(shape, 20, 2.5) + 2 * block * line
-    fixed += stored * panel_bytes(n, bits // 8, costs.tile)
+    fixed = _working_bytes(shape, 20, 2.5) + stored * panel_bytes(n, bits // 8, costs.tile)
+    spare = max(room - fixed - 2 * block * line, 0)  # beside two copies of a block of pivots
     unit_rank = math.sqrt(_product_flops(shape, costs, stored) / line)
     limits = (
         n // 6,
         unit_rank * math.sqrt(PRECONDITIONER_PRODUCTS),
         max(costs.workspace // line, LEAST_RANK_LIMIT),
-        (math.sqrt(line * line + 4 * core * max(room - fixed, 0)) - line) / (2 * core),
+        (math.sqrt(line * line + 4 * core * spare) - line) / (2 * core),
     )
-    rank = max(int(min(limits)), block)
-    n_bytes = fixed + rank * (line + core * rank)
+    one_block = min(block, max((room - fixed) / (3 * line + core * block), LEAST_PIVOTS))
+    rank = int(max(min(limits), one_block))
+    n_bytes = fixed + 2 * min(block, rank) * line + rank * (line + core * rank)
     method = "stored_cg" if stored else "cg"
     return Attempt(method, bits, rank=rank, unit_rank=unit_rank, n_bytes=n_bytes)
 
