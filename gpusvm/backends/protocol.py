@@ -289,6 +289,9 @@ class Backend(Protocol):
     chunk_bytes: int
     # The multiply-adds from which a float32 prediction repays checking it and redoing some rows.
     float32_from: float
+    # ``log(sigmoid(values * terms[0] + terms[1]))`` in one pass, where launches are what costs.
+    # `terms` may be None. A single column gives two: for minus its log odds, and for them.
+    log_sigmoids: Callable[[Array, Array | None], Array] | None = None
     stream_rows: RowStreamer | None = None
 
     def activated(self) -> AbstractContextManager[None]:

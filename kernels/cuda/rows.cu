@@ -28,15 +28,20 @@ __device__ __forceinline__ void split_in_halves(double x, unsigned short& high,
   high = rounded, low = to_half(float(x - from_half(rounded)));
 }
 
-// Sets *refused if any value is not finite or lies below `lowest`. With `replace`, those become
-// zeros, so that the kernels queued behind see valid input and the host need not wait.
+// Sets *refused if any value is not finite, or is negative without `signed_values`. With `replace`,
+// those become zeros, so that the kernels queued behind see valid input and the host need not wait.
+// It tests bits, since comparing doubles takes most GPUs as long as reading them.
 // Launch: any grid. Without `replace`, a grid of one block also clears the flag.
-extern "C" __global__ void screen_values(void* values, Index is_double, Index count, double lowest,
-                                         Index replace, int* __restrict__ refused) {
+extern "C" __global__ void screen_values(void* values, Index is_double, Index count,
+                                         Index signed_values, Index replace,
+                                         int* __restrict__ refused) {
   const Index step = Index(gridDim.x) * blockDim.x;
+  using Bits = unsigned long long;
+  const Bits exponent = Bits(is_double ? 0x7ff : 0x7f8) << 52, minus_zero = Bits(1) << 63;
   const auto is_fault = [&](Index i) {
-    const double value = load(values, is_double, i);
-    return !(fabs(value) < infinity<double>() && value >= lowest);
+    const Bits bits = is_double ? static_cast<const Bits*>(values)[i]
+                                : Bits(static_cast<const unsigned*>(values)[i]) << 32;
+    return (bits & exponent) == exponent || (!signed_values && bits > minus_zero);
   };
   bool faulty = false;
 #pragma unroll 8
@@ -47,6 +52,18 @@ extern "C" __global__ void screen_values(void* values, Index is_double, Index co
   }
   faulty = __syncthreads_or(faulty);
   if (threadIdx.x == 0 && (faulty || (gridDim.x == 1 && !replace))) *refused = faulty;
+}
+
+// Sets *faulty unless each row's columns rise within [0, columns). Launch: kRowLanes threads a row.
+extern "C" __global__ void check_columns(const int* indptr, const int* indices, Index rows,
+                                         Index columns, int* faulty) {
+  const Index row = thread_number() / kRowLanes;
+  if (row >= rows) return;
+  const Index begin = indptr[row];
+#pragma unroll 1
+  for (Index i = begin + threadIdx.x % kRowLanes; i < indptr[row + 1]; i += kRowLanes) {
+    if (indices[i] <= (i > begin ? indices[i - 1] : -1) || indices[i] >= columns) *faulty = 1;
+  }
 }
 
 // The mean of every `step`-th row. Launch: kRowLanes threads a feature.

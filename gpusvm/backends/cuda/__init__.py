@@ -29,7 +29,7 @@ from .context import Activation
 from .expansion import CudaExpansion, kernel_block
 from .linear import CudaDesign, cuda_design
 from .modules import Module
-from .packing import find_faults
+from .packing import find_faults, has_canonical_columns
 from .source import CudaDualSource, smo_costs
 from .tuning import Tuning
 from .votes import CudaVoteCounter
@@ -55,6 +55,7 @@ class CudaBackend(Backend):
         self.has_warpgroups = self.arch == 90 and cupy.cuda.nvrtc.getVersion() >= (12, 9)
         self.tuning = Tuning()
         self.stream_rows = functools.partial(streaming.stream_rows, self)
+        self.log_sigmoids = self._log_sigmoids
         self._modules: dict[tuple[Any, ...], Module] = {}
 
     def module(self, file: str, **macros: Any) -> Module:
@@ -103,6 +104,8 @@ class CudaBackend(Backend):
 
     def is_canonical(self, indices: Array, indptr: Array, n_columns: int) -> bool:
         with self.device:
+            if indices.dtype == indptr.dtype == np.int32:
+                return has_canonical_columns(self, indptr, indices, n_columns)
             return csr.is_canonical(indices, indptr, n_columns, cupy)
 
     def moments(self, values: Array) -> list[Moments]:
@@ -145,6 +148,16 @@ class CudaBackend(Backend):
 
     def vote_counter(self, rank: np.ndarray, dtype: DType) -> CudaVoteCounter:
         return CudaVoteCounter(self, rank)
+
+    def _log_sigmoids(self, values: Array, terms: Array | None) -> Array:
+        n_rows, width = values.shape
+        out = cupy.empty((n_rows, max(width, 2)), values.dtype)
+        terms = None if terms is None else cupy.ascontiguousarray(terms)
+        arguments = cupy.ascontiguousarray(values), n_rows, width, terms, out
+        self.module("sigmoids.cu", REAL=out.dtype).launch_threads(
+            "log_sigmoids", out.size, *arguments
+        )
+        return out
 
     def cosine(self, angles: Array) -> Array:
         return cupy.cos(angles, out=angles)

@@ -56,7 +56,7 @@ def launch_pass(backend: CudaBackend, name: str, threads: int, *args: Any) -> No
 def find_faults(
     backend: CudaBackend, values: Array, lowest: float = -math.inf, mended: Array | None = None
 ) -> Array:
-    """A flag, set if any value is not finite or is below `lowest`.
+    """A flag, set if any value is not finite or is below `lowest`: minus infinity or zero.
 
     With a `mended` flag, which is returned and never cleared, such values are replaced by zeros.
     """
@@ -64,9 +64,18 @@ def find_faults(
     flag = mended
     if flag is None:
         flag = (cupy.empty if blocks == 1 else cupy.zeros)((), np.int32)
-    arguments = values, int(values.dtype == FLOAT64), values.size, lowest, int(flag is mended), flag
-    backend.module("rows.cu").launch("screen_values", blocks, 256, *arguments)
+    arguments = values, int(values.dtype == FLOAT64), values.size, int(lowest < 0)
+    launch = backend.module("rows.cu").launch
+    launch("screen_values", blocks, 256, *arguments, int(flag is mended), flag)
     return flag
+
+
+def has_canonical_columns(backend: CudaBackend, indptr: Array, indices: Array, width: int) -> bool:
+    """`Backend.is_canonical` for int32 arrays, in one launch."""
+    faulty, n_rows = cupy.zeros((), np.int32), indptr.size - 1
+    arrays = map(cupy.ascontiguousarray, (indptr, indices))
+    launch_pass(backend, "check_columns", n_rows * _ROW_LANES, *arrays, n_rows, int(width), faulty)
+    return not faulty.get()
 
 
 def centre_of(backend: CudaBackend, X: RawMatrix) -> Array:

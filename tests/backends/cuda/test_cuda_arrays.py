@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.sparse as sp
+import scipy.special
 from helpers import blobs
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -40,7 +41,7 @@ def test_no_block_reduces_a_long_axis_alone(cuda):
         lengths.append(x.shape[axis])
         return cupy.sum(x, axis=axis, **options)
 
-    assert _in_pieces(total)(cupy.ones((1, 10**6)), axis=1).get() == 10**6
+    assert (_in_pieces(total)(cupy.ones((2, 10**6)), axis=1).get() == 10**6).all()
     assert max(lengths) <= 2048
 
 
@@ -166,3 +167,27 @@ def test_a_prediction_waits_only_for_the_check_of_its_input(cuda, counted, n_cla
         model.predict(X[:1])
     assert cost.launches + cost.array_ops <= 8  # one is the cast to float64, which saves a wait
     assert (cost.syncs, cost.to_device, cost.to_host_bytes) == (1, 0, 4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("width", [1, 5])
+def test_log_sigmoids_are_scipys_even_far_out(cuda, dtype, width):
+    rng = np.random.default_rng(0)
+    values = (rng.normal(size=(70, width)) * np.logspace(-2, 4, 70)[:, None]).astype(dtype)
+    terms = rng.uniform(0.5, 2, (2, width)).astype(dtype)
+    for given, odds in (None, values), (cuda.asarray(terms), values * terms[0] + terms[1]):
+        expected = scipy.special.log_expit(np.hstack([-odds, odds]) if width == 1 else odds)
+        found = cuda.log_sigmoids(cuda.asarray(values), given).get()
+        tolerance = 8 * np.finfo(dtype).eps
+        np.testing.assert_allclose(found, expected, tolerance, tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("lowest", [-np.inf, 0.0])
+def test_the_screen_refuses_exactly_what_is_not_finite_or_too_low(cuda, dtype, lowest):
+    from gpusvm.backends.cuda.packing import find_faults
+
+    top, tiny = np.finfo(dtype).max, np.finfo(dtype).smallest_subnormal
+    for value in 0.0, -0.0, tiny, -tiny, -1.0, top, -top, np.inf, -np.inf, np.nan, -np.nan:
+        refused = find_faults(cuda, cuda.asarray(np.array([1, value, 2], dtype)), lowest).get()
+        assert bool(refused) != (np.isfinite(value) and value >= lowest), value

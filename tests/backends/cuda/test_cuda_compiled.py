@@ -148,6 +148,7 @@ def test_swept_tilings_have_no_spills(swept, field):
     [
         ("linear.cu", "float"),
         ("rows.cu", ""),
+        ("sigmoids.cu", "float"),
         ("summaries.cu", ""),
         ("votes.cu", ""),
         ("select.cu", ""),
