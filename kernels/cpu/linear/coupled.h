@@ -31,8 +31,7 @@ void coupled_normal(Job& job, const Design<DenseRows<Real>>& x, Index classes, c
     }
     backward_block(x, classes, begin, end, Z.data(), stride, nullptr, sums);
   };
-  sum_rows(job, n, classes, x.width(), x.entries() + n, std::min<Index>(tile_rows(x), 256), out,
-           block);
+  sum_rows(job, n, classes, x.width(), x.entries() + n, tile_rows(x), out, block);
 }
 
 // Sparse rows get copies of V and out with the classes side by side.
