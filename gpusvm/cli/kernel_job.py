@@ -39,9 +39,8 @@ class KernelJob(Job):
             cache_bytes = int(min(options.cachesize, 2**30) * 2**20)
             smo = SmoSettings(shrinking=bool(options.shrinking), cache_bytes=cache_bytes)
             form, seed = list(FORMS)[options.svm_type], options.seed if calibrates else None
-            return SvmSettings(
-                form, kernel, C, options.nu, options.epsilon, self.tol, None, seed, smo
-            )
+            nu, epsilon = options.nu, options.epsilon
+            return SvmSettings(form, kernel, C, nu, epsilon, self.tol, None, seed, smo)
         lssvm = _lssvm()
         if options.solver not in lssvm.SOLVERS:
             raise ValueError(f"--solver {options.solver} is not one of {', '.join(lssvm.SOLVERS)}")
@@ -65,9 +64,8 @@ class KernelJob(Job):
         candidates = [self._settings(*point) for point in grid]
         if not self.is_lssvm:
             check_feasible(self.data, svm_weights(self.data)[1], candidates[0])
-        fits = (_lssvm().lssvm_folds if self.is_lssvm else svm_folds)(
-            self.data, folds[0], candidates
-        )
+        fit_folds = _lssvm().lssvm_folds if self.is_lssvm else svm_folds
+        fits = fit_folds(self.data, folds[0], candidates)
         return ((*grid[index], found) for index, found in self.predictions(fits, folds))
 
     def check(self, fitted: FittedModel) -> None:

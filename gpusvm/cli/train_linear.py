@@ -15,7 +15,7 @@ from ..formats.models import FORMATS, write_model
 from ..inputs.arrays import to_numpy
 from ..models.arrays import is_sparse
 from ..models.fitted import RULES, FittedModel
-from ..training.cross_validation import FoldFits, fold_by_fold
+from ..training.cross_validation import fold_by_fold
 from ..training.data import TrainingData
 from ..training.linear import LIBLINEAR_SOLVERS, LinearSettings, support_counts, train_linear
 from . import options as read
@@ -103,7 +103,7 @@ class LinearJob(Job):
             earlier[fold] = train_linear(part, settings, earlier.get(fold))
             yield 0, earlier[fold]
 
-        fits: FoldFits = fold_by_fold(map(self.data.take, folds[0]), fit)
+        fits = fold_by_fold(map(self.data.take, folds[0]), fit)
         ((_, predicted),) = self.predictions(fits, folds)
         return RunningScores().add(predicted, self.true)
 

@@ -135,9 +135,7 @@ def _kernel_model(estimator: Any, classes: np.ndarray | None) -> KernelModel:
             vectors.check_format()
             vectors.sum_duplicates()
         if vectors.shape != (n_vectors, estimator.n_features_in_):
-            raise ValueError(
-                "support_vectors_ does not fit the rest, so the estimator was altered."
-            )
+            raise ValueError("support_vectors_ does not fit the rest: the estimator was altered.")
     rows = estimator.support_.astype(np.int64)
     return KernelModel(kernel, vectors, coef, _dense(estimator._intercept_), segments, rows)
 

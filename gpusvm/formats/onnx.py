@@ -203,7 +203,9 @@ def _weighted_sums(g: Graph, X: Value, fitted: FittedModel, dtype: np.dtype) -> 
     terms, vectors, error = terms_of(fitted.model), None, None  # type: ignore[arg-type]
     stored: Any = terms.vectors
     if stored is not None:
-        size = stored.shape[0] * (stored.shape[1] + 2) + np.size(terms.coef)
+        size = stored.shape[0] * (stored.shape[1] + 2) + (
+            0 if terms.coef is None else terms.coef.size
+        )
         _require_room(size)
         vectors = np.asarray(stored.toarray() if is_sparse(stored) else stored, np.float64)
         if dtype == np.float32 and 12 * size < MAX_BYTES:

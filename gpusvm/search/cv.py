@@ -199,9 +199,8 @@ class SVMSearchCV(GridSearchCV):
         y, *values = aligned_on_host(X, y, *params.values(), *lazy)
         best = answering(best, dict(zip(names, values[len(params) :], strict=True)))
         on_host = GridSearchCV.__new__(GridSearchCV)
-        vars(on_host).update(
-            vars(self), best_estimator_=HostResults(best) if is_foreign(X) else best
-        )
+        best = HostResults(best) if is_foreign(X) else best
+        vars(on_host).update(vars(self), best_estimator_=best)
         return on_host.score(X, y, **dict(zip(params, values, strict=False)))
 
     def _check_refit(self, metrics: Sequence[str]) -> None:
@@ -257,12 +256,9 @@ class SVMSearchCV(GridSearchCV):
         if failures.total() == n_fits:
             raise ValueError(f"All the {n_fits} fits failed. {advice}")
         if failures:
-            warnings.warn(
-                f"{failures.total()} fits failed out of a total of {n_fits}, and score "
-                f"{self.error_score}. {advice}",
-                FitFailedWarning,
-                stacklevel=3,
-            )
+            count = f"{failures.total()} fits failed out of a total of {n_fits}"
+            message = f"{count}, and score {self.error_score}. {advice}"
+            warnings.warn(message, FitFailedWarning, stacklevel=3)
 
     def _best(self, results: dict[str, Any], metric: str) -> dict[str, Any]:
         found = {}

@@ -178,6 +178,4 @@ def _fit_pipelines(
 
 
 def _without_prefix(parameters: Parameters, prefix: str) -> Parameters:
-    return {
-        k.removeprefix(prefix): value for k, value in parameters.items() if k.startswith(prefix)
-    }
+    return {k.removeprefix(prefix): v for k, v in parameters.items() if k.startswith(prefix)}

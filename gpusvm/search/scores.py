@@ -84,12 +84,9 @@ class Scoring:
                 return self._guarded(name, scorer, fitted, data)
             if self.error_score == "raise":
                 raise
-            warnings.warn(
-                f"Scoring failed, so the score of this candidate on this fold is set to "
-                f"{self.error_score}. {type(error).__name__}: {error}",
-                UserWarning,
-                stacklevel=2,
-            )
+            message = "Scoring failed, so the score of this candidate on this fold is set to"
+            cause = f"{type(error).__name__}: {error}"
+            warnings.warn(f"{message} {self.error_score}. {cause}", stacklevel=2)
             return {} if callable(self.scoring) else self.error_score
 
 
@@ -140,9 +137,8 @@ def results_table(
 def _column(candidates: Sequence[Parameters], name: str) -> np.ma.MaskedArray:
     values = {index: each[name] for index, each in enumerate(candidates) if name in each}
     numeric = all(isinstance(value, Real) for value in values.values())
-    column = np.ma.masked_all(
-        len(candidates), np.array(list(values.values())).dtype if numeric else object
-    )
+    dtype = np.array(list(values.values())).dtype if numeric else object
+    column = np.ma.masked_all(len(candidates), dtype)
     for index, value in values.items():
         column[index] = value
     return column
