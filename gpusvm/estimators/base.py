@@ -21,7 +21,7 @@ from sklearn.utils.validation import validate_data
 
 from ..backends import cpu_backend
 from ..backends.protocol import Array
-from ..inputs.arrays import fetched, floating_dtype, is_dask, to_numpy
+from ..inputs.arrays import fetched, floating_dtype, is_dask, to_numpy, with_readable_names
 from ..inputs.kinds import HOST, ArrayKind
 from ..inputs.matrix import InputMatrix
 from ..models.fitted import RULES, FittedModel, model_on_host
@@ -185,7 +185,7 @@ class Estimator(BaseEstimator):
             )
         self.n_features_in_ = rows.shape[1]
         if hasattr(X, "columns"):
-            validate_data(self, X, skip_check_array=True)
+            validate_data(self, with_readable_names(X), skip_check_array=True)
         return self._with_targets(rows, y, sample_weight)
 
     def _check_dask(self) -> None:
@@ -348,7 +348,7 @@ class Estimator(BaseEstimator):
         given = given.tolist() if hasattr(given, "tolist") else given
         # scikit-learn words every mismatch, but takes longer to find none than a prediction does.
         if names is None or given != names.tolist():
-            validate_data(self, X, reset=False, skip_check_array=True)
+            validate_data(self, with_readable_names(X), reset=False, skip_check_array=True)
 
     def _predict(self, X: Any, fitted: FittedModel, rule: Rule) -> Array:
         """The rule's answer for each row of X, in X's array type if that can hold it."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..backends import is_sparse
 from ..backends.protocol import KERNEL_NAMES, Array, Kernel, Matrix
-from ..inputs.arrays import is_dask, is_exotic, is_foreign, to_numpy
+from ..inputs.arrays import from_cuda_interface, is_cudf, is_dask, is_exotic, is_foreign, to_numpy
 from ..inputs.kinds import unwrap
 from ..inputs.matrix import InputMatrix
 from ..models.arrays import CHUNK_ENTRIES
@@ -55,6 +55,7 @@ class KernelMachine(Estimator):
         # With centres, a callable kernel's whole matrix is never needed.
         if not callable(self.kernel) or is_dask(X) or vars(self).get("n_centers"):
             return super()._read(X, y, sample_weight)
+        X = from_cuda_interface(X)
         # The function may be slow, so all else is checked first.
         data = self._with_targets(InputMatrix(np.zeros((count_samples(X), 1))), y, sample_weight)
         self._check_feasible(data)
@@ -69,7 +70,7 @@ class KernelMachine(Estimator):
                 self.n_features_in_ = fitted.width
             return fitted
         if data.is_kernel_matrix:
-            X = X if train is None else subset(X, train)
+            X = from_cuda_interface(X) if train is None else subset(X, train)
         else:
             centres = fitted.details["support"]
             X = self._export(data.X.take(centres if train is None else train[centres]))
@@ -88,7 +89,7 @@ class KernelMachine(Estimator):
     def _query(self, X: Any, fitted: FittedModel | None = None) -> InputMatrix:
         if self._function is None:
             return super()._query(X, fitted)
-        training_rows = self._training_rows
+        X, training_rows = from_cuda_interface(X), self._training_rows
         if type(X) is not type(training_rows) and (is_foreign(X) or is_foreign(training_rows)):
             training_rows = unwrap(X)[1].restore(unwrap(training_rows)[0])
         return _CalledKernel(self._function, X, training_rows, self.device)
@@ -137,7 +138,7 @@ def count_samples(rows: Any) -> int:
 
 
 def _copy_of(rows: Any) -> Any:
-    if not is_foreign(rows):
+    if is_cudf(rows) or not is_foreign(rows):
         return copy.deepcopy(rows)
     if is_exotic(rows):  # borrowing would widen it
         return subset(rows, np.arange(len(rows)))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..backends import is_sparse, require_memory
 from ..backends.protocol import KERNEL_NAMES, Array, Kernel, Matrix
-from ..inputs.arrays import is_foreign
+from ..inputs.arrays import detached, is_foreign
 from ..inputs.matrix import InputMatrix
 from ..training.gamma import resolve_gamma
 from .parameters import DEVICE, GAMMA, Integer, Number, Options, check_parameters
@@ -144,8 +144,7 @@ def kernel_matmul(
         "kernel_matmul", X, Y, kernel=kernel, gamma=gamma, degree=degree, coef0=coef0, device=device
     )
     backend = left.backend
-    if not (is_sparse(V) or is_foreign(V)):
-        V = np.asanyarray(V)
+    V = detached(V) if is_sparse(V) or is_foreign(V) else np.asanyarray(V)
     is_vector = V.ndim == 1
     if V.ndim not in (1, 2) or V.shape[0] != right.shape[0]:
         raise ValueError(

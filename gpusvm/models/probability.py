@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..backends.protocol import Array, Backend
+from ..backends.protocol import Array, Backend, DType
 from .arrays import cast, widest_float
 from .precision import Float32Pass, ProbabilityRule
 from .voting import OneVsOne
@@ -53,13 +53,25 @@ class Sigmoids(ProbabilityRule):
 
     terms: np.ndarray | None = None
 
+    def _terms(self, dtype: DType, backend: Backend) -> Array | None:
+        if self.terms is None:
+            return None
+        return self.cached((backend, dtype), backend.asarray, self.terms, dtype)
+
     def _log_odds(self, values: Array, backend: Backend) -> Array:
-        if self.terms is not None:
-            terms = self.cached((backend, values.dtype), backend.asarray, self.terms, values.dtype)
-            values = values * terms[0, :] + terms[1, :]
-        return values
+        terms = self._terms(values.dtype, backend)
+        return values if terms is None else values * terms[0, :] + terms[1, :]
+
+    def _log_sigmoids(self, values: Array, backend: Backend) -> Array:
+        if backend.log_sigmoids:
+            return backend.log_sigmoids(values, self._terms(values.dtype, backend))
+        xp, odds = backend.xp, self._log_odds(values, backend)
+        odds = xp.concat([-odds, odds], axis=1) if values.shape[1] == 1 else odds
+        return -xp.logaddexp(xp.zeros_like(odds), -odds)
 
     def __call__(self, values: Array, backend: Backend) -> Array:
+        if backend.log_sigmoids:  # the fewest launches
+            return Softmax()(self._log_sigmoids(values, backend), backend)
         xp, odds = backend.xp, self._log_odds(values, backend)
         with np.errstate(over="ignore"):
             if values.shape[1] == 1:
@@ -77,9 +89,7 @@ class Sigmoids(ProbabilityRule):
         )
 
     def logarithms(self, values: Array, backend: Backend) -> Array:
-        xp, odds = backend.xp, self._log_odds(values, backend)
-        odds = xp.concat([-odds, odds], axis=1) if values.shape[1] == 1 else odds
-        return Softmax().logarithms(-xp.logaddexp(xp.zeros_like(odds), -odds), backend)
+        return Softmax().logarithms(self._log_sigmoids(values, backend), backend)
 
     def odds_error(self, rough: Float32Pass) -> float:
         errors = rough.likely if self.terms is None else rough.likely * np.abs(self.terms[0])

@@ -172,8 +172,9 @@ def test_unusable_weights(weight, message):
 
 @pytest.mark.parametrize("class_weight", [None, {}, "balanced", {0: 2.0}, {0: 1, 1: 2, 2: 3, 9: 4}])
 def test_class_weights_are_scikit_learns(class_weight):
-    codes, weight = np.minimum(np.arange(30) // 4, 2), np.linspace(1, 3, 30)
-    want = compute_class_weight(class_weight, classes=np.arange(3), y=codes, sample_weight=weight)
+    codes, weight = np.minimum(np.arange(30) // 4, 2), 1.0 + np.arange(30) % 3
+    repeated = np.repeat(codes, weight.astype(int))
+    want = compute_class_weight(class_weight, classes=np.arange(3), y=repeated)
     assert_allclose(resolve_class_weight(class_weight, np.arange(3), codes, weight), want)
 
 
