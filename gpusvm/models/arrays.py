@@ -85,6 +85,6 @@ class Packable:
     def __getstate__(self) -> dict[str, Any]:
         return {
             name: to_numpy(value) if is_foreign(value) else value
-            for name, value in self.__dict__.items()
+            for name, value in self.__dict__.copy().items()
             if name != "_packed"
         }

@@ -32,7 +32,7 @@ FLOAT64_ROWS = 1024
 # Rows scored in both precisions, and the factor on the largest difference between the two.
 PROBE_ROWS, PROBE_SAFETY = 32, 4.0
 # A linear model with fewer outputs or features is bound by memory, so float64 sums cost no more.
-LINEAR_OUTPUTS, LINEAR_FEATURES = 9, 48
+LINEAR_OUTPUTS, LINEAR_FEATURES = 17, 48
 # Its bounds are made anew for each chunk, which takes this many times the work to repay.
 LINEAR_WORK = 200
 

@@ -18,6 +18,7 @@ def eager_float32(backend, monkeypatch):
     """Batches as small as these would go straight to float64."""
     monkeypatch.setattr(backend, "float32_from", 0.0)
     monkeypatch.setattr(precision, "FLOAT64_ROWS", np.inf)
+    monkeypatch.setattr(precision, "LINEAR_OUTPUTS", 9)
 
 
 def dataset(name, classes):
