@@ -125,13 +125,15 @@ def plan_smo(shape: SmoShape, costs: SmoCosts) -> SmoPlan:
     # mean kernel value, which is seldom under a seventh.
     in_cache = rounds.cache == "any rows" and shape.n_rows <= 20_000
     tightens = in_cache or costs.slow_float64
+    # Below 6,000 variables the rounds that a subsample saves cost less than its calls. While most
+    # rows fit in the cache, those rounds cost little, and it would compute entries twice.
+    subsample_from = 9000 if rounds.cache == "any rows" and costs.keeps_rows else 6000
     return SmoPlan(
         float64=float64,
         rounds=rounds,
         newton_after=_newton_after(shape, costs),
         step_limit=step_limit,
-        # Below 6,000 variables the rounds that it saves cost less than its further calls.
-        subsample_from=6000 if shape.from_zero and shape.shrinking else math.inf,
+        subsample_from=subsample_from if shape.from_zero and shape.shrinking else math.inf,
         shrink_share=0.7 if shape.shrinking else 0.0,
         # Few cheap entries take less time than the bounds that would spare some of them.
         plain_recheck_up_to=costs.whole_problem if rounds.cache == "none" else 0,
@@ -208,8 +210,8 @@ def _plan_rounds(shape: SmoShape, costs: SmoCosts, entry_cost: float) -> RoundPl
         shared_if_fits=1 / 8,
         # For a smaller problem, most of a whole row would be computed for nothing.
         shared_if_uses=1 / 5,
-        # Fetching a scattered entry takes as long as 700 features do.
-        mirror=entry_cost > 700,
+        # Fetching a scattered entry takes as long as about 400 features do.
+        mirror=entry_cost > 400,
         shrink_rows=math.inf if not shape.shrinking else 4096 if keeps_variables else 0,
         # Lower than the plan's `shrink_share`, since the caller also keeps variables in its slack.
         shrink_share=0.5,
