@@ -69,7 +69,7 @@ class Estimator(BaseEstimator):
     """The base of all estimators. A subclass lists its parameters' limits in `_constraints`."""
 
     _constraints: ClassVar[Constraints] = {"device": DEVICE}
-    _name: ClassVar[str]  # of the public class that this is, or derives from
+    _public_name: ClassVar[str]  # of the public class that this is, or derives from
     _path_parameters: ClassVar[tuple[str, ...]] = ("C",)  # what `_fit_path` can vary
 
     device: str
@@ -77,17 +77,17 @@ class Estimator(BaseEstimator):
     classes_: Array
     n_features_in_: int
     feature_names_in_: np.ndarray
-    _fitted: FittedModel
-    _kind: ArrayKind = HOST  # of the training X
+    _svm_model: FittedModel
+    _array_kind: ArrayKind = HOST  # of the training X
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.__module__.startswith(f"{__package__}.") and cls.__name__ in RULES:
-            cls._name = cls.__name__
+            cls._public_name = cls.__name__
 
     # What each family supplies
 
-    def _settings(self, data: TrainingData, bar: ProgressBar | None = None) -> Any:
+    def _training_settings(self, data: TrainingData, bar: ProgressBar | None = None) -> Any:
         """The parameters, as the family's training takes them."""
         raise NotImplementedError
 
@@ -96,11 +96,11 @@ class Estimator(BaseEstimator):
     ) -> FoldFits:
         raise NotImplementedError
 
-    def _warning(self, fitted: FittedModel) -> str | None:
+    def _convergence_warning(self, fitted: FittedModel) -> str | None:
         """Why the fit has not converged, if it has not."""
         raise NotImplementedError
 
-    def _summary(self, fitted: FittedModel) -> dict[str, Any]:
+    def _final_figures(self, fitted: FittedModel) -> dict[str, Any]:
         """The figures with which the progress bar ends."""
         return {"objective": float(fitted.history["objective"].sum())}
 
@@ -121,7 +121,7 @@ class Estimator(BaseEstimator):
         kernel = getattr(self, "kernel", None)
         return kernel if isinstance(kernel, str) else None
 
-    def _seed(self) -> int:
+    def _draw_seed(self) -> int:
         seed = getattr(self, "random_state", None) or 0
         return int(seed.randint(2**31 - 1) if isinstance(seed, np.random.RandomState) else seed)
 
@@ -136,24 +136,24 @@ class Estimator(BaseEstimator):
             data = self._start_anew(X, y, sample_weight)
             with (
                 progress_bar(self.verbose, type(self).__name__) as bar,
-                self._kind.computing(data.backend),
+                self._array_kind.computing(data.backend),
             ):
                 yield (fit := Fit(data, bar, earlier))
-                self._hold(self._keep_rows(fit.model, X, data))
+                self._hold_model(self._keep_rows(fit.model, X, data))
                 if bar:
-                    bar.show(0, **self._summary(fit.model))
+                    bar.show(0, **self._final_figures(fit.model))
                 data.backend.synchronize()  # the model may next be read on another stream
         except BaseException:
             self.__dict__ = before
             raise
-        self._warn(fit.model)
+        self._warn_unless_converged(fit.model)
 
-    def _warn(self, fitted: FittedModel) -> None:
-        if message := self._warning(fitted):
+    def _warn_unless_converged(self, fitted: FittedModel) -> None:
+        if message := self._convergence_warning(fitted):
             warnings.warn(message, ConvergenceWarning, stacklevel=5)  # the caller of `fit`
 
     def _start_anew(self, X: Any, y: Any, sample_weight: Any) -> TrainingData:
-        if old := self.__dict__.pop("_fitted", None):
+        if old := self.__dict__.pop("_svm_model", None):
             # Any other attribute belongs to the user, or to a subclass.
             names = [*old.details, *(name for name in _FIELDS if getattr(old, name) is not None)]
             names += ["n_features_in", "feature_names_in", "first_index"]
@@ -162,11 +162,11 @@ class Estimator(BaseEstimator):
             lazy = [name for name in _lazy_attributes(kind) if name.endswith("_")]
             for name in *lazy, *(f"{name}_" for name in names), "_function", "_training_rows":
                 self.__dict__.pop(name, None)
-        data = self._read(X, y, sample_weight)
-        self._kind = data.X.kind
+        data = self._read_training_data(X, y, sample_weight)
+        self._array_kind = data.X.kind
         return data
 
-    def _read(self, X: Any, y: Any, sample_weight: Any) -> TrainingData:
+    def _read_training_data(self, X: Any, y: Any, sample_weight: Any) -> TrainingData:
         kernel = self._named_kernel()
         if compat.is_dask_array(X):
             from ..inputs.dask_matrix import DaskMatrix
@@ -199,12 +199,12 @@ class Estimator(BaseEstimator):
             )
 
     def _with_targets(self, rows: InputMatrix, y: Any, sample_weight: Any) -> TrainingData:
-        n_rows, owner, rule = rows.shape[0], type(self).__name__, RULES[self._name]
+        n_rows, owner, rule = rows.shape[0], type(self).__name__, RULES[self._public_name]
         classes, details = None, {}
         if rule == "one-class":
             y = None
         elif rule == "regression":
-            y, dtype = check_targets(y, n_rows, owner, self._name == "LSSVMRegressor")
+            y, dtype = check_targets(y, n_rows, owner, self._public_name == "LSSVMRegressor")
             details = {"target_dtype": dtype.name} | ({"target_is_2d": True} if y.ndim > 1 else {})
         else:
             classes, y = encode_labels(y, n_rows, owner)
@@ -223,21 +223,21 @@ class Estimator(BaseEstimator):
         """Remember what prediction needs of the caller's X, or of its rows in a fold."""
         return fitted
 
-    def _hold(self, fitted: FittedModel) -> None:
+    def _hold_model(self, fitted: FittedModel) -> None:
         """Become the estimator of this model. Arrays take the training X's type and device."""
-        self._fitted = fitted
+        self._svm_model = fitted
         for name in fitted.details.keys() & DETAILS:
             value = fitted.details[name]
             setattr(self, f"{name}_", self._export(value) if type(value) is np.ndarray else value)
         if (classes := fitted.classes) is not None:
-            as_is = self._kind is HOST or not self._kind.holds(classes)
+            as_is = self._array_kind is HOST or not self._array_kind.holds(classes)
             self.classes_ = classes if as_is else self._export(classes)
         if fitted.labels is not None:
-            self._labels = Labels(fitted.labels, vars(self).get("classes_"))
+            self._label_cache = Labels(fitted.labels, vars(self).get("classes_"))
 
     def _export(self, values: Array) -> Array:
         """A host or backend array, in the training X's type and on its device."""
-        return self._kind.restore(values)
+        return self._array_kind.restore(values)
 
     def _fit_path(
         self, X: Any, y: Any, sample_weight: Any, folds: Folds, candidates: Sequence[dict[str, Any]]
@@ -245,7 +245,7 @@ class Estimator(BaseEstimator):
         """For `SVMSearchCV`: each candidate's index, each fold's, and a fitted copy."""
         return fitted_copies(self, X, y, sample_weight, folds, candidates)
 
-    def _twin(self, parameters: dict[str, Any]) -> Self:
+    def _copy_with(self, parameters: dict[str, Any]) -> Self:
         """A copy with other parameters, which draws its seed as a clone would."""
         twin = copy.copy(self)
         twin.__dict__.update(parameters)
@@ -256,7 +256,7 @@ class Estimator(BaseEstimator):
     # The fitted model
 
     def __sklearn_is_fitted__(self) -> bool:
-        return "_fitted" in self.__dict__
+        return "_svm_model" in self.__dict__
 
     def _check_fitted(self) -> None:
         if not self.__sklearn_is_fitted__():
@@ -267,16 +267,16 @@ class Estimator(BaseEstimator):
 
     def _fitted_model(self) -> FittedModel:
         self._check_fitted()
-        return self._fitted
+        return self._svm_model
 
     def _current_labels(self, fitted: FittedModel) -> Labels:
         """Predictions follow ``classes_``, which users may assign."""
         assert fitted.labels is not None
-        labels, given = self.__dict__.get("_labels"), self.__dict__.get("classes_")
+        labels, given = self.__dict__.get("_label_cache"), self.__dict__.get("classes_")
         if given is None and fitted.classes is not None:
             raise NotFittedError(f"This {type(self).__name__} has no classes_. Assign them too.")
         if labels is None or labels.source is not given:
-            labels = self._labels = Labels(
+            labels = self._label_cache = Labels(
                 fitted.labels if given is None else to_numpy(given), given
             )
         if labels.values.shape != fitted.labels.shape:
@@ -286,10 +286,10 @@ class Estimator(BaseEstimator):
             )
         return labels
 
-    def _described(self) -> FittedModel:
+    def _described_model(self) -> FittedModel:
         """The model on the host, with all that a file or a converter needs of the estimator."""
         fitted, state = self._fitted_model(), vars(self)
-        public: Any = next(kind for kind in type(self).__mro__ if "_name" in vars(kind))
+        public: Any = next(kind for kind in type(self).__mro__ if "_public_name" in vars(kind))
         parameters = {key: state[key] for key in public._get_param_names() if key != "device"}
         if getattr(parameters.get("class_weight"), "items", None):
             parameters["class_weight"] = dict(parameters["class_weight"])
@@ -321,7 +321,7 @@ class Estimator(BaseEstimator):
         }
         attributes = {name: value for name, value in attributes.items() if value is not None}
         estimator.__dict__.update(fitted.parameters | attributes)
-        estimator._hold(replace(fitted, estimator=cls._name, details=details))
+        estimator._hold_model(replace(fitted, estimator=cls._public_name, details=details))
         return estimator
 
     # Predicting
@@ -350,7 +350,7 @@ class Estimator(BaseEstimator):
         if names is None or given != names.tolist():
             validate_data(self, with_readable_names(X), reset=False, skip_check_array=True)
 
-    def _predict(self, X: Any, fitted: FittedModel, rule: Rule) -> Array:
+    def _apply_rule(self, X: Any, fitted: FittedModel, rule: Rule) -> Array:
         """The rule's answer for each row of X, in X's array type if that can hold it."""
         if type(X) is not np.ndarray and compat.is_dask_array(X):
             return self._predict_lazily(X, fitted, rule)
@@ -367,7 +367,7 @@ class Estimator(BaseEstimator):
     def _predict_lazily(self, X: Any, fitted: FittedModel, rule: Rule) -> Array:
         from ..inputs.dask_tasks import map_rows, row_blocks
 
-        X, quiet = row_blocks(X), self._twin({"verbose": False})
+        X, quiet = row_blocks(X), self._copy_with({"verbose": False})
         self._check_width(X.shape[1], fitted)
         if isinstance(rule, LabelRule):
             example = self._current_labels(fitted).values[:1]
@@ -375,7 +375,7 @@ class Estimator(BaseEstimator):
             dtype = np.float64 if fitted.has_float64_targets else floating_dtype(X.dtype)
             example = rule(np.zeros((1, fitted.model.n_outputs)), cpu_backend()).astype(dtype)
         return map_rows(
-            lambda block: quiet._predict(block, quiet._fitted_model(), rule), X, example
+            lambda block: quiet._apply_rule(block, quiet._fitted_model(), rule), X, example
         )
 
     # Copies and pickles
@@ -389,7 +389,7 @@ class Estimator(BaseEstimator):
         return pickles.plain_state(super().__getstate__().copy())  # other threads may predict
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(pickles.live_state(state, self._name))
+        super().__setstate__(pickles.live_state(state, self._public_name))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

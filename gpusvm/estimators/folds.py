@@ -29,20 +29,20 @@ def fitted_copies(
     base = copy.copy(estimator)
     base._check_parameters()
     data = base._start_anew(X, y, sample_weight)
-    twins = [base._twin(candidate) for candidate in candidates]
+    twins = [base._copy_with(candidate) for candidate in candidates]
     able = np.array([_able(twins, data.labels_of(train)) for train, _ in folds])
     chosen, used = (np.flatnonzero(able.any(axis=axis)).tolist() for axis in (0, 1))
-    settings = [twins[index]._twin({})._settings(data) for index in chosen]
+    settings = [twins[index]._copy_with({})._training_settings(data) for index in chosen]
     fits = base._train_folds(data, [folds[i][0] for i in used], settings) if len(used) else None
     while fits:
-        with base._kind.computing(data.backend):
+        with base._array_kind.computing(data.backend):
             if (found := next(fits, None)) is None:
                 return
             index, fold, fitted = chosen[found[0]], used[found[1]], found[2]
             twin, train = copy.copy(twins[index]), folds[fold][0]
-            twin._hold(twin._keep_rows(fitted, X, data, train))
+            twin._hold_model(twin._keep_rows(fitted, X, data, train))
         if able[fold, index]:
-            twin._warn(fitted)
+            twin._warn_unless_converged(fitted)
             yield index, fold, twin
 
 

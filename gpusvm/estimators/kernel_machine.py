@@ -51,10 +51,10 @@ class KernelMachine(Estimator):
         kernel = Kernel(self.kernel, float(number), int(self.degree), float(self.coef0))
         return {"kernel": kernel, "gamma_rule": rule}
 
-    def _read(self, X: Any, y: Any, sample_weight: Any) -> TrainingData:
+    def _read_training_data(self, X: Any, y: Any, sample_weight: Any) -> TrainingData:
         # With centres, a callable kernel's whole matrix is never needed.
         if not callable(self.kernel) or is_dask(X) or vars(self).get("n_centers"):
-            return super()._read(X, y, sample_weight)
+            return super()._read_training_data(X, y, sample_weight)
         X = from_cuda_interface(X)
         # The function may be slow, so all else is checked first.
         data = self._with_targets(InputMatrix(np.zeros((count_samples(X), 1))), y, sample_weight)
@@ -108,16 +108,16 @@ class KernelMachine(Estimator):
             raise AttributeError("coef_ is only available when using a linear kernel")
         return model
 
-    def _support(self) -> np.ndarray:
+    def _support_rows(self) -> np.ndarray:
         model = self._kernel_model()
         rows = np.arange(len(model.coef)) if model.indices is None else model.indices
-        return self._fitted.details.get("support", rows)
+        return self._svm_model.details.get("support", rows)
 
     @cached_property
     def support_vectors_(self) -> Array:
         """The rows that have coefficients; empty for a precomputed or callable kernel."""
         vectors = self._kernel_model().vectors
-        if self._fitted.details.get("solver") == "primal":
+        if self._svm_model.details.get("solver") == "primal":
             raise AttributeError("The primal solver keeps coef_, not rows. Use X[support_].")
         return self._export(np.empty((0, 0)) if vectors is None else vectors)
 

@@ -62,7 +62,7 @@ class LinearEstimator(Estimator):
     coef_: Array
     intercept_: Array
     n_iter_: Any
-    # `_fitted` has all but the weights. This is the whole model, after the two attributes that it
+    # `_svm_model` has all but the weights. This is the whole model, after the two attributes that it
     # was made of and the content of a sparse `coef_`.
     _built: tuple[Any, Any, bytes | None, FittedModel] | None = None
 
@@ -83,7 +83,9 @@ class LinearEstimator(Estimator):
             )
         return LinearSettings(loss, penalty)
 
-    def _settings(self, data: TrainingData, bar: ProgressBar | None = None) -> LinearSettings:
+    def _training_settings(
+        self, data: TrainingData, bar: ProgressBar | None = None
+    ) -> LinearSettings:
         return dataclasses.replace(
             self._objective(),
             dual=None if self.dual == "auto" else bool(self.dual),
@@ -91,7 +93,7 @@ class LinearEstimator(Estimator):
             tol=float(self.tol),
             max_iter=min(int(self.max_iter), 1 << 40),
             bias=float(self.intercept_scaling) if self.fit_intercept else 0.0,
-            seed=self._seed(),
+            seed=self._draw_seed(),
             progress=partial(bar.stage, "objective") if bar else None,
             explain=bar.write if bar else None,
         )
@@ -107,7 +109,7 @@ class LinearEstimator(Estimator):
     ) -> FoldFits:
         return linear_folds(data, trains, candidates)
 
-    def _warning(self, fitted: FittedModel) -> str | None:
+    def _convergence_warning(self, fitted: FittedModel) -> str | None:
         n_iter, converged = fitted.history["n_iter"], fitted.history["converged"]
         if converged.all():
             return None
@@ -117,11 +119,13 @@ class LinearEstimator(Estimator):
             cause = "because rounding hides all further progress. Use a smaller C"
         return f"{type(self).__name__} failed to converge {cause}, or centre and scale the data."
 
-    def _hold(self, fitted: FittedModel) -> None:
+    def _hold_model(self, fitted: FittedModel) -> None:
         model: Any = fitted.model
         fitted = dataclasses.replace(fitted, history={})
         hollow = type(model)(np.zeros((1, model.n_outputs)), np.zeros(model.n_outputs))
-        super()._hold(dataclasses.replace(fitted, model=hollow, n_features=fitted.n_features and 1))
+        super()._hold_model(
+            dataclasses.replace(fitted, model=hollow, n_features=fitted.n_features and 1)
+        )
         self.coef_ = self._export(_copy(self._coef_of(model)))
         has_intercept = self.fit_intercept or fitted.multinomial or to_numpy(model.intercept).any()
         self.intercept_ = self._export(_copy(model.intercept)) if has_intercept else 0.0
@@ -130,7 +134,7 @@ class LinearEstimator(Estimator):
         self._fitted_model()
 
     def _coef_of(self, model: LinearModel) -> Array:
-        return model.weights.T if self._fitted.classes is not None else model.weights[:, 0]
+        return model.weights.T if self._svm_model.classes is not None else model.weights[:, 0]
 
     def __sklearn_is_fitted__(self) -> bool:
         return "coef_" in self.__dict__ and "intercept_" in self.__dict__
@@ -151,10 +155,15 @@ class LinearEstimator(Estimator):
             and built[2] == content
         ):
             return built[3]
-        self._built = coef, intercept, content, (fitted := self._build(coef, intercept))
+        self._built = (
+            coef,
+            intercept,
+            content,
+            (fitted := self._model_from_weights(coef, intercept)),
+        )
         return fitted
 
-    def _build(self, coef: Any, intercept: Any) -> FittedModel:
+    def _model_from_weights(self, coef: Any, intercept: Any) -> FittedModel:
         coef, intercept = _view(coef.toarray() if is_sparse(coef) else coef), _view(intercept)
         weights = coef.T if coef.ndim == 2 else coef[:, None] if coef.ndim else coef[None, None]
         if weights.ndim != 2 or 0 in weights.shape or intercept.size not in (1, weights.shape[1]):
@@ -163,12 +172,14 @@ class LinearEstimator(Estimator):
                 "a row and an entry for each output."
             )
         width, n_outputs = weights.shape
-        rest: Any = self.__dict__.get("_fitted")
+        rest: Any = self.__dict__.get("_svm_model")
         if rest is None or rest.model.n_outputs != n_outputs:  # the user has assigned the weights
             classes = np.arange(max(n_outputs, 2)) if isinstance(self, Classifier) else None
             multinomial = vars(self).get("solver", "liblinear") != "liblinear"
             model = LinearModel(weights, intercept)
-            rest = FittedModel(self._name, model, classes, n_features=1, multinomial=multinomial)
+            rest = FittedModel(
+                self._public_name, model, classes, n_features=1, multinomial=multinomial
+            )
         if intercept.shape != (n_outputs,):
             intercept = np.broadcast_to(to_numpy(intercept).reshape(-1), n_outputs)
         model = type(rest.model)(weights, intercept)
@@ -239,13 +250,15 @@ class LinearClassifier(LinearEstimator, Classifier):
         self
         """
         with self._fitting(X, y, sample_weight) as fit:
-            fit.model = train_linear(fit.data, self._settings(fit.data, fit.bar), fit.earlier)
+            fit.model = train_linear(
+                fit.data, self._training_settings(fit.data, fit.bar), fit.earlier
+            )
         return self
 
     def _probabilities(self, X: Any, log: bool = False) -> Array:
         fitted = self._fitted_model()
         rule = fitted.probability_rule
-        return self._predict(X, fitted, Logarithms(rule) if log else rule)
+        return self._apply_rule(X, fitted, Logarithms(rule) if log else rule)
 
     def decision_function(self, X: Any) -> Array:
         """Return ``X @ coef_.T + intercept_``.
@@ -260,7 +273,7 @@ class LinearClassifier(LinearEstimator, Classifier):
             With two classes, of shape (n_samples,) and positive for ``classes_[1]``.
         """
         fitted = self._fitted_model()
-        return self._predict(X, fitted, fitted.value_rule)
+        return self._apply_rule(X, fitted, fitted.value_rule)
 
     def predict(self, X: Any) -> Array:
         """Return the class with the highest decision value.
@@ -274,4 +287,4 @@ class LinearClassifier(LinearEstimator, Classifier):
         array of shape (n_samples,)
         """
         fitted = self._fitted_model()
-        return self._predict(X, fitted, fitted.label_rule)
+        return self._apply_rule(X, fitted, fitted.label_rule)

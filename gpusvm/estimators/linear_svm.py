@@ -191,7 +191,7 @@ class LinearSVR(LinearEstimator, Regressor):
         self
         """
         with self._fitting(X, y, sample_weight) as fit:
-            fit.model = train_linear(fit.data, self._settings(fit.data, fit.bar))
+            fit.model = train_linear(fit.data, self._training_settings(fit.data, fit.bar))
         return self
 
     def predict(self, X: Any) -> Array:
@@ -206,7 +206,7 @@ class LinearSVR(LinearEstimator, Regressor):
         array of shape (n_samples,)
         """
         fitted = self._fitted_model()
-        return self._predict(X, fitted, fitted.value_rule)
+        return self._apply_rule(X, fitted, fitted.value_rule)
 
 
 def l1_min_c(

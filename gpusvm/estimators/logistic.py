@@ -138,8 +138,10 @@ class LogisticRegression(LinearClassifier):
             "logistic", penalty, penalize_bias=False, multinomial=True, l1_ratio=ratio
         )
 
-    def _settings(self, data: TrainingData, bar: ProgressBar | None = None) -> LinearSettings:
-        settings = super()._settings(data, bar)
+    def _training_settings(
+        self, data: TrainingData, bar: ProgressBar | None = None
+    ) -> LinearSettings:
+        settings = super()._training_settings(data, bar)
         if (
             self.l1_ratio
             and self.penalty in ("l1", "l2")

@@ -31,7 +31,7 @@ def fitted_of(estimator: Any, allow_callable: bool = False) -> FittedModel:
             "A model with a callable kernel cannot be saved, exported or compressed, because the "
             "function is code. Use pickle, or fit with kernel='precomputed'."
         )
-    return estimator._described()
+    return estimator._described_model()
 
 
 def estimator_of(fitted: FittedModel) -> Any:

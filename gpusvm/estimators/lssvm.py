@@ -142,7 +142,7 @@ class LSSVMClassifier(Classifier, BaseLSSVM):
         self
         """
         with self._fitting(X, y, sample_weight) as fit:
-            fit.model = train_lssvm(fit.data, self._settings(fit.data, fit.bar))
+            fit.model = train_lssvm(fit.data, self._training_settings(fit.data, fit.bar))
         return self
 
     @documented
@@ -159,7 +159,7 @@ class LSSVMClassifier(Classifier, BaseLSSVM):
             Between two classes, one value, positive for the second.
         """
         fitted = self._fitted_model()
-        return self._predict(X, fitted, fitted.value_rule)
+        return self._apply_rule(X, fitted, fitted.value_rule)
 
     @documented
     def predict(self, X: Any) -> Array:
@@ -175,7 +175,7 @@ class LSSVMClassifier(Classifier, BaseLSSVM):
             In X's array type, or NumPy's if that cannot hold the labels.
         """
         fitted = self._fitted_model()
-        return self._predict(X, fitted, fitted.label_rule)
+        return self._apply_rule(X, fitted, fitted.label_rule)
 
     @method_if(lambda self: self.probability)
     @documented
@@ -198,7 +198,7 @@ class LSSVMClassifier(Classifier, BaseLSSVM):
             raise NotFittedError(
                 "predict_proba is not available when fitted with probability=False"
             )
-        return self._predict(X, fitted, fitted.probability_rule)
+        return self._apply_rule(X, fitted, fitted.probability_rule)
 
 
 class LSSVMRegressor(Regressor, BaseLSSVM):
@@ -243,7 +243,7 @@ class LSSVMRegressor(Regressor, BaseLSSVM):
         self
         """
         with self._fitting(X, y, sample_weight) as fit:
-            fit.model = train_lssvm(fit.data, self._settings(fit.data, fit.bar))
+            fit.model = train_lssvm(fit.data, self._training_settings(fit.data, fit.bar))
         return self
 
     @documented
@@ -260,7 +260,7 @@ class LSSVMRegressor(Regressor, BaseLSSVM):
             Shaped as the training targets were.
         """
         fitted = self._fitted_model()
-        return self._predict(X, fitted, fitted.value_rule)
+        return self._apply_rule(X, fitted, fitted.value_rule)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

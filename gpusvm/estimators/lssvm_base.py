@@ -77,7 +77,9 @@ class BaseLSSVM(KernelMachine):
         primal = self.kernel == "linear" and self.solver in ("auto", "primal")
         return None if self.n_centers or primal else super()._dask_obstacle()
 
-    def _settings(self, data: TrainingData, bar: ProgressBar | None = None) -> LssvmSettings:
+    def _training_settings(
+        self, data: TrainingData, bar: ProgressBar | None = None
+    ) -> LssvmSettings:
         function, kind = self.kernel, data.X.kind
 
         def kernel_values(X: Matrix, Y: Matrix) -> Array:
@@ -95,7 +97,7 @@ class BaseLSSVM(KernelMachine):
             n_centers=self.n_centers and int(self.n_centers),
             leave_one_out=bool(self.leave_one_out),
             probability=bool(vars(self).get("probability")),
-            seed=self._seed(),
+            seed=self._draw_seed(),
             function=kernel_values if callable(function) and self.n_centers else None,
             progress=bar.stage if bar else None,
             explain=bar.write if bar else None,
@@ -106,16 +108,16 @@ class BaseLSSVM(KernelMachine):
     ) -> FoldFits:
         return lssvm_folds(data, trains, candidates)
 
-    def _hold(self, fitted: FittedModel) -> None:
+    def _hold_model(self, fitted: FittedModel) -> None:
         self.solver_ = None  # unless the model says
-        super()._hold(fitted)
+        super()._hold_model(fitted)
         if "dual_residual" in fitted.details:
             self.residual_ = fitted.details["dual_residual"]
 
-    def _summary(self, fitted: FittedModel) -> dict[str, Any]:
+    def _final_figures(self, fitted: FittedModel) -> dict[str, Any]:
         return {"solver": self.solver_, "residual": self.residual_}
 
-    def _warning(self, fitted: FittedModel) -> str | None:
+    def _convergence_warning(self, fitted: FittedModel) -> str | None:
         n_iter, residual, solver = (fitted.details[key] for key in ("n_iter", "residual", "solver"))
         if residual <= 2 * self.tol:
             return None
@@ -140,15 +142,15 @@ class BaseLSSVM(KernelMachine):
     ) -> Iterator[tuple[int, np.ndarray | Exception]]:
         """For `SVMSearchCV`: each row's value under each candidate when it is left out."""
         solver = "auto" if self.solver in ("cg", "stored_cg") else self.solver
-        base = self._twin({"leave_one_out": True, "solver": solver, "probability": False})
+        base = self._copy_with({"leave_one_out": True, "solver": solver, "probability": False})
         try:
             base._check_parameters()
             data = base._start_anew(X, y, sample_weight)
-            twins = [base._twin(candidate) for candidate in candidates]
-            with base._kind.computing(data.backend):
-                fits = dict(lssvm_path(data, [twin._settings(data) for twin in twins]))
+            twins = [base._copy_with(candidate) for candidate in candidates]
+            with base._array_kind.computing(data.backend):
+                fits = dict(lssvm_path(data, [twin._training_settings(data) for twin in twins]))
             for index, fitted in fits.items():
-                twins[index]._warn(fitted)
+                twins[index]._warn_unless_converged(fitted)
         except Exception as error:  # fit them one by one, to find those at fault
             for index, each in enumerate(candidates):
                 alone = len(candidates) == 1
@@ -164,13 +166,13 @@ class BaseLSSVM(KernelMachine):
     @cached_property
     def support_(self) -> Array:
         """The training row of each coefficient."""
-        return self._export(self._support().copy())
+        return self._export(self._support_rows().copy())
 
     @cached_property
     def dual_coef_(self) -> Array:
         """The coefficients of the rows, for each output."""
         coef = self._kernel_model().coef
-        if "dual_residual" in self._fitted.details:
+        if "dual_residual" in self._svm_model.details:
             warnings.warn(
                 f"dual_coef_ has a relative residual of {self.residual_:.3g}, and dual_coef_ @ X "
                 "need not give coef_: with these features and this C, that sum cancels too many "
@@ -179,7 +181,7 @@ class BaseLSSVM(KernelMachine):
                 ConvergenceWarning,
                 stacklevel=3,
             )
-        return self._export(to_numpy(self._fitted.details.get("dual_coef", coef)).T.copy())
+        return self._export(to_numpy(self._svm_model.details.get("dual_coef", coef)).T.copy())
 
     @property
     def coef_(self) -> Array:

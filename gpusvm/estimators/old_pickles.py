@@ -81,7 +81,7 @@ def from_unversioned(old: dict[str, Any], estimator: str) -> dict[str, Any]:
         found["history"] = history | {"C": last.settings.C, "epsilon": last.settings.epsilon}
         details["n_iter"] = last.n_iter if rule == "one-vs-one" else int(last.n_iter[0])
         state["n_iter_"] = details["n_iter"]
-    state["_fitted"] = FittedModel(
+    state["_svm_model"] = FittedModel(
         estimator,
         model,
         old["_classes"] if rule.startswith("one-vs") else None,

@@ -73,7 +73,7 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         self
         """
         with self._fitting(X, y, sample_weight) as fit:
-            fit.model = train_svm(fit.data, self._settings(fit.data, fit.bar), fit.earlier)
+            fit.model = train_svm(fit.data, self._training_settings(fit.data, fit.bar), fit.earlier)
         return self
 
     @documented
@@ -89,7 +89,7 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         array of shape (n_samples,)
         """
         fitted = self._fitted_model()
-        return self._predict(X, fitted, fitted.value_rule)
+        return self._apply_rule(X, fitted, fitted.value_rule)
 
     @documented
     def score_samples(self, X: Any) -> Array:
@@ -103,8 +103,8 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         -------
         array of shape (n_samples,)
         """
-        offset = float(self._offset()[0])
-        return self._predict(X, self._fitted, Values(flat=True, shift=offset))
+        offset = float(self._host_offset()[0])
+        return self._apply_rule(X, self._svm_model, Values(flat=True, shift=offset))
 
     @documented
     def predict(self, X: Any) -> Array:
@@ -119,7 +119,7 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         array of shape (n_samples,)
         """
         fitted = self._fitted_model()
-        return self._predict(X, fitted, fitted.label_rule)
+        return self._apply_rule(X, fitted, fitted.label_rule)
 
     @method_if(lambda self: hasattr(self, "density_marks_"))
     @documented
@@ -135,9 +135,9 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         array of shape (n_samples, 2)
             Of being an outlier, and an inlier.
         """
-        return self._predict(X, self._fitted, self._fitted.probability_rule)
+        return self._apply_rule(X, self._svm_model, self._svm_model.probability_rule)
 
-    def _offset(self) -> np.ndarray:
+    def _host_offset(self) -> np.ndarray:
         fitted = self._fitted_model()
         if isinstance(fitted.model, TableModel):  # which has no intercept
             return np.array([fitted.details.get("offset", 0.0)])
@@ -146,4 +146,4 @@ class OneClassSVM(OutlierMixin, BaseSVM):
     @cached_property
     def offset_(self) -> Array:
         """What `decision_function` takes off `score_samples`."""
-        return self._export(self._offset())
+        return self._export(self._host_offset())

@@ -19,17 +19,17 @@ from ..models.fitted import FittedModel, model_on_host
 from .old_pickles import from_unversioned
 
 VERSION = 1
-_REBUILT = ("_fitted", "_kind", "_labels", "_built")
+_REBUILT = ("_svm_model", "_array_kind", "_label_cache", "_built")
 
 
 def plain_state(state: dict[str, Any]) -> dict[str, Any]:
     plain = {name: fetched(value) for name, value in state.items() if name not in _REBUILT}
     stored: dict[str, Any] = {"version": VERSION}
-    if fitted := state.get("_fitted"):
+    if fitted := state.get("_svm_model"):
         stored |= {"format": native.VERSION, "model": _document(fitted)}
         stored |= {"classes": fitted.classes, "details": fitted.details, "history": fitted.history}
         stored["sparse_array"] = isinstance(getattr(fitted.model, "vectors", None), sparray)
-    return plain | {"_stored": stored}
+    return plain | {"_gpusvm_state": stored}
 
 
 def _document(fitted: FittedModel) -> dict[str, Any]:
@@ -43,9 +43,9 @@ def live_state(state: dict[str, Any], estimator: str) -> dict[str, Any]:
     """The attributes of the estimator of that name."""
     try:
         state = dict(
-            state if "_stored" in state else plain_state(from_unversioned(state, estimator))
+            state if "_gpusvm_state" in state else plain_state(from_unversioned(state, estimator))
         )
-        stored = state.pop("_stored")
+        stored = state.pop("_gpusvm_state")
         if stored["version"] > VERSION or stored.get("format", 0) > native.VERSION:
             raise pickle.UnpicklingError("This pickle is from a later release. Upgrade gpusvm.")
         if "model" in stored:
@@ -56,7 +56,7 @@ def live_state(state: dict[str, Any], estimator: str) -> dict[str, Any]:
             if stored["sparse_array"]:  # the document gives a csr_matrix
                 model: Any = fitted.model
                 own["model"] = replace(model, vectors=csr_array(model.vectors))
-            state["_fitted"] = replace(fitted, **own)
+            state["_svm_model"] = replace(fitted, **own)
         for value in filter(is_scipy_sparse, state.values()):
             if hasattr(value, "check_format"):  # compiled code follows its indices unchecked
                 value.check_format()

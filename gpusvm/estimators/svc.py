@@ -68,13 +68,13 @@ class BaseSVC(Classifier, BaseSVM):
         self
         """
         with self._fitting(X, y, sample_weight) as fit:
-            fit.model = train_svm(fit.data, self._settings(fit.data, fit.bar), fit.earlier)
+            fit.model = train_svm(fit.data, self._training_settings(fit.data, fit.bar), fit.earlier)
         return self
 
-    def _settings(self, data: TrainingData, bar: ProgressBar | None = None) -> SvmSettings:
-        settings = super()._settings(data, bar)
+    def _training_settings(self, data: TrainingData, bar: ProgressBar | None = None) -> SvmSettings:
+        settings = super()._training_settings(data, bar)
         return (
-            settings._replace(calibration_seed=self._seed())
+            settings._replace(calibration_seed=self._draw_seed())
             if _wants_probabilities(self)
             else settings
         )
@@ -84,12 +84,14 @@ class BaseSVC(Classifier, BaseSVM):
     ) -> FittedModel:
         if train is not None and _wants_probabilities(self):
             # Most of a search's scorers never ask for probabilities, which cost five more fits.
-            self._calibrated = partial(_fit_again, data, train, self._twin({})._settings(data))
+            self._fit_with_sigmoids = partial(
+                _fit_again, data, train, self._copy_with({})._training_settings(data)
+            )
         return super()._keep_rows(fitted, X, data, train)
 
     def _with_sigmoids(self) -> FittedModel:
-        if fit_again := self.__dict__.pop("_calibrated", None):
-            self._fitted = replace(self._fitted, platt=fit_again().platt)
+        if fit_again := self.__dict__.pop("_fit_with_sigmoids", None):
+            self._svm_model = replace(self._svm_model, platt=fit_again().platt)
         return self._fitted_model()
 
     @documented
@@ -108,7 +110,7 @@ class BaseSVC(Classifier, BaseSVM):
             of classes, positive for its first.
         """
         fitted, by_pair = self._fitted_model(), self.decision_function_shape == "ovo"
-        return self._predict(X, fitted, fitted.value_rule if by_pair else fitted.score_rule)
+        return self._apply_rule(X, fitted, fitted.value_rule if by_pair else fitted.score_rule)
 
     @documented
     def predict(self, X: Any) -> Array:
@@ -127,7 +129,7 @@ class BaseSVC(Classifier, BaseSVM):
         if self.break_ties and self.decision_function_shape == "ovo":
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
         rule = fitted.tie_breaking_rule if self.break_ties else fitted.label_rule
-        return self._predict(X, fitted, rule)
+        return self._apply_rule(X, fitted, rule)
 
     @method_if(_has_probabilities)
     @documented
@@ -169,7 +171,7 @@ class BaseSVC(Classifier, BaseSVM):
                 "predict_proba is not available when fitted with probability=False"
             )
         rule = fitted.probability_rule
-        return self._predict(X, fitted, Logarithms(rule) if log else rule)
+        return self._apply_rule(X, fitted, Logarithms(rule) if log else rule)
 
     @cached_property
     def probA_(self) -> Array:

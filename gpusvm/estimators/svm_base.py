@@ -54,7 +54,7 @@ class BaseSVM(KernelMachine):
         """Store a constructor's arguments as they came."""
         self.__dict__.update((name, value) for name, value in arguments.items() if name != "self")
 
-    def _settings(self, data: TrainingData, bar: ProgressBar | None = None) -> SvmSettings:
+    def _training_settings(self, data: TrainingData, bar: ProgressBar | None = None) -> SvmSettings:
         own = vars(self)
         given: Any = {
             name: float(own[name]) for name in ("C", "nu", "epsilon", "tol") if name in own
@@ -66,7 +66,7 @@ class BaseSVM(KernelMachine):
             progress=bar.smo if bar else None,
             explain=bar.write if bar else None,
         )
-        return SvmSettings(_FORM_OF[self._name], smo=smo, **self._kernel_settings(), **given)
+        return SvmSettings(_FORM_OF[self._public_name], smo=smo, **self._kernel_settings(), **given)
 
     def _train_folds(
         self, data: TrainingData, trains: list[np.ndarray], candidates: list[Any]
@@ -74,12 +74,15 @@ class BaseSVM(KernelMachine):
         return svm_folds(data, trains, candidates)
 
     def _check_feasible(self, data: TrainingData) -> None:
-        check_feasible(data, svm_weights(data)[1], BaseSVM._settings(self, data))
+        check_feasible(data, svm_weights(data)[1], BaseSVM._training_settings(self, data))
 
-    def _summary(self, fitted: FittedModel) -> dict[str, Any]:
-        return {"gap": float(fitted.history["gap"].max()), "support_vectors": len(self._support())}
+    def _final_figures(self, fitted: FittedModel) -> dict[str, Any]:
+        return {
+            "gap": float(fitted.history["gap"].max()),
+            "support_vectors": len(self._support_rows()),
+        }
 
-    def _warning(self, fitted: FittedModel) -> str | None:
+    def _convergence_warning(self, fitted: FittedModel) -> str | None:
         history = fitted.history
         if self.max_iter >= 0 and (history["ending"] == Ending.STEP_LIMIT).any():
             return (
@@ -88,7 +91,7 @@ class BaseSVM(KernelMachine):
                 "it to -1."
             )
         if self.fit_status_:
-            lower = "raise nu" if self._name in ("NuSVC", "OneClassSVM") else "lower C"
+            lower = "raise nu" if self._public_name in ("NuSVC", "OneClassSVM") else "lower C"
             symmetry = " Check too that the kernel matrix is symmetric."
             return (
                 f"The solver {why_unconverged(history)}. "
@@ -112,7 +115,7 @@ class BaseSVM(KernelMachine):
     @cached_property
     def support_(self) -> Array:
         """The training row of each support vector."""
-        return self._export(self._support().astype(np.int32))
+        return self._export(self._support_rows().astype(np.int32))
 
     @cached_property
     def n_support_(self) -> Array:
@@ -125,7 +128,7 @@ class BaseSVM(KernelMachine):
     def dual_coef_(self) -> Array:
         """The support vectors' coefficients, in scikit-learn's layout; CSR after a sparse fit."""
         model = self._kernel_model()
-        coef = np.multiply(to_numpy(model.coef).T, self._fitted.value_rule.sign, order="C")
+        coef = np.multiply(to_numpy(model.coef).T, self._svm_model.value_rule.sign, order="C")
         if is_sparse(model.vectors):
             coef = type(to_numpy(model.vectors))(coef)
         return self._export(coef)
@@ -135,10 +138,10 @@ class BaseSVM(KernelMachine):
         """The weights of the features, for the linear kernel only. Read-only."""
         model = self._linear_model()
         if is_sparse(model.vectors):
-            coef = self._export(model.sparse_weights() * self._fitted.value_rule.sign)
+            coef = self._export(model.sparse_weights() * self._svm_model.value_rule.sign)
         else:
             weights = to_numpy(model.as_linear().weights)
-            coef = self._export(np.multiply(weights.T, self._fitted.value_rule.sign, order="C"))
+            coef = self._export(np.multiply(weights.T, self._svm_model.value_rule.sign, order="C"))
         values = coef.data if is_sparse(coef) else coef
         if isinstance(values, np.ndarray):
             values.flags.writeable = False

@@ -32,7 +32,7 @@ class BaseSVR(Regressor, BaseSVM):
         self
         """
         with self._fitting(X, y, sample_weight) as fit:
-            fit.model = train_svm(fit.data, self._settings(fit.data, fit.bar), fit.earlier)
+            fit.model = train_svm(fit.data, self._training_settings(fit.data, fit.bar), fit.earlier)
         return self
 
     @documented
@@ -49,7 +49,7 @@ class BaseSVR(Regressor, BaseSVM):
             In the wider of X's and the training target's floating dtypes.
         """
         fitted = self._fitted_model()
-        return self._predict(X, fitted, fitted.value_rule)
+        return self._apply_rule(X, fitted, fitted.value_rule)
 
 
 @documented

@@ -170,7 +170,7 @@ class DrawnModel:
     def epsilon(self) -> float:
         """The half-width of a regressor's tube; zero if it has none, or it is not known."""
         model = self.estimator
-        if isinstance(model, BaseSVM) and (history := model._fitted.history):
+        if isinstance(model, BaseSVM) and (history := model._svm_model.history):
             return float(-history["margin"][0] if hasattr(model, "nu") else history["epsilon"])
         # LIBSVM's files hold neither epsilon nor the training shape: their epsilon is a default.
         known = hasattr(model, "shape_fit_") or self.name == "LinearSVR"

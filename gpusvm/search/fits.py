@@ -65,7 +65,9 @@ def configured(estimator: Any, parameters: Parameters) -> Any:
 def overridden(estimator: Any) -> set[str]:
     """The methods of a gpusvm estimator that a subclass replaces, but `__init__` and `score`."""
     ancestors = type(estimator).__mro__
-    public = (k for k in ancestors if k.__module__.startswith("gpusvm.") and "_name" in vars(k))
+    public = (
+        k for k in ancestors if k.__module__.startswith("gpusvm.") and "_public_name" in vars(k)
+    )
     ours = next(public, ancestors[0])
     return {
         name
@@ -101,7 +103,7 @@ def group_by_path(estimator: Any, candidates: Sequence[Parameters]) -> Groups:
     def varied(candidate: Parameters) -> set[str]:
         try:
             if names:
-                estimator._twin(candidate)._check_parameters()
+                estimator._copy_with(candidate)._check_parameters()
         except ValueError:
             return set()
         return names

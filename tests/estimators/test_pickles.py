@@ -77,7 +77,7 @@ def test_a_pickle_names_only_the_public_class(name):
 
 def test_a_pickle_of_a_later_release_asks_for_an_upgrade():
     state = fitted("svc")[0].__getstate__()
-    state["_stored"]["version"] += 1
+    state["_gpusvm_state"]["version"] += 1
     with pytest.raises(pickle.UnpicklingError, match="Upgrade gpusvm"):
         gpusvm.SVC().__setstate__(state)
 

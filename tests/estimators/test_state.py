@@ -25,12 +25,15 @@ def test_a_refit_replaces_its_own_attributes_and_no_others(name):
     class Shifted(getattr(gpusvm, name)):
         def fit(self, X, y):
             self.shift_ = X.mean(axis=0)
-            return super().fit(X - self.shift_, y)
+            super().fit(X - self.shift_, y)
+            self._fitted, self._labels, self._name, self._kind = True, [], "shifted", 1
+            return self
 
     model = Shifted().fit(X[:30, :3], y[:30] % 2)
     earlier = model.intercept_
     assert_array_equal(model.fit(X, y).shift_, X.mean(axis=0))
     assert_array_equal(model.intercept_, Shifted().fit(X, y).intercept_)
+    assert model.predict(X).shape == y.shape and model.__getstate__()["_labels"] == []
     assert model.intercept_ is not earlier and model.n_features_in_ == 4
 
 

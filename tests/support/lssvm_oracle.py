@@ -20,8 +20,8 @@ def with_costs(estimator, costs):
     """A subclass that plans for a device with these costs."""
 
     class Planned(estimator):
-        def _settings(self, *arguments):
-            return replace(super()._settings(*arguments), costs=costs)
+        def _training_settings(self, *arguments):
+            return replace(super()._training_settings(*arguments), costs=costs)
 
     return Planned
 
