@@ -137,7 +137,7 @@ def _word(label: Any) -> bytes:
 def run(options: Options) -> None:
     refuse_overwrite(options.output_file, options.test_file, options.model_file)
     backend = select_backend(options.device)
-    small = SMALL_IN_A_COMMAND if options.device == "cpu" else SMALL
+    small = SMALL_IN_A_COMMAND if backend.on_host else SMALL
     fitted, format_name = read_model(options.model_file, small)
     say, from_liblinear = printer(options, options.output_file), format_name == "liblinear"
     calibrated = fitted.has_probabilities or fitted.noise_scale is not None

@@ -190,5 +190,5 @@ class _CalledKernel(InputMatrix):
         values = self._values(start, min(stop, self.shape[0]))
         return InputMatrix(values, name=_RESULT, backend=self.backend).whole()
 
-    # The function may use the card itself, which only the caller's thread is set up for.
+    # The function may use the GPU itself, which only the caller's thread is set up for.
     _streamed = InputMatrix._in_turn

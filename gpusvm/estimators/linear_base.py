@@ -62,8 +62,8 @@ class LinearEstimator(Estimator):
     coef_: Array
     intercept_: Array
     n_iter_: Any
-    # `_svm_model` has all but the weights. This is the whole model, after the two attributes that it
-    # was made of and the content of a sparse `coef_`.
+    # `_svm_model` has all but the weights. This is the whole model, after the two attributes that
+    # it was made of and the content of a sparse `coef_`.
     _built: tuple[Any, Any, bytes | None, FittedModel] | None = None
 
     def _objective(self) -> LinearSettings:
