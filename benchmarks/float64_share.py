@@ -106,13 +106,13 @@ def count_launch(ledger: Ledger, name: str, threads: int, args: tuple[Any, ...])
         stored = ctypes.c_int64.from_address(indptr + 8 * n_rows).value if indptr else 0
         values = stored or int(counts_of(args[1], 1)[0]) * width
         reading = (not is_double) + (args[2] is not None)  # widening and centring
-        writing = 0 if args[7] is None else reading + 5 * (args[5] == Method.SPLIT_HALVES)
+        writing = 0 if args[7] is None else reading + 2 * (args[5] == Method.SPLIT_HALVES)
         n_bytes += values * (4 << is_double)
         ledger.add(name, n_bytes, float64=values * (reading + 1 + writing))
     elif name.endswith("_product"):  # the linear models' own: an array of entries comes first
         problems = args[6] if name == "csr_product" else args[4]
         ledger.add(name, n_bytes, float64=args[0].size * problems * (1 + (args[0].itemsize == 4)))
-    elif name == "screen_values":
+    elif name in ("screen_values", "check_columns", "fill_dense"):
         ledger.add(name, n_bytes)
     elif name == "find_moments":
         ledger.add(name, n_bytes, float64=5 * args[2])

@@ -22,10 +22,11 @@ struct NormCheck {
 
 constexpr int kRowLanes = 8;
 
-__device__ __forceinline__ void split_in_halves(double x, unsigned short& high,
+// The halves keep 22 bits, so a float's 24 are enough to start from.
+__device__ __forceinline__ void split_in_halves(float x, unsigned short& high,
                                                 unsigned short& low) {
-  const unsigned short rounded = to_half(float(x));
-  high = rounded, low = to_half(float(x - from_half(rounded)));
+  const unsigned short rounded = to_half(x);
+  high = rounded, low = to_half(x - from_half(rounded));
 }
 
 // Sets *refused if any value is not finite, or is negative without `signed_values`. With `replace`,
