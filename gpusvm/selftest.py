@@ -21,7 +21,7 @@ PROMISED = {"float32": 1e-5, "float64": 1e-9}  # the error of a kernel product, 
 SOLVED = 5e-3  # the difference between two solvers' decision values, which are of order 1
 
 
-class TimedJob(NamedTuple):
+class Task(NamedTuple):
     """`compute(device)` must be within `tolerance` of `expected`, or without it, of the CPU's."""
 
     name: str
@@ -30,7 +30,7 @@ class TimedJob(NamedTuple):
     expected: np.ndarray | None = None
 
 
-def checks() -> Iterator[TimedJob]:
+def checks() -> Iterator[Task]:
     """Small jobs that cover each kernel and each estimator."""
     for kernel in ("rbf", "linear", "poly", "sigmoid", "laplacian", "chi2"):
         yield _product(kernel, "float32", 20)
@@ -54,28 +54,28 @@ def checks() -> Iterator[TimedJob]:
     model = gpusvm.SVC(probability=True, random_state=0).fit(X, y)
     for method, tolerance in (("predict", 0.0), ("predict_proba", 1e-4)):
         expected = getattr(gpusvm.to_sklearn(model), method)(X.astype(np.float64))
-        yield TimedJob(f"SVC.{method}, 10 classes", _calling(model, method, X), tolerance, expected)
+        yield Task(f"SVC.{method}, 10 classes", _calling(model, method, X), tolerance, expected)
 
 
-def timed_jobs(rows: int = 20_000) -> Iterator[TimedJob]:
+def timed_jobs(rows: int = 20_000) -> Iterator[Task]:
     """Jobs of a few tenths of a second on two cores, which reach a GPU's paths for big data."""
     X, y, _ = _data(10 * rows, 20)
     for name, n in (("SVC", rows), ("LSSVMClassifier", rows // 3), ("LinearSVC", 10 * rows)):
         fit = _fitting(name, X[:n], y[:n], {})
-        yield TimedJob(f"{name}.fit, {n:,} x 20", fit, 10 * SOLVED)  # the default tol is looser
+        yield Task(f"{name}.fit, {n:,} x 20", fit, 10 * SOLVED)  # the default tol is looser
     for Z, labels in ((X, y), _data(rows, 512)[:2]):
         model = gpusvm.SVC().fit(Z[: rows // 4], labels[: rows // 4])
         shape = f"{len(Z):,} x {Z.shape[1]}"
         tolerance = 2 * PROMISED["float32"] * float(np.abs(model.dual_coef_).sum())
         scores = _calling(model, "decision_function", Z)
-        yield TimedJob(f"SVC.decision_function, {shape}", scores, min(tolerance, SOLVED))
-    yield TimedJob(f"SVC.predict, {shape}", _calling(model, "predict", Z), 0.0)
+        yield Task(f"SVC.decision_function, {shape}", scores, min(tolerance, SOLVED))
+    yield Task(f"SVC.predict, {shape}", _calling(model, "predict", Z), 0.0)
     X, y, _ = _data(5 * rows, 20, classes=10)
     model = gpusvm.SVC().fit(X[: rows // 4], y[: rows // 4])
-    yield TimedJob(f"SVC.predict, {len(X):,} x 20, 10 classes", _calling(model, "predict", X), 0.0)
+    yield Task(f"SVC.predict, {len(X):,} x 20, 10 classes", _calling(model, "predict", X), 0.0)
     # Last, as CuPy's sparse routines take the longest to compile.
     fit = _fitting("LinearSVC", scipy.sparse.csr_matrix(Z * (Z > 2)), labels, {"C": 0.1})
-    yield TimedJob(f"LinearSVC.fit, sparse {shape}", fit, 10 * SOLVED)
+    yield Task(f"LinearSVC.fit, sparse {shape}", fit, 10 * SOLVED)
 
 
 def why_no_gpu() -> str:
@@ -95,7 +95,7 @@ def _data(rows: int, features: int, classes: int = 2) -> tuple[np.ndarray, np.nd
     return X, y, np.sin(X[:, 0]) + X[:, 1] / 2
 
 
-def _product(kernel: str, dtype: str, features: int, density: float = 1.0) -> TimedJob:
+def _product(kernel: str, dtype: str, features: int, density: float = 1.0) -> Task:
     random = np.random.default_rng(0)
     values = random.random((300, features)) * (random.random((300, features)) < density)
     X, weights = values.astype(dtype), random.standard_normal(130).astype(dtype)
@@ -109,32 +109,32 @@ def _product(kernel: str, dtype: str, features: int, density: float = 1.0) -> Ti
         return gpusvm.kernel_matmul(rows, Y, weights, kernel=kernel, device=device, **options)
 
     name = f"{kernel} kernel, {dtype}, {features} {'sparse ' * (density < 1)}features"
-    return TimedJob(name, compute, PROMISED[dtype] * np.abs(weights).sum() * K.max(), K @ weights)
+    return Task(name, compute, PROMISED[dtype] * np.abs(weights).sum() * K.max(), K @ weights)
 
 
-def _like_sklearn(module: Any, name: str, X: Any, y: np.ndarray, **options: Any) -> TimedJob:
+def _like_sklearn(module: Any, name: str, X: Any, y: np.ndarray, **options: Any) -> Task:
     exact = X.astype(np.float64)
     expected = _scores(getattr(module, name)(**options | {"tol": 1e-7}).fit(exact, y), exact)
     label = f"{name}, {options['kernel']}" if "kernel" in options else name
-    return TimedJob(label, _fitting(name, X, y, options), SOLVED, expected)
+    return Task(label, _fitting(name, X, y, options), SOLVED, expected)
 
 
-def _least_squares(name: str, X: np.ndarray, y: np.ndarray, solver: str) -> TimedJob:
+def _least_squares(name: str, X: np.ndarray, y: np.ndarray, solver: str) -> Task:
     K, ones = pairwise_kernels(X.astype(np.float64), metric="rbf", gamma=0.05), np.ones((len(y), 1))
     system = np.block([[K + np.eye(len(y)), ones], [ones.T, 0]])
     expected = np.hstack([K, ones]) @ np.linalg.solve(system, np.append(y, 0))
     fit = _fitting(name, X, y, {"gamma": 0.05, "solver": solver})
-    return TimedJob(f"{name}, {solver}", fit, 1e-3, expected[:200])
+    return Task(f"{name}, {solver}", fit, 1e-3, expected[:200])
 
 
-def _search(X: np.ndarray, y: np.ndarray, grid: dict[str, Any]) -> TimedJob:
+def _search(X: np.ndarray, y: np.ndarray, grid: dict[str, Any]) -> Task:
     def scores(search: Any) -> np.ndarray:
         return np.asarray(search.fit(X, y).cv_results_["mean_test_score"])
 
     def compute(device: str) -> np.ndarray:
         return scores(gpusvm.SVMSearchCV(gpusvm.SVR(device=device), grid, cv=2, refit=False))
 
-    return TimedJob("SVMSearchCV", compute, SOLVED, scores(GridSearchCV(svm.SVR(), grid, cv=2)))
+    return Task("SVMSearchCV", compute, SOLVED, scores(GridSearchCV(svm.SVR(), grid, cv=2)))
 
 
 def _fitting(name: str, X: Any, y: np.ndarray, options: dict[str, Any]) -> Callable[[str], Any]:

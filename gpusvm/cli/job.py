@@ -50,8 +50,9 @@ class Job:
         else:
             # With many fits, working through the zeros costs more than importing SciPy.
             many = (options.folds or 0) > 5 or vars(options).get("search") or "log2c" in options
-            on_host = select_backend(options.device).on_host
-            small = SMALL if keeps_layout or many or not on_host else SMALL_IN_A_COMMAND
+            small = (
+                SMALL if keeps_layout or many or not self.backend.on_host else SMALL_IN_A_COMMAND
+            )
             self.X = rows.to_matrix(self.first_index, max(largest + 1 - self.first_index, 1), small)
         X = InputMatrix(self.X, options.device, training=True, kernel=kernel)
         y = self.true if self.regression else None

@@ -44,7 +44,7 @@ def run(options: Options) -> None:
     print(f"Passed {summary}.")
 
 
-def _results(job: selftest.Job, devices: list[str], failures: list[str]) -> list[str]:
+def _results(job: selftest.Task, devices: list[str], failures: list[str]) -> list[str]:
     """A cell for each device: the error of a check, or the time of a job with no given answer."""
     expected, cells, times = job.expected, [], []
     for device in devices:

@@ -106,7 +106,7 @@ def test_a_device_that_raises_fails_it_and_hides_no_other_result(run, only, monk
 
 
 def test_a_timed_job_that_differs_from_the_cpu_fails_it(run, monkeypatch):
-    job = selftest.Job("big", lambda device: np.array([0.0, device != "cpu"]), 0.5)
+    job = selftest.Task("big", lambda device: np.array([0.0, device != "cpu"]), 0.5)
     monkeypatch.setattr(selftest, "checks", list)
     monkeypatch.setattr(selftest, "timed_jobs", lambda: [job])
     monkeypatch.setattr(command, "describe_versions", lambda: "cuda:0: a GPU")

@@ -1,4 +1,4 @@
-"""Which methods solve a batch of dual problems. Every threshold that chooses one is here.
+"""Which methods solve a batch of dual problems. The thresholds that choose them are here.
 
 `SmoSettings.planner` replaces `plan_smo`, for example by a function that changes one field of its
 result. A plan decides the time, and the path to the optimum; every plan meets the same tolerance.

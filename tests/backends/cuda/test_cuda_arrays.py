@@ -153,8 +153,9 @@ def test_shrinking_adds_little_to_the_rounds(cuda, counted, monkeypatch):
     with counted() as cost:
         SVC().fit(X, y)
     assert cost.kernels["collect_sums"] >= 2  # dropped variables caught up
-    assert cost.launches <= 5 * cost.kernels["solve"] + 25
-    assert cost.array_ops <= 220 and cost.syncs <= 60 and cost.to_device <= 30
+    # The counts include the float64 recheck of the gap.
+    assert cost.launches <= 5 * cost.kernels["solve"] + 30
+    assert cost.array_ops <= 240 and cost.syncs <= 60 and cost.to_device <= 30
 
 
 @pytest.mark.parametrize("n_classes", [2, 10])
