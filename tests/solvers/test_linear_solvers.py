@@ -244,6 +244,30 @@ def test_products_match_numpy(put, backend, n, d, bias, dtype, sparse):
         assert_allclose(to_host(found), expected, atol=1e-10)
 
 
+@pytest.mark.parametrize("bias", [0.0, 2.0])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "n, d, problems", [(257, 1, 4), (5000, 16, 7), (1300, 39, 9), (700, 70, 5)]
+)
+def test_many_problems_share_strips_of_dense_rows(n, d, problems, dtype, bias):
+    rng = np.random.default_rng(0)
+    X, D = rng.normal(size=(n, d)).astype(dtype), rng.random((problems, n))
+    D[:, : n // 3] = 0  # some strips are skipped, and others shared
+    A = np.c_[X, np.full((n, int(bias != 0)), bias)]
+    design, W = backend_of(X).linear(X, bias), rng.normal(size=(problems, A.shape[1]))
+    Z = W @ A.T
+    means = np.sum(D * Z, axis=0) / np.maximum(D.sum(axis=0), 1e-300)
+    for found, expected in [
+        (design.forward(W), Z),
+        (design.backward(D), D @ A),
+        (design.squares(D), D @ A**2),
+        (design.gram(D), (A.T * D[:, None]) @ A),
+        (design.normal(D, W), (D * Z) @ A),
+        (design.coupled_normal(D, W), (D * (Z - means)) @ A),
+    ]:
+        assert_allclose(found, expected, atol=1e-9)
+
+
 @pytest.mark.parametrize("misleading", [False, True])
 def test_dense_rows_of_mostly_zeros_give_the_same_products(misleading):
     rng = np.random.default_rng(0)

@@ -13,22 +13,35 @@ template <typename Real>
 void coupled_normal(Job& job, const Design<DenseRows<Real>>& x, Index classes, const double* D,
                     const double* V, double* out) {
   const Index n = x.n_rows;
-  const auto block = [&](Index, Index, Index begin, Index end, double* sums) {
-    const Index count = end - begin, stride = count + 8;
-    std::vector<double> Z(classes * stride), mean(count), total(count, 1e-300);
-    forward_block(x, classes, begin, end, V, D, Z.data(), stride);
+  // Z = D * (Z - mean), for `count` rows from `begin`, whose classes are `stride` apart.
+  const auto weigh = [&](double* Z, Index stride, Index begin, Index count) {
+    std::vector<double> mean(count), total(count, 1e-300);
     for (Index k = 0; k < classes; ++k) {
-      const double *d = D + k * n + begin, *z = &Z[k * stride];
+      const double *d = D + k * n + begin, *z = Z + k * stride;
 #pragma omp simd
       for (Index i = 0; i < count; ++i) mean[i] += d[i] * z[i], total[i] += d[i];
     }
     for (Index i = 0; i < count; ++i) mean[i] /= total[i];
     for (Index k = 0; k < classes; ++k) {
       const double* d = D + k * n + begin;
-      double* z = &Z[k * stride];
+      double* z = Z + k * stride;
 #pragma omp simd
       for (Index i = 0; i < count; ++i) z[i] = d[i] * (z[i] - mean[i]);
     }
+  };
+  const auto block = [&](Index, Index, Index begin, Index end, double* sums) {
+    const Index count = end - begin, stride = count + 8;
+    if (ShortRows::suit(x, classes, D + begin, count)) {
+      return ShortRows::each(x, classes, begin, end,
+                             [&](ShortRows& strip, Index first, Index size) {
+                               strip.forward(V);
+                               weigh(strip.values(0), ShortRows::kStride, first, size);
+                               strip.backward(sums);
+                             });
+    }
+    std::vector<double> Z(classes * stride);
+    forward_block(x, classes, begin, end, V, D, Z.data(), stride);
+    weigh(Z.data(), stride, begin, count);
     backward_block(x, classes, begin, end, Z.data(), stride, nullptr, sums);
   };
   sum_rows(job, n, classes, x.width(), x.entries() + n, tile_rows(x), out, block);

@@ -93,6 +93,18 @@ void gram(Job& job, const X& x, Index problems, const double* D, double* out) {
   const Index work = used / problems * per_row * (per_row + 1) / 2;
   sum_rows(job, x.n_rows, problems, p * p, work, 0, out,
            [&](Index k, Index, Index begin, Index end, double* sum) {
+             if constexpr (X::kDense) {
+               const double* d = D + k * x.n_rows;
+               // Both triangles, so only for rows half as long as in other products.
+               if (2 * p <= ShortRows::kMaxWidth && ShortRows::suit(x, p, d + begin, end - begin)) {
+                 return ShortRows::each(x, p, begin, end,
+                                        [&](ShortRows& strip, Index first, Index size) {
+                                          for (Index j = 0; j < p; ++j)
+                                            strip.set(j, d + first, strip.column(j), size);
+                                          strip.backward(sum);
+                                        });
+               }
+             }
              Index rows[kRowsPerCheck];
              const Index count = list_rows(D + k * x.n_rows + begin, begin, end, rows);
              if (count > 0) add_outer(job, x, rows, count, D + k * x.n_rows, sum);

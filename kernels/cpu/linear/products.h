@@ -9,7 +9,7 @@
 #include <numeric>
 
 #include "cpu/core/simd.h"
-#include "cpu/linear/rows.h"
+#include "cpu/linear/short_rows.h"
 
 namespace gpusvm::linear {
 
@@ -64,21 +64,11 @@ void sum_rows(Job& job, Index n_rows, Index problems, Index size, Index work, In
   }
 }
 
-// Calls body(first, size) for pieces of [0, count) whose size is known at compile time.
-template <Index kSize, typename Body>
-void in_pieces(Index first, Index count, Body&& body) {
-  for (; first + kSize <= count; first += kSize)
-    body(first, std::integral_constant<Index, kSize>{});
-  if constexpr (kSize > 1) in_pieces<kSize / 2>(first, count, body);
-}
-
 // Four dense rows, against the vectors of a few problems, which are `width` apart. Each entry
 // that is read serves several products.
 template <typename X>
 class FourRows {
  public:
-  static constexpr Index kMostProblems = kLanes<double> < 8 ? 2 : 4;  // by the registers
-
   FourRows(const X& x, const Index* rows) : x_(x), d_(x.n_columns), width_(x.width()) {
     for (int r = 0; r < 4; ++r) row_[r] = x.row(rows[r]);
   }
@@ -174,7 +164,7 @@ void each_group(const X&, const double* multipliers, Index stride, Index problem
     }
     if (!multipliers || (problems > 1 && 2 * zeros < problems * (end - begin))) {
       std::iota(rows, rows + end - begin, begin);
-      return in_pieces<FourRows<X>::kMostProblems>(
+      return in_pieces<kMostProblems>(
           0, problems, [&](Index k, auto size) { body(k, size, rows, end - begin); });
     }
   }
@@ -192,6 +182,15 @@ void forward_block(const X& x, Index count, Index begin, Index end, const double
   if (!X::kDense && !wanted) {
     for (Index i = begin; i < end; ++i) out[i - begin] = x.dot(i, W);
     return;
+  }
+  if constexpr (X::kDense) {
+    if (ShortRows::suit(x, count, wanted ? wanted + begin : nullptr, end - begin)) {
+      return ShortRows::each(x, count, begin, end, [&](ShortRows& strip, Index first, Index size) {
+        strip.forward(W);
+        for (Index k = 0; k < count; ++k)
+          std::copy_n(strip.values(k), size, out + k * stride + first - begin);
+      });
+    }
   }
   for (Index k = 0; wanted && k < count; ++k) std::fill_n(out + k * stride, end - begin, 0.0);
   const auto group = [&](Index k, auto size, const Index* rows, Index listed) {
@@ -233,6 +232,16 @@ template <typename X>
 void backward_block(const X& x, Index count, Index begin, Index end, const double* U, Index stride,
                     const double* V, double* sums) {
   const Index width = x.width();
+  if constexpr (X::kDense) {
+    if (ShortRows::suit(x, count, U, end - begin)) {
+      return ShortRows::each(x, count, begin, end, [&](ShortRows& strip, Index first, Index size) {
+        if (V) strip.forward(V);
+        for (Index k = 0; k < count; ++k)
+          strip.set(k, U + k * stride + first - begin, V ? strip.values(k) : nullptr, size);
+        strip.backward(sums);
+      });
+    }
+  }
   const auto group = [&](Index k, auto size, const Index* rows, Index listed) {
     const auto u = [=](Index p, Index r) { return U[(k + p) * stride + rows[r] - begin]; };
     const double* v = V ? V + k * width : nullptr;
@@ -329,15 +338,26 @@ void sparse_times(Job& job, const X& x, bool transposed, Index count, const doub
 // out = D (X * X), the diagonal of X' diag(D) X.
 template <typename X>
 void squares(Job& job, const X& x, Index problems, const double* D, double* out) {
-  sum_rows(job, x.n_rows, problems, x.width(), x.entries() + x.n_rows, tile_rows(x), out,
-           [&](Index first, Index count, Index begin, Index end, double* sums) {
-             for (Index k = 0, rows[kRowsPerCheck]; k < count; ++k) {
-               const double* d = D + (first + k) * x.n_rows;
-               const Index listed = list_rows(d + begin, begin, end, rows);
-               for (Index r = 0; r < listed; ++r)
-                 x.add_squares(rows[r], d[rows[r]], sums + k * x.width());
-             }
-           });
+  sum_rows(
+      job, x.n_rows, problems, x.width(), x.entries() + x.n_rows, tile_rows(x), out,
+      [&](Index first, Index count, Index begin, Index end, double* sums) {
+        const double* own = D + first * x.n_rows + begin;
+        // Dense problems share a tile of squares, unless they skip most of its rows.
+        if (X::kDense && count >= 4 && 2 * std::count(own, own + end - begin, 0.0) < end - begin) {
+          const Index d = x.n_columns, size = end - begin;
+          const Buffer<double> tile(size * d);
+          for (Index i = 0; i < size; ++i)
+            x.each(begin + i, [to = &tile[i * d]](Index j, double v) { to[j] = v * v; });
+          const Design<DenseRows<double>> squared{{tile.data(), size, d}, x.bias * x.bias};
+          return backward_block(squared, count, 0, size, own, x.n_rows, nullptr, sums);
+        }
+        for (Index k = 0, rows[kRowsPerCheck]; k < count; ++k) {
+          const double* d = D + (first + k) * x.n_rows;
+          const Index listed = list_rows(d + begin, begin, end, rows);
+          for (Index r = 0; r < listed; ++r)
+            x.add_squares(rows[r], d[rows[r]], sums + k * x.width());
+        }
+      });
 }
 
 }  // namespace gpusvm::linear
