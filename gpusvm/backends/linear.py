@@ -58,7 +58,10 @@ class Design:
     def evaluate(self, loss: SmoothLoss, Z: Array) -> LossPoint:
         return loss.formula(Z)
 
-    def line(self, loss: SmoothLoss, start: Array, shift: Array) -> LossLine:
+    def line(
+        self, loss: SmoothLoss, start: Array, shift: Array, spare: LossPoint | None = None
+    ) -> LossLine:
+        """The line may overwrite the arrays of a `spare` point, which saves page faults."""
         return FormulaLine(self, loss, start, shift)
 
     def rough(self) -> Design:

@@ -57,10 +57,13 @@ def _entries(X: Matrix) -> tuple[Any, Any, Any]:
 class CompiledLine:
     """A `LossLine` that finds the loss and both derivatives in one pass, in reused arrays."""
 
-    def __init__(self, loss: SmoothLoss, start: np.ndarray, shift: np.ndarray) -> None:
+    def __init__(
+        self, loss: SmoothLoss, start: np.ndarray, shift: np.ndarray, spare: LossPoint | None
+    ) -> None:
         self._given, self._sums = (*loss.terms, start, shift), np.empty((3, loss.count))
         self.Z = np.empty(start.shape)
-        self.point = LossPoint(self._sums[0], np.empty(start.shape), np.empty(start.shape))
+        arrays = spare[1:] if spare else (np.empty(start.shape), np.empty(start.shape))
+        self.point = LossPoint(self._sums[0], *arrays)
 
     def move(self, lengths: np.ndarray, changed: Sequence[int]) -> list[list[float]]:
         if len(changed) < len(lengths):  # NaN skips a problem
@@ -106,8 +109,10 @@ class CpuDesign(Design):
         load("linear").try_lengths(*loss.terms, Z, Z, lengths, duals, duals, curvature, sums)
         return LossPoint(sums[0], duals, curvature)
 
-    def line(self, loss: SmoothLoss, start: np.ndarray, shift: np.ndarray) -> LossLine:
-        return CompiledLine(loss, start, shift)
+    def line(
+        self, loss: SmoothLoss, start: np.ndarray, shift: np.ndarray, spare: LossPoint | None = None
+    ) -> LossLine:
+        return CompiledLine(loss, start, shift, spare)
 
     def take(self, rows: np.ndarray) -> CpuDesign:
         wide = not self.sparse and self.n_features >= WIDE_ROW

@@ -155,7 +155,11 @@ class CoupledLoss(Loss):
         return self.design.coupled_normal(curvature, V)
 
     def own_curvature(self, curvature: Array) -> Array:
-        return curvature * (1 + 1e-15 - self._shares(curvature))  # positive despite rounding
+        own = self._shares(curvature)
+        own *= -1.0
+        own += 1 + 1e-15  # positive despite rounding
+        own *= curvature
+        return own
 
     def curvature_along(self, curvature: Array, shift: Array) -> Array:
         centred = shift - self.xp.sum(self._shares(curvature) * shift, axis=0)

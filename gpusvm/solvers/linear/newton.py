@@ -39,11 +39,13 @@ def minimise(
     budget: np.ndarray,
     system: NewtonSystem,
     scale: np.ndarray,
+    max_gradient: float | None = None,
     point: LossPoint | None = None,
 ) -> NewtonState:
     """Step until `done`, until rounding hides all progress, or for `budget` steps.
 
-    `scale` is the least size that the objective counts as having. `point` is the loss at Z.
+    `scale` is the least size that the objective counts as having. `point` is the loss at Z, and
+    is overwritten. `max_gradient` is the bound that `done` puts on each entry, if it has one.
     """
     design, penalised = problem.design, problem.l2 * problem.penalised
     point = point or problem.loss.at(Z)
@@ -81,6 +83,8 @@ def minimise(
         # Steps that predict far less than the gradient allows may have stopped too early.
         tightenings += predicted < 1e-3 * np.minimum(excess, size)
         accuracy = np.fmin(np.maximum(np.sqrt(norm / first_norm), 0.03), 0.1)
+        if max_gradient is not None and problem.l2:
+            accuracy = _last_accuracy(problem, state, size, max_gradient, accuracy)
         accuracy *= 0.5 ** np.minimum(np.maximum(tightenings - 2, 0), 12)
         downhill = downhill if running.all() else downhill * design.column(running)
         ridge = least_ridge
@@ -89,8 +93,10 @@ def minimise(
         step = system.solve(point.curvature, ridge, downhill, accuracy, running)
         decrement = problem.dots(downhill, step)
         require_finite(decrement)
-        line = design.line(problem.loss, Z, design.forward(step))
-        del state, point
+        # Under the other losses, `system` compares the old curvature with the new.
+        spare = point if problem.loss.family == "logistic" else None
+        line = design.line(problem.loss, Z, design.forward(step), spare)
+        del state, point, spare
         along = problem.dots(of_penalty, step), problem.dots(step, penalised * step)
         length, loss = search_line(line, loss, *along, decrement, 1e-13 * size)
         W, Z, point = W + design.column(length) * step, line.Z, line.point
@@ -99,6 +105,20 @@ def minimise(
         idle = np.where(before - objective > 1e-15 * size, 0, idle + 1) * running + idle * ~running
         predicted = np.where(running, np.abs(decrement) * np.maximum(length, 1), predicted)
         n_iter += running
+
+
+def _last_accuracy(
+    problem: LinearProblem, state: NewtonState, size: np.ndarray, bound: float, usual: np.ndarray
+) -> np.ndarray:
+    """Within a factor of 100 of stopping, the accuracy at which one more step should be enough.
+
+    The `usual` one would often just miss, or go much further than needed.
+    """
+    left = OBJECTIVE_SHARE * size / state.excess
+    if (left > 0.01).any():
+        left = np.minimum(left, bound / problem.largest(state.downhill))
+    # Twice that, since conjugate gradients overshoot by a part of a step.
+    return np.where(left > 0.01, np.minimum(2 * left, 0.3), usual)
 
 
 def _bias_ridge(problem: LinearProblem, curvature: Array) -> Array:
@@ -125,6 +145,7 @@ def solve_smooth(
         Z = design.forward(W)
         helps = design.column((problem.objective(W, Z) < at_zero) | (budget < 1))
         W, Z = W * helps, Z * helps
+        points.append(problem.loss.at(Z))
     negligible = problem.negligible(at_zero)
 
     def done(state: NewtonState) -> np.ndarray:
@@ -138,6 +159,6 @@ def solve_smooth(
 
     system = NewtonSystem(problem, control.plan)
     end = minimise(
-        problem, W, Z, done, budget, system, negligible, points.pop() if points else None
+        problem, W, Z, done, budget, system, negligible, control.max_gradient, points.pop()
     )
     return LinearSolution(end.W, None, end.objective, end.n_iter, end.converged)

@@ -178,7 +178,7 @@ class NewtonSystem:
             scaled = means * -R[:, -1:]
             scaled += R
             scaled *= inverse
-            scaled -= design.dots(means, scaled)[:, None] * unpenalised
+            scaled[:, -1] -= design.dots(means, scaled)
             return scaled
 
         return precondition
@@ -195,7 +195,7 @@ class NewtonSystem:
         """As `_by_diagonal`. A factor is renewed once its steps have cost as much as it did."""
         if self._factor is None or self._factor_steps > cost:
             self._factor, self._factor_steps = None, 0  # frees the old one first
-            self._factor = self._sampled_factor(self.loss.own_curvature(curvature), ridge)
+            self._factor = self._sampled_factor(curvature, ridge)
         fresh, limit = not self._factor_steps, int(min(MAX_CG_STEPS, max(affordable, 20) + 1))
         solution, steps = self.iterate(curvature, ridge, B, accuracy, limit, self._factor)
         self._factor_steps += steps
@@ -209,16 +209,21 @@ class NewtonSystem:
 
     def _sampled_factor(self, curvature: Array, ridge: Array) -> Operator:
         design, xp = self.design, self.xp
+        draws = self.loss.own_curvature(curvature)
+        diagonal = None if self.problem.l2 else design.squares(draws)
         # Each row is drawn about as many times as it has units of curvature. Multiples of the
         # golden ratio do the rounding, as random numbers would.
-        unit = xp.maximum(xp.sum(curvature, axis=1, keepdims=True) / self.plan.sample_rows, 1e-300)
-        draws = curvature / unit
+        unit = xp.maximum(xp.sum(draws, axis=1, keepdims=True) / self.plan.sample_rows, 1e-300)
+        draws = draws / unit
         draws += self._dither
         H = design.gram(xp.floor(draws))
         H *= unit[..., None]
         sampled = xp.linalg.diagonal(H)
-        if not self.problem.l2:  # no ridge stands in for the rare columns that the sample missed
-            ridge = ridge + xp.maximum(design.squares(curvature) / 2 - sampled, 0.0)
+        if diagonal is not None:
+            # No penalty stands in for the rare columns that the sample missed, or for those that
+            # are dependent in the sample alone. The latter get a small part of one row.
+            missed = xp.maximum(diagonal / 2 - sampled, 0.0)
+            ridge = ridge + missed + 0.03 / self.plan.sample_rows * sampled
         return design.preconditioner(H, ridge + 1e-12 * sampled)
 
     def iterate(
