@@ -83,6 +83,9 @@ def minimise(
         # Steps that predict far less than the gradient allows may have stopped too early.
         tightenings += predicted < 1e-3 * np.minimum(excess, size)
         accuracy = np.fmin(np.maximum(np.sqrt(norm / first_norm), 0.03), 0.1)
+        if problem.shape.multinomial and problem.l2:
+            # While steps take off much of the objective, the quadratic model is rough anyway.
+            accuracy = np.where((predicted > 0.3 * size) & (n_iter > 0), 0.3, accuracy)
         if max_gradient is not None and problem.l2:
             accuracy = _last_accuracy(problem, state, size, max_gradient, accuracy)
         accuracy *= 0.5 ** np.minimum(np.maximum(tightenings - 2, 0), 12)

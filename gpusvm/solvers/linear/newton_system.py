@@ -219,11 +219,10 @@ class NewtonSystem:
         H = design.gram(xp.floor(draws))
         H *= unit[..., None]
         sampled = xp.linalg.diagonal(H)
+        # Without a penalty, the rare columns that the sample missed get a ridge. On the others
+        # one would hide flat directions, and the fit would stop too early.
         if diagonal is not None:
-            # No penalty stands in for the rare columns that the sample missed, or for those that
-            # are dependent in the sample alone. The latter get a small part of one row.
-            missed = xp.maximum(diagonal / 2 - sampled, 0.0)
-            ridge = ridge + missed + 0.03 / self.plan.sample_rows * sampled
+            ridge = ridge + xp.maximum(diagonal / 2 - sampled, 0.0)
         return design.preconditioner(H, ridge + 1e-12 * sampled)
 
     def iterate(
