@@ -12,7 +12,7 @@ import scipy.sparse
 
 from ..backends import is_sparse
 from ..estimators.subsets import subset
-from ..inputs.arrays import floating_dtype, to_numpy
+from ..inputs.arrays import floating_dtype, from_cuda_interface, is_cudf, to_numpy
 from ..inputs.kinds import unwrap
 from ..models.arrays import CHUNK_ENTRIES
 
@@ -31,6 +31,7 @@ class RowSample:
     """At most `max_rows` rows of X. Only they are copied, so X may be large or on a GPU."""
 
     def __init__(self, X: Any, max_rows: int | None) -> None:
+        X = from_cuda_interface(X)
         X = X if hasattr(X, "shape") else np.asarray(X)
         self.X: Any = X
         if len(X.shape) != 2 or 0 in X.shape:
@@ -46,7 +47,9 @@ class RowSample:
             self.rows = subset(X, self.index)
         self.names = list(X.columns) if hasattr(X, "columns") else None
         self._host: Any = self.rows if self.names else to_numpy(self.rows)
-        if is_sparse(self._host):
+        if is_cudf(self._host):
+            self._host = self._host.to_pandas()
+        elif is_sparse(self._host):
             self._host = self._host.tocsc()
 
     def position(self, feature: Any) -> int:

@@ -10,6 +10,7 @@ from matplotlib.ticker import FuncFormatter
 
 from ..estimators.kernel_machine import count_samples
 from ..estimators.parameters import check_parameters
+from ..inputs.arrays import from_cuda_interface
 from . import style
 from .data import host_targets
 from .model import CONSTRAINTS, DrawnModel
@@ -106,6 +107,7 @@ def decision_values(
 
 
 def _half(drawn: DrawnModel, X: Any, y: Any, which: str) -> _Half:
+    X = from_cuda_interface(X)
     n_rows = count_samples(X)
     caption, groups = f"{which.title()}: {n_rows:,} rows", np.zeros(n_rows, int)
     if y is None:

@@ -93,6 +93,24 @@ def test_a_compressed_model_takes_them_too(hold):
     assert (small.predict(hold(X)) == model.predict(hold(X))).mean() > 0.85
 
 
+def test_plots_draw_what_they_draw_of_numpy(cudf, hold):
+    figure = pytest.importorskip("matplotlib.figure")
+
+    def drawn(hold):
+        rows, labels, targets = hold(X), hold(Y), hold(X[:, 0].copy())
+        svc, svr = SVC().fit(rows, labels), gpusvm.SVR().fit(rows, targets)
+        regions, curve, values = figure.Figure().subplots(3)
+        gpusvm.plot.decision_regions(svc, rows, labels, resolution=8, max_rows=20, ax=regions)
+        gpusvm.plot.regression_fit(svr, rows, targets, resolution=8, max_rows=20, ax=curve)
+        gpusvm.plot.decision_values(svc, rows, rows, labels, labels, ax=values)
+        points = [np.asarray(marks.get_offsets()) for marks in regions.collections]
+        return np.concatenate(points), curve.lines[0].get_ydata(), values.patches[0].get_data()[0]
+
+    for ours, expected in zip(drawn(hold), drawn(np.asarray), strict=True):
+        assert_allclose(ours, expected, atol=5e-3)  # the two fits agree to `tol`
+    assert cudf.DataFrame.rows_downloaded <= 4 * 20  # only the sampled rows
+
+
 def test_a_callable_kernel_gets_frames_or_cupy_arrays(cudf, hold):
     def kernel(A, B):
         assert type(A) is type(B) and type(A) is not Exposed
