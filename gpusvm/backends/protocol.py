@@ -228,6 +228,39 @@ class Expansion(Protocol):
         """
 
 
+class RoundedSums(NamedTuple):
+    """What a `RoundedExpansion` gives for rows x, which it rounds to points x'. All are float32."""
+
+    sums: Array  # of ``V[j, c] * k(x', y'_j)``, laid out as an `Expansion`'s
+    # (rows, segments): each segment's sum of ``w_j * k(x', y'_j) ** 2``, or more, where w_j is the
+    # largest magnitude in V's row j. As k is at most 1, the sum of ``w_j * k`` will do.
+    squares: Array
+    norms: Array  # (rows,): ``|x' - centre|``, to 0.1%
+    moved: Array  # (rows,): ``|x - x'|``, to 0.1% or more; infinite for a row that is out of range
+
+
+class RoundedExpansion(Protocol):
+    """An RBF `Expansion` between points of 16 bits. `models.rounded` bounds what that changes."""
+
+    # Against exact arithmetic on those points, each term of `sums` errs by at most its weight times
+    # ``(error[0] + error[1] * norms**2) * k + 1e-11``, the adding up included.
+    error: tuple[float, float]
+
+    def __call__(self, X: Matrix) -> RoundedSums: ...
+
+
+class RoundedVectors(Protocol):
+    """The rows y of a matrix, each moved to a point y' that 16 bits can hold."""
+
+    centre: Array  # float64, (features,)
+
+    def points(self, start: int, stop: int) -> Array:
+        """``y' - centre`` for those rows, dense and in float64."""
+
+    def expansion(self, V: Array, segments: np.ndarray | None) -> RoundedExpansion:
+        """As `Backend.expansion`. V is float64, and its largest magnitude from 1e-9 to 1e9."""
+
+
 class VoteCounter(Protocol):
     """One-vs-one bookkeeping for a fixed set of classes, whose pairs `votes.py` puts in order."""
 
@@ -349,6 +382,17 @@ class Backend(Protocol):
         `segments` holds host int64 offsets into Y's rows, from 0 to their count; a segment may
         be empty, and the default is one segment. Not for "precomputed".
         """
+
+    def rounded_cost(self, Y: Matrix, n_columns: int) -> float:
+        """The time of a `RoundedExpansion` over that of a float32 one; infinite if there is none.
+
+        It is an estimate from Y's shape and sparsity and V's columns, and takes little work.
+        """
+        return math.inf
+
+    def rounded(self, gamma: float, Y: Matrix) -> RoundedVectors | None:
+        """Y for a 16-bit pass of the RBF kernel, unless its values or gamma are out of range."""
+        return None
 
     @property
     def smo_costs(self) -> SmoCosts:
