@@ -174,4 +174,5 @@ def _gains(remaining: np.ndarray, unexplained: np.ndarray, floor: np.ndarray) ->
     if not unexplained.size:
         return np.where(remaining > floor, remaining, 0.0)
     squares = np.einsum("ij,ij->i", unexplained, unexplained)
-    return np.divide(squares, remaining, out=np.zeros(len(squares)), where=remaining > floor)
+    # Among equal gains, the floor favours the largest pivot, which magnifies rounding least.
+    return np.divide(squares, remaining + floor, np.zeros(len(squares)), where=remaining > floor)

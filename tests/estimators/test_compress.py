@@ -126,7 +126,7 @@ RARE = [
     (gpusvm.SVC(C=10), 2),
     (gpusvm.SVC(C=10), 3),
     (gpusvm.SVC(C=10, kernel="laplacian"), 2),
-    (gpusvm.SVC(kernel="poly", degree=2), 3),
+    (gpusvm.SVC(C=0.03, kernel="poly", degree=2, coef0=1), 3),
     (gpusvm.NuSVC(nu=0.01), 2),
     (gpusvm.LSSVMClassifier(C=10), 3),
 ]
