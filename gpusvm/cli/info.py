@@ -40,9 +40,11 @@ def run(options: Options) -> None:
         facts["feature names"] = _listed(fitted.feature_names)
     if fitted.classes is not None:
         facts["classes"] = _listed(fitted.classes.tolist())
+    if fitted.other_rule:
+        facts["rule"] = fitted.other_rule
     calibrated = fitted.has_probabilities or fitted.noise_scale is not None
     facts["probabilities"] = "yes" if calibrated else "no"
-    if fitted.estimator == "LogisticRegression" and model.n_outputs > 1:
+    if fitted.estimator == "LogisticRegression" and model.n_outputs > 1 and not fitted.other_rule:
         facts["probabilities"] = "multinomial" if fitted.multinomial else "one-vs-rest"
     if others := [f"{k}={v!r}" for k, v in fitted.parameters.items() if k not in shown]:
         facts["parameters"] = ", ".join(others)

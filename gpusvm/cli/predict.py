@@ -70,7 +70,7 @@ class Output:
         labels, is_one_class = fitted.labels, fitted.rule == "one-class"
         self.probability = bool(options.probability) and labels is not None
         self.decision_values = options.decision_values and labels is not None
-        if labels is None:
+        if labels is None or fitted.rule == "multilabel":
             return
         self.order = order = np.array([1, 0]) if is_one_class else fitted.listed_order
         if fitted.rule == "one-vs-one":
@@ -89,6 +89,10 @@ class Output:
         """Each label's index, and then the further numbers."""
         xp, fitted = backend.xp, self.fitted
         winners, parts = fitted.winners(values, backend), []
+        if fitted.rule == "multilabel":  # a 0 or 1 for each label
+            parts = [fitted.probabilities(values, backend)] if self.probability else []
+            parts += [values] if self.decision_values else []
+            return xp.concat([xp.astype(winners, values.dtype), *parts], axis=1)
         if self.probability:
             probabilities = fitted.probabilities(values, backend)
             parts.append(xp.take(probabilities, backend.asarray(self.order), axis=1))
@@ -113,7 +117,7 @@ class Output:
             self._write_table(table, true[part])
 
     def _write_table(self, table: np.ndarray, true: np.ndarray) -> None:
-        labels, is_numeric = self.fitted.labels, True
+        labels, is_numeric = None if self.fitted.rule == "multilabel" else self.fitted.labels, True
         if labels is not None:
             winners = table[:, 0].astype(np.intp)
             is_numeric = labels.dtype.kind in "biuf" and np.abs(labels.astype(float)).max() < 2**53

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import array_api_compat as compat
 import numpy as np
+from scipy.sparse import csr_array, csr_matrix, sparray
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.metrics import accuracy_score, r2_score
@@ -19,7 +20,7 @@ from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
 
-from ..backends import cpu_backend
+from ..backends import cpu_backend, is_sparse
 from ..backends.protocol import Array
 from ..inputs.arrays import fetched, floating_dtype, is_dask, to_numpy, with_readable_names
 from ..inputs.kinds import HOST, ArrayKind
@@ -143,10 +144,10 @@ class Estimator(BaseEstimator):
                 if bar:
                     bar.show(0, **self._final_figures(fit.model))
                 data.backend.synchronize()  # the model may next be read on another stream
+            self._warn_unless_converged(fit.model)  # which raises, if warnings are errors
         except BaseException:
             self.__dict__ = before
             raise
-        self._warn_unless_converged(fit.model)
 
     def _warn_unless_converged(self, fitted: FittedModel) -> None:
         if message := self._convergence_warning(fitted):
@@ -207,7 +208,9 @@ class Estimator(BaseEstimator):
             y, dtype = check_targets(y, n_rows, owner, self._public_name == "LSSVMRegressor")
             details = {"target_dtype": dtype.name} | ({"target_is_2d": True} if y.ndim > 1 else {})
         else:
-            classes, y = encode_labels(y, n_rows, owner)
+            if is_sparse(y):
+                details = {"sparse_target": "array" if isinstance(y, sparray) else "matrix"}
+            classes, y = encode_labels(y, n_rows, owner, multilabel=True)
             if len(classes) < 2:
                 raise ValueError(
                     f"The number of classes has to be greater than one; got 1 class, "
@@ -215,7 +218,9 @@ class Estimator(BaseEstimator):
                 )
         weight, class_weight = check_weights(sample_weight, n_rows), vars(self).get("class_weight")
         pairwise = self._named_kernel() == "precomputed"
-        return TrainingData(rows, y, weight, classes, class_weight, pairwise, details)
+        data = TrainingData(rows, y, weight, classes, class_weight, pairwise, details)
+        against_rest = rule == "one-vs-one" and vars(self).get("multi_class") == "ovr"
+        return replace(data, one_vs_rest=against_rest and y.ndim == 1 and data.n_classes > 2)
 
     def _keep_rows(
         self, fitted: FittedModel, X: Any, data: TrainingData, train: np.ndarray | None = None
@@ -233,7 +238,7 @@ class Estimator(BaseEstimator):
             as_is = self._array_kind is HOST or not self._array_kind.holds(classes)
             self.classes_ = classes if as_is else self._export(classes)
         if fitted.labels is not None:
-            self._label_cache = Labels(fitted.labels, vars(self).get("classes_"))
+            self._label_cache = Labels(fitted.labels, self._given_labels(fitted))
 
     def _export(self, values: Array) -> Array:
         """A host or backend array, in the training X's type and on its device."""
@@ -269,10 +274,13 @@ class Estimator(BaseEstimator):
         self._check_fitted()
         return self._svm_model
 
+    def _given_labels(self, fitted: FittedModel) -> Any:
+        return fitted.labels if fitted.rule == "multilabel" else self.__dict__.get("classes_")
+
     def _current_labels(self, fitted: FittedModel) -> Labels:
-        """Predictions follow ``classes_``, which users may assign."""
+        """Predictions follow ``classes_``, which users may assign; an indicator matrix does not."""
         assert fitted.labels is not None
-        labels, given = self.__dict__.get("_label_cache"), self.__dict__.get("classes_")
+        labels, given = self.__dict__.get("_label_cache"), self._given_labels(fitted)
         if given is None and fitted.classes is not None:
             raise NotFittedError(f"This {type(self).__name__} has no classes_. Assign them too.")
         if labels is None or labels.source is not given:
@@ -293,11 +301,13 @@ class Estimator(BaseEstimator):
         parameters = {key: state[key] for key in public._get_param_names() if key != "device"}
         if getattr(parameters.get("class_weight"), "items", None):
             parameters["class_weight"] = dict(parameters["class_weight"])
-        names = state.get("feature_names_in_")
+        names, classes = state.get("feature_names_in_"), fitted.classes
+        if classes is not None and fitted.rule != "multilabel":
+            classes = self._current_labels(fitted).values
         return replace(
             fitted,
             model=model_on_host(fitted.model),
-            classes=None if fitted.classes is None else self._current_labels(fitted).values,
+            classes=classes,
             feature_names=None if names is None else [str(each) for each in names],
             parameters=parameters,
         )
@@ -369,11 +379,12 @@ class Estimator(BaseEstimator):
 
         X, quiet = row_blocks(X), self._copy_with({"verbose": False})
         self._check_width(X.shape[1], fitted)
+        example = rule(np.zeros((1, fitted.model.n_outputs)), cpu_backend())
         if isinstance(rule, LabelRule):
-            example = self._current_labels(fitted).values[:1]
+            example = self._current_labels(fitted).values[example]
         else:
             dtype = np.float64 if fitted.has_float64_targets else floating_dtype(X.dtype)
-            example = rule(np.zeros((1, fitted.model.n_outputs)), cpu_backend()).astype(dtype)
+            example = example.astype(dtype)
         return map_rows(
             lambda block: quiet._apply_rule(block, quiet._fitted_model(), rule), X, example
         )
@@ -416,14 +427,26 @@ def aligned_on_host(X: Any, *per_row: Any) -> Sequence[Any]:
 
 
 class Classifier(ClassifierMixin, Estimator):
+    def _predicted_labels(self, X: Any, fitted: FittedModel, rule: LabelRule) -> Array:
+        """A sparse indicator matrix in `fit` gives one here, where the result is on the host."""
+        labels = self._apply_rule(X, fitted, rule)
+        if type(labels) is np.ndarray and (kind := fitted.details.get("sparse_target")):
+            return (csr_array if kind == "array" else csr_matrix)(labels)
+        return labels
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy on the given rows.
 
         Parameters
         ----------
         X : array or sparse matrix of shape (n_samples, n_features)
-        y : array of shape (n_samples,)
-            True labels, of any array type.
+        y : array of shape (n_samples,) or (n_samples, n_labels)
+            True labels, of any array type. Of several labels, a row must have all right.
         sample_weight : array of shape (n_samples,), optional
 
         Returns
@@ -435,6 +458,11 @@ class Classifier(ClassifierMixin, Estimator):
 
 
 class Regressor(RegressorMixin, Estimator):
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the coefficient of determination, R², on the given rows.
 

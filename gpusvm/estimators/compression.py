@@ -73,7 +73,8 @@ def compress(
         A fitted estimator of the model's class. Its ``agreement_`` is the share of rows that keep
         their label, in the class where that is lowest. It is lower still if probabilities move: at
         0.99, by at most 0.01 on average in each class, and 0.05 in any row. For a regressor it is
-        R² against the model's predictions, for the worst target.
+        R² against the model's predictions, for the worst target. With several labels, the rows
+        with and without each one count as classes.
 
     Examples
     --------
@@ -103,7 +104,7 @@ def compress(
             reached = task.agreement(small)
         else:
             small, reached = _shrink(task, method, size, agreement)
-    kept = ("target_dtype", "shape_fit", "class_weight", "target_is_2d", "offset")
+    kept = ("target_dtype", "shape_fit", "class_weight", "target_is_2d", "sparse_target", "offset")
     details = {key: value for key, value in original.details.items() if key in kept}
     if original.rule == "one-class" and hasattr(original.model, "intercept") and method == "table":
         details["offset"] = -float(original.model.intercept[0])  # a table has no intercept

@@ -251,6 +251,12 @@ def _check_convertible(fitted: FittedModel, allow_other_ties: bool, allow_rough:
     model, name = fitted.model, fitted.estimator
     if name not in COUNTERPARTS:
         raise ValueError(f"scikit-learn has no {name}. Use save(..., format='libsvm' or 'onnx').")
+    if fitted.other_rule or (fitted.rule == "regression" and model.n_outputs > 1):
+        kind = fitted.other_rule or "multi-target"
+        raise ValueError(
+            f"scikit-learn's {name} cannot hold a {kind} model. Use save(..., format='onnx'), or "
+            "fit each output alone and convert those."
+        )
     if not isinstance(model, KernelModel | LinearModel):
         raise ValueError(
             "scikit-learn cannot hold Fourier features or a table. Use method='prune'."

@@ -49,7 +49,8 @@ def fitted_copies(
 def _able(twins: Sequence[Any], part: TrainingData) -> list[bool]:
     """Whether each estimator can be fitted on these targets and weights, with all the classes."""
     able = [False] * len(twins)
-    whole = not part.n_classes or np.bincount(part.y, minlength=part.n_classes).all()  # type: ignore[arg-type]
+    k = 0 if part.is_multilabel else part.n_classes  # a label may be constant
+    whole = not k or np.bincount(part.y, minlength=k).all()  # type: ignore[arg-type]
     if whole and (part.weight is None or part.weight.any()):
         for index, twin in enumerate(twins):
             with contextlib.suppress(ValueError):

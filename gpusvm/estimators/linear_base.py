@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -134,7 +135,8 @@ class LinearEstimator(Estimator):
         self._fitted_model()
 
     def _coef_of(self, model: LinearModel) -> Array:
-        return model.weights.T if self._svm_model.classes is not None else model.weights[:, 0]
+        flat = self._svm_model.classes is None and model.n_outputs == 1
+        return model.weights[:, 0] if flat else model.weights.T
 
     def __sklearn_is_fitted__(self) -> bool:
         return "coef_" in self.__dict__ and "intercept_" in self.__dict__
@@ -166,7 +168,11 @@ class LinearEstimator(Estimator):
     def _model_from_weights(self, coef: Any, intercept: Any) -> FittedModel:
         coef, intercept = _view(coef.toarray() if is_sparse(coef) else coef), _view(intercept)
         weights = coef.T if coef.ndim == 2 else coef[:, None] if coef.ndim else coef[None, None]
-        if weights.ndim != 2 or 0 in weights.shape or intercept.size not in (1, weights.shape[1]):
+        if (
+            weights.ndim != 2
+            or 0 in weights.shape
+            or math.prod(intercept.shape) not in (1, weights.shape[1])
+        ):
             raise ValueError(
                 f"coef_ has the shape {coef.shape} and intercept_ {intercept.shape}, but they need "
                 "a row and an entry for each output."
@@ -240,8 +246,8 @@ class LinearClassifier(LinearEstimator, Classifier):
         Parameters
         ----------
         X : array or sparse matrix of shape (n_samples, n_features)
-        y : array of shape (n_samples,)
-            Class labels.
+        y : array of shape (n_samples,), or array or sparse matrix of shape (n_samples, n_labels)
+            Class labels, or a multilabel indicator matrix of 0 and 1.
         sample_weight : array of shape (n_samples,), optional
             A factor on C for each row.
 
@@ -276,7 +282,7 @@ class LinearClassifier(LinearEstimator, Classifier):
         return self._apply_rule(X, fitted, fitted.value_rule)
 
     def predict(self, X: Any) -> Array:
-        """Return the class with the highest decision value.
+        """Return the class with the highest decision value, or the labels with a positive one.
 
         Parameters
         ----------
@@ -284,7 +290,7 @@ class LinearClassifier(LinearEstimator, Classifier):
 
         Returns
         -------
-        array of shape (n_samples,)
+        array of shape (n_samples,) or (n_samples, n_labels)
         """
         fitted = self._fitted_model()
-        return self._apply_rule(X, fitted, fitted.label_rule)
+        return self._predicted_labels(X, fitted, fitted.label_rule)

@@ -64,6 +64,7 @@ class LinearSVC(LinearClassifier):
     coef_ : array of shape (n_classes, n_features), or (1, n_features) for two classes
     intercept_ : array with one entry per row of `coef_`, or 0.0 without `fit_intercept`
     classes_ : array of shape (n_classes,)
+        For a multilabel y, the numbers of its columns; `coef_` has a row for each.
     n_iter_ : int
         The most iterations that any class took.
     n_features_in_ : int
@@ -131,9 +132,10 @@ class LinearSVR(LinearEstimator, Regressor):
 
     Attributes
     ----------
-    coef_ : array of shape (n_features,)
-    intercept_ : array of shape (1,), or 0.0 without `fit_intercept`
+    coef_ : array of shape (n_features,) or (n_targets, n_features)
+    intercept_ : array of shape (1,) or (n_targets,), or 0.0 without `fit_intercept`
     n_iter_ : int
+        The most iterations that any target took.
     n_features_in_ : int
     feature_names_in_ : array of shape (n_features,)
         Only when X has column names.
@@ -181,7 +183,7 @@ class LinearSVR(LinearEstimator, Regressor):
         Parameters
         ----------
         X : array or sparse matrix of shape (n_samples, n_features)
-        y : array of shape (n_samples,)
+        y : array of shape (n_samples,) or (n_samples, n_targets)
             Targets.
         sample_weight : array of shape (n_samples,), optional
             A factor on C for each row.
@@ -195,7 +197,7 @@ class LinearSVR(LinearEstimator, Regressor):
         return self
 
     def predict(self, X: Any) -> Array:
-        """Return ``X @ coef_ + intercept_``.
+        """Return ``X @ coef_.T + intercept_``.
 
         Parameters
         ----------
@@ -203,7 +205,7 @@ class LinearSVR(LinearEstimator, Regressor):
 
         Returns
         -------
-        array of shape (n_samples,)
+        array of shape (n_samples,) or (n_samples, n_targets)
         """
         fitted = self._fitted_model()
         return self._apply_rule(X, fitted, fitted.value_rule)

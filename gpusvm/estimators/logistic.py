@@ -56,8 +56,9 @@ class LogisticRegression(LinearClassifier):
     intercept_ : array with one entry per row of `coef_`
         Zeros without `fit_intercept`, or 0.0 with ``solver="liblinear"``.
     classes_ : array of shape (n_classes,)
+        For a multilabel y, the numbers of its columns; `coef_` has a row for each.
     n_iter_ : array of shape (1,)
-        With ``solver="liblinear"``, one entry per row of `coef_`.
+        With ``solver="liblinear"`` or several labels, one entry per row of `coef_`.
     n_features_in_ : int
     feature_names_in_ : array of shape (n_features,)
         Only when X has column names.
@@ -160,7 +161,8 @@ class LogisticRegression(LinearClassifier):
     def predict_proba(self, X: Any) -> Array:
         """Return the softmax of the decision values, or their sigmoid for two classes.
 
-        With ``solver="liblinear"``, each class's sigmoid, divided by their sum.
+        With ``solver="liblinear"``, each class's sigmoid, divided by their sum. With several
+        labels, each one's sigmoid.
 
         Parameters
         ----------

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, Self
 
 from sklearn.exceptions import NotFittedError
-from sklearn.utils import Tags
 
 from ..backends.protocol import Array
 from ..training.lssvm import train_lssvm
@@ -19,7 +18,7 @@ from .svm_docs import documented
 class LSSVMClassifier(Classifier, BaseLSSVM):
     """Least-squares SVM classifier: one linear system in place of a quadratic programme.
 
-    Each class is regressed against the rest on targets of -1 and +1, all with one matrix.
+    Each class or label is regressed against the rest on targets of -1 and +1, all with one matrix.
 
     Parameters
     ----------
@@ -50,6 +49,7 @@ class LSSVMClassifier(Classifier, BaseLSSVM):
         makes a factor, and of five folds otherwise.
     class_weight : dict or "balanced", optional
         A factor on the weight of each class's rows. "balanced" gives every class the same total.
+        With several labels it applies to each one's 0 and 1, and each then needs its own matrix.
 
     Attributes
     ----------
@@ -75,7 +75,8 @@ class LSSVMClassifier(Classifier, BaseLSSVM):
         Defined when X was a data frame whose column names are strings.
     classes_ : array of shape (n_classes,)
         There is one output for each class or, between two, one that is positive for the second.
-    class_weight_ : array of shape (n_classes,)
+        For a multilabel y, the numbers of its columns.
+    class_weight_ : array of shape (n_classes,) or (n_labels, 2)
 
     Examples
     --------
@@ -128,13 +129,12 @@ class LSSVMClassifier(Classifier, BaseLSSVM):
 
     @documented
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Solve for every class at once.
+        """Solve for every class or label at once.
 
         Parameters
         ----------
         {X}
-        y : array of shape (n_samples,)
-            Labels of any type, on any device.
+        {labels}
         {sample_weight}
 
         Returns
@@ -163,7 +163,7 @@ class LSSVMClassifier(Classifier, BaseLSSVM):
 
     @documented
     def predict(self, X: Any) -> Array:
-        """Return the class with the largest decision value.
+        """Return the class with the largest decision value, or the labels with a positive one.
 
         Parameters
         ----------
@@ -171,11 +171,11 @@ class LSSVMClassifier(Classifier, BaseLSSVM):
 
         Returns
         -------
-        array of shape (n_samples,)
+        array of shape (n_samples,) or (n_samples, n_labels)
             In X's array type, or NumPy's if that cannot hold the labels.
         """
         fitted = self._fitted_model()
-        return self._apply_rule(X, fitted, fitted.label_rule)
+        return self._predicted_labels(X, fitted, fitted.label_rule)
 
     @method_if(lambda self: self.probability)
     @documented
@@ -191,7 +191,7 @@ class LSSVMClassifier(Classifier, BaseLSSVM):
         Returns
         -------
         array of shape (n_samples, n_classes)
-            The columns follow ``classes_``.
+            The columns follow ``classes_``. Those of several labels need not add up to one.
         """
         fitted = self._fitted_model()
         if fitted.sigmoids is None:
@@ -261,8 +261,3 @@ class LSSVMRegressor(Regressor, BaseLSSVM):
         """
         fitted = self._fitted_model()
         return self._apply_rule(X, fitted, fitted.value_rule)
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = True
-        return tags

@@ -48,7 +48,6 @@ def register_old_names() -> None:
 
 def from_unversioned(old: dict[str, Any], estimator: str) -> dict[str, Any]:
     state = {name: value for name, value in old.items() if name not in _OLD_PRIVATE}
-    state = vars(getattr(importlib.import_module("gpusvm"), estimator)()) | state
     if "_origin" not in old:
         return state
     rule, model, width = RULES[estimator], old.get("_model"), old.get("n_features_in_")

@@ -5,6 +5,7 @@ The model is the native file's document, so it passes that format's checks and m
 
 from __future__ import annotations
 
+import importlib
 import pickle
 from dataclasses import replace
 from typing import Any
@@ -40,11 +41,11 @@ def _document(fitted: FittedModel) -> dict[str, Any]:
 
 
 def live_state(state: dict[str, Any], estimator: str) -> dict[str, Any]:
-    """The attributes of the estimator of that name."""
+    """The attributes of the estimator of that name. Parameters added since get their defaults."""
     try:
-        state = dict(
-            state if "_gpusvm_state" in state else plain_state(from_unversioned(state, estimator))
-        )
+        if "_gpusvm_state" not in state:
+            state = plain_state(from_unversioned(state, estimator))
+        state = vars(getattr(importlib.import_module("gpusvm"), estimator)()) | state
         stored = state.pop("_gpusvm_state")
         if stored["version"] > VERSION or stored.get("format", 0) > native.VERSION:
             raise pickle.UnpicklingError("This pickle is from a later release. Upgrade gpusvm.")

@@ -35,13 +35,14 @@ def _has_probabilities(estimator: BaseSVC) -> bool:
 
 
 class BaseSVC(Classifier, BaseSVM):
-    """One-vs-one classification."""
+    """Classification by pairs of classes, or by each class or label against the rest."""
 
     _constraints = {
         "probability": [BOOLEAN, Options("deprecated")],
         "class_weight": CLASS_WEIGHT,
         "decision_function_shape": [Options("ovr", "ovo")],
         "break_ties": [BOOLEAN],
+        "multi_class": [Options("ovo", "ovr")],
         "random_state": RANDOM_STATE,
     }
 
@@ -54,13 +55,12 @@ class BaseSVC(Classifier, BaseSVM):
 
     @documented
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train a classifier for every pair of classes.
+        """Train a classifier for every pair of classes, or for every class or label.
 
         Parameters
         ----------
         {X}
-        y : array of shape (n_samples,)
-            Labels of any type, on any device.
+        {labels}
         {sample_weight}
 
         Returns
@@ -91,7 +91,8 @@ class BaseSVC(Classifier, BaseSVM):
 
     def _with_sigmoids(self) -> FittedModel:
         if fit_again := self.__dict__.pop("_fit_with_sigmoids", None):
-            self._svm_model = replace(self._svm_model, platt=fit_again().platt)
+            other = fit_again()
+            self._svm_model = replace(self._svm_model, platt=other.platt, sigmoids=other.sigmoids)
         return self._fitted_model()
 
     @documented
@@ -107,14 +108,15 @@ class BaseSVC(Classifier, BaseSVM):
         array of shape (n_samples,), (n_samples, n_classes) or (n_samples, n_pairs)
             Between two classes, one value, positive for the second. Otherwise, with "ovr", each
             class's votes plus less than a third to order ties; with "ovo", a value for each pair
-            of classes, positive for its first.
+            of classes, positive for its first. After a multilabel or one-vs-rest fit, a value for
+            each label or class, positive if it applies.
         """
         fitted, by_pair = self._fitted_model(), self.decision_function_shape == "ovo"
         return self._apply_rule(X, fitted, fitted.value_rule if by_pair else fitted.score_rule)
 
     @documented
     def predict(self, X: Any) -> Array:
-        """Return the class that wins the most pairs.
+        """Return the class that wins the most pairs or has the largest value, or each row's labels.
 
         Parameters
         ----------
@@ -122,14 +124,14 @@ class BaseSVC(Classifier, BaseSVM):
 
         Returns
         -------
-        array of shape (n_samples,)
+        array of shape (n_samples,) or (n_samples, n_labels)
             In X's array type, or NumPy's if that cannot hold the labels.
         """
         fitted = self._fitted_model()
-        if self.break_ties and self.decision_function_shape == "ovo":
+        if self.break_ties and self.decision_function_shape == "ovo" and not fitted.other_rule:
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
         rule = fitted.tie_breaking_rule if self.break_ties else fitted.label_rule
-        return self._apply_rule(X, fitted, rule)
+        return self._predicted_labels(X, fitted, rule)
 
     @method_if(_has_probabilities)
     @documented
@@ -145,7 +147,7 @@ class BaseSVC(Classifier, BaseSVM):
         Returns
         -------
         array of shape (n_samples, n_classes)
-            The columns follow ``classes_``.
+            The columns follow ``classes_``. Those of several labels need not add up to one.
         """
         return self._probabilities(X, log=False)
 
@@ -166,7 +168,7 @@ class BaseSVC(Classifier, BaseSVM):
 
     def _probabilities(self, X: Any, log: bool) -> Array:
         fitted = self._with_sigmoids()
-        if fitted.platt is None:
+        if not fitted.has_probabilities:
             raise NotFittedError(
                 "predict_proba is not available when fitted with probability=False"
             )
@@ -176,14 +178,18 @@ class BaseSVC(Classifier, BaseSVM):
     @cached_property
     def probA_(self) -> Array:
         """The slopes of Platt's sigmoids."""
-        platt = self._with_sigmoids().platt
-        return self._export(np.empty(0) if platt is None else platt[0].copy())
+        return self._platt_terms(0)
 
     @cached_property
     def probB_(self) -> Array:
         """The offsets of Platt's sigmoids."""
-        platt = self._with_sigmoids().platt
-        return self._export(np.empty(0) if platt is None else platt[1].copy())
+        return self._platt_terms(1)
+
+    def _platt_terms(self, row: int) -> Array:
+        fitted = self._with_sigmoids()
+        # Each output's are those of a classifier of two classes.
+        terms = fitted.platt if fitted.sigmoids is None else fitted.sigmoids * [[-1], [1]]
+        return self._export(np.empty(0) if terms is None else terms[row].copy())
 
 
 def _fit_again(data: TrainingData, train: np.ndarray, settings: SvmSettings) -> FittedModel:
@@ -236,6 +242,7 @@ class SVC(BaseSVC):
         decision_function_shape: str = "ovr",
         break_ties: bool = False,
         random_state: Any = None,
+        multi_class: str = "ovo",
     ) -> None:
         self._set_all(locals())
 
@@ -281,5 +288,6 @@ class NuSVC(BaseSVC):
         decision_function_shape: str = "ovr",
         break_ties: bool = False,
         random_state: Any = None,
+        multi_class: str = "ovo",
     ) -> None:
         self._set_all(locals())

@@ -54,6 +54,10 @@ _PARTS = {
             Whether a tied vote goes to the largest decision value, not to the first class.
         random_state : int or RandomState, optional
             Draws the folds for `probability`. None is the same as 0.
+        multi_class : {"ovo", "ovr"}, default="ovo"
+            Whether over two classes are trained in pairs, or each against the rest. With "ovr",
+            as with a multilabel y, there are no pairs for `decision_function_shape` and
+            `break_ties` to apply to, and "balanced" balances each output's two sides.
     """,
     "attributes": """
         support_ : array of shape (n_SV,)
@@ -61,14 +65,15 @@ _PARTS = {
         support_vectors_ : array or sparse matrix of shape (n_SV, n_features)
             Empty for a precomputed or callable kernel.
         n_support_ : array of shape (n_classes,) or (1,)
-            How many support vectors each class has.
-        dual_coef_ : array or sparse matrix of shape (n_classes - 1, n_SV) or (1, n_SV)
+            How many support vectors each class has; without pairs of classes, their total.
+        dual_coef_ : array or sparse matrix of shape (n_classes - 1, n_SV) or (n_outputs, n_SV)
             The support vectors' coefficients.
-        intercept_ : array of shape (n_classes * (n_classes - 1) / 2,) or (1,)
-            The constants in the decision function.
+        intercept_ : array of shape (n_classes * (n_classes - 1) / 2,) or (n_outputs,)
+            The constants in the decision function. An output is a target, a label, or a class
+            against the rest.
         coef_ : array or sparse matrix of shape (len(intercept_), n_features)
             The weights of the features, for the linear kernel only.
-        n_iter_ : int, or array shaped as ``intercept_`` for a classifier
+        n_iter_ : int, or array shaped as ``intercept_`` for a classifier or several targets
             The solver's pair steps. The CPU's active-set work counts as the steps it is worth.
         fit_status_ : int
             0 if the fit converged, and 1 if it warned that it did not.
@@ -80,8 +85,9 @@ _PARTS = {
     """,
     "classifier attributes": """
         classes_ : array of shape (n_classes,)
-        class_weight_ : array of shape (n_classes,)
-            The factor on each class's weights.
+            For a multilabel y, the numbers of its columns.
+        class_weight_ : array of shape (n_classes,) or (n_outputs, 2)
+            The factor on each class's weights, or on each output's negative and positive rows.
         probA_, probB_ : arrays shaped as ``intercept_``
             The slopes and offsets of Platt's sigmoids; empty unless `probability` is set.
     """,
@@ -89,6 +95,10 @@ _PARTS = {
         X : array or sparse matrix of shape (n_samples, n_features)
             For a precomputed kernel, its values against the training rows, of shape
             (n_samples, n_training_samples).
+    """,
+    "labels": """
+        y : array of shape (n_samples,), or array or sparse matrix of shape (n_samples, n_labels)
+            Labels of any type, on any device; or a multilabel indicator matrix of 0 and 1.
     """,
     "sample_weight": """
         sample_weight : array of shape (n_samples,), optional

@@ -13,7 +13,7 @@ from .svm_docs import documented
 
 
 class BaseSVR(Regressor, BaseSVM):
-    """Regression on one target."""
+    """Regression, with a problem for each target."""
 
     C: float
 
@@ -24,7 +24,7 @@ class BaseSVR(Regressor, BaseSVM):
         Parameters
         ----------
         {X}
-        y : array of shape (n_samples,)
+        y : array of shape (n_samples,) or (n_samples, n_targets)
         {sample_weight}
 
         Returns
@@ -45,7 +45,7 @@ class BaseSVR(Regressor, BaseSVM):
 
         Returns
         -------
-        array of shape (n_samples,)
+        array of shape (n_samples,) or (n_samples, n_targets)
             In the wider of X's and the training target's floating dtypes.
         """
         fitted = self._fitted_model()

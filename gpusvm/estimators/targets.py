@@ -1,4 +1,4 @@
-"""Labels, targets and weights. They are one number a row, so they are checked on the host."""
+"""Labels, targets and weights. They are few numbers a row, so they are checked on the host."""
 
 from __future__ import annotations
 
@@ -38,16 +38,17 @@ def _per_row(values: Any, n_rows: int, name: str) -> np.ndarray:
     return values
 
 
-def _check_y(y: Any, n_rows: int, owner: str, multi_output: bool) -> np.ndarray:
+def _check_y(y: Any, n_rows: int, owner: str, columns: int | None) -> np.ndarray:
+    """y may be a matrix of at least so many `columns`. A single column is otherwise flattened."""
     if y is None:
         raise ValueError(
             f"This {owner} estimator requires y to be passed, but the target y is None."
         )
     y = _per_row(y, n_rows, "y")
-    if y.ndim == 1 or (multi_output and y.ndim == 2 and y.shape[1]):
+    if y.ndim == 1 or (columns and y.ndim == 2 and y.shape[1] >= columns):
         return y
     if y.shape[1:] != (1,):
-        wanted = "a 1d or 2d array" if multi_output else "a 1d array"
+        wanted = "a 1d array or a matrix" if columns else "a 1d array"
         raise ValueError(f"y should be {wanted}, got an array of shape {y.shape} instead.")
     warnings.warn(
         "A column-vector y was passed when a 1d array was expected. Change the shape of y to "
@@ -59,10 +60,10 @@ def _check_y(y: Any, n_rows: int, owner: str, multi_output: bool) -> np.ndarray:
 
 
 def check_targets(
-    y: Any, n_rows: int, owner: str, multi_output: bool = False
+    y: Any, n_rows: int, owner: str, keeps_column: bool = False
 ) -> tuple[np.ndarray, np.dtype]:
     """Regression targets in float64, and the floating dtype that they came in."""
-    y = _check_y(y, n_rows, owner, multi_output)
+    y = _check_y(y, n_rows, owner, 1 if keeps_column else 2)
     targets = host_floats(y, FLOAT64, "y")
     check_finite(targets, "y")
     return targets, floating_dtype(y.dtype)
@@ -99,9 +100,39 @@ def _unboxed(labels: list[Any]) -> np.ndarray:
     return np.array(labels)
 
 
-def encode_labels(y: Any, n_rows: int, owner: str) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted classes, and each row's index into them."""
-    y = _check_y(y, n_rows, owner, multi_output=False)
+def _indicator(y: Any) -> np.ndarray:
+    """A matrix of zeros and ones as booleans."""
+    if sparse := is_sparse(y):
+        y = to_numpy(y).tocsr(copy=True)
+        y.check_format()
+        y.sum_duplicates()
+    values = y.data if sparse else y
+    try:
+        ones = values == 1
+        strays = values[~(ones | (values == 0))]
+    except TypeError:  # pandas.NA is neither equal nor unequal
+        strays = np.array([None])
+    if len(strays):
+        raise ValueError(
+            "y should be a 1d array of labels, or a multilabel indicator matrix of 0 and 1. It has "
+            f"the shape {y.shape} and contains {strays.tolist()[0]!r}. For several columns of "
+            "classes, use MultiOutputClassifier."
+        )
+    return y.astype(bool).toarray() if sparse else ones
+
+
+def encode_labels(
+    y: Any, n_rows: int, owner: str, multilabel: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted classes, and each row's index into them.
+
+    An indicator matrix, if `multilabel` allows one, gives its columns' numbers and its booleans.
+    """
+    if multilabel and is_sparse(y) and y.ndim == 2 and y.shape[1] > 1:
+        y = _indicator(y)
+    y = _check_y(y, n_rows, owner, 2 if multilabel else None)
+    if y.ndim == 2:
+        return np.arange(y.shape[1]), _indicator(y)
     if y.dtype.kind != "O":
         classes, codes = _unique(y)
     elif all(issubclass(kind, str) for kind in set(map(type, y))):
@@ -152,4 +183,7 @@ class Labels:
             kept = content, backend.asarray(self.values)
             backend.synchronize()
             self._copies[backend] = kept
-        return backend.xp.take(kept[1], indices)
+        xp = backend.xp
+        if indices.ndim == 1:
+            return xp.take(kept[1], indices)
+        return xp.reshape(xp.take(kept[1], xp.reshape(indices, (-1,))), indices.shape)

@@ -22,8 +22,9 @@ OPENING = """\
  *
  * x holds {name}_n_features values. scores receives {name}_n_scores values and probabilities
  * {name}_n_probabilities; either may be NULL. The result is an index into {name}_labels, or 0 for a
- * regressor, whose prediction is in scores. It is -1, and nothing is written, if the model does not
- * cover x, as when a value is not finite. Threads may call it at once.
+ * regressor, whose prediction is in scores. A multilabel model returns how many labels apply: those
+ * with a positive score. The result is -1, and nothing is written, if the model does not cover x,
+ * as when a value is not finite. Threads may call it at once.
  */
 #include <math.h>
 
@@ -93,7 +94,8 @@ def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64, name: str =
     real = "float" if checked_dtype(dtype) == np.float32 else "double"
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w{0,39}", name, re.ASCII)):
         raise ValueError(f"name={name!r} must be a C identifier: a letter, then at most 39 more.")
-    labels = export_labels(fitted, "c")
+    multilabel = fitted.rule == "multilabel"
+    labels = np.arange(fitted.model.n_outputs) if multilabel else export_labels(fitted, "c")
     macros, arrays = _model_constants(fitted)
     n_classes = 0 if labels is None else len(labels)
     macros |= {
@@ -117,7 +119,7 @@ def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64, name: str =
         f"const long {name}_n_probabilities = PROBABILITIES ? N_CLASSES : 0;\n".encode(),
     ]
     if labels is not None:
-        arrays["order"] = fitted.listed_order
+        arrays["order"] = None if multilabel else fitted.listed_order
         kind, spell = {
             "i": ("long long", lambda n: f"{n}LL" if n >= 0 else f"{n + 1}LL - 1"),
             "f": ("double", repr),

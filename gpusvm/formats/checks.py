@@ -14,7 +14,7 @@ import numpy as np
 from ..backends import is_sparse
 from ..backends.protocol import KERNEL_NAMES
 from ..models.approximate import FourierModel, TableModel
-from ..models.fitted import RULES, FittedModel
+from ..models.fitted import OTHER_RULES, RULES, FittedModel
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
 from ..models.probability import N_DENSITY_MARKS
@@ -31,9 +31,12 @@ def check_model(fitted: FittedModel) -> None:
     name, model = fitted.estimator, fitted.model
     is_known = isinstance(name, str) and name in RULES
     _require(is_known, f"unknown estimator {name!r}; a later release may know it")
-    has_classes = fitted.rule.startswith("one-vs")
+    if (rule := fitted.other_rule) is not None:
+        _require(name in OTHER_RULES.get(rule, ()), f"{name} has no rule {rule!r}")
+    has_classes = RULES[name].startswith("one-vs")
     _require(has_classes == (fitted.classes is not None), f"the labels do not fit {name}")
-    n_classes = 0 if fitted.labels is None else len(fitted.labels)
+    labels = fitted.classes if has_classes else fitted.labels
+    n_classes = 0 if labels is None else len(labels)
     if fitted.n_features is not None:
         _check_count(fitted.n_features, "n_features", 1)
     _check_count(fitted.first_index, "first_index", 0, 1)
@@ -70,7 +73,10 @@ def _check_decision_rule(fitted: FittedModel, k: int) -> None:
     """The outputs, the order of ties and the terms of probabilities, for `k` labels."""
     name, rule, n_outputs = fitted.estimator, fitted.rule, fitted.model.n_outputs
     wanted = {"one-vs-one": k * (k - 1) // 2, "one-vs-rest": 1 if k == 2 else k}.get(rule, 1)
-    several_targets = name == "LSSVMRegressor" and n_outputs > 1
+    if rule == "multilabel":
+        wanted = k
+        _require(k > 1 and fitted.order is None, "bad labels of a multilabel model")
+    several_targets = rule == "regression" and n_outputs > 1
     _require(n_outputs == wanted or several_targets, f"there should be {wanted} outputs")
     if fitted.order is not None:
         _check_array(fitted.order, "order", (k,), INTEGERS)
@@ -79,7 +85,8 @@ def _check_decision_rule(fitted: FittedModel, k: int) -> None:
         _require(rule == "one-vs-one", f"{name} has no pairs of classes")
         _check_array(fitted.platt, "platt", (2, wanted))
     if fitted.sigmoids is not None:
-        _require(name in ("LSSVMClassifier", "LogisticRegression"), f"{name} has no sigmoids")
+        able = rule in ("one-vs-rest", "multilabel") and name != "LinearSVC"
+        _require(able, f"{name} has no sigmoids")
         _check_array(fitted.sigmoids, "sigmoids", (2, wanted))
     if (marks := fitted.density_marks) is not None:
         _check_array(marks, "density_marks", (N_DENSITY_MARKS,))

@@ -122,6 +122,8 @@ def _solver_name(fitted: FittedModel) -> str:
 
 def _linear_form(fitted: FittedModel) -> LinearModel:
     model = fitted.model
+    if fitted.rule == "multilabel":
+        raise cannot_hold("liblinear", "a multilabel classifier")
     if fitted.multinomial and model.n_outputs > 1:
         what = "a multinomial model, as it would turn the softmax into one-vs-rest sigmoids"
         raise cannot_hold("liblinear", what, "format='native', or fit with solver='liblinear'")

@@ -157,7 +157,7 @@ def _as_pairs(fitted: FittedModel) -> FittedModel:
         order = fitted.listed_order[::-1]
     vectors = None if model.vectors is None else model.vectors[rows]
     paired = KernelModel(model.kernel, vectors, coef, intercept, segments, indices[rows])
-    return replace(fitted, estimator="SVC", model=paired, order=order)
+    return replace(fitted, estimator="SVC", model=paired, order=order, other_rule=None)
 
 
 def write(fitted: FittedModel, stream: Any) -> None:
@@ -168,6 +168,8 @@ def write(fitted: FittedModel, stream: Any) -> None:
     kernel = fitted.model.kernel
     if kernel.name not in KERNELS.values():
         raise cannot_hold("libsvm", f"the {kernel.name} kernel")
+    if fitted.rule == "multilabel":
+        raise cannot_hold("libsvm", "a multilabel classifier")
     if fitted.breaks_ties:
         raise cannot_hold("libsvm", "break_ties=True", "set_params(break_ties=False) first")
     labels = None

@@ -60,7 +60,9 @@ def _describe(model: Any) -> dict[str, Any]:
 
 def to_document(fitted: FittedModel) -> dict[str, Any]:
     """A model on the host as JSON values and NumPy arrays, laid out as `VERSION` says."""
-    return {key: _stored(key, getattr(fitted, key)) for key in PLAIN_KEYS} | {
+    plain = {key: _stored(key, getattr(fitted, key)) for key in PLAIN_KEYS}
+    plain |= {"rule": fitted.other_rule} if fitted.other_rule else {}
+    return plain | {
         "model": _describe(fitted.model),
         "classes": None if fitted.classes is None else encode_labels(fitted.classes),
         "couples_two": fitted.couples_two,
@@ -104,6 +106,7 @@ def _fitted_model(document: dict[str, Any]) -> FittedModel:
         model=_model(document["model"], any_width=document["n_features"] is None),
         classes=None if document["classes"] is None else decode_labels(document["classes"]),
         couples_two=document["couples_two"] is True,
+        other_rule=document.get("rule"),
         multinomial=document["multinomial"] is True,
         parameters={key: decode(value) for key, value in document["parameters"].items()},
         details={key: decode(value) for key, value in document["details"].items()},

@@ -171,6 +171,8 @@ def _probabilities(g: Graph, values: Value, fitted: FittedModel) -> Value:
         return g.Concat(1.0 - inlier, inlier, axis=1)
     if fitted.sigmoids is not None:
         values = values * fitted.sigmoids[0] + fitted.sigmoids[1]
+    if fitted.rule == "multilabel":
+        return g.Exp(g.Min(values, 0.0)) / (1.0 + g.Exp(g.Neg(g.Abs(values))))
     if fitted.model.n_outputs == 1:
         values = g.Concat(g.Neg(values), values, axis=1)
     elif fitted.multinomial:
@@ -257,27 +259,32 @@ def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64) -> None:
         outputs.append(declare(named, dtype, ["rows", *shape]))
 
     scores, n_scores = values, fitted.model.n_outputs
+    each_label = [n_scores] if fitted.rule == "multilabel" else []
     if labels is not None:
         order = fitted.listed_order
-        if fitted.rule == "one-vs-one":
+        if each_label:
+            winners = (values > 0.0).cast(np.int64)
+        elif fitted.rule == "one-vs-one":
             winners, scores = _vote(g, values, fitted)
             n_scores = len(labels) if fitted.scores_by_votes else n_scores
         elif n_scores == 1:
             winners = (values > 0.0 if order[0] == 1 else values >= 0.0).cast(np.int64).take(0, 1)
         else:
             winners = _first_largest(g, values, order)
-        notes["classes"], listed = json.dumps(labels.tolist()), labels
+        classes = list(range(n_scores)) if each_label else labels.tolist()
+        notes["classes"], listed = json.dumps(classes), labels
         if on_grid is not None:
-            winners = g.Where(on_grid, winners, len(labels))
+            known = g.Unsqueeze(on_grid, [1]) if each_label else on_grid
+            winners = g.Where(known, winners, len(labels))
             listed = np.append(labels, _no_label(labels))
         kind = object if labels.dtype.kind == "U" else labels.dtype
-        output("label", g.Gather(g.constant(listed, kind), winners), kind)
+        output("label", g.Gather(g.constant(listed, kind), winners), kind, *each_label)
     if n_scores == 1:
         output("scores", scores.take(0, 1), dtype)
     else:
         output("scores", scores, dtype, n_scores)
     if labels is not None and fitted.has_probabilities:
-        output("probabilities", _probabilities(g, values, fitted), dtype, len(labels))
+        output("probabilities", _probabilities(g, values, fitted), dtype, len(classes))
     if fitted.feature_names is not None:
         notes["feature_names"] = json.dumps(fitted.feature_names)
     rows = declare(g.value("X"), dtype, ["rows", fitted.width])

@@ -3,6 +3,7 @@
 #define ONE_VS_REST 2
 #define ONE_CLASS 3
 #define REGRESSION 4
+#define MULTILABEL 5
 
 #define LINEAR 1
 #define POLY 2
@@ -182,6 +183,17 @@ static void find_probabilities(double* values, REAL* probabilities) {
   probabilities[1] = (REAL)mark_levels[reached];
 }
 
+#elif PROBABILITIES && RULE == MULTILABEL
+
+static void find_probabilities(double* values, REAL* probabilities) {
+  for (long i = 0; i < N_VALUES; ++i) {
+#if SIGMOIDS
+    values[i] = values[i] * slope[i] + offset[i];
+#endif
+    probabilities[i] = (REAL)(exp(fmin(values[i], 0)) / (1 + exp(-fabs(values[i]))));
+  }
+}
+
 #elif PROBABILITIES
 
 /* Each class's exponential or sigmoid over their sum, in logarithms so that the sum is in range. */
@@ -229,7 +241,9 @@ int PREDICT(const REAL* x, REAL* scores, REAL* probabilities) {
     scores[i] = (REAL)(N_CLASSES == 2 ? -values[0] : PAIR_SCORES ? values[i] : balance[i]);
   }
 #else
-#if RULE != REGRESSION && N_VALUES == 1
+#if RULE == MULTILABEL
+  for (i = 0; i < N_VALUES; ++i) best += values[i] > 0;
+#elif RULE != REGRESSION && N_VALUES == 1
   best = values[0] == 0 ? order[1] : values[0] > 0;
 #elif RULE != REGRESSION
   for (best = order[0], i = 1; i < N_CLASSES; ++i) {

@@ -13,6 +13,7 @@ from ..backends.protocol import Array, Backend
 from .approximate import FourierModel, TableModel
 from .kernel import KernelModel
 from .linear import LinearModel
+from .multilabel import EachLabel, LabelProbabilities
 from .one_vs_rest import BestClass, OnlyClass
 from .precision import LabelRule, ProbabilityRule, Rule, Values
 from .probability import Certainty, Density, Platt, Sigmoids, Softmax
@@ -34,7 +35,12 @@ RULES = {
     "LSSVMRegressor": "regression",
     "OneClassSVM": "one-class",
 }
-ONE_CLASS_LABELS = np.array([-1, 1])
+# The rules that replace an estimator's own, and the estimators that can have each.
+OTHER_RULES = {
+    "one-vs-rest": ("SVC", "NuSVC"),
+    "multilabel": tuple(name for name, rule in RULES.items() if rule.startswith("one-vs")),
+}
+_FIXED_LABELS = {"one-class": np.array([-1, 1]), "multilabel": np.array([0, 1])}
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,17 +66,18 @@ class FittedModel:
     parameters: dict[str, Any] = field(default_factory=dict)  # the estimator's
     details: dict[str, Any] = field(default_factory=dict)  # facts of the fit; see docs/formats.md
     multinomial: bool = False  # probabilities are the softmax of several values, not their sigmoids
+    other_rule: str | None = None  # a key of OTHER_RULES; a multilabel model's classes are outputs
     # What the solver reported, for warnings and warm starts. Files do not keep it.
     history: dict[str, Any] = field(default_factory=dict)
 
     @property
     def rule(self) -> str:
-        return RULES[self.estimator]
+        return self.other_rule or RULES[self.estimator]
 
     @property
     def labels(self) -> np.ndarray | None:
         """What `winners` indexes."""
-        return ONE_CLASS_LABELS if self.rule == "one-class" else self.classes
+        return _FIXED_LABELS.get(self.rule, self.classes)
 
     @property
     def listed_order(self) -> np.ndarray:
@@ -142,12 +149,15 @@ class FittedModel:
         assert self.labels is not None
         if len(self.labels) == 1:
             return OnlyClass()
+        if self.rule == "multilabel":
+            return EachLabel()
         return self.voting if self.rule == "one-vs-one" else BestClass(self.order)
 
     @cached_property
     def tie_breaking_rule(self) -> LabelRule:
         """As `label_rule`, but a tied vote goes to the highest of `score_rule`'s scores."""
-        return BestScore(self.voting) if self.voting.n_classes > 2 else self.label_rule
+        votes = self.rule == "one-vs-one" and self.voting.n_classes > 2
+        return BestScore(self.voting) if votes else self.label_rule
 
     @cached_property
     def value_rule(self) -> Values:
@@ -159,7 +169,8 @@ class FittedModel:
     @cached_property
     def score_rule(self) -> Rule:
         """As `value_rule`, but with a column for each class in place of each pair."""
-        return VoteScores(self.voting) if self.voting.n_classes != 2 else self.value_rule
+        votes = self.rule == "one-vs-one" and self.voting.n_classes != 2
+        return VoteScores(self.voting) if votes else self.value_rule
 
     @cached_property
     def coupling(self) -> Platt | None:
@@ -169,10 +180,12 @@ class FittedModel:
 
     @cached_property
     def probability_rule(self) -> ProbabilityRule:
-        """Gives a column for each of `labels`."""
+        """Gives a column for each of `labels` or, in a multilabel model, each output."""
         assert self.labels is not None
         if len(self.labels) == 1:
             return Certainty()
+        if self.rule == "multilabel":
+            return LabelProbabilities(self.sigmoids)
         if self.density_marks is not None:
             return Density(self.density_marks)
         if self.multinomial and self.model.n_outputs > 1:

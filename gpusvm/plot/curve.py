@@ -94,7 +94,7 @@ def regression_fit(
     heights = line.map(predict, line.points[known]) + residuals[known, target]
     points = np.column_stack([line.points[known], heights])
     ringed = drawn.support_mask(sample, largest, target) if support else np.zeros_like(known)
-    epsilon = drawn.epsilon if epsilon is None else epsilon
+    epsilon = drawn.epsilon(target) if epsilon is None else epsilon
 
     ax, area, shade = style.axes(ax), style.marker_area(len(points)), style.colour(1)
     entries: list[style.Entry] = [(style.draw_rows(ax, points, 0, area), "Rows")]

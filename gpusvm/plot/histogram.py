@@ -138,7 +138,7 @@ def _reference_lines(ax: Axes, drawn: DrawnModel) -> list[style.Entry]:
     """Vertical lines at the boundary, and at the margins or the tube."""
     distance, name = 1.0, drawn.margin_name
     if drawn.is_regressor:
-        distance, name = drawn.epsilon, f"Tube, ε = {drawn.epsilon:.3g}"
+        distance, name = drawn.epsilon(), f"Tube, ε = {drawn.epsilon():.3g}"
     zero = ax.axvline(0, *BETWEEN_CAPTIONS, color=style.line_colour(), **style.BOUNDARY)
     entries: list[style.Entry] = [(zero, "No error" if drawn.is_regressor else "Boundary")]
     if name and distance > 0:

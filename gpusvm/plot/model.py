@@ -64,6 +64,12 @@ class DrawnModel:
         self.is_regressor, self.is_one_class = is_regressor(model), is_outlier_detector(model)
         if not (self.is_regressor or self.is_one_class or is_classifier(model)):
             raise TypeError(f"{self.name} is no classifier, regressor or outlier detector.")
+        rule = getattr(getattr(model, "_svm_model", None), "other_rule", None)
+        if rule == "multilabel":
+            raise ValueError(
+                f"This {self.name} is multilabel, and a picture gives each row one class. Fit a "
+                "model on one column of y, and draw that."
+            )
         # Negative features are refused by the chi2 kernel, so pictures stop at the rows' range.
         self.padding = 0.0 if get_tags(model).input_tags.positive_only else 0.06
         self.classes: list[Any] = []
@@ -71,7 +77,8 @@ class DrawnModel:
             self.classes = [-1, 1] if self.is_one_class else to_numpy(model.classes_).tolist()
         # Whether the sign of one decision value tells the class.
         self.has_one_value = len(self.classes) == 2 and hasattr(model, "decision_function")
-        self.is_one_vs_one = len(self.classes) > 2 and hasattr(model, "decision_function_shape")
+        by_pairs = hasattr(model, "decision_function_shape") and rule is None
+        self.is_one_vs_one = len(self.classes) > 2 and by_pairs
         self.is_lssvm = isinstance(model, BaseLSSVM)
         self.support_name = "Largest |coefficient|" if self.is_lssvm else "Support vectors"
 
@@ -166,12 +173,14 @@ class DrawnModel:
     def best_leads(self, X: Any) -> np.ndarray:
         return self.leads(X).max(axis=1)
 
-    @property
-    def epsilon(self) -> float:
+    def epsilon(self, target: int | None = None) -> float:
         """The half-width of a regressor's tube; zero if it has none, or it is not known."""
         model = self.estimator
         if isinstance(model, BaseSVM) and (history := model._svm_model.history):
-            return float(-history["margin"][0] if hasattr(model, "nu") else history["epsilon"])
+            if not hasattr(model, "nu"):
+                return float(history["epsilon"])
+            widths = -history["margin"]  # each target has its own
+            return float(widths[target or 0]) if target is not None or len(widths) == 1 else 0.0
         # LIBSVM's files hold neither epsilon nor the training shape: their epsilon is a default.
         known = hasattr(model, "shape_fit_") or self.name == "LinearSVR"
         return float(getattr(model, "epsilon", 0.0)) if known else 0.0
@@ -194,6 +203,10 @@ class DrawnModel:
             sizes = sizes.max(axis=0) if output is None else sizes[output]
             count = math.ceil(round(largest * len(sizes), 6)) if largest < 1 else int(largest)
             chosen = np.argsort(-sizes, kind="stable")[:count]
+        elif output is not None and isinstance(self.estimator, BaseSVM):
+            chosen = self.estimator._kernel_model().coef[:, output].nonzero()[0]
+            if not len(chosen):
+                return np.zeros(len(sample.index), bool)
         _, in_rows, in_vectors = np.intersect1d(sample.index, support, return_indices=True)
         apart = np.linalg.norm(rows[in_rows] - vectors[in_vectors], axis=1)
         if support.max() < sample.n_rows and len(apart) and apart.max() < 1:

@@ -30,6 +30,15 @@ class _LastStep(BaseEstimator):
         return self
 
 
+def _smallest_share(y: Any, against_rest: bool) -> float:
+    """The least share that either side has of the rows of any one problem."""
+    if y.ndim == 2 and y.shape[1] > 1:
+        shares = np.ravel((y != 0).sum(axis=0)) / y.shape[0]
+        return np.min(np.minimum(shares, 1 - shares), where=shares % 1 > 0, initial=0.5)
+    counts = np.unique(y, return_counts=True)[1]
+    return counts.min() / (counts.sum() if against_rest else counts.min() + counts.max())
+
+
 def default_grid(estimator: Any, X: Any, y: Any) -> dict[str, list[float]]:
     """Values for those of C, gamma, nu and epsilon that the estimator uses, in the data's units."""
     if isinstance(estimator, Pipeline):
@@ -57,7 +66,7 @@ def default_grid(estimator: Any, X: Any, y: Any) -> dict[str, list[float]]:
         elif "C" in has:
             grid["C"] = COSTS * unit
     if "epsilon" in has or (isinstance(estimator, BaseSVM) and "nu" in has and "C" in has):
-        deviation = float(np.std(to_numpy(y), dtype=np.float64)) or 1.0
+        deviation = float(np.var(to_numpy(y), axis=0, dtype=np.float64).mean() ** 0.5) or 1.0
         # A squared loss grows with the target as the penalty does; an absolute one does not.
         if not has.get("loss", "").startswith("squared"):
             grid["C"] = grid["C"] * deviation
@@ -66,8 +75,7 @@ def default_grid(estimator: Any, X: Any, y: Any) -> dict[str, list[float]]:
     if "nu" in has and "C" not in has:
         grid["nu"] = NUS
         if is_classifier(estimator):
-            counts = np.unique(to_numpy(y), return_counts=True)[1]
-            grid["nu"] = NUS * 2 * counts.min() / (counts.min() + counts.max())
+            grid["nu"] = NUS * 2 * _smallest_share(to_numpy(y), has.get("multi_class") == "ovr")
     # A subclass may fix some parameters, and not take them.
     names = [name for name in grid if name in estimator.get_params(deep=False)]
     return {name: [float(f"{value:.3g}") for value in grid[name]] for name in names}

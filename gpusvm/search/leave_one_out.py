@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone, is_classifier
 
-from ..backends import cpu_backend
+from ..backends import cpu_backend, is_sparse
 from ..inputs.arrays import to_numpy
 from ..models.one_vs_rest import BestClass
 from . import fits
@@ -37,14 +37,17 @@ def left_out_fits(estimator: Any, candidates: Sequence[Parameters], data: Data, 
 def _from_values(estimator: Any, values: np.ndarray, y: Any) -> Any:
     if not is_classifier(estimator):
         return answering(estimator, {"predict": values})
-    estimator.classes_ = classes = np.unique(y)
-    labels = classes[BestClass()(values.reshape(len(values), -1), cpu_backend())]
+    if y.ndim == 2 and y.shape[1] > 1:
+        estimator.classes_, labels = np.arange(y.shape[1]), (values > 0).astype(np.int64)
+    else:
+        estimator.classes_ = classes = np.unique(y)
+        labels = classes[BestClass()(values.reshape(len(values), -1), cpu_backend())]
     return answering(estimator, {"predict": labels, "decision_function": values})
 
 
 def _by_refitting(estimator: Any, data: Data) -> Any:
     """One fit for each row, since the closed form would bypass a subclass's own methods."""
-    rows = np.arange(len(data.y))
+    rows = np.arange(data.y.shape[0])
     answers: dict[str, list[np.ndarray]] = {name: [] for name in RESPONSES}
     for row in rows:
         fitted = fits.fit_plainly(clone(estimator), data, train := np.delete(rows, row))
@@ -52,7 +55,7 @@ def _by_refitting(estimator: Any, data: Data) -> Any:
             return fitted
         for name in filter(lambda name: hasattr(estimator, name), RESPONSES):
             answer = getattr(fitted, name)(data.take(rows[row : row + 1], train).X)
-            answers[name].append(to_numpy(answer))
+            answers[name].append(answer.toarray() if is_sparse(answer) else to_numpy(answer))
     if any(len({part.shape for part in parts}) > 1 for parts in answers.values()):
         return ValueError("Leaving out the only row of a class leaves a model without that class.")
     joined = {name: np.concatenate(parts) for name, parts in answers.items() if parts}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..models.multilabel import CERTAIN_ODDS
 from ..models.probability import N_DENSITY_MARKS
 from .forms import pair_layout
 
@@ -29,7 +30,7 @@ def class_sigmoids(values: np.ndarray, positive: np.ndarray, weight: np.ndarray)
     positive, values = positive.T, np.nan_to_num(values.T, posinf=0, neginf=0)
     counts = np.stack([positive.sum(axis=1), (~positive).sum(axis=1)], axis=1)
     # A class that has no weight, or all of it, is certain.
-    terms = np.stack([np.zeros(len(counts)), np.where(counts[:, 0], 50.0, -50.0)])
+    terms = np.stack([np.zeros(len(counts)), np.where(counts[:, 0], 1, -1) * CERTAIN_ODDS])
     if (mixed := counts.all(axis=1)).any():
         order = np.argsort(~positive[mixed], axis=1, kind="stable")
         runs = np.take_along_axis(values[mixed], order, axis=1).ravel()

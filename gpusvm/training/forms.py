@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from ..backends.votes import class_pairs
 from ..models.arrays import take_rows
 from ..models.kernel import KernelModel
 from ..solvers.smo import DualSolutions, SmoSettings
-from .points import Points, weight_before
+from .points import Points, SortedRows, weight_before
 from .problems import RaggedBatch, ragged_range
 
 # LIBSVM's names, in the order of its numbering, and their estimators.
@@ -101,11 +101,31 @@ class Start(NamedTuple):
         return cls(model.indices, model.coef, *(history[name] for name in cls._fields[2:]))
 
 
+class Support(NamedTuple):
+    """Solutions as coefficients of training rows, with the fields of `KernelModel`."""
+
+    solved: DualSolutions
+    rows: np.ndarray
+    coef: np.ndarray
+    segments: np.ndarray | None = None
+    scale: float = 1.0
+
+
 class Formulation:
     """The dual problems over one set of points, for any values of the parameters."""
 
+    data: SortedRows
+
     def __init__(self, points: Points) -> None:
-        self.points = points
+        self.points, self.data, self.n_points = points, points.data, len(points.rows)
+
+    @property
+    def guessed_rows(self) -> np.ndarray:
+        """The training rows for which a `Guess` has values."""
+        return self.points.rows
+
+    def thinned(self, stride: int) -> Self:
+        return type(self)(self.points.thinned(stride))
 
     def problems(self, settings: SvmSettings, start: Start | None, guess: Guess) -> RaggedBatch:
         """The problems to solve, begun near an earlier fit on the same rows if there is one.
@@ -114,23 +134,16 @@ class Formulation:
         """
         raise NotImplementedError
 
-    def fit(self, settings: SvmSettings, solved: DualSolutions) -> SvmFit:
-        """The model that the solutions stand for."""
+    def support(self, settings: SvmSettings, solved: DualSolutions) -> Support:
         raise NotImplementedError
 
     def _earlier(self, start: Start) -> np.ndarray:
         return self.points.gather(start.rows, start.coef)
 
-    def _assemble(
-        self,
-        settings: SvmSettings,
-        solved: DualSolutions,
-        rows: np.ndarray,
-        coef: np.ndarray,
-        segments: np.ndarray | None = None,
-        scale: float = 1.0,
-    ) -> SvmFit:
-        data, kernel = self.points.data, settings.kernel
+    def fit(self, settings: SvmSettings, solved: DualSolutions) -> SvmFit:
+        """The model that the solutions stand for."""
+        solved, rows, coef, segments, scale = self.support(settings, solved)
+        data, kernel = self.data, settings.kernel
         if not math.isfinite(coef.sum() + solved.intercept.sum()):
             raise ValueError(
                 "The dual coefficients or intercepts are not finite: the data or C is too large "
@@ -146,7 +159,7 @@ class ClassPairs(Formulation):
 
     def __init__(self, points: Points) -> None:
         assert points.y is not None
-        self.points = points
+        super().__init__(points)
         self.counts = np.bincount(points.y, minlength=points.data.n_classes)
         self.live, self.lengths, point, self.sign, self.slot = pair_layout(self.counts)
         self.rows, self.weight = points.rows[point], points.weight[point]
@@ -180,7 +193,7 @@ class ClassPairs(Formulation):
         coef = None if alpha is None else alpha * self.sign
         return RaggedBatch(self.rows, cap * self.sign, linear, coef, sizes, gamma, tol)
 
-    def fit(self, settings: SvmSettings, solved: DualSolutions) -> SvmFit:
+    def support(self, settings: SvmSettings, solved: DualSolutions) -> Support:
         points, k = self.points, len(self.counts)
         table = np.zeros(len(points.rows) * (k - 1))
         table[self.slot] = solved.coef
@@ -194,7 +207,7 @@ class ClassPairs(Formulation):
             coef /= divisors[pairs_by_class(k)][labels]
             intercept, objective = solved.intercept / divisors, solved.objective / divisors**2
             solved = replace(solved, intercept=intercept, objective=objective)
-        return self._assemble(settings, solved, rows, coef, labels.searchsorted(np.arange(k + 1)))
+        return Support(solved, rows, coef, labels.searchsorted(np.arange(k + 1)))
 
     def _of_live(self, values: np.ndarray) -> np.ndarray:
         return values if self.live is None else values[self.live]
@@ -226,17 +239,17 @@ class OneClass(Formulation):
         gamma = np.array([settings.kernel.gamma])
         return RaggedBatch(points.rows, points.weight, np.zeros(len(coef)), coef, sizes, gamma, tol)
 
-    def fit(self, settings: SvmSettings, solved: DualSolutions) -> SvmFit:
+    def support(self, settings: SvmSettings, solved: DualSolutions) -> Support:
         rows, coef = self.points.to_rows(solved.coef[:, None], 1.0)
         scale = max(abs(float(solved.intercept[0])), min(float(coef.sum()), 1.0))
-        return self._assemble(settings, solved, rows, coef, scale=scale)
+        return Support(solved, rows, coef, scale=scale)
 
 
 class Regression(Formulation):
     """SVR and nu-SVR: one problem, with a positive and a negative variable for each point."""
 
     def __init__(self, points: Points) -> None:
-        self.points = points
+        super().__init__(points)
         assert points.y is not None
         # The coefficients sum to zero, so a shift of the targets moves the intercept alone.
         self.centre = float(np.median(points.y))
@@ -267,19 +280,13 @@ class Regression(Formulation):
             np.array([settings.tol]),
         )
 
-    def fit(self, settings: SvmSettings, solved: DualSolutions) -> SvmFit:
+    def support(self, settings: SvmSettings, solved: DualSolutions) -> Support:
         rows, coef = self.points.to_rows(
             (solved.coef[::2] + solved.coef[1::2])[:, None], settings.C
         )
         solved = replace(solved, intercept=solved.intercept + self.centre)
         scale = float(np.abs(self.targets).mean()) or 1.0
-        return self._assemble(settings, solved, rows, coef, scale=scale)
-
-
-def formulate(form: str, points: Points) -> Formulation:
-    if form in ("c_svc", "nu_svc"):
-        return ClassPairs(points)
-    return OneClass(points) if form == "one_class" else Regression(points)
+        return Support(solved, rows, coef, scale=scale)
 
 
 @functools.lru_cache(maxsize=16)

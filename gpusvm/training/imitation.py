@@ -11,6 +11,7 @@ from ..backends import cpu_backend, is_sparse
 from ..backends.protocol import Backend, Matrix
 from ..inputs.matrix import InputMatrix
 from ..models.fitted import FittedModel, Model
+from ..models.multilabel import rarest_labels
 
 # More rows than these add little to a fit, or to a measurement.
 ENOUGH_ROWS, ROWS_PER_UNKNOWN = 20_000, 20
@@ -43,7 +44,8 @@ class Imitation:
 
     A row's *group* is the label that the original gives it. Each group is split and judged on its
     own, so that a large one cannot hide the loss of a small one. Rows made for a label form a
-    further group, numbered after the labels. A regressor has a single group.
+    further group, numbered after the labels. A regressor has a single group. With several labels,
+    a row's rarest one counts, and each label's rows and the others are judged apart.
 
     `held_out` is the share of each group that is not fitted. With `add_rows`, rows are added for
     rare classes and for outliers, of which X may have few or none.
@@ -59,24 +61,28 @@ class Imitation:
         add_rows: bool,
     ) -> None:
         self.original, self.backend, self.rng = original, backend, np.random.default_rng(seed)
+        self.multilabel, self._label_counts = original.rule == "multilabel", None
+        n_labels = 0 if original.labels is None else len(original.labels)
+        self._n_groups = original.model.n_outputs + 1 if self.multilabel else n_labels
         X = self._thinned(X)
         self.X, self.groups = X, np.zeros(X.shape[0], int)
         self._values = np.full((X.shape[0], original.model.n_outputs), np.nan)
         if original.labels is not None:
             self._values = decision_values(original.model, X, backend)
-            self.groups = original.winners(self._values, cpu_backend())
+            self.groups = self._groups_of(self._values)
             if add_rows and original.rule == "one-class":
                 self._add_moved_rows(np.arange(X.shape[0]), OUTLIER_STEPS, label=0)
             elif add_rows:
-                self._add_rare_classes(len(original.labels))
+                self._add_rare_classes(self._n_groups)
 
         order = self.rng.permutation(len(self.groups))
         priority, judged = np.full(len(order), np.inf), []
+        self._is_held_out = np.zeros(len(order), bool)
         for group in np.unique(self.groups):
             rows = order[self.groups[order] == group]
             count = min(max(round(held_out * len(rows)), 1), len(rows) - 1)
             judged.append(rows[: min(count, ENOUGH_ROWS)])
-            fitted = rows[count:]
+            fitted, self._is_held_out[rows[:count]] = rows[count:], True
             priority[fitted] = np.linspace(0, 1, len(fitted))
             if original.labels is not None:
                 judged.append(fitted[:ROWS_PER_CLASS])
@@ -86,14 +92,26 @@ class Imitation:
         rows = np.concatenate(judged)
         self._judged, self._expected = self.X[rows], self._outcomes(self.values_at(rows))
         self._starts = np.cumsum([0, *filter(None, map(len, judged))])
+        # Held-out and fitted rows, of X and made ones.
+        self._kinds = self._is_held_out[rows] + 2 * (self.groups[rows] >= self._n_groups)
+
+    def _groups_of(self, values: Any, backend: Backend | None = None) -> Any:
+        backend = backend or cpu_backend()
+        winners = self.original.winners(values, backend)
+        if not self.multilabel:
+            return winners
+        indicator = backend.to_host(winners)
+        if self._label_counts is None:  # the first rows settle which labels are rare
+            self._label_counts = indicator.sum(axis=0)
+        return backend.asarray(rarest_labels(indicator, self._label_counts))
 
     def _thinned(self, X: Matrix) -> Matrix:
         """X, with only a sample of its large classes if it has too many decision values."""
         original, n_rows = self.original, MAX_VALUES // self.original.model.n_outputs
         if X.shape[0] <= n_rows or original.labels is None:
             return X
-        labels = decision_values(original.model, X, self.backend, original.winners)
-        order, most = self.rng.permutation(len(labels)), n_rows // len(original.labels)
+        labels = decision_values(original.model, X, self.backend, self._groups_of)
+        order, most = self.rng.permutation(len(labels)), n_rows // self._n_groups
         classes = (order[labels[order] == label] for label in np.unique(labels))
         return X[np.concatenate([rows[: max(most, 5 * SCARCE_CLASS_ROWS)] for rows in classes])]
 
@@ -102,7 +120,7 @@ class Imitation:
         counts = np.bincount(self.groups, minlength=n_classes)
         if counts.min() < SCARCE_CLASS_ROWS:
             values = decision_values(model, model.vectors, self.backend)
-            labels = self.original.winners(values, cpu_backend())
+            labels = self._groups_of(values)
             for label in np.flatnonzero(counts < SCARCE_CLASS_ROWS).tolist():
                 chosen = self.rng.permutation(np.flatnonzero(labels == label))[:ROWS_PER_CLASS]
                 self._append(model.vectors[chosen], values[chosen], label)
@@ -120,8 +138,8 @@ class Imitation:
         rows = self.X[self.rng.choice(sources, len(steps))] + shifts
         rows = abs(rows) if original.model.kernel.name == "chi2" else rows
         values = decision_values(original.model, rows, self.backend)
-        kept = np.flatnonzero(original.winners(values, cpu_backend()) == label)
-        self._append(rows[kept], values[kept], len(original.labels) + label)
+        kept = np.flatnonzero(self._groups_of(values) == label)
+        self._append(rows[kept], values[kept], self._n_groups + label)
 
     def _append(self, rows: Matrix, values: np.ndarray, group: int) -> None:
         if is_sparse(self.X):
@@ -167,10 +185,17 @@ class Imitation:
             return float(1 - np.max(np.mean((ours - theirs) ** 2, axis=0) / variance))
         error = self._worst_mean(ours != theirs)
         if our_chances is not None:
-            change = np.abs(our_chances - their_chances).max(axis=1)
+            change = np.abs(our_chances - their_chances)
+            change = change if self.multilabel else change.max(axis=1)
             error = max(error, self._worst_mean(change), float(change.max()) / LARGEST_TO_MEAN)
         return 1 - error
 
     def _worst_mean(self, errors: np.ndarray) -> float:
+        if self.multilabel:
+            kinds, has = np.unique(self._kinds), self._expected[0] > 0
+            masks = (x & (self._kinds == kind)[:, None] for kind in kinds for x in (has, ~has))
+            return max(
+                np.max((errors * x).sum(axis=0) / x.sum(axis=0).clip(1)) for x in masks
+            ).item()
         sums = np.add.reduceat(errors.astype(float), self._starts[:-1])
         return float(np.max(sums / np.diff(self._starts)))

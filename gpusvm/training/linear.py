@@ -17,6 +17,7 @@ from ..inputs.arrays import to_numpy
 from ..inputs.matrix import InputMatrix
 from ..models.fitted import FittedModel
 from ..models.linear import LinearModel
+from ..models.multilabel import CERTAIN_ODDS
 from ..solvers.linear import (
     LinearControl,
     LinearProblem,
@@ -63,28 +64,33 @@ LIBLINEAR_SOLVERS = {
 def train_linear(
     data: TrainingData, settings: LinearSettings, earlier: FittedModel | None = None
 ) -> FittedModel:
-    """Fit classes, regression targets or, for the one-class loss, no y at all.
+    """Fit classes, labels, regression targets or, for the one-class loss, no y at all.
 
     `earlier` is a fit of the same rows with another C or, for a multinomial fit, any model of the
     same shape. The history has each problem's `n_iter`, `converged` and `objective`, and the
     `solutions` of the batches.
     """
-    halved = settings.loss == "crammer_singer" and data.n_classes == 2
+    halved = settings.loss == "crammer_singer" and (data.n_classes == 2 or data.is_multilabel)
     if halved:  # the two weight vectors are opposite, and their difference solves a hinge problem
         settings = replace(settings, loss="hinge", penalty="l2", C=2 * settings.C)
     factors = data.class_factors() if data.n_classes else None
     weight = data.weight_with(factors)
-    if not (total_weight := data.n_rows if weight is None else float(weight.sum())):
+    totals = np.array(data.n_rows) if weight is None else weight.sum(axis=0)
+    if not totals.any():
         raise ValueError(
             "Every row has zero weight once class_weight and sample_weight are multiplied, "
             "so there is nothing to fit. Give some rows a positive weight."
         )
-    columns = _SolvedColumns(data, settings)
+    settings = replace(settings, multilabel=data.is_multilabel)
+    columns = _SolvedColumns(data, settings, weight)
+    total_weight = float(totals[totals > 0].min())
     solutions: list[LinearSolution] = []
     for problem in _problems(data, columns, settings, factors):
         W, duals = None, None
         if earlier and settings.multinomial:
-            W = columns.weights_of(earlier.model, problem.design)
+            first = sum(each.W.shape[0] for each in solutions)
+            outputs = slice(first, first + problem.loss.target.shape[0])
+            W = columns.weights_of(earlier.model, problem.design, outputs)
         elif earlier and "solutions" in earlier.history:
             start = earlier.history["solutions"][len(solutions)]
             shrunk = min(1.0, settings.C / earlier.history["C"])
@@ -93,13 +99,14 @@ def train_linear(
         if settings.explain and not solutions:
             settings.explain(str(control.plan))
         solutions.append(solve_linear(problem, control, W, duals))
-    model = columns.model_of(
-        problem.design.xp.concat([each.W for each in solutions]), problem.design
-    )
+    model = columns.model_of([each.W for each in solutions])
 
     history: dict[str, Any] = {"solutions": solutions, "C": settings.C}
-    for key in "n_iter", "converged", "objective":
-        history[key] = np.concatenate([getattr(each, key) for each in solutions])
+    for key, idle in ("n_iter", 0), ("converged", True), ("objective", 0.0):
+        found = np.array([x for each in solutions for x in getattr(each, key)], type(idle))
+        history[key] = found if columns.varied is None else np.full(columns.shape[0], idle)
+        if columns.varied is not None:
+            history[key][columns.varied] = found
     history["objective"] /= 1 + halved
     name = "LinearSVR" if settings.loss in REGRESSION_LOSSES else "LinearSVC"
     name = {"logistic": "LogisticRegression", "one_class": "OneClassSVM"}.get(settings.loss, name)
@@ -111,11 +118,26 @@ def train_linear(
 
 
 class _SolvedColumns:
-    """X as the solver has it: without empty columns if those are most, and less `offsets`."""
+    """X and y as the solver has them.
 
-    def __init__(self, data: TrainingData, settings: LinearSettings) -> None:
+    X is without empty columns if those are most, and less `offsets`. Of several labels, y has only
+    the `varied` ones; the rest have no weights, and an intercept that gives their one answer.
+    """
+
+    def __init__(
+        self, data: TrainingData, settings: LinearSettings, weight: np.ndarray | None
+    ) -> None:
         self.rows, self.used, backend = data.X, None, data.backend
-        self.shape = data.n_classes if data.n_classes > 2 else 1, data.X.shape[1]  # of the model
+        self.y, self.varied, self.bias = data.y, None, 1.0 if data.y is None else settings.bias
+        n_outputs = data.n_heads or (data.n_classes if data.n_classes > 2 else 1)
+        self.shape = n_outputs, data.X.shape[1]  # of the model
+        if data.is_multilabel and data.y is not None:
+            counted = True if weight is None else weight.reshape(data.n_rows, -1) > 0
+            has, lacks = (data.y & counted).any(axis=0), (~data.y & counted).any(axis=0)
+            if not (has & lacks).all():
+                self.varied, self.y = np.flatnonzero(has & lacks), data.y[:, has & lacks]
+                size = CERTAIN_ODDS if settings.loss == "logistic" else 1.0
+                self.constants = np.where(has, size, -size) * (has != lacks)
         if data.X.gathered:
             if is_mostly_empty(data.X.whole()):
                 X, self.used = without_empty_columns(data.X.whole())  # their weights are zero
@@ -129,28 +151,40 @@ class _SolvedColumns:
         centred = settings.multinomial and settings.bias
         self.offsets = column_offsets(self.rows, settings) if centred else np.zeros(1)
 
-    def weights_of(self, model: Any, design: Design) -> Array:
-        """The solver's weights for the decision values of a linear model."""
-        coef = to_numpy(model.weights).T
+    def weights_of(self, model: Any, design: Design, outputs: slice) -> Array:
+        """The solver's weights for some of its outputs, with the values of a linear model."""
+        coef, intercept = to_numpy(model.weights).T, to_numpy(model.intercept)
         if coef.shape != self.shape:
             raise ValueError(
                 "warm_start needs the same classes and features as before: coef_ has the shape "
                 f"{coef.shape}, and this fit needs {self.shape}. Set warm_start=False."
             )
+        own = outputs if self.varied is None else self.varied[outputs]
+        # A label that was constant has an intercept too large to start from.
+        coef, intercept = coef[own], intercept[own] * (np.abs(intercept[own]) != CERTAIN_ODDS)
         coef = coef if self.used is None else coef[:, to_numpy(self.used)]
         W = np.zeros((len(coef), design.width))
         W[:, : coef.shape[1]] = coef
         if design.bias:
-            W[:, -1] = (to_numpy(model.intercept) + W[:, :-1] @ self.offsets) / design.bias
+            W[:, -1] = (intercept + W[:, :-1] @ self.offsets) / design.bias
         return design.backend.asarray(W)
 
-    def model_of(self, W: Array, design: Design) -> LinearModel:
-        xp, coef = design.xp, W[:, : design.n_features]
-        intercept = design.bias * xp.sum(W[:, design.n_features :], axis=1)
+    def model_of(self, batches: list[Array]) -> LinearModel:
+        backend, n_features = self.rows.backend, self.rows.shape[1]
+        xp = backend.xp
+        if self.varied is not None:  # the constant labels all take a last row of zeros
+            batches = [*batches, backend.asarray(np.zeros((1, n_features + bool(self.bias))))]
+            source = np.full(self.shape[0], len(self.varied))
+            source[self.varied] = np.arange(len(self.varied))
+        W = xp.concat(batches)
+        W = W if self.varied is None else xp.take(W, backend.asarray(source), axis=0)
+        coef, intercept = W[:, :n_features], self.bias * xp.sum(W[:, n_features:], axis=1)
         if self.offsets.any():
-            intercept = intercept - xp.sum(coef * design.backend.asarray(self.offsets), axis=1)
+            intercept = intercept - xp.sum(coef * backend.asarray(self.offsets), axis=1)
+        if self.varied is not None:
+            intercept = intercept + backend.asarray(self.constants)
         if self.used is not None:
-            solved, coef = coef, design.zeros(*self.shape)
+            solved, coef = coef, xp.zeros(self.shape, dtype=xp.float64, device=backend.device)
             coef[:, self.used] = solved[:, : self.used.size]
         return LinearModel(coef.T.copy() if type(coef) is np.ndarray else coef.T, intercept)
 
@@ -162,6 +196,11 @@ def _problems(
     factors: np.ndarray | None,
 ) -> Iterator[LinearProblem]:
     rows: Any = columns.rows
+    n_solved = columns.shape[0] if columns.varied is None else len(columns.varied)
+    if not n_solved:
+        return
+    if columns.varied is not None and factors is not None:
+        factors = factors[columns.varied]
     shared = (
         replace(settings, progress=None, explain=None),
         data.n_classes,
@@ -169,9 +208,9 @@ def _problems(
         columns.offsets,
     )
     if not rows.gathered:
-        blocks = rows.distribute(_block_loss, shared, [data.y, data.weight])
+        blocks = rows.distribute(_block_loss, shared, [columns.y, data.weight])
         design = IdentityDesign(rows.backend, rows.shape[1], settings.bias)
-        no_rows = np.empty((columns.shape[0], 0))
+        no_rows = np.empty((n_solved, 0))
         local = named_loss(design, settings, no_rows, no_rows)
         early = sends_hessian_early(local.count, len(no_rows) * design.width)
         yield problem_of(SummedLoss(design, no_rows, no_rows, blocks.total, local, early), settings)
@@ -179,11 +218,11 @@ def _problems(
         design = rows.backend.linear(rows.whole(), 1.0)
         yield one_class_problem(design, _row_weights(rows, data.weight), settings.nu)
     else:
-        if settings.multinomial:
+        if settings.multinomial and not settings.multilabel:
             n_bytes = BYTES_PER_PROBABILITY * columns.shape[0] * data.n_rows
             what = f"A fit of {data.n_classes:,} classes to {data.n_rows:,} rows"
             require_memory(rows.backend, n_bytes, what, "Use a Dask array, or solver='liblinear'.")
-        for loss in _losses(rows, shared, data.y, data.weight):
+        for loss in _losses(rows, shared, columns.y, data.weight):
             yield problem_of(loss, settings)
 
 

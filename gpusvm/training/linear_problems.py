@@ -41,6 +41,7 @@ class LinearSettings:
     progress: Callable[[float], None] | None = None  # called with the objective
     # scikit-learn's logistic regression: one loss over all classes, and its meaning of `tol`.
     multinomial: bool = False
+    multilabel: bool = False  # each column of y is a problem of two classes; set by training
     l1_ratio: float = 0.5  # the elastic net is ``l1_ratio |w|_1 + (1 - l1_ratio) |w|^2 / 2``
     explain: Callable[[str], None] | None = None  # called with the plan, in words
     plan_changes: Mapping[str, Any] = field(default_factory=dict)  # fields of `LinearPlan`
@@ -77,6 +78,7 @@ def batch_losses(
     """The batches that make up one model.
 
     As in LIBLINEAR, a class's weight in a one-vs-rest problem applies only where it is the one.
+    If y has columns, each is a problem; a label has two entries in `class_weight`.
     """
 
     def loss(target: np.ndarray, cost: np.ndarray) -> Loss:
@@ -84,8 +86,13 @@ def batch_losses(
         return named_loss(design, settings, put(target, np.float64), put(cost, np.float64))
 
     name, costs = settings.loss, settings.C * weights
-    if name in REGRESSION_LOSSES:
-        yield loss(np.ascontiguousarray(y)[None], costs[None])
+    if name in REGRESSION_LOSSES or settings.multilabel:
+        columns = y.reshape(len(y), -1).T
+        for part in _batches(len(columns), design):
+            target, cost = np.ascontiguousarray(columns[part]), np.tile(costs, (len(part), 1))
+            if class_weight is not None:
+                cost *= np.where(target, class_weight[part, 1:], class_weight[part, :1])
+            yield loss(2.0 * target - 1 if settings.multilabel else target, cost)
         return
     weighted = costs if class_weight is None else costs * class_weight[y]
     if name == "crammer_singer" or (settings.multinomial and n_classes > 2):
@@ -93,17 +100,21 @@ def batch_losses(
     elif n_classes == 2:
         yield loss(2.0 * y[None] - 1, weighted[None])
     else:
-        batches = math.ceil(n_classes * max(design.n_rows, design.width) / design.batch_entries)
-        # Two problems at least, so that coordinate descent has work for a second thread.
-        for classes in np.array_split(np.arange(n_classes), max(1, min(batches, n_classes // 2))):
+        for classes in _batches(n_classes, design):
             own = y == classes[:, None]
             yield loss(2.0 * own - 1, np.where(own, weighted, costs))
+
+
+def _batches(count: int, design: Design) -> list[np.ndarray]:
+    batches = math.ceil(count * max(design.n_rows, design.width) / design.batch_entries)
+    # Two problems at least, so that coordinate descent has work for a second thread.
+    return np.array_split(np.arange(count), max(1, min(batches, count // 2)))
 
 
 def named_loss(design: Design, settings: LinearSettings, target: Array, cost: Array) -> Loss:
     name = settings.loss
     if name == "logistic":
-        joint = settings.multinomial and target.shape[0] > 1
+        joint = settings.multinomial and target.shape[0] > 1 and not settings.multilabel
         return (Multinomial if joint else Logistic)(design, target, cost)
     if name == "crammer_singer":
         return CrammerSinger(design, target, cost)

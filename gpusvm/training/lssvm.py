@@ -12,22 +12,26 @@ from ..backends import cpu_backend, require_memory
 from ..backends.protocol import Kernel
 from ..inputs.arrays import to_numpy
 from ..models.fitted import FittedModel
+from ..models.multilabel import rarest_labels
 from ..solvers.lssvm.plan import SOLVERS as SOLVERS
 from ..solvers.lssvm.plan import LssvmSettings as LssvmSettings
 from .calibration import N_FOLDS, class_sigmoids
 from .cross_validation import FoldFits, copies_of, fold_by_fold, held_out, held_out_weights
 from .data import TrainingData
 from .gamma import with_gamma
-from .lssvm_problem import LssvmFit, LssvmProblem
+from .lssvm_problem import LssvmFit, LssvmProblem, side_by_side
 
 # Held-out values beyond this many add little to a calibration.
 ENOUGH_HELD_OUT = 20_000
 # The least that any solver holds for each row and output: the targets, and copies while it works.
 BYTES_PER_TARGET = 32
 
+# For each C of a path, the fit and its sigmoids.
+_Calibrated = Iterator[tuple[LssvmFit, np.ndarray | None]]
+
 
 def train_lssvm(data: TrainingData, settings: LssvmSettings) -> FittedModel:
-    """Classes give a classifier, and targets of one or two dimensions a regressor."""
+    """Classes or labels give a classifier, and targets of one or two dimensions a regressor."""
     return next(lssvm_path(data, [settings]))[1]
 
 
@@ -39,14 +43,37 @@ def lssvm_path(
     for index, settings in enumerate(candidates):
         groups.setdefault((settings.kernel, settings.gamma_rule), []).append(index)
     for indices in groups.values():
-        factors = data.class_factors() if data.n_classes else None
-        weight, first = data.weight_with(factors), candidates[indices[0]]
-        weight, targets = np.ones(data.n_rows) if weight is None else weight, lssvm_targets(data)
+        factors, first = data.class_factors() if data.n_classes else None, candidates[indices[0]]
         kernel = with_gamma(first.kernel, first.gamma_rule, data.X, data.backend)
-        problem = LssvmProblem(data.X, targets, weight, replace(first, kernel=kernel))
-        fits = problem.path([candidates[index].C for index in indices])
-        for index, fit in zip(indices, fits, strict=True):
-            yield index, _fitted(data, candidates[index], problem, factors, fit)
+        path = [replace(candidates[index], kernel=kernel) for index in indices]
+        apart = data.is_multilabel and data.class_weight is not None
+        fits = (_label_by_label if apart else _together)(data, path, factors)
+        for index, (fit, sigmoids) in zip(indices, fits, strict=True):
+            yield index, _fitted(data, candidates[index], factors, fit, sigmoids)
+
+
+def _together(data: TrainingData, path: list[LssvmSettings], factors: Any) -> _Calibrated:
+    """All outputs from one matrix."""
+    weight = data.weight_with(factors)
+    weight = np.ones(data.n_rows) if weight is None else weight
+    problem = LssvmProblem(data.X, lssvm_targets(data), weight, path[0])
+    for settings, fit in zip(path, problem.path([each.C for each in path]), strict=True):
+        yield fit, _sigmoids(data, settings, problem, fit) if settings.probability else None
+
+
+def _label_by_label(data: TrainingData, path: list[LssvmSettings], factors: Any) -> _Calibrated:
+    """Class weights give each label a matrix of its own. The labels still share their vectors."""
+    found: list[list[Any]] = [[] for _ in path]
+    for head, own in zip(data.heads(), factors, strict=True):
+        for kept, (fit, sigmoids) in zip(found, _together(head, path, own), strict=True):
+            if fit.solution.solver != "primal":
+                fit = replace(fit, model=replace(fit.model, vectors=None))
+            kept.append((fit, sigmoids))
+        if path[0].kernel.name == "linear" and not path[0].n_centers:  # primal for all, or none
+            path = [replace(each, solver=fit.solution.solver) for each in path]
+    for settings, kept in zip(path, found, strict=True):
+        fits, terms = zip(*kept, strict=True)
+        yield side_by_side(fits, data.X), np.hstack(terms) if settings.probability else None
 
 
 def lssvm_folds(
@@ -56,10 +83,12 @@ def lssvm_folds(
 
 
 def lssvm_targets(data: TrainingData) -> np.ndarray:
-    """A column for each output: a target, or -1 and +1 for each class or the second of two."""
+    """A column for each output: a target, or -1 and +1 for a label, class or second of two."""
     assert data.y is not None
     if not (k := data.n_classes):
         return data.y.reshape(data.n_rows, -1)
+    if data.is_multilabel:
+        return np.where(data.y, 1.0, -1.0)
     classes = np.arange(k) if k > 2 else np.ones(1, int)
     require_memory(
         cpu_backend(),
@@ -73,9 +102,9 @@ def lssvm_targets(data: TrainingData) -> np.ndarray:
 def _fitted(
     data: TrainingData,
     settings: LssvmSettings,
-    problem: LssvmProblem,
     factors: np.ndarray | None,
     fit: LssvmFit,
+    sigmoids: np.ndarray | None,
 ) -> FittedModel:
     model, width, solution = fit.model, data.X.shape[1], fit.solution
     details: dict[str, Any] = {"solver": solution.solver, "n_iter": solution.n_iter}
@@ -93,7 +122,6 @@ def _fitted(
     if settings.function:  # it will be called with the centres alone
         model, width = replace(model, indices=None), len(fit.support)
         details["support"] = fit.support
-    sigmoids = _sigmoids(data, settings, problem, fit) if settings.probability else None
     name = "LSSVMClassifier" if data.n_classes else "LSSVMRegressor"
     return data.fitted(name, model, details, sigmoids=sigmoids, n_features=width)
 
@@ -118,9 +146,8 @@ def _sigmoids(
                 residuals = np.where(copies > 1, own / (1 - leverage / copies), residuals)
         return class_sigmoids(targets - residuals, targets > 0, weight)
 
-    shares = [
-        each for each in held_out_weights(counts, data.y, N_FOLDS, settings.seed) if each.any()
-    ]
+    codes = rarest_labels(data.y) if data.is_multilabel else data.y
+    shares = [x for x in held_out_weights(counts, codes, N_FOLDS, settings.seed) if x.any()]
     tests = [share.nonzero()[0] for share in shares]
     n_folds = 1 + np.cumsum([len(test) for test in tests]).searchsorted(ENOUGH_HELD_OUT)
     shares, tests = shares[:n_folds], tests[:n_folds]

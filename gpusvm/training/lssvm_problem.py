@@ -13,6 +13,7 @@ import numpy as np
 from ..backends import is_sparse, require_memory, times
 from ..backends.csr import is_mostly_empty, with_empty_columns, without_empty_columns
 from ..backends.protocol import Array, Kernel, Matrix
+from ..inputs.arrays import to_numpy
 from ..inputs.matrix import InputMatrix
 from ..models.arrays import take_rows
 from ..models.kernel import KernelModel
@@ -46,6 +47,37 @@ class LssvmFit:
     support: np.ndarray
     loo_residuals: np.ndarray | None  # on the host, for every training row
     solution: LssvmSolution  # for the scaled targets
+
+
+def side_by_side(fits: Sequence[LssvmFit], rows: InputMatrix) -> LssvmFit:
+    """One fit from those of single outputs, all primal or none. Only primal ones need vectors."""
+    backend, first = rows.backend, fits[0]
+    support = np.unique(np.concatenate([fit.support for fit in fits]))
+    table = np.zeros((len(support), len(fits)))
+    for j, fit in enumerate(fits):
+        table[support.searchsorted(fit.support), j] = to_numpy(fit.dual_coef)[:, 0]
+    dual = backend.asarray(table)
+    if first.solution.solver == "primal":
+        import scipy.sparse
+
+        weights = [to_numpy(fit.model.vectors) for fit in fits]
+        stacked = (
+            scipy.sparse.vstack(weights, "csr") if is_sparse(weights[0]) else np.vstack(weights)
+        )
+        parts = {"vectors": backend.asarray(stacked), "coef": backend.asarray(np.eye(len(fits)))}
+    else:
+        vectors = None if first.model.kernel.name == "precomputed" else rows.take(support)
+        parts = {"vectors": vectors, "coef": dual, "indices": support}
+    intercept = backend.xp.concat([fit.model.intercept for fit in fits])
+    scale = min(fit.model.scale for fit in fits)
+    model = replace(first.model, intercept=intercept, scale=scale, **parts)
+    residuals = [fit.loo_residuals for fit in fits if fit.loo_residuals is not None]
+    loo = np.hstack(residuals) if residuals else None
+    worst = {
+        name: max(getattr(fit.solution, name) for fit in fits)
+        for name in ("error", "dual_error", "n_iter")
+    }
+    return LssvmFit(model, dual, support, loo, replace(first.solution, **worst))
 
 
 # Fits one C. Iterations may start from the solution for another.

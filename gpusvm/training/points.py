@@ -10,17 +10,26 @@ from .problems import ragged_range
 
 
 class SortedRows:
-    """A matrix and its targets, with their order and their copies, for any number of fits."""
+    """A matrix and its targets, with their order and their copies, for any number of fits.
 
-    def __init__(self, data: TrainingData) -> None:
+    Data with several heads has no order of its own, but `outputs` that each have one.
+    """
+
+    def __init__(self, data: TrainingData, whole: SortedRows | None = None) -> None:
         X, y, backend, n_classes = data.X.whole(), data.y, data.backend, data.n_classes
         self.X, self.y, self.backend, self.n_classes = X, y, backend, n_classes
         self.n_rows: int = X.shape[0]
-        first = None if data.is_kernel_matrix else first_copies(X, backend)
+        first = (
+            whole.first if whole else None if data.is_kernel_matrix else first_copies(X, backend)
+        )
+        self.first: np.ndarray | None = first
+        self.outputs = [SortedRows(head, self) for head in data.heads()] if data.n_heads else []
         # Rows in the order of their points, and a number that only a point's copies share.
         self.order: np.ndarray
         self.copy_of: np.ndarray | None = None
-        if y is None or n_classes:
+        if self.outputs:
+            self.n_classes = 0  # none of its own
+        elif y is None or n_classes:
             keys = np.arange(self.n_rows) if first is None else first
             if y is not None:
                 keys = y if first is None else first + self.n_rows * y.astype(np.int64)

@@ -24,6 +24,11 @@ class RaggedBatch(NamedTuple):
     gamma: np.ndarray
     tol: np.ndarray
 
+    @property
+    def counts(self) -> tuple[int, int]:
+        """Of problems and of variables."""
+        return len(self.sizes), len(self.rows)
+
 
 def ragged_range(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The ranges from each start, end to end."""
@@ -60,7 +65,8 @@ def solve_in_batches(
         for name, values in found.items():
             where, length = (variables, sizes.sum()) if name == "coef" else (chosen, len(sizes))
             solved.setdefault(name, np.empty(length, values.dtype))[where] = values
-    return DualSolutions(*(solved.get(each.name, np.empty(0)) for each in fields(DualSolutions)))
+    empty = {each.name: np.empty(0) for each in fields(DualSolutions)}
+    return DualSolutions(**empty | {"n_iter": np.empty(0, np.int64)} | solved)
 
 
 def joined(groups: Sequence[RaggedBatch]) -> RaggedBatch:
@@ -77,16 +83,14 @@ def joined(groups: Sequence[RaggedBatch]) -> RaggedBatch:
     )
 
 
-def by_group(solved: DualSolutions, groups: Sequence[RaggedBatch]) -> Iterator[DualSolutions]:
-    """The solutions of `joined` problems, parted again."""
+def by_group(solved: DualSolutions, counts: Sequence[tuple[int, int]]) -> Iterator[DualSolutions]:
+    """The solutions of `joined` problems, parted again into batches with these `counts`."""
     problem, variable = 0, 0
-    for group in groups:
-        own = {
-            name: each[problem : problem + len(group.sizes)] for name, each in vars(solved).items()
-        }
-        own["coef"] = solved.coef[variable : variable + len(group.rows)]
+    for n_problems, n_variables in counts:
+        own = {name: each[problem : problem + n_problems] for name, each in vars(solved).items()}
+        own["coef"] = solved.coef[variable : variable + n_variables]
         yield DualSolutions(**own)
-        problem, variable = problem + len(group.sizes), variable + len(group.rows)
+        problem, variable = problem + n_problems, variable + n_variables
 
 
 def _padded(problems: RaggedBatch, per_sign: bool, backend: Backend) -> tuple[DualBatch, Any]:

@@ -15,13 +15,14 @@ from ..models.fitted import FittedModel
 from ..models.kernel import KernelModel
 from ..solvers.smo import Ending
 from ..solvers.smo.plan import PILOT_FROM, PILOT_STRIDE, PILOT_TOL
-from .calibration import N_FOLDS, pair_sigmoids
+from .calibration import N_FOLDS, class_sigmoids, pair_sigmoids
 from .cross_validation import held_out, held_out_weights
 from .data import TrainingData
-from .forms import FORMS, Formulation, Start, SvmFit, SvmSettings, formulate, pairs_by_class
+from .forms import FORMS, Formulation, Start, SvmFit, SvmSettings, pairs_by_class
 from .gamma import with_gamma
-from .points import Points, SortedRows
+from .points import SortedRows
 from .problems import by_group, joined, solve_in_batches
+from .svm_heads import Heads, columns_of, formulate
 
 # Host memory for one variable: its layout, its problem, its solution and its coefficient.
 BYTES_PER_VARIABLE = 96
@@ -46,24 +47,57 @@ def train_svm(
     rows = SortedRows(data)
     kernel = with_gamma(settings.kernel, settings.gamma_rule, rows.X, data.backend)
     settings = settings._replace(kernel=kernel)
-    trials = [
-        Trial(formulate(settings.form, Points(rows, weight)), settings, _start(earlier, data))
-    ]
+    whole = Trial(formulate(settings.form, rows, weight), settings, _start(earlier, data))
     if seed is None:
-        return svm_model(data, solve_trials(trials)[0], factors)
+        return svm_model(data, solve_trials([whole])[0], factors)
+    assert factors is not None
+    return (_calibrated_heads if data.n_heads else _calibrated_pairs)(data, whole, factors)
 
+
+def _folds(
+    data: TrainingData, rows: SortedRows, settings: SvmSettings, factor: np.ndarray
+) -> tuple[list[Formulation], list[np.ndarray]]:
+    """The forms of the probability folds, and the weight that each holds out of each row.
+
+    Last comes the weight of the classes too small to hold out, which the whole model scores. The
+    sigmoids' smoothed targets keep their probabilities modest.
+    """
+    seed = settings.calibration_seed
+    assert rows.y is not None and seed is not None
     # Only sample weights count as rows. Class weights shape the classifiers alone, as in LIBSVM.
-    assert data.y is not None and factors is not None
-    counts = (factors[data.y] > 0) * (1.0 if data.weight is None else data.weight)
-    *shares, rest = held_out_weights(counts, data.y, N_FOLDS, seed, smallest_class=N_FOLDS)
+    counts = (factor > 0) * (1.0 if data.weight is None else data.weight)
+    *shares, rest = held_out_weights(counts, rows.y, N_FOLDS, seed, smallest_class=N_FOLDS)
     shares = [share for share in shares if share.any()]
-    for share in shares:
-        points = Points(rows, (counts - share) * factors[data.y])
-        trials.append(Trial(formulate(settings.form, points), settings))
+    forms = [formulate(settings.form, rows, (counts - share) * factor) for share in shares]
+    return forms, [*shares, rest]
+
+
+def _calibrated_heads(data: TrainingData, whole: Trial, factors: np.ndarray) -> FittedModel:
+    """Each head has folds of its own two classes. All are outputs of one further model."""
+    rows, settings = whole.form.data, whole.settings
+    unweighted = replace(data, weight=np.ones(data.n_rows))
+    by_head: Any = columns_of(unweighted.weight_with(factors), data.n_heads)
+    folds = [_folds(data, own, settings, x) for own, x in zip(rows.outputs, by_head, strict=True)]
+    parts = [form for forms, _ in folds for form in forms]
+    fit, *others = solve_trials([whole, Trial(Heads(rows, parts), settings)] if parts else [whole])
+    held = iter(_own_values(others[0].model, rows, np.arange(data.n_rows)).T if parts else ())
+    few = np.flatnonzero(sum(shares[-1] for _, shares in folds))
+    own_values, terms = _own_values(fit.model, rows, few), []
+    for j, (head, (_, shares)) in enumerate(zip(rows.outputs, folds, strict=True)):
+        tests = [share.nonzero()[0] for share in shares]
+        values = [next(held)[test] for test in tests[:-1]] + [own_values[shares[-1][few] > 0, j]]
+        positive = head.y[np.concatenate(tests), None] > 0  # type: ignore[index]
+        weight = np.concatenate([share[share > 0] for share in shares])
+        terms.append(class_sigmoids(np.concatenate(values)[:, None], positive, weight))
+    return replace(svm_model(data, fit, factors), sigmoids=np.hstack(terms))
+
+
+def _calibrated_pairs(data: TrainingData, whole: Trial, factors: np.ndarray) -> FittedModel:
+    assert data.y is not None
+    rows, settings = whole.form.data, whole.settings
+    forms, shares = _folds(data, rows, settings, factors[data.y])
+    trials = [whole, *(Trial(form, settings) for form in forms)]
     fitted, *others = (svm_model(data, fit, factors) for fit in solve_trials(trials))
-    # The classes too small to hold out are scored by the model itself. The sigmoids' smoothed
-    # targets keep their probabilities modest.
-    shares.append(rest)
     tests = [share.nonzero()[0] for share in shares]
     fits = ((0, fold, model) for fold, model in enumerate([*others, fitted]))
     ((_, table),) = held_out(fits, tests, lambda each, i: _own_values(each.model, rows, tests[i]))
@@ -75,6 +109,8 @@ def train_svm(
 def svm_weights(data: TrainingData) -> tuple[np.ndarray | None, np.ndarray | None]:
     """Each class's factor and each row's weight. As in scikit-learn, "balanced" counts rows."""
     factors = None if data.classes is None else data.class_factors(balance_weights=False)
+    if data.one_vs_rest and isinstance(data.class_weight, str):  # each class against its rest
+        factors = np.stack([head.class_factors(balance_weights=False) for head in data.heads()])
     return factors, data.weight_with(factors)
 
 
@@ -87,7 +123,7 @@ def svm_model(
     details: dict[str, Any] = {"fit_status": int(not fit.solved.converged.all())}
     details |= {
         "shape_fit": (n_rows, width),
-        "n_iter": int(n_iter[0]) if factors is None else n_iter,
+        "n_iter": int(n_iter[0]) if factors is None and not data.n_heads else n_iter,
     }
     if factors is not None:
         details["class_weight"] = factors
@@ -114,12 +150,14 @@ def _start(earlier: FittedModel | None, data: TrainingData) -> Start | None:
     if earlier is None or not earlier.history or earlier.details["shape_fit"][0] != data.n_rows:
         return None
     n_classes = 0 if earlier.classes is None else len(earlier.classes)
-    return Start.of(earlier.model, earlier.history) if n_classes == data.n_classes else None
+    n_heads = earlier.model.n_outputs if getattr(earlier.model, "segments", None) is None else 0
+    alike = (n_classes, max(n_heads, 1)) == (data.n_classes, max(data.n_heads, 1))
+    return Start.of(earlier.model, earlier.history) if alike else None
 
 
 def solve_trials(trials: Sequence[Trial]) -> list[SvmFit]:
     """Fit trials in one batch. They share their rows, form, `smo` and all of a kernel but gamma."""
-    rows, shared = trials[0].form.points.data, trials[0].settings
+    rows, shared = trials[0].form.data, trials[0].settings
     guesses = _guesses(trials) if shared.form in ("nu_svc", "one_class", "nu_svr") else {}
     per_sign = shared.form in ("nu_svc", "nu_svr")
     with np.errstate(over="ignore"):  # a bound that overflows is infinite, which the solver allows
@@ -128,7 +166,9 @@ def solve_trials(trials: Sequence[Trial]) -> list[SvmFit]:
             for i, (form, settings, start) in enumerate(trials)
         ]
         arguments = shared.kernel, rows.X, rows.backend, shared.smo
-        solved = by_group(solve_in_batches(joined(groups), per_sign, *arguments), groups)
+        problems, counts = joined(groups), [group.counts for group in groups]
+        del groups
+        solved = by_group(solve_in_batches(problems, per_sign, *arguments), counts)
         fits = [each.form.fit(each.settings, own) for each, own in zip(trials, solved, strict=True)]
     if shared.form != "nu_svc" or shared.smo.max_iter >= 0:
         return fits
@@ -164,22 +204,23 @@ def _guesses(trials: Sequence[Trial]) -> dict[int, np.ndarray]:
     A nu form cannot start from zero. Each misplaced coefficient of its start costs two kernel
     rows to move, so a start that is nearly right halves the work.
     """
-    rows, pilots = trials[0].form.points.data, {}
+    rows, pilots = trials[0].form.data, {}
     for i, (form, settings, start) in enumerate(trials):
-        if start is None and len(form.points.rows) >= PILOT_FROM * max(rows.n_classes / 2, 1):
-            thinned = formulate(settings.form, form.points.thinned(PILOT_STRIDE))
+        if start is None and form.n_points >= PILOT_FROM * max(rows.n_classes / 2, 1):
+            thinned = form.thinned(PILOT_STRIDE)
             brief = replace(settings.smo, max_iter=rows.n_rows, progress=None, explain=None)
             pilots[i] = Trial(
                 thinned, settings._replace(tol=max(settings.tol, PILOT_TOL), smo=brief)
             )
     fits = zip(pilots, solve_trials(list(pilots.values())) if pilots else (), strict=True)
-    return {i: _own_values(fit.model, rows, trials[i].form.points.rows, True) for i, fit in fits}
+    return {i: _own_values(fit.model, rows, trials[i].form.guessed_rows, True) for i, fit in fits}
 
 
 def _own_values(model: Any, data: SortedRows, rows: np.ndarray, rough: bool = False) -> np.ndarray:
     """Decision values of training rows, on the host; for a classifier, of each row's own pairs."""
     backend, xp, k = data.backend, data.backend.xp, data.n_classes
-    model, table = model.for_width(data.X.shape[1]), np.empty((len(rows), max(k - 1, 1)))
+    model = model.for_width(data.X.shape[1])
+    table = np.empty((len(rows), k - 1 if k else model.n_outputs))
     rough = rough and isinstance(model, KernelModel) and model.vectors is not None
     step = max(CHUNK_ENTRIES // max(data.X.shape[1], model.n_outputs), 1024)
     for begin in range(0, len(rows), step):
@@ -194,11 +235,20 @@ def _own_values(model: Any, data: SortedRows, rows: np.ndarray, rough: bool = Fa
     return table
 
 
+def variable_bytes(data: TrainingData) -> int:
+    """The host memory for the variables of one fit. A target has two a row; a head, its points."""
+    each = 2 * data.n_heads or max(data.n_classes - 1, 2)
+    return BYTES_PER_VARIABLE * (data.n_rows + data.n_classes) * each
+
+
 def check_memory(data: TrainingData, n_fits: int) -> None:
-    """Refuse one-vs-one problems whose variables alone would not fit."""
-    n_rows, n_classes = data.n_rows, data.n_classes
-    n_bytes = BYTES_PER_VARIABLE * n_fits * (n_rows + n_classes) * max(n_classes - 1, 0)
-    if n_bytes > 1 << 26:
+    """Refuse many outputs or pairs of classes whose variables alone would not fit."""
+    n_rows, n_classes, n_bytes = data.n_rows, data.n_classes, n_fits * variable_bytes(data)
+    if n_bytes > 1 << 26 and data.n_heads:
+        what = f"Training {data.n_heads:,} outputs on {n_rows:,} rows"
+        remedy = "Fit fewer outputs at a time, or use a linear model or an LS-SVM."
+        require_memory(cpu_backend(), n_bytes, what, remedy)
+    elif n_bytes > 1 << 26 and n_classes:
         require_memory(
             cpu_backend(),
             n_bytes,
@@ -216,9 +266,10 @@ def check_feasible(data: TrainingData, weight: np.ndarray | None, settings: SvmS
     if classes is None or (weight is None and settings.form == "c_svc"):
         return
     assert y is not None
-    totals = np.bincount(y, weight, minlength=len(classes))
-    present = totals.nonzero()[0]
-    if len(present) < 2:
+    if data.is_multilabel and weight is not None and not weight.any():
+        raise ValueError("Every row has zero weight once class_weight is applied.")
+    any_weight = None if weight is None else weight.reshape(len(y), -1).max(axis=1)
+    if not data.is_multilabel and np.count_nonzero(np.bincount(y, any_weight)) < 2:
         consequence = ", so the specified nu is infeasible" if settings.form == "nu_svc" else ""
         raise ValueError(
             "Invalid input - all samples with positive weights belong to the same class"
@@ -226,14 +277,24 @@ def check_feasible(data: TrainingData, weight: np.ndarray | None, settings: SvmS
         )
     if settings.form != "nu_svc":
         return
-    small, large = present[totals[present].argmin()], totals.argmax()
-    limit = 2 * totals[small] / (totals[small] + totals[large])
+    names, unit = classes.tolist(), "rows" if weight is None else "in weight"
+    if data.n_heads:
+        heads = zip(data.heads(), columns_of(weight, data.n_heads), strict=True)
+        sides = np.array([np.bincount(head.y, own, minlength=2) for head, own in heads])  # type: ignore[arg-type]
+        limits = np.where(sides.all(axis=1), sides.min(axis=1) / sides.sum(axis=1).clip(1e-300), 1)
+        (rest, own), limit = sides[worst := limits.argmin()], 2 * limits[worst]
+        kind = "label" if data.is_multilabel else "class"
+        whom = f"{kind} {names[worst]!r} ({own:g} {unit}) and the rest ({rest:g} {unit})"
+    else:
+        totals = np.bincount(y, weight, minlength=len(classes))
+        small, large = np.where(totals > 0, totals, np.inf).argmin(), totals.argmax()
+        limit = 2 * totals[small] / (totals[small] + totals[large])
+        whom = f"classes {names[large]!r} ({totals[large]:g} {unit}) and "
+        whom += f"{names[small]!r} ({totals[small]:g} {unit})"
     if settings.nu > limit * (1 + 1e-12):
-        names, unit = classes.tolist(), "rows" if weight is None else "in weight"
         digits = 2 - math.floor(math.log10(limit))
         raise ValueError(
-            f"The specified nu is infeasible: nu={settings.nu:g} for classes {names[large]!r} "
-            f"({totals[large]:g} {unit}) and {names[small]!r} ({totals[small]:g} {unit}) exceeds "
+            f"The specified nu is infeasible: nu={settings.nu:g} for {whom} exceeds "
             f"twice the smaller class's share. "
             f"Use nu <= {math.floor(limit * 10**digits) / 10**digits:g}, or SVC."
         )

@@ -15,10 +15,11 @@ from ..models.arrays import take_rows
 from ..solvers.smo.plan import keeps_rows
 from .cross_validation import FoldFits
 from .data import TrainingData
-from .forms import Formulation, Start, SvmSettings, formulate
+from .forms import Formulation, Start, SvmSettings
 from .gamma import with_gamma
-from .points import Points, SortedRows
-from .svm import BYTES_PER_VARIABLE, Trial, check_memory, solve_trials, svm_model, svm_weights
+from .points import SortedRows
+from .svm import Trial, check_memory, solve_trials, svm_model, svm_weights, variable_bytes
+from .svm_heads import formulate
 
 # For the problems and models of one batch, and again for a stored kernel matrix; less if a quarter
 # of the free memory is less.
@@ -50,7 +51,7 @@ def svm_folds(
         for path in _paths(data, rows, fold, train, candidates)
     )
     budget = min(BUDGET_BYTES, data.backend.free_memory() // 4)
-    while group := list(itertools.islice(paths, max(budget // _path_bytes(rows), 1))):
+    while group := list(itertools.islice(paths, max(budget // _path_bytes(data), 1))):
         by_kernel: dict[Kernel, list[_Path]] = {}
         for path in group:
             by_kernel.setdefault(path.steps[0][1].kernel, []).append(path)
@@ -70,8 +71,9 @@ def _paths(
     train: np.ndarray,
     candidates: Sequence[SvmSettings],
 ) -> list[_Path]:
-    factors, weight = svm_weights(data.labels_of(train))
-    weight = np.bincount(train, weight, minlength=data.n_rows).astype(np.float64)
+    factors, own = svm_weights(data.labels_of(train))
+    weight = np.zeros(data.n_rows if own is None else (data.n_rows, *own.shape[1:]))
+    np.add.at(weight, train, 1.0 if own is None else own)
     kernels: dict[tuple[Kernel, str | None], Kernel] = {}
     steps: dict[tuple[Any, ...], list[tuple[int, SvmSettings]]] = {}
     for index, settings in sorted(enumerate(candidates), key=lambda item: item[1].C):
@@ -83,15 +85,15 @@ def _paths(
         settings = settings._replace(kernel=kernels[choice])
         key = settings.kernel, settings.nu, settings.epsilon, settings.tol
         steps.setdefault(key, []).append((index, settings))
-    form = formulate(candidates[0].form, Points(rows, weight))
+    form = formulate(candidates[0].form, rows, weight)
     return [_Path(fold, train, factors, form, each) for each in steps.values()]
 
 
-def _path_bytes(data: SortedRows) -> int:
+def _path_bytes(data: TrainingData) -> int:
     """The memory for one path's variables and its model's vectors."""
-    X = data.X
+    X = data.X.whole()
     values = 2 * X.nnz if is_sparse(X) else X.shape[0] * X.shape[1]
-    return BYTES_PER_VARIABLE * data.n_rows * max(data.n_classes - 1, 2) + 8 * values
+    return variable_bytes(data) + 8 * values
 
 
 def _advance(data: TrainingData, paths: list[_Path], source: Any) -> FoldFits:

@@ -38,6 +38,7 @@ def expected_failures(estimator):
     [
         *(getattr(gpusvm, name)() for name in NAMES),
         SVC(gamma=0.3, tol=1e-10),
+        SVC(multi_class="ovr"),
         gpusvm.SVR(kernel="linear", gamma="auto", tol=1e-10),
         SVMSearchCV(SVC(), {"C": [0.1, 1.0]}, cv=2, error_score="raise"),
     ],
@@ -68,10 +69,10 @@ def test_scikit_learns_own_svm_tests_pass(tmp_path):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_parameters_are_scikit_learns_and_two_more(name):
+def test_parameters_are_scikit_learns_and_a_few_more(name):
     theirs = getattr(sklearn.svm, name)().get_params()
     expected = theirs | {"device": "auto", "warm_start": False}
-    expected |= {"probability": False} if "probability" in theirs else {}
+    expected |= {"probability": False, "multi_class": "ovo"} if "probability" in theirs else {}
     assert getattr(gpusvm, name)().get_params() == expected
     assert not hasattr(getattr(gpusvm, name)(**theirs).fit(*blobs()), "predict_proba")
 

@@ -66,7 +66,11 @@ def run_c(model, X, tmp_path):
         )
         labels = (kind * len(classes)).in_dll(library, "exported_labels")
         labels = [x.decode() if isinstance(x, bytes) else x for x in labels]
-        result["label"] = np.array(labels)[winners]
+        if model._svm_model.rule == "multilabel":
+            result["label"] = (scores > 0).astype(int)
+            assert_array_equal(winners, result["label"].sum(axis=1))
+        else:
+            result["label"] = np.array(labels)[winners]
     return result | ({"probabilities": chances} if n_probabilities else {})
 
 

@@ -34,8 +34,12 @@ svmutil = pytest.importorskip("libsvm.svmutil")
 linearutil = pytest.importorskip("liblinear.liblinearutil")
 
 LIBLINEAR = [name for name in ZOO if ZOO[name][0].startswith(("Linear", "Logistic"))]
-LIBLINEAR.remove("multinomial")
+LIBLINEAR = [name for name in LIBLINEAR if not name.endswith(("multinomial", "targets", "labels"))]
 REFUSED = {
+    "svr-targets": "2 targets",
+    "nu-svc-ovr": "one-vs-rest probabilities",
+    **dict.fromkeys(["svc-labels", "lssvm-labels"], "multilabel"),
+    **dict.fromkeys(["linear-svr-targets", "linear-svc-labels", "logistic-labels"], "without supp"),
     "multinomial": "without support vectors",
     "svc-break-ties": "break_ties",
     "svc-laplacian": "laplacian kernel",

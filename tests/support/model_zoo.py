@@ -42,6 +42,14 @@ ZOO = {
     "lssvm-primal": ("LSSVMClassifier", {"kernel": "linear"}, 3),
     "lssvm-regressor": ("LSSVMRegressor", {}, 0),
     "lssvm-targets": ("LSSVMRegressor", {}, 0),
+    "svr-targets": ("SVR", {}, 0),
+    "linear-svr-targets": ("LinearSVR", {"loss": "squared_epsilon_insensitive"}, 0),
+    "svc-ovr": ("SVC", {"multi_class": "ovr"}, 4),
+    "nu-svc-ovr": ("NuSVC", {"multi_class": "ovr", "nu": 0.4, "probability": True}, 3),
+    "svc-labels": ("SVC", {"probability": True}, 3),
+    "linear-svc-labels": ("LinearSVC", {}, 3),
+    "logistic-labels": ("LogisticRegression", {}, 3),
+    "lssvm-labels": ("LSSVMClassifier", {"probability": True}, 3),
 }
 LABELS = np.array([7, -2, 30, 0])
 SMALL = b"""svm_type c_svc
@@ -70,8 +78,10 @@ def dataset(name, n_rows=80):
     codes = np.arange(n_rows + 60) % max(k, 1)
     X = np.abs(rng.normal(size=(len(codes), 5)) + 1.2 * np.eye(5)[codes])
     y = LABELS[codes] if k else np.sin(X[:, 0]) + X[:, 1]
-    if name == "lssvm-targets":
+    if name.endswith("targets"):
         y = np.column_stack([y, X[:, 2]])
+    if name.endswith("labels"):  # the last one never applies
+        y = np.column_stack([codes == 0, codes > 0, X[:, 3] > 1, codes < 0]).astype(int)
     if name.endswith("sparse"):
         X = scipy.sparse.csr_matrix(X * (X > 1.2))
     if parameters.get("kernel") == "precomputed":
