@@ -60,7 +60,8 @@ class Case:
 
     A key of `targets` is "peer" (least speed-up over the fastest peer), "slow peer" (the same,
     but only if that peer takes over a second), "delay" (most seconds behind that peer), a ceiling's
-    name (least share of its rate), "rate" (least work per second) or "seconds" (most time).
+    name (least share of its rate), "rate" (least work per second), "seconds" (most time) or,
+    last, "peak MB" (the most for the job's figure of that name).
     """
 
     group: str
@@ -70,7 +71,7 @@ class Case:
     peers: tuple[str, ...] = ()  # likeliest winner first, so that the others can be stopped early
     ceilings: tuple[str, ...] = ()  # yardsticks that are not rivals, such as a matrix product
     targets: Mapping[str, float] = field(default_factory=dict)
-    any_target: bool = False  # meeting one target is enough
+    any_target: bool = False  # meeting one target of speed is enough
     device: str = "cpu"
     dtype: str | None = None  # replaces the run's own
     ours: bool = True  # false to measure ceilings alone

@@ -77,6 +77,9 @@ def _verdict(ours: Outcome, best: Outcome | None, outcomes: list[Outcome]) -> It
         elif name == "rate":
             met.append(1 / ours.cost >= target)
             texts.append(f"{1 / ours.cost:.3g}/s for at least {target:.3g}/s")
+        elif name == "peak MB":
+            met.append(ours.figures[name] <= target)
+            texts.append(f"{ours.figures[name]} MB for at most {target:g} MB")
         elif rival := rivals.get(name):
             ratio, behind = _ratio(rival, ours), ours.seconds - rival.seconds
             if name == "slow peer" and rival.seconds <= 1 and not rival.stopped:
@@ -91,8 +94,9 @@ def _verdict(ours: Outcome, best: Outcome | None, outcomes: list[Outcome]) -> It
         else:
             met.append(None)
             texts.append(f"no {'peer' if name in rivals else name} timed")
-    if met and ours.case.any_target:
-        met, texts = [True if True in met else None if None in met else False], [" or ".join(texts)]
+    if n := int(ours.case.any_target and len(met) - ("peak MB" in ours.case.targets)):
+        met[:n] = [True if True in met[:n] else None if None in met[:n] else False]
+        texts[:n] = [" or ".join(texts[:n])]
     words = {True: "met", False: "MISSED", None: "undecided"}
     yield from (f"{words[state]}: {text}" for state, text in zip(met, texts, strict=True))
 

@@ -23,7 +23,7 @@ class KernelJob(Job):
     def __init__(self, options: Options) -> None:
         self.estimator, self.is_lssvm = TYPES[options.svm_type], options.svm_type >= len(FORMS)
         name, rule = KERNELS[options.kernel_type], RULES[self.estimator]
-        keeps_layout = self.is_lssvm or vars(options).get("format", "libsvm") != "libsvm"
+        keeps_layout = self.is_lssvm or vars(options).get("format") not in (None, "libsvm")
         if self.is_lssvm and np.isinf(options.cost):
             raise ValueError("LS-SVM needs a finite -c")
         if self.estimator == "NuSVC":

@@ -54,6 +54,9 @@ POSITIVE_OR_INF = number("a positive number", lambda x: x > 0)
 NON_NEGATIVE = number("a number from 0", lambda x: 0 <= x < math.inf)
 FRACTION = number("above 0 and at most 1", lambda x: 0 < x <= 1)
 SWITCH = code((0, 1))
+DATA_HELP = "LIBSVM text, .npy, Parquet, or a folder of parts; '-' reads standard input"
+LABEL_HELP = """the labels in a .npy or Parquet file: a name, or a position such as 0 or -1
+(default: a column named label or target)"""
 
 
 def source(name: str) -> Any:
@@ -69,6 +72,17 @@ def refuse_overwrite(output: str | None, *inputs: str | None) -> None:
         both_files = output and name and os.path.isfile(output) and os.path.isfile(name)
         if both_files and os.path.samefile(output, name):  # type: ignore[arg-type]
             raise UsageError(f"the output {output} would replace the input {name}; name another")
+        if output and name and os.path.isdir(name) and output.endswith((".npy", ".parquet")):
+            folder = os.path.join(os.path.realpath(name), "")
+            if os.path.realpath(output).startswith(folder):
+                raise UsageError(f"the output {output} would become a part of the input {name}")
+
+
+def refuse_column_options(options: Options) -> None:
+    for name in "label", "label_file", "columns", "drop", "keep":
+        if vars(options).get(name) is not None:
+            flag = name.replace("_", "-")
+            raise UsageError(f"--{flag} is for .npy and Parquet data, but this is LIBSVM text")
 
 
 class Parser(argparse.ArgumentParser):
@@ -82,7 +96,6 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawTextHelpFormatter,
         )
         self.add_argument("--help", action="store_true", help="show this message")
-        self._default_format: str | None = None
         self._conditional: list[tuple[str, str, Any, Any, Callable[[Options], bool]]] = []
 
     def error(self, message: str) -> NoReturn:
@@ -123,19 +136,32 @@ class Parser(argparse.ArgumentParser):
             const: dict[str, Any] = {"action": "store_const", "const": first}
             group.add_argument(flag, dest="first_index", help=text, **const)
 
+    def add_columns(self) -> None:
+        """The options for .npy and Parquet files."""
+        self.option("--label", "label", str.strip, None, LABEL_HELP, metavar="column")
+        text = "a .npy or Parquet file with a label for each row"
+        self.option("--label-file", "label_file", str, None, text, metavar="file")
+        self.add_column_list("--columns", "columns", "the features, in order: a,b,c or 1:9")
+        self.add_column_list("--drop", "drop", "columns that are not features")
+
+    def add_column_list(self, flag: str, name: str, text: str) -> None:
+        self.option(flag, name, str.strip, None, text, metavar="columns", action="append")
+
     def add_training(self) -> None:
         text = "written as -wi, such as -w1 2 -w-1 0.5: multiply C for the class labelled i"
         pair = {"nargs": 2, "action": "append", "metavar": ("i", "weight")}
-        self.option("-w", "weights", FINITE, None, text, **pair)
+        self.option("-w", "weights", str, None, f"{text}\n(a string label: -w spam 2)", **pair)
         self.option("-v", "folds", whole(2), None, "cross-validate, and write no model")
         self.option("--seed", "seed", whole(0), 0, "seed of the folds and of any shuffling")
+        self.add_columns()
         self.add_common()
-        self.add_argument("training_set_file", help="'-' reads standard input")
+        self.add_argument("training_set_file", help=DATA_HELP)
 
     def add_model_output(self, formats: tuple[str, ...]) -> None:
-        """The first of `formats` is for a model file whose suffix names none."""
-        self._default_format = formats[0]
-        text = f"one of {', '.join(formats)}\n(default: by the suffix, or else {formats[0]})"
+        """The first of `formats` is for text data, if the model file's suffix names none."""
+        self.set_defaults(text_format=formats[0])
+        text = f"one of {', '.join(formats)}\n(default: by the suffix; or else {formats[0]}, "
+        text += "but native for .npy and Parquet data)"
         self.option("--format", "format", str, None, text, choices=formats)
         self.add_argument("model_file", nargs="?", help="default: the data's name and .model, here")
 
@@ -159,10 +185,15 @@ class Parser(argparse.ArgumentParser):
                 setattr(options, name, value)
             except argparse.ArgumentTypeError as error:
                 self.error(f"argument {flag}: {error}")
-        if self._default_format and not options.format:
+        try:
+            for pair in vars(options).get("weights") or ():
+                pair[:] = pair[0].strip(), FINITE(pair[1])
+        except argparse.ArgumentTypeError as error:
+            self.error(f"argument -w: {error}")
+        if "text_format" in options and not options.format:
             from ..formats.models import format_of  # here, so that the overview needs no NumPy
 
-            options.format = format_of(options.model_file or "") or self._default_format
+            options.format = format_of(options.model_file or "")
         return options
 
 
@@ -171,8 +202,8 @@ def model_path(options: Options) -> Any:
     data = options.training_set_file
     if data == "-" and not options.model_file:
         raise UsageError("name a model file when the data comes from standard input")
-    path = options.model_file or f"{os.path.basename(data)}.model"
-    refuse_overwrite(path, data)
+    path = options.model_file or f"{os.path.basename(os.path.abspath(data))}.model"
+    refuse_overwrite(path, data, options.label_file)
     if not os.path.isdir(os.path.dirname(path) or "."):
         raise UsageError(f"cannot write {path}: its folder does not exist")
     if path != "-" and os.path.isdir(path):

@@ -2,42 +2,76 @@
 
 from __future__ import annotations
 
-import json
-from typing import Any
+import contextlib
+import os
+from collections.abc import Callable, Generator, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ..backends import select_backend
-from ..backends.protocol import Array, Backend
-from ..formats.files import FormatError, reading, writing
+from ..backends.protocol import Backend, Matrix
+from ..formats.data_files import SUFFIXES, opening_data
+from ..formats.files import FormatError, Reader, suffix_of
 from ..formats.models import read_model
 from ..formats.rows import SMALL, SMALL_IN_A_COMMAND, ParsedRows, data_blocks
-from ..inputs.matrix import InputMatrix
-from ..models.fitted import FittedModel
-from ..models.kernel import KernelModel, reordered_pairs
+from ..models.fitted import FittedModel, with_n_features
+from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
-from ..models.one_vs_rest import BestClass
 from ..models.widths import DISTANCE_POWERS
+from .answers import Answers, Piece
 from .numbering import Numbering, seen_columns
-from .options import SWITCH, Options, Parser, UsageError, printer, refuse_overwrite, sink, source
+from .options import (
+    DATA_HELP,
+    SWITCH,
+    Options,
+    Parser,
+    UsageError,
+    printer,
+    refuse_column_options,
+    refuse_overwrite,
+    source,
+    warn,
+    whole,
+)
+from .outputs import output, plain_labels
 from .scores import RunningScores
+
+if TYPE_CHECKING:
+    from ..formats.tables import Table
+
+T = TypeVar("T")
 
 NOISE_NOTE = (
     "Prob. model for test data: target value = predicted value + z,\n"
     "z: Laplace distribution e^(-|z|/sigma)/(2sigma),sigma="
 )
-# A block's output is made in pieces of this many numbers, to bound memory with many classes.
-PIECE_NUMBERS = 1 << 21
+BLOCKS_AHEAD = 2
 
 
 def add_options(parser: Parser) -> None:
     parser.option("-b", "probability", SWITCH, 0, "whether to write probabilities, 0 or 1")
     parser.switch("--decision-values", "decision_values", "write decision values after each label")
     parser.add_numbering("model")
+    parser.add_columns()
+    parser.add_column_list("--keep", "keep", "columns to copy to a Parquet output, such as an id")
+    text = "the width of rows, which LIBSVM and LIBLINEAR models do not state"
+    parser.option("--features", "features", whole(1), None, text)
     parser.add_common()
-    parser.add_argument("test_file", help="'-' reads standard input")
+    parser.add_argument("test_file", help=DATA_HELP)
     parser.add_argument("model_file", help="native, LIBSVM or LIBLINEAR")
-    parser.add_argument("output_file", help="'-' writes standard output")
+    text = "text, unless it ends in .npy or .parquet; '-' writes standard output"
+    parser.add_argument("output_file", help=text)
+
+
+class Block(NamedTuple):
+    X: Matrix
+    true: np.ndarray | None
+    labelled: np.ndarray | None = None  # None if all rows are
+    factors: np.ndarray | None = None  # on each row's kernel values
+    kept: Mapping[str, Any] = {}
+    check: Callable[[], None] = lambda: None  # raises for a refused value, and gives its place
 
 
 def _known_features(
@@ -62,87 +96,108 @@ def _known_features(
     return rows.where(known), np.exp(-model.kernel.gamma * distances)
 
 
-class Output:
-    """Writes a line for each row: the prediction, and the numbers that the options add."""
+def _text_blocks(
+    reader: Reader, fitted: FittedModel, options: Options, small: int
+) -> Generator[Block]:
+    own, given, width = fitted.first_index, options.first_index, fitted.width
+    if fitted.kernel_name == "precomputed" and given is None:
+        given = own  # index 0 holds a row's serial number
+    numbering = Numbering(seen_columns(fitted), own, given, fitted)
+    for rows in data_blocks(reader):
+        known, factors = _known_features(fitted, rows, first := numbering.first_index(rows))
+        yield Block(known.to_matrix(first, width, small), rows.leading[:, 0], None, factors)
+        small -= len(rows) * width  # the limit counts over all blocks
 
-    def __init__(self, fitted: FittedModel, options: Options, stream: Any) -> None:
-        self.fitted, self.stream, self.scores = fitted, stream, RunningScores()
-        labels, is_one_class = fitted.labels, fitted.rule == "one-class"
-        self.probability = bool(options.probability) and labels is not None
-        self.decision_values = options.decision_values and labels is not None
-        if labels is None or fitted.rule == "multilabel":
-            return
-        self.order = order = np.array([1, 0]) if is_one_class else fitted.listed_order
-        if fitted.rule == "one-vs-one":
-            self.outputs, self.signs = reordered_pairs(order)
-        elif len(order) == 2:
-            self.outputs, self.signs = np.zeros(1, int), np.array([2.0 * order[0] - 1])
+
+def _table_blocks(table: Table, fitted: FittedModel, options: Options) -> Generator[Block]:
+    from .columns import TableRows
+
+    if options.first_index is not None:
+        raise UsageError("--zero-based and --one-based are for LIBSVM text, but this is a table")
+    rows = TableRows.for_model(
+        table, options, fitted.feature_names, fitted.details.get("label_column")
+    )
+    rows.require_width(fitted.width, is_certain=fitted.n_features is not None)
+    for batch in rows.batches():
+        kept = dict(zip(rows.selection.kept, batch.kept, strict=True))
+        check = partial(batch.check, rows.names, takes_negative=fitted.kernel_name != "chi2")
+        yield Block(batch.X, batch.labels, batch.labelled, None, kept, check)
+
+
+def _read_ahead(blocks: Generator[T]) -> Generator[T]:
+    """The same blocks, which another thread reads while the caller works on an earlier one."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    thread = ThreadPoolExecutor(1, "gpusvm-reader")
+    try:
+        coming = [thread.submit(next, blocks, None) for _ in range(BLOCKS_AHEAD)]
+        while (block := coming.pop(0).result()) is not None:
+            coming.append(thread.submit(next, blocks, None))
+            yield block
+    finally:
+        thread.shutdown(cancel_futures=True)
+        blocks.close()
+
+
+def _pieces(answers: Answers, block: Block) -> Iterator[Piece]:
+    try:
+        yield from answers.pieces(block.X, block.factors)
+    except ValueError:
+        block.check()
+        raise
+
+
+def _score(scores: RunningScores, labels: np.ndarray | None, piece: Piece, block: Block) -> bool:
+    """Add the rows that have a label. False if theirs and the model's cannot be compared."""
+    if block.true is None or (labels is None and piece.numbers.shape[1] > 1):
+        return True
+    predicted = piece.numbers[:, 0] if labels is None else labels[piece.winners]
+    true = block.true[piece.rows]
+    if block.labelled is not None:
+        predicted, true = predicted[block.labelled[piece.rows]], true[block.labelled[piece.rows]]
+    if (true.dtype.kind == "U") != (predicted.dtype.kind == "U"):
+        return not len(true)
+    scores.add(predicted, true)
+    return True
+
+
+def _predict(fitted: FittedModel, options: Options, backend: Backend, small: int) -> RunningScores:
+    kind, scores = (
+        SUFFIXES.get(suffix_of(options.output_file)),
+        RunningScores(fitted.labels is None),
+    )
+    if options.keep and kind != "parquet":
+        raise UsageError("--keep needs an output file whose name ends in .parquet")
+    labels, compared = None if fitted.labels is None else plain_labels(fitted.labels), True
+    with contextlib.ExitStack() as stack:
+        data = stack.enter_context(opening_data(source(options.test_file)))
+        if isinstance(data, Reader):
+            refuse_column_options(options)
+            blocks, n_rows = _text_blocks(data, fitted, options, small), None
+            # The parser takes all cores itself, and a thread that waits on a pipe cannot be ended.
+            overlaps = not backend.on_host and os.path.isfile(options.test_file)
         else:
-            self.outputs, self.signs = order, np.ones(len(order))
-        self.names = list(map(_word, labels.tolist()))
-        if is_one_class and self.probability:
-            stream.write(b"label normal outlier\n")
-        elif not is_one_class and (self.probability or self.decision_values):
-            stream.write(b" ".join([b"labels", *(self.names[i] for i in order)]) + b"\n")
-
-    def _table(self, values: Array, backend: Backend) -> Array:
-        """Each label's index, and then the further numbers."""
-        xp, fitted = backend.xp, self.fitted
-        winners, parts = fitted.winners(values, backend), []
-        if fitted.rule == "multilabel":  # a 0 or 1 for each label
-            parts = [fitted.probabilities(values, backend)] if self.probability else []
-            parts += [values] if self.decision_values else []
-            return xp.concat([xp.astype(winners, values.dtype), *parts], axis=1)
-        if self.probability:
-            probabilities = fitted.probabilities(values, backend)
-            parts.append(xp.take(probabilities, backend.asarray(self.order), axis=1))
-            if len(self.order) > 1 and (fitted.platt is not None or fitted.sigmoids is not None):
-                # With -b 1, svm-predict gives the likeliest class rather than the vote's winner.
-                winners = BestClass(self.order)(probabilities, backend)
-        if self.decision_values:
-            picked = xp.take(values, backend.asarray(self.outputs), axis=1)
-            parts.append(picked * backend.asarray(self.signs))
-        return xp.concat([xp.astype(winners, values.dtype)[:, None], *parts], axis=1)
-
-    def write(self, X: InputMatrix, factors: np.ndarray | None, true: np.ndarray) -> None:
-        model: Any = self.fitted.model
-        labels, backend = self.fitted.labels, X.backend
-        step = max(1, PIECE_NUMBERS // (self.fitted.width_per_row + 3))
-        for start, chunk in X.chunks(step):
-            values, part = model.values(chunk, backend), slice(start, start + step)
-            if factors is not None:
-                share = backend.asarray(factors[part, None])
-                values = share * values + (1 - share) * backend.asarray(model.intercept)
-            table = backend.to_host(values if labels is None else self._table(values, backend))
-            self._write_table(table, true[part])
-
-    def _write_table(self, table: np.ndarray, true: np.ndarray) -> None:
-        labels, is_numeric = None if self.fitted.rule == "multilabel" else self.fitted.labels, True
-        if labels is not None:
-            winners = table[:, 0].astype(np.intp)
-            is_numeric = labels.dtype.kind in "biuf" and np.abs(labels.astype(float)).max() < 2**53
-            table[:, 0] = labels[winners] if is_numeric else 0
-        digits = 6 if self.probability and not self.decision_values else 17
-        text = ParsedRows.of_matrix(table).text(17, digits, trailing_space=False)
-        if not is_numeric:
-            lines = zip(winners, text.splitlines(keepends=True), strict=True)
-            text = b"".join(self.names[winner] + line[1:] for winner, line in lines)
-        elif labels is not None or table.shape[1] == 1:
-            self.scores.add(table[:, 0], true)
-        self.stream.write(text)
-
-
-def _word(label: Any) -> bytes:
-    """A string that is not one word is quoted."""
-    is_odd = isinstance(label, str) and (label.split() != [label] or label[0] == '"')
-    return (json.dumps(label) if is_odd else str(label)).encode(errors="backslashreplace")
+            blocks, n_rows, overlaps = _table_blocks(data, fitted, options), data.n_rows, True
+        answers = Answers(fitted, options, backend, n_rows)
+        write = stack.enter_context(output(answers, options.output_file, kind))
+        for block in stack.enter_context(
+            contextlib.closing(_read_ahead(blocks) if overlaps else blocks)
+        ):
+            for piece in _pieces(answers, block):
+                write(piece, {name: values[piece.rows] for name, values in block.kept.items()})
+                compared &= _score(scores, labels, piece, block)
+    if not (compared or isinstance(data, Reader)):
+        warn("no score: of the model's labels and the file's, only one kind are strings")
+    return scores
 
 
 def run(options: Options) -> None:
-    refuse_overwrite(options.output_file, options.test_file, options.model_file)
+    refuse_overwrite(options.output_file, options.test_file, options.model_file, options.label_file)
     backend = select_backend(options.device)
     small = SMALL_IN_A_COMMAND if backend.on_host else SMALL
     fitted, format_name = read_model(options.model_file, small)
+    if options.features:
+        fitted = with_n_features(fitted, options.features, may_cut=True)
     say, from_liblinear = printer(options, options.output_file), format_name == "liblinear"
     calibrated = fitted.has_probabilities or fitted.noise_scale is not None
     if options.probability and not calibrated:
@@ -153,21 +208,7 @@ def run(options: Options) -> None:
     if options.probability and fitted.noise_scale is not None:
         say(f"{NOISE_NOTE}{fitted.noise_scale:g}")
 
-    own, given, width = fitted.first_index, options.first_index, fitted.width
-    if fitted.kernel_name == "precomputed" and given is None:
-        given = own  # index 0 holds a row's serial number
-    numbering = Numbering(seen_columns(fitted), own, given, fitted)
-    checked_kernel = "chi2" if fitted.kernel_name == "chi2" else None  # it takes no negative values
-    with reading(source(options.test_file)) as reader, writing(sink(options.output_file)) as stream:
-        output = Output(fitted, options, stream)
-        for rows in data_blocks(reader):
-            known, factors = _known_features(fitted, rows, first := numbering.first_index(rows))
-            X = known.to_matrix(first, width, small)
-            small -= len(rows) * width  # the limit counts over all blocks
-            with backend.activated():
-                inputs = InputMatrix(X, kernel=checked_kernel, backend=backend)
-                output.write(inputs, factors, rows.leading[:, 0])
-    scores = output.scores
+    scores = _predict(fitted, options, backend, small)
     if scores.count and fitted.labels is None:
         say(f"Mean squared error = {scores.mean_squared_error:g} (regression)")
         say(f"Squared correlation coefficient = {scores.squared_correlation:g} (regression)")

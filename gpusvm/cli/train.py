@@ -10,7 +10,7 @@ import numpy as np
 
 from ..backends.votes import class_pairs, pair_slots
 from ..formats.libsvm import KERNEL_PARAMETERS, KERNELS
-from ..formats.models import FORMATS, write_model
+from ..formats.models import FORMATS
 from ..models.fitted import FittedModel, model_on_host
 from ..models.kernel import KernelModel, reordered_pairs
 from ..models.probability import N_DENSITY_MARKS
@@ -31,17 +31,16 @@ def add_options(parser: Parser) -> None:
 
 def run(options: Options) -> None:
     path: Any = None if options.folds else model_path(options)
-    name = svm_options.KERNELS[options.kernel_type]
-    if path and options.format == "libsvm" and name not in KERNELS.values():
+    job, name = KernelJob(options), svm_options.KERNELS[options.kernel_type]
+    if path and job.format == "libsvm" and name not in KERNELS.values():
         raise UsageError(f"LIBSVM's format cannot hold the {name} kernel; add --format native")
-    job = KernelJob(options)
     calibrates_rest = options.probability and job.is_lssvm and job.data.n_classes > 2
-    if path and options.format == "libsvm" and calibrates_rest:
+    if path and job.format == "libsvm" and calibrates_rest:
         raise UsageError("LIBSVM's format cannot hold these probabilities; add --format native")
     with job.backend.activated():
         if options.folds:
-            scores = RunningScores().add(_held_out(job, options.folds), job.true)
-            scores.print_cross_validation(job.regression)
+            scores = RunningScores(job.regression).add(_held_out(job, options.folds), job.true)
+            scores.print_cross_validation()
             return
         fitted = _calibrated(job, job.as_in_file(_fit(job)))
     model: Any = model_on_host(fitted.model)
@@ -53,7 +52,7 @@ def run(options: Options) -> None:
     parameters |= {"kernel": name, "tol": job.tol}
     if options.probability and job.data.n_classes:
         parameters["probability"] = True
-    write_model(replace(fitted, model=model, parameters=parameters), path, options.format)
+    job.write(replace(fitted, model=model, parameters=parameters), path)
 
 
 def _held_out(job: KernelJob, n_folds: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..formats.liblinear import SOLVERS, liblinear_model
-from ..formats.models import FORMATS, write_model
+from ..formats.models import FORMATS
 from ..inputs.arrays import to_numpy
 from ..models.arrays import is_sparse
 from ..models.fitted import RULES, FittedModel
@@ -105,7 +105,7 @@ class LinearJob(Job):
 
         fits = fold_by_fold(map(self.data.take, folds[0]), fit)
         ((_, predicted),) = self.predictions(fits, folds)
-        return RunningScores().add(predicted, self.true)
+        return RunningScores(self.regression).add(predicted, self.true)
 
 
 def run(options: Options) -> None:
@@ -118,7 +118,7 @@ def run(options: Options) -> None:
             if options.search:
                 _search(job, folds)
             else:
-                job.cross_validate(folds, job.settings, {}).print_cross_validation(job.regression)
+                job.cross_validate(folds, job.settings, {}).print_cross_validation()
             return
         job.check(trained := train_linear(job.data, job.settings))
         fitted = job.as_in_file(trained)
@@ -128,7 +128,7 @@ def run(options: Options) -> None:
     parameters |= {"nu": options.nu} if solver == 21 else {"C": job.settings.C}
     parameters |= {"epsilon": job.settings.epsilon} if job.regression else {}
     fitted = replace(fitted, parameters=parameters, first_index=job.first_index)
-    write_model(fitted, path, options.format)
+    job.write(fitted, path)
 
 
 def _report(job: LinearJob, trained: FittedModel, fitted: FittedModel) -> Iterator[str]:
@@ -155,7 +155,7 @@ def _report(job: LinearJob, trained: FittedModel, fitted: FittedModel) -> Iterat
 def _smallest_useful_c(job: LinearJob, epsilon: float) -> float:
     """Below this the model is too near zero to predict (Chu et al., 2015; Hsia and Lin, 2020)."""
     X, y = job.X, job.true
-    squares = X.multiply(X) if is_sparse(X) else X * X
+    squares = X.multiply(X) if is_sparse(X) else np.square(X, dtype=np.float64)
     radius2 = float(squares.sum(axis=1).max()) + job.settings.bias**2
     if job.regression:
         loss = float(np.square(np.maximum(np.abs(y) - epsilon, 0)).sum())

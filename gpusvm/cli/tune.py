@@ -42,7 +42,7 @@ def add_options(parser: Parser) -> None:
 
 def run(options: Options) -> None:
     out = None if options.out == "null" else options.out
-    refuse_overwrite(out, options.training_set_file)
+    refuse_overwrite(out, options.training_set_file, options.label_file)
     job, say = KernelJob(options), printer(options)
     has_c = job.estimator not in ("NuSVC", "OneClassSVM")
     has_gamma = "gamma" in KERNEL_PARAMETERS.get(job.kernel.name, ())
@@ -53,7 +53,7 @@ def run(options: Options) -> None:
     best = (math.inf, math.inf, math.inf)
     with job.backend.activated(), writing(out) if out else contextlib.nullcontext() as results:
         for C, gamma, predicted in job.held_out(options.folds, Cs, gammas):
-            scores = RunningScores().add(predicted, job.true)
+            scores = RunningScores(job.regression).add(predicted, job.true)
             loss = scores.mean_squared_error if job.regression else -scores.accuracy
             best = min(best, (loss, C, gamma))
             log2c, log2g, score = f"{math.log2(C):g}", f"{math.log2(gamma):g}", f"{abs(loss):g}"

@@ -65,16 +65,16 @@ class Reader:
 
     def read(self, size: int) -> bytes:
         """At least one byte unless the stream has ended; about `size` where there are so many."""
-        if self._peeked:
-            data, self._peeked = self._peeked[:size], self._peeked[size:]
-            return data
+        peeked, self._peeked = self._peeked[:size], self._peeked[size:]
+        if len(peeked) == size:
+            return peeked
         try:
-            data = self._stream.read(size)
+            data = self._stream.read(size - len(peeked))
         except (EOFError, zlib.error, OSError) as error:
             if getattr(error, "errno", None) is not None:
                 raise
             raise FormatError(f"cannot be decompressed or read: {error}", self.name) from error
-        return data.encode() if isinstance(data, str) else data
+        return peeked + (data.encode() if isinstance(data, str) else data)
 
     def read_exactly(self, size: int) -> bytes:
         """`size` bytes, or fewer at the end. A false `size` allocates nothing extra."""
@@ -124,6 +124,17 @@ def reading(file: Any) -> Iterator[Reader]:
 
 
 @contextlib.contextmanager
+def seekable_copy(reader: Reader) -> Iterator[IO[bytes]]:
+    """The rest of a stream, in a temporary file that has no name."""
+    import tempfile
+
+    with tempfile.TemporaryFile() as copy:
+        copy.writelines(iter(lambda: reader.read(1 << 20), b""))
+        copy.seek(0)
+        yield copy
+
+
+@contextlib.contextmanager
 def writing(file: Any, *, text: bool = True) -> Iterator[Any]:
     """A sink for bytes. A path keeps its old content unless the block ends without an error."""
     if isinstance(file, PATH_TYPES):
@@ -153,19 +164,41 @@ def _replacing(path: str) -> Iterator[IO[bytes]]:
     if old and not os.access(path, os.W_OK):
         raise PermissionError(13, os.strerror(13), path)
     target = os.path.realpath(path)
-    with _scratch_path(os.path.dirname(target)) as scratch:
-        try:
-            mode = stat.S_IMODE(old.st_mode) if old else 0o666
-            descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, path) from None
+    folder, mode = os.path.dirname(target), stat.S_IMODE(old.st_mode) if old else 0o666
+    with contextlib.ExitStack() as stack:
+        scratch = None
+        if (descriptor := _unnamed_file(folder, mode)) is None:
+            scratch = stack.enter_context(_scratch_path(folder))
+            try:
+                descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, path) from None
         with open(descriptor, "wb") as stream:
             if old:
                 os.fchmod(descriptor, mode)
             yield stream
             stream.flush()
             os.fsync(descriptor)
-        os.replace(scratch, target)
+            if scratch is None:
+                with contextlib.suppress(FileExistsError):
+                    _link(descriptor, target)
+                    return
+                # A link replaces nothing, so the file has another name for an instant.
+                _link(descriptor, scratch := stack.enter_context(_scratch_path(folder)))
+            os.replace(scratch, target)
+
+
+def _unnamed_file(folder: str, mode: int) -> int | None:
+    """A file that vanishes with the process, however that ends, if the system has such files."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, mode)
+    return None
+
+
+def _link(descriptor: int, path: str) -> None:
+    # Python follows the link only if it is given a descriptor, which an absolute path then ignores.
+    os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..backends import native
-from .files import File, FormatError, Reader, reading
+from .files import File, FormatError, Reader, reading, suffix_of
 
 MAX_INDEX = 2**31 - 2  # kMaxIndex in kernels/text/parse.h
 MAX_LINE_BYTES = 1 << 28
@@ -34,7 +34,11 @@ SIGNATURES = {
     b"\x1f\x8b": "this is gzip data; give it a name that ends in .gz, or decompress it",
     b"BZh": "this is bzip2 data; give it a name that ends in .bz2, or decompress it",
     b"\xfd7zXZ": "this is xz data; decompress it first",
-    b"PK\x03\x04": "this is a zip archive or a spreadsheet, not LIBSVM text",
+    b"PK\x03\x04": "this is a zip archive, a .npz file or a spreadsheet; unpack or convert it",
+    b"\x93NUMPY": "this is a .npy data file, not LIBSVM text",
+    b"PAR1": "this is a Parquet data file, not LIBSVM text",
+    b"ARROW1": "this is a Feather file; convert it with pandas.read_feather(...).to_parquet(...)",
+    b"\x89HDF": "this is an HDF5 file; save its rows as .npy or Parquet",
     b"\xff\xfe": "this is UTF-16 text; save it as UTF-8 or ASCII",
     b"\xfe\xff": "this is UTF-16 text; save it as UTF-8 or ASCII",
     b"\x89GPUSVM\n": "this is a model file, but a data file belongs here",
@@ -159,7 +163,29 @@ def foreign_content(start: bytes) -> str | None:
     return "this is binary data or UTF-16, not plain text" if b"\0" in start[:200] else None
 
 
-def _explain(block: bytes, offset: int, fault: tuple[str, bytes, int], start: str) -> str:
+def _csv_conversion(lines: list[bytes], name: str) -> str:
+    """The line of pandas that makes Parquet of a file that starts with these lines."""
+    first = next(line for line in lines if line[:1] != b"#").removeprefix(b"\xef\xbb\xbf")
+    separator = next((each for each in (b"\t", b";", b",", b"|") if each in first), None)
+    name = "data.csv" if name.startswith("<") else name
+    arguments, renaming = [repr(name)], ""
+    if separator != b",":
+        arguments.append(f"sep={separator.decode()!r}" if separator else r"sep=r'\s+'")
+        arguments += ["decimal=','"] * any(re.search(rb"\d,\d", line) for line in lines)
+    arguments += ["comment='#'"] * lines[0].startswith(b"#")
+    cells = [cell.strip() for cell in first.split(separator)]
+    numbers = [cell for cell in cells if re.fullmatch(rb"[-+]?[\d.,]+([eE][-+]?\d+)?", cell)]
+    # pandas calls the columns of a plain array 0, 1, 2 and so on.
+    counts = len(numbers) > 2 and numbers == [b"%d" % i for i in range(len(numbers))]
+    if 2 * len(numbers) >= len(cells) and not counts:
+        arguments, renaming = [*arguments, "header=None"], ".rename(columns=str)"
+    target = re.sub(r"(?i)(\.(csv|tsv|txt|data?))?(\.gz|\.bz2)?$", "", name) + ".parquet"
+    return f"pandas.read_csv({', '.join(arguments)}){renaming}.to_parquet({target!r})"
+
+
+def _explain(
+    block: bytes, offset: int, fault: tuple[str, bytes, int], start: str, name: str
+) -> str:
     cause, token, index = fault
     line = block.splitlines()[offset].split(b"#")[0][:10_000]
     if foreign := foreign_content(block if offset == 0 else b"") or foreign_content(line):
@@ -167,11 +193,13 @@ def _explain(block: bytes, offset: int, fault: tuple[str, bytes, int], start: st
     if start == "a label":
         if line.lstrip().startswith((b"svm_type", b"solver_type")):
             return "this is a model file, but a data file belongs here"
-        if b":" not in line and re.search(rb"[,;|]|\S\t+\S|\S[ \t]+\S+[ \t]+\S", line):
+        has_pairs = b":" in line and suffix_of(name) not in (".csv", ".tsv")
+        if not has_pairs and re.search(rb"[,;|]|\S\t+\S|\S[ \t]+\S+[ \t]+\S", line):
+            lines = [each for each in block.splitlines()[: offset + 100] if each.strip()]
             kind = "a CSV file" if re.search(rb"[,;]|\S\t", line) else "a table (CSV) or a title"
             return (
                 f"{quoted(line)} looks like {kind}, not 'label index:value ...'; "
-                "convert it, for example with sklearn.datasets.dump_svmlight_file"
+                f"convert it for the command with {_csv_conversion(lines, name)}"
             )
         if cause == "leading" and re.fullmatch(rb"\d+:.*", token):
             return f"the row has no label before {quoted(token)}; write 0 if it is unknown"
@@ -217,7 +245,8 @@ def read_blocks(
             raise FormatError(f"longer than the limit of {MAX_LINE_BYTES} bytes", reader.name, line)
         n_lines, fault, arrays = native.load("text").parse(block, n_leading)
         if fault:
-            raise FormatError(_explain(block, n_lines, fault, start), reader.name, line + n_lines)
+            cause = _explain(block, n_lines, fault, start, reader.name)
+            raise FormatError(cause, reader.name, line + n_lines)
         leading, ends, indices, values, lines = arrays
         if finite and (bad := ~np.isfinite(leading)).any():
             message = f"{leading[bad][0]} is not finite, but a row starts with {start}"

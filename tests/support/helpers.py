@@ -1,6 +1,7 @@
 """Oracles and data for the tests. Nothing here calls gpusvm."""
 
 import functools
+import os
 from pathlib import Path
 
 import numpy as np
@@ -101,3 +102,9 @@ def load_shared(name, n_features=None, sparse=False):
     """A public data set, such as "svmguide1" or "svmguide1.t", as (X, y)."""
     X, y = _read_shared(name, n_features)
     return X.copy() if sparse else X.toarray(), y.copy()
+
+
+def child_environment():
+    """For a Python process that must import this gpusvm from another folder."""
+    roots = [str(ROOT), os.environ.get("PYTHONPATH")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, roots))}
