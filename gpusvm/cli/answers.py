@@ -23,7 +23,7 @@ PIECE_NUMBERS = 1 << 21
 
 class Piece(NamedTuple):
     rows: slice  # within the matrix
-    winners: np.ndarray | None  # indices into the model's labels; None for a regressor
+    winners: np.ndarray | None  # indices into the labels, one or several a row; None if it has none
     numbers: np.ndarray  # a regressor's targets, or the probabilities and then the decision values
 
 
@@ -36,7 +36,12 @@ class Answers:
         self.fitted, self.backend, self.n_rows = fitted, backend, n_rows
         self.probability = bool(options.probability) and fitted.labels is not None
         self.decision_values = options.decision_values and fitted.labels is not None
+        self._is_multilabel = fitted.rule == "multilabel"
         if fitted.labels is None:
+            return
+        if self._is_multilabel:
+            self.order = self._outputs = np.arange(fitted.model.n_outputs)
+            self._signs = np.ones(len(self.order))
             return
         self.order = order = np.array([1, 0]) if fitted.rule == "one-class" else fitted.listed_order
         if fitted.rule == "one-vs-one":
@@ -48,8 +53,8 @@ class Answers:
 
     def number_names(self) -> list[str]:
         """A name for each of a classifier's further numbers."""
-        assert self.fitted.labels is not None
-        names = [str(label) for label in self.fitted.labels[self.order].tolist()]
+        classes: Any = self.fitted.classes if self._is_multilabel else self.fitted.labels
+        names = [str(label) for label in classes[self.order].tolist()]
         names = ["normal", "outlier"] if self.fitted.rule == "one-class" else names
         found = [f"probability_{name}" for name in names] * self.probability
         if self.decision_values and self.fitted.rule == "one-vs-one":
@@ -63,7 +68,8 @@ class Answers:
         fitted, backend = self.fitted, self.backend
         is_plain = factors is None and not (self.probability or self.decision_values)
         kernel = "chi2" if fitted.kernel_name == "chi2" else None  # it takes no negative values
-        step = X.shape[0] if is_plain else max(1, PIECE_NUMBERS // (fitted.width_per_row + 3))
+        is_narrow = is_plain and fitted.labels is not None and not self._is_multilabel
+        step = X.shape[0] if is_narrow else max(1, PIECE_NUMBERS // (fitted.width_per_row + 3))
         for start in range(0, X.shape[0], step):
             part = slice(start, start + step)
             rows = InputMatrix(X if step >= X.shape[0] else X[part], kernel=kernel, backend=backend)
@@ -78,6 +84,9 @@ class Answers:
                     found = backend.to_host(self._in_float64(rows.whole(), share))
             if fitted.labels is None:
                 yield Piece(part, None, found)
+            elif self._is_multilabel:
+                marks, numbers = np.hsplit(found, [len(self.order)])
+                yield Piece(part, marks.astype(np.intp), numbers)
             else:
                 yield Piece(part, found[:, 0].astype(np.intp), found[:, 1:])
 
@@ -102,10 +111,12 @@ class Answers:
         if self.probability:
             probabilities = fitted.probabilities(values, backend)
             parts.append(xp.take(probabilities, backend.asarray(self.order), axis=1))
-            if len(self.order) > 1 and (fitted.platt is not None or fitted.sigmoids is not None):
+            is_calibrated = fitted.platt is not None or fitted.sigmoids is not None
+            if is_calibrated and len(self.order) > 1 and not self._is_multilabel:
                 # With -b 1, svm-predict gives the likeliest class rather than the vote's winner.
                 winners = BestClass(self.order)(probabilities, backend)
         if self.decision_values:
             picked = xp.take(values, backend.asarray(self._outputs), axis=1)
             parts.append(picked * backend.asarray(self._signs))
-        return xp.concat([xp.astype(winners, values.dtype)[:, None], *parts], axis=1)
+        winners = xp.reshape(xp.astype(winners, values.dtype), (X.shape[0], -1))
+        return xp.concat([winners, *parts], axis=1)

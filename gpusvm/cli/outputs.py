@@ -31,11 +31,11 @@ def _word(label: Any) -> bytes:
 
 
 def _lines(answers: Answers, stream: Any) -> Write:
-    labels, is_one_class = answers.fitted.labels, answers.fitted.rule == "one-class"
+    labels, rule = answers.fitted.labels, answers.fitted.rule
     words = np.array([] if labels is None else list(map(_word, labels.tolist())), object)
-    if is_one_class and answers.probability:
+    if rule == "one-class" and answers.probability:
         stream.write(b"label normal outlier\n")
-    elif not is_one_class and (answers.probability or answers.decision_values):
+    elif rule.startswith("one-vs") and (answers.probability or answers.decision_values):
         stream.write(b" ".join([b"labels", *words[answers.order]]) + b"\n")
     is_numeric = labels is None or (
         labels.dtype.kind in "biuf" and np.abs(labels.astype(float)).max() < 2**53

@@ -149,9 +149,10 @@ def _pieces(answers: Answers, block: Block) -> Iterator[Piece]:
 
 def _score(scores: RunningScores, labels: np.ndarray | None, piece: Piece, block: Block) -> bool:
     """Add the rows that have a label. False if theirs and the model's cannot be compared."""
-    if block.true is None or (labels is None and piece.numbers.shape[1] > 1):
+    predicted: Any = piece.numbers if labels is None else piece.winners
+    if block.true is None or predicted.size > len(predicted):  # a file has one label a row
         return True
-    predicted = piece.numbers[:, 0] if labels is None else labels[piece.winners]
+    predicted = predicted.ravel() if labels is None else labels[predicted.ravel()]
     true = block.true[piece.rows]
     if block.labelled is not None:
         predicted, true = predicted[block.labelled[piece.rows]], true[block.labelled[piece.rows]]

@@ -180,11 +180,15 @@ class ParquetPart:
             raise FormatError(f"it is damaged: it has {start} of its {self.n_rows} rows", self.name)
 
 
-def _to_arrow(values: Any) -> Any:
+def _to_arrow(values: Any, meanings: Any = None) -> Any:
+    """With an Arrow array of `meanings`, the values are indices into that."""
     if not isinstance(values, np.ndarray):
         return values
     if values.ndim == 2:
-        return pa.FixedSizeListArray.from_arrays(_to_arrow(values.ravel()), values.shape[1])
+        flat = _to_arrow(values.ravel(), meanings)
+        return pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
+    if meanings is not None:
+        return meanings.take(_to_arrow(values))
     if values.dtype.kind == "U":
         words = [word.encode(errors="backslashreplace") for word in values.tolist()]
         kind, buffers = (
@@ -206,8 +210,7 @@ def writer(stream: Any, coded: Mapping[str, np.ndarray]) -> Iterator[Append]:
 
     def write(columns: Mapping[str, Any]) -> None:
         nonlocal file
-        arrays = {name: _to_arrow(values) for name, values in columns.items()}
-        arrays |= {name: values.take(arrays[name]) for name, values in known.items()}
+        arrays = {name: _to_arrow(values, known.get(name)) for name, values in columns.items()}
         records = pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays))
         if file is None:
             # Looking for repeats among scores would take longer than writing them.

@@ -285,6 +285,18 @@ def test_a_regressor_writes_its_targets(run, targets):
         assert f"error = {np.mean((model.predict(FRAME) - targets) ** 2):g}" in printed
 
 
+def test_a_multilabel_model_writes_a_mark_for_each_label(run):
+    gpusvm.save(model := gpusvm.LogisticRegression().fit(FRAME, 1 * (X[:, :2] > 0)), "model")
+    LABELLED.to_parquet("data")
+    run("predict data model out.npy")
+    assert "Accuracy" not in run("predict -b 1 data model out.parquet")
+    run("predict --decision-values data model out")
+    found, marks = pd.read_parquet("out.parquet"), model.predict(FRAME)
+    assert np.load("out.npy").tolist() == np.stack(found.prediction).tolist() == marks.tolist()
+    assert_allclose(found[["probability_0", "probability_1"]], model.predict_proba(FRAME))
+    assert_allclose(np.loadtxt("out"), np.hstack([marks, model.decision_function(FRAME)]))
+
+
 def test_one_class_and_precomputed_models_train_from_npy(run):
     save(X)
     run("train -s 2 -g 0.01 -n 0.2 data model")
