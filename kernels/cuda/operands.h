@@ -6,10 +6,11 @@
 namespace gpusvm {
 
 // How a tile's products or distances are found; as `Method` in operands.py.
-enum Method { kSplitHalves, kDoubleMma, kProducts, kDifferences, kSparse, kLookup };
+enum Method { kSplitHalves, kHighHalves, kDoubleMma, kProducts, kDifferences, kSparse, kLookup };
 
-// A packed row is a whole number of chunks, padded with zeros. A chunk holds 32 floats, 16
-// doubles, or the high halves of 32 features and then their low halves.
+// A packed row is a whole number of chunks, padded with zeros. A chunk holds 32 floats, 16 doubles
+// or pairs, or the high halves of 32 features and then their low halves. With high halves alone it
+// holds 64 features, and every second run of 16 takes the place of the low halves.
 constexpr int kChunkBytes = 128, kUnitBytes = 16, kUnitsPerChunk = kChunkBytes / kUnitBytes;
 
 // Before they are split in halves, entries of K are multiplied by 2^kEntryBits. The weights of a

@@ -6,6 +6,7 @@
 #include "../common/formulas.h"
 #include "layout.h"
 #include "operands.h"
+#include "pairs.h"
 #include "warpgroups.h"
 
 namespace gpusvm {
@@ -20,9 +21,12 @@ struct WarpTile {
   }
 };
 
-// A warp's rows in one chunk of split halves, `steps` times 16 features of it.
-template <int steps>
+// A warp's rows in one chunk of halves, `n_steps` times 16 features of it. Unless they are `split`,
+// `high` holds the even steps and `low` the odd ones.
+template <int n_steps, bool split>
 struct RowHalves {
+  static constexpr int steps = split ? n_steps : (n_steps + 1) / 2;
+
   unsigned high[2][steps][4], low[2][steps][4];
 
   __device__ __forceinline__ RowHalves(const char* rows, int lane) {
@@ -33,13 +37,27 @@ struct RowHalves {
 #pragma unroll
       for (int m = 0; m < 2; ++m) {
         load_matrices(high[m][k], high_address + 2 * m * kEightRows);
-        load_matrices(low[m][k], low_address + 2 * m * kEightRows);
+        if (split || 2 * k + 1 < n_steps)
+          load_matrices(low[m][k], low_address + 2 * m * kEightRows);
       }
     }
   }
 
-  // x.y = hi.lo + lo.hi + hi.hi. Tensor cores truncate as they add, so each chunk starts from zero
-  // with the small products, and joins the tile by a rounded addition unless it is the only one.
+  // Calls `product(rows, k, low_columns, first)` for each product that rows 16 m to 16 m + 15 need.
+  // Split, x.y = hi.lo + lo.hi + hi.hi, with the small products first.
+  template <typename Product>
+  __device__ __forceinline__ void for_each_product(int m, Product product) const {
+#pragma unroll
+    for (int k = 0; k < steps; ++k) {
+      product(high[m][k], k, split, k == 0);
+      if (split || 2 * k + 1 < n_steps) product(low[m][k], k, !split, false);
+    }
+#pragma unroll
+    for (int k = 0; k < steps * split; ++k) product(high[m][k], k, false, false);
+  }
+
+  // Tensor cores truncate as they add, so each chunk starts from zero, and joins the tile by a
+  // rounded addition unless it is the only one.
   template <bool only_chunk, int fragments>
   __device__ __forceinline__ void multiply(WarpTile<float, fragments>& tile, const char* columns,
                                            int lane, int n_columns) const {
@@ -59,13 +77,9 @@ struct RowHalves {
 #pragma unroll
       for (int m = 0; m < 2; ++m) {
         float sum[4] = {};
-#pragma unroll
-        for (int k = 0; k < steps; ++k) {
-          multiply_add(sum, high[m][k], b[k][2], b[k][3]);
-          multiply_add(sum, low[m][k], b[k][0], b[k][1]);
-        }
-#pragma unroll
-        for (int k = 0; k < steps; ++k) multiply_add(sum, high[m][k], b[k][0], b[k][1]);
+        for_each_product(m, [&](const unsigned (&a)[4], int k, bool low_columns, bool) {
+          multiply_add(sum, a, b[k][2 * low_columns], b[k][2 * low_columns + 1]);
+        });
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
           tile.fragment[m][n][e] = only_chunk ? sum[e] : tile.fragment[m][n][e] + sum[e];
@@ -103,15 +117,9 @@ struct RowHalves {
   __device__ __forceinline__ void start_batch(float (&sum)[kGroupFragments][4], int m,
                                               unsigned columns) const {
     open_batch();
-#pragma unroll
-    for (int k = 0; k < steps; ++k) {
-      start_product(sum, high[m][k], describe_columns(columns, 2 * k + 4), k > 0);
-      start_product(sum, low[m][k], describe_columns(columns, 2 * k), true);
-    }
-#pragma unroll
-    for (int k = 0; k < steps; ++k) {
-      start_product(sum, high[m][k], describe_columns(columns, 2 * k), true);
-    }
+    for_each_product(m, [&](const unsigned (&a)[4], int k, bool low_columns, bool first) {
+      start_product(sum, a, describe_columns(columns, 2 * k + 4 * low_columns), !first);
+    });
     close_batch();
   }
 };
@@ -137,6 +145,7 @@ __device__ __forceinline__ void add_double_mma(WarpTile<double, fragments>& tile
 }
 
 // Products, or the distance of `kind` by direct differences, over the first `units` of the chunk.
+// Pairs serve only products, of rows that are scaled to norms just under 1.
 template <bool differences, int kind, typename Real, int fragments>
 __device__ __forceinline__ void add_plain(WarpTile<Real, fragments>& tile, const char* rows,
                                           const char* columns, int lane, int units) {
@@ -146,6 +155,14 @@ __device__ __forceinline__ void add_plain(WarpTile<Real, fragments>& tile, const
   constexpr bool kAfresh = sizeof(Real) == 4;
   WarpTile<Real, fragments> fresh = {};
   WarpTile<Real, fragments>& sums = kAfresh ? fresh : tile;
+  const auto for_each_entry = [](auto use) {
+#pragma unroll
+    for (int k = 0; k < 8 * fragments; ++k) use(k % 2, k / 8, k / 2 % 4);
+  };
+  if constexpr (kIsPair<Real>) {
+    for_each_entry(
+        [&](int m, int n, int e) { tile.fragment[m][n][e] = tile.fragment[m][n][e] + 3; });
+  }
 #pragma unroll 1
   for (int unit = 0; unit < units; ++unit) {
     Unit a[kLaneRows];
@@ -161,40 +178,51 @@ __device__ __forceinline__ void add_plain(WarpTile<Real, fragments>& tile, const
       for (int k = 0; k < kPerUnit * kLaneRows; ++k) {
         const Real x = a[k % kLaneRows].at[k / kLaneRows], y = b.at[k / kLaneRows];
         Real& sum = sums.at(k % kLaneRows, j / 2, j % 2);
-        sum = differences ? sum + distance_term<kind, DeviceMath>(x, y) : fma(x, y, sum);
+        if constexpr (kIsPair<Real>) {
+          sum = fma_near_three(x, y, sum);
+          if (k >= kLaneRows) sum = Pair::tidy(sum.hi, sum.lo);
+        } else {
+          sum = differences ? sum + distance_term<kind, DeviceMath>(x, y) : fma(x, y, sum);
+        }
       }
     }
   }
-  if constexpr (kAfresh) {
-#pragma unroll
-    for (int k = 0; k < 8 * fragments; ++k) {
-      tile.fragment[k % 2][k / 8][k / 2 % 4] += fresh.fragment[k % 2][k / 8][k / 2 % 4];
-    }
-  }
+  for_each_entry([&](int m, int n, int e) {
+    Real& sum = tile.fragment[m][n][e];
+    if constexpr (kAfresh) sum += fresh.fragment[m][n][e];
+    if constexpr (kIsPair<Real>) sum = Pair::tidy(sum.hi - 3, sum.lo);
+  });
 }
 
 // The product or distance of two CSR rows, by walking both in the order of their features.
-template <bool differences, int kind>
-__device__ __forceinline__ double merge_rows(const PackedMatrix& x, int i, const PackedMatrix& y,
-                                             int j) {
+template <bool differences, int kind, typename Real>
+__device__ __forceinline__ Real merge_rows(const PackedMatrix& x, int i, const PackedMatrix& y,
+                                           int j) {
   constexpr int kPastEnd = 0x7fffffff;
-  const double* x_values = reinterpret_cast<const double*>(x.data);
-  const double* y_values = reinterpret_cast<const double*>(y.data);
+  const Real* x_values = reinterpret_cast<const Real*>(x.data);
+  const Real* y_values = reinterpret_cast<const Real*>(y.data);
   Index a = x.indptr[i], b = y.indptr[j];
   const Index a_end = x.indptr[i + 1], b_end = y.indptr[j + 1];
-  double sum = 0;
+  LongSum<Real> sum;
 #pragma unroll 1
   while (differences ? a < a_end || b < b_end : a < a_end && b < b_end) {
     const int f = a < a_end ? x.indices[a] : kPastEnd, g = b < b_end ? y.indices[b] : kPastEnd;
     if constexpr (differences) {
-      sum += distance_term<kind, DeviceMath>(f <= g ? x_values[a] : 0., g <= f ? y_values[b] : 0.);
+      const Real u = f <= g ? x_values[a] : Real(0), v = g <= f ? y_values[b] : Real(0);
+      if constexpr (kind == kRbf) {
+        sum.add(u - v, u - v);
+      } else {
+        sum.add(distance_term<kind, DeviceMath>(u, v), 1);
+      }
     } else if (f == g) {
-      sum = fma(x_values[a], y_values[b], sum);
+      sum.add(x_values[a], y_values[b]);
     }
     a += f <= g;
     b += g <= f;
   }
-  return sum;
+  // A distance that overflowed is infinite, not NaN.
+  if constexpr (differences && sizeof(Real) == 4) return fminf(sum.total(), infinity<float>());
+  return sum.total();
 }
 
 }  // namespace gpusvm

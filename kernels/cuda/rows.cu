@@ -1,5 +1,6 @@
 // Prepares the rows and weights for the tile kernel, and collects its sums.
 #include "operands.h"
+#include "pairs.h"
 
 namespace gpusvm {
 
@@ -67,7 +68,8 @@ extern "C" __global__ void check_columns(const int* indptr, const int* indices, 
   }
 }
 
-// The mean of every `step`-th row. Launch: kRowLanes threads a feature.
+// The mean of every `step`-th row, in x's precision: a double for each feature, and then a pair for
+// each. Launch: kRowLanes threads a feature.
 extern "C" __global__ void find_centre(RawMatrix x, Index step, double* __restrict__ centre) {
   const Index feature = thread_number() / kRowLanes, count = (x.rows + step - 1) / step;
   double sum = 0;
@@ -80,7 +82,9 @@ extern "C" __global__ void find_centre(RawMatrix x, Index step, double* __restri
   for (int offset = 1; offset < kRowLanes; offset *= 2) {
     sum += __shfl_xor_sync(kAllLanes, sum, offset);
   }
-  if (feature < x.features && threadIdx.x % kRowLanes == 0) centre[feature] = sum / count;
+  if (feature >= x.features || threadIdx.x % kRowLanes) return;
+  centre[feature] = x.is_double ? sum / count : widen(float(sum / count));
+  reinterpret_cast<Pair*>(centre + x.features)[feature] = centre[feature];
 }
 
 // Writes CSR rows into a zeroed matrix of their dtype. Launch: kRowLanes threads a row.
@@ -98,68 +102,163 @@ extern "C" __global__ void fill_dense(RawMatrix x, void* out) {
   }
 }
 
+// The bits of non-negative doubles order as integers, with NaN above them all.
+__device__ __forceinline__ unsigned long long magnitude(double x) {
+  return __double_as_longlong(x) & ~0ull >> 1;
+}
+
 __device__ __forceinline__ void check_norm(const NormCheck& check, Index row, double norm2) {
-  if (!(norm2 <= check.high && (norm2 >= check.low || norm2 == 0))) {
+  const unsigned long long bits = magnitude(norm2);
+  if (__double2hiint(check.high) < 0 || bits > magnitude(check.high) ||
+      (bits < magnitude(check.low) && bits)) {
     const unsigned long long place = atomicAdd(check.counters, 1ull);
     if (check.unsafe) check.unsafe[place] = int(row);
   }
-  // The bits of non-negative doubles order as integers, with NaN above them all.
-  const unsigned long long bits = __double_as_longlong(fabs(norm2));
   if (!check.unsafe && bits > __ldcg(check.counters + 1)) atomicMax(check.counters + 1, bits);
+}
+
+// The sum over a row's lanes, for each of them.
+template <typename T>
+__device__ __forceinline__ T sum_of_lanes(T x) {
+  const unsigned lanes = ((1u << kRowLanes) - 1) << (threadIdx.x % 32 & -kRowLanes);
+  for (int offset = 1; offset < kRowLanes; offset *= 2) x = x + __shfl_xor_sync(lanes, x, offset);
+  return x;
+}
+
+__device__ __forceinline__ float sum_of_lanes(LongSum<float> x) {
+  return sum_of_lanes(Pair(x.sum, x.lost)).hi;
+}
+
+// A row less the centre, and then zeros. Floats stay floats, since most GPUs' doubles are slow.
+struct CentredRow {
+  const RawMatrix& x;
+  const double* centre;
+  Index begin, length;
+
+  __device__ __forceinline__ double wide(Index f) const {
+    if (f >= length) return 0;
+    return centre ? x[begin + f] - centre[f] : x[begin + f];
+  }
+
+  __device__ __forceinline__ float narrow(Index f) const {
+    if (f >= length) return 0;
+    if (x.is_double) return wide(f);
+    const Pair middle = centre ? reinterpret_cast<const Pair*>(centre + x.features)[f] : Pair(0);
+    return static_cast<const float*>(x.data)[begin + f] - middle.hi - middle.lo;
+  }
+
+  // With `single`, only as accurate as a float, but still of a double's range.
+  __device__ __forceinline__ double squared_norm(bool single) const {
+    if (single) {
+      LongSum<float> squares;
+#pragma unroll 4
+      for (Index f = threadIdx.x % kRowLanes; f < length; f += kRowLanes) {
+        const float value = narrow(f);
+        squares.add(value, value);
+      }
+      const float sum = sum_of_lanes(squares);
+      if (sum > 1e-28f && sum < 1e36f) return widen(sum);
+    }
+    double sum = 0;
+#pragma unroll 4
+    for (Index f = threadIdx.x % kRowLanes; f < length; f += kRowLanes) {
+      sum = fma(wide(f), wide(f), sum);
+    }
+    return sum_of_lanes(sum);
+  }
+};
+
+enum Number { kFloat, kDouble, kPair };  // as `NUMBERS` in backends/cuda/operands.py
+
+// Rounds the row to high halves, and gives the squares of the result's norm and of the change.
+__device__ __forceinline__ Vector<float, 2> round_row(const CentredRow& row, float scale_up,
+                                                      unsigned short* out, Index width) {
+  LongSum<float> squares, changes;
+#pragma unroll 2
+  for (Index f = threadIdx.x % kRowLanes; f < width; f += kRowLanes) {
+    const float value = row.narrow(f) * scale_up;
+    const unsigned short half = out[f & ~48 | (f & 16) << 1 | (f & 32) >> 1] = to_half(value);
+    const float point = from_half(half);
+    squares.add(point, point), changes.add(value - point, value - point);
+  }
+  return {sum_of_lanes(squares), sum_of_lanes(changes)};
 }
 
 // Centres, checks and packs the rows in `selection`; any of the three may be left out by a null.
 // A CSR matrix can only be checked. Launch: kRowLanes threads a row.
 //
 // A centred row with a squared norm beyond `far` is packed as zeros with an infinite norm, which
-// makes its RBF entries 0 where products would overflow.
+// makes its RBF entries 0 where products would overflow. High halves stand for a point of their
+// own: `roundings`, if given, gets its norm and a bound on its distance from the row.
 extern "C" __global__ void pack_rows(RawMatrix x, RowSelection selection,
                                      const double* __restrict__ centre, double far, NormCheck check,
-                                     Index method, Index is_double, char* __restrict__ packed,
-                                     Index stride, void* terms) {
+                                     Index method, Index number, char* __restrict__ packed,
+                                     Index stride, void* terms, Vector<float, 2>* roundings) {
   const Index position = thread_number() / kRowLanes;
   const int lane = threadIdx.x % kRowLanes;
-  const bool inside = position < selection.count_of(0);
-  Index begin = 0, length = 0;
-  if (inside) {
-    const Index row = selection.row_at(position);
-    begin = x.indptr ? x.indptr[row] : row * x.features;
-    length = x.indptr ? x.indptr[row + 1] - begin : x.features;
-  }
-  const auto value = [&](Index f) { return x[begin + f] - (centre ? centre[f] : 0.0); };
+  if (position >= selection.count_of(0)) return;
+  const Index source = selection.row_at(position);
+  CentredRow row{x, centre, x.indptr ? x.indptr[source] : source * x.features, x.features};
+  if (x.indptr) row.length = x.indptr[source + 1] - row.begin;
 
-  double norm2 = 0;
-#pragma unroll 4
-  for (Index f = lane; f < length; f += kRowLanes) norm2 = fma(value(f), value(f), norm2);
-  for (int offset = 1; offset < kRowLanes; offset *= 2) {
-    norm2 += __shfl_xor_sync(kAllLanes, norm2, offset);
-  }
-  if (!inside) return;
+  double norm2 = row.squared_norm(number == kFloat);
   if (check.counters && lane == 0) check_norm(check, position, norm2);
   if (!packed) return;
-  if (centre && !(norm2 <= far)) norm2 = infinity<double>(), length = 0;
+  const bool is_far = centre && magnitude(norm2) > magnitude(far);
+  if (is_far) norm2 = infinity<double>(), row.length = 0;
+
+  char* out = packed + position * stride;
+  if (number == kDouble) {
+#pragma unroll 2
+    for (Index f = lane; f < stride / 8; f += kRowLanes)
+      reinterpret_cast<double*>(out)[f] = row.wide(f);
+    if (lane == 0) static_cast<Vector<double, 2>*>(terms)[position] = {norm2, 1.0};
+    return;
+  }
+  if (number == kPair) {  // scaled to a norm just under 1
+    const Pair squares = norm2;
+    const float factor = rsqrtf(fmaxf(is_far ? 1 : squares.hi, 1e-30f)) * (1 - 0x1p-20f);
+#pragma unroll 2
+    for (Index f = lane; f < stride / 8; f += kRowLanes) {
+      reinterpret_cast<Pair*>(out)[f] = Pair(row.wide(f)) * Pair(factor, 0);
+    }
+    const float inverse = 1 / factor;
+    const Pair scale = Pair::tidy(inverse, __fmul_rn(fmaf(-inverse, factor, 1), inverse));
+    if (lane == 0) static_cast<Vector<Pair, 2>*>(terms)[position] = {{squares, scale}};
+    return;
+  }
 
   // A power of two that brings the norm near 2^13, where both halves are normal numbers.
   const int exponent = max(min(((__double2hiint(norm2) >> 20) - 1023) / 2 - 13, 100), -100);
-  const double scale_up = __hiloint2double((1023 - exponent) << 20, 0);
-  char* out = packed + position * stride;
+  const float scale_up = __int_as_float((127 - exponent) << 23);
+  const float scale = row.length ? __int_as_float((127 + exponent) << 23) : 0.f;
+  float stored_norm2 = norm2;
+  if (method == kHighHalves) {
+    const auto sums = round_row(row, scale_up, reinterpret_cast<unsigned short*>(out), stride / 2);
+    if (!is_far) stored_norm2 = sums.at[0] * scale * scale;
+    // The last two terms cover the rounding of the centred row, and values that were flushed.
+    const float norm = sqrtf(sums.at[0]) * scale;
+    const float moved = sqrtf(sums.at[1]) * scale + 0x1p-22f * norm + 1e-30f;
+    if (roundings && lane == 0) roundings[position] = {norm, is_far ? infinity<float>() : moved};
+  } else {
 #pragma unroll 2
-  for (Index f = lane; f < stride / (is_double ? 8 : 4); f += kRowLanes) {
-    const double entry = f < length ? value(f) : 0.0;
-    if (method == kSplitHalves) {
-      unsigned short* chunk = reinterpret_cast<unsigned short*>(out + f / 32 * kChunkBytes);
-      split_in_halves(entry * scale_up, chunk[f % 32], chunk[f % 32 + 32]);
-    } else {
-      store(out, is_double, f, entry);
+    for (Index f = lane; f < stride / 4; f += kRowLanes) {
+      if (method == kSplitHalves) {
+        unsigned short* chunk = reinterpret_cast<unsigned short*>(out + f / 32 * kChunkBytes);
+        split_in_halves(row.narrow(f) * scale_up, chunk[f % 32], chunk[f % 32 + 32]);
+      } else {
+        reinterpret_cast<float*>(out)[f] = row.narrow(f);
+      }
     }
   }
-  if (lane != 0) return;
-  if (is_double) {
-    static_cast<Vector<double, 2>*>(terms)[position] = {norm2, 1.0};
-  } else {
-    const float scale = length ? __int_as_float((127 + exponent) << 23) : 0.f;
-    static_cast<Vector<float, 2>*>(terms)[position] = {float(norm2), scale};
-  }
+  if (lane == 0) static_cast<Vector<float, 2>*>(terms)[position] = {stored_norm2, scale};
+}
+
+// Launch: a thread for each value.
+extern "C" __global__ void make_pairs(const void* values, Index is_double, Index count,
+                                      Pair* __restrict__ out) {
+  const Index i = thread_number();
+  if (i < count) out[i] = load(values, is_double, i);
 }
 
 // Lays out V for the tile kernel, as sums.h says; split if each segment's `largest` are given.

@@ -2,9 +2,10 @@
 //
 // Launch:    a block for each problem, with a thread for every kOwn variables.
 // Layout:    gradients live in registers. A step reads two rows of the set's kernel matrix, whose
-//            rows are `sets.capacity` entries apart, and passes two barriers.
-// Precision: coefficients are double. Gradients are REAL and measured from the group's level; they
-//            steer this round only, after which the true ones are updated from the changes.
+//            rows are `sets.capacity` entries apart, and passes three barriers.
+// Precision: coefficients are double, and one thread moves them: on most GPUs a warp's double
+//            instruction takes 16 cycles. Gradients are REAL and measured from the group's level;
+//            they steer this round only, after which the true ones are updated from the changes.
 #include "../common/pair_step.h"
 #include "block.h"
 #include "duals.h"
@@ -35,6 +36,35 @@ __device__ __forceinline__ double gain_of(double slope, double curvature) {
   return slope * (slope * inverse);
 }
 
+// Bit 0 says that a variable can rise, and bit 1 that it can fall. Its other bound is zero.
+__device__ __forceinline__ unsigned freedom(double coef, double bound) {
+  return (coef < bound || coef < 0) | (coef > bound || coef > 0) << 1;
+}
+
+// A step as the other threads see it.
+struct alignas(16) Move {
+  Real length;
+  bool moved;
+  unsigned char raised, lowered;  // their `freedom`
+};
+
+__device__ __forceinline__ Move move_pair(double* coefs, const double* bounds, int riser,
+                                          const Faller& faller) {
+  const double rising = coefs[riser], rising_bound = bounds[riser];
+  const double falling = coefs[faller.slot], falling_bound = bounds[faller.slot];
+  const Real newton =
+      faller.slope / (faller.curvature > 0 ? faller.curvature : Real(kMinCurvature));
+  const PairStep step = pair_step(newton, 1.0, rising, rising_bound > 0 ? rising_bound : 0.0,
+                                  falling, falling_bound < 0 ? falling_bound : 0.0);
+  const bool changes = step.raised != rising || step.lowered != falling;
+  if (!(changes && step.length < infinity<double>())) return {};
+  coefs[riser] = step.raised, coefs[faller.slot] = step.lowered;
+  Move move{Real(step.length), true};
+  move.raised = freedom(step.raised, rising_bound);
+  move.lowered = freedom(step.lowered, falling_bound);
+  return move;
+}
+
 // A thread's variables. Bit k of a mask speaks of variable k.
 struct Own {
   Real gradient[kOwn], diagonal[kOwn];
@@ -42,12 +72,11 @@ struct Own {
 
   __device__ __forceinline__ static int slot(int k) { return threadIdx.x * kOwn + k; }
 
-  // One bound is zero, and `bound` is the other.
-  __device__ __forceinline__ void note(int at, double coef, double bound) {
+  __device__ __forceinline__ void note(int at, unsigned ways) {
     if (at / kOwn != threadIdx.x) return;
     const unsigned bit = 1u << at % kOwn;
-    can_rise = coef < bound || coef < 0 ? can_rise | bit : can_rise & ~bit;
-    can_fall = coef > bound || coef > 0 ? can_fall | bit : can_fall & ~bit;
+    can_rise = ways & 1 ? can_rise | bit : can_rise & ~bit;
+    can_fall = ways & 2 ? can_fall | bit : can_fall & ~bit;
   }
 
   __device__ __forceinline__ Riser best_riser(unsigned allowed) const {
@@ -90,6 +119,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
   __shared__ Riser riser_slots[2][32];
   __shared__ Faller faller_slots[2][32];
   __shared__ int count_slots[2][32];
+  __shared__ Move last_move;
   Exchange<Riser> risers{riser_slots};
   Exchange<Faller> fallers{faller_slots};
   Exchange<int> counts{count_slots};
@@ -121,23 +151,17 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
     own.gradient[k] = Real(all.gradient[at] - problem.level[group]);
     own.diagonal[k] = gram[slot * stride + slot];
     own.in_second_group |= group << k;
-    own.note(slot, coefs[slot], bounds[slot]);
+    own.note(slot, freedom(coefs[slot], bounds[slot]));
   }
 
   // A little under the problem's own, so that rounding here does not leave its gap just above.
   const Real tol = Real(fmax(0.9 * problem.tol, share * problem.gap));
   const int max_steps = int(min(round_steps, problem.max_steps - problem.steps));
-  int steps = 0, idle_groups = 0, raised = -1, lowered = -1;
+  int steps = 0, idle_groups = 0;
   unsigned allowed = ~own.in_second_group;
-  PairStep step{};
-  const auto record_step = [&] {
-    if (threadIdx.x == 0 && raised >= 0) coefs[raised] = step.raised, coefs[lowered] = step.lowered;
-    raised = -1;
-  };
   // The groups take turns, until none has a step to take.
   for (; steps < max_steps && idle_groups <= per_sign; allowed = per_sign ? ~allowed : allowed) {
     const Riser riser = block_min(own.best_riser(allowed), risers);
-    record_step();  // only now has everyone read the old values
     const Vector<Real, kOwn> rising_row = row_of(riser.slot);
     bool violated = false;
     const Faller faller =
@@ -146,27 +170,19 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
     if (!violated || !(faller.slope > 0)) continue;
 
     const Vector<Real, kOwn> falling_row = row_of(faller.slot);
-    const double rising = coefs[riser.slot], rising_bound = bounds[riser.slot];
-    const double falling = coefs[faller.slot], falling_bound = bounds[faller.slot];
-    step = pair_step(faller.slope, faller.curvature, rising, rising_bound > 0 ? rising_bound : 0.0,
-                     falling, falling_bound < 0 ? falling_bound : 0.0);
-    const bool moves =
-        (step.raised != rising || step.lowered != falling) && step.length < infinity<double>();
-    // Updating in either case keeps the row's load ahead of the step's division.
-    const Real length = moves ? Real(step.length) : 0;
+    if (threadIdx.x == 0) last_move = move_pair(coefs, bounds, riser.slot, faller);
+    __syncthreads();
+    const Move move = last_move;
+    // Updating in either case keeps the row's load ahead of the step.
 #pragma unroll
     for (int k = 0; k < kOwn; ++k) {
-      own.gradient[k] = fma(length, rising_row.at[k] - falling_row.at[k], own.gradient[k]);
+      own.gradient[k] = fma(move.length, rising_row.at[k] - falling_row.at[k], own.gradient[k]);
     }
-    if (!moves) continue;
-    raised = riser.slot, lowered = faller.slot;
-    own.note(raised, step.raised, rising_bound);
-    own.note(lowered, step.lowered, falling_bound);
+    if (!move.moved) continue;
+    own.note(riser.slot, move.raised);
+    own.note(faller.slot, move.lowered);
     ++steps, idle_groups = 0;
   }
-  __syncthreads();
-  record_step();
-  __syncthreads();
 
   double change[kOwn];
   int n_moved = 0;

@@ -31,8 +31,14 @@ __device__ __forceinline__ double* partial_sums(const Partials& partials, const 
 
 // A multiply-add for each entry and weight. A column's weights lie side by side. WEIGHTS is 1, 2,
 // 6, 10 or 14, so that the four lanes of a row read different banks.
+//
+// On high halves, the first weight only feeds an error bound. That is tighter from the squares of
+// the entries, which it gets at the widths that never take a second pass.
 struct PlainSums {
-  static constexpr int kTiles = sizeof(Real) == 4 ? kTermsPerSum / (kColumns / 4) : 1 << 30;
+  static constexpr int kTiles =
+      sizeof(Real) == 4 || kIsPair<Real> ? kTermsPerSum / (kColumns / 4) : 1 << 30;
+
+  static constexpr bool kSquares = kMethod == kHighHalves && kSums <= 6;
 
   Real sums[kLaneRows][kSums] = {};
 
@@ -59,7 +65,8 @@ struct PlainSums {
       const int e = k / kLaneRows, i = k % kLaneRows;
 #pragma unroll
       for (int w = 0; w < kSums; ++w) {
-        sums[i][w] = fma(panel.at(i, n, e), weights[e * kSums + w], sums[i][w]);
+        const Real entry = panel.at(i, n, e), term = kSquares && w == 0 ? entry * entry : entry;
+        sums[i][w] = fma(term, weights[e * kSums + w], sums[i][w]);
       }
     }
   }
@@ -78,7 +85,7 @@ struct PlainSums {
     for (int w = 0; w < kSums; ++w) {
       const Real top = trade(sums[0][w], sums[1][w], odd, 1);
       const Real bottom = trade(sums[2][w], sums[3][w], odd, 1);
-      const double sum = trade(top, bottom, upper, 2);
+      const double sum = double(trade(top, bottom, upper, 2));
       if (row < job.n_rows) out[w] = first_time ? sum : out[w] + sum;
 #pragma unroll
       for (int i = 0; i < kLaneRows; ++i) sums[i][w] = 0;

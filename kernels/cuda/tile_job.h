@@ -4,6 +4,7 @@
 #include "../common/formulas.h"
 #include "layout.h"
 #include "operands.h"
+#include "pairs.h"
 #include "warpgroups.h"
 
 namespace gpusvm {
@@ -17,6 +18,7 @@ constexpr int kThreads = 32 * WARPS, kRows = kWarpRows * WARPS, kColumns = COLUM
 constexpr int kCopyThreads = COPY_WARPS ? 32 * COPY_WARPS : kThreads;
 constexpr int kSums = kWeights ? kWeights : 1;
 constexpr bool kPacked = kMethod <= kDifferences, kUsesTerms = kMethod < kDifferences;
+constexpr bool kHalves = kMethod <= kHighHalves, kScaled = kHalves || kIsPair<Real>;
 // Rows that fit in one chunk are copied once, and their tiles are finished a panel at a time.
 // For longer rows, the panel is the whole tile.
 constexpr bool kOneChunk = STEPS != 0;
@@ -36,6 +38,8 @@ static_assert(!BATCHES || (WARPS % kGroupWarps == 0 && kPanel % kGroupColumns ==
               "warpgroups take 4 warps and 64 columns at a time");
 static_assert(!COPY_WARPS || (COPY_WARPS == 4 && (WARPS == 8 || WARPS == 12) && BLOCKS == 1),
               "4 copy warps serve one block of 8 or 12 warps");
+static_assert(!kIsPair<Real> || (kKind == kRbf && kMethod != kDifferences),
+              "unsupported for pairs");
 static_assert(!kSplitWeights || kPanel % 16 == 0, "split weights take 16 columns at a time");
 
 // A packed row's squared norm, and the factor that undoes its scaling.
@@ -58,7 +62,7 @@ struct alignas(16) ColumnValues {
   alignas(16) Real weights[kColumns * kSums];  // laid out as sums.h says
 };
 // A tile of several chunks takes at least two stages, so only half as many are in flight.
-constexpr int kTilesInFlight = kMethod == kSplitHalves && !kOneChunk ? (kStages + 1) / 2 : kStages;
+constexpr int kTilesInFlight = kHalves && !kOneChunk ? (kStages + 1) / 2 : kStages;
 
 struct TileJob {
   unsigned problem, split;

@@ -10,9 +10,10 @@
 // Order:     fixed by the shapes, without atomics.
 //
 // Macros:    KIND and METHOD; DEGREE, or 0 to read it from `formula`;
-//            REAL, the type computed in; WEIGHTS, or 0 to store K as STORED;
-//            STEPS, the 16-feature steps in a row of split halves that is one chunk long, or 0;
-//            SPLIT_WEIGHTS, for RBF on split halves whose weights are split too;
+//            REAL, the type computed in: float, double or Pair;
+//            WEIGHTS, or 0 to store K as STORED;
+//            STEPS, the 16-feature steps in a row of halves that is one chunk long, or 0;
+//            SPLIT_WEIGHTS, for RBF on halves whose weights are split too;
 //            and the fields of `Tiling` in backends/cuda/tuning.py, in capitals.
 #include "products.h"
 #include "sums.h"
@@ -21,7 +22,15 @@
 namespace gpusvm {
 
 constexpr bool kIsDistance = kKind == kRbf || kKind == kLaplacian || kKind == kChi2;
-constexpr bool kFusedExponent = FUSED_EXPONENT && kKind == kRbf && kMethod == kSplitHalves;
+constexpr bool kFusedExponent = FUSED_EXPONENT && kKind == kRbf && kHalves;
+
+constexpr int kChunkSteps = kMethod == kHighHalves ? 4 : 2;
+using ChunkHalves = RowHalves<kOneChunk ? STEPS : kChunkSteps, kMethod != kHighHalves>;
+
+template <typename T>
+struct MathOf : DeviceMath {};
+template <>
+struct MathOf<Pair> : PairMath {};
 
 struct TileFormula {
   const double* gammas;  // per problem; `gamma` if null
@@ -30,9 +39,13 @@ struct TileFormula {
   Index degree, features;
 };
 
-// Turns dot products or distances into kernel entries.
+// Turns dot products or distances into kernel entries. A template, so that only the branches in use
+// have to suit the type.
+template <typename T>
 struct Finisher {
-  Real gamma, coef0, decay_rate;
+  using Math = MathOf<T>;
+
+  T gamma, coef0, decay_rate;
   int degree;
 
   __device__ __forceinline__ Finisher(const TileFormula& formula, Index problem) {
@@ -41,37 +54,37 @@ struct Finisher {
     gamma = own, coef0 = formula.coef0, decay_rate = -kLog2e * own, degree = formula.degree;
   }
 
-  __device__ __forceinline__ RowFactors factors(RowTerms row) const {
+  __device__ __forceinline__ RowFactors factors(T norm2, T row_scale) const {
     if constexpr (kFusedExponent) {
-      const Real scale = row.scale ? row.scale : 1;  // a row packed as zeros has no scale
-      return {-2 * decay_rate * scale, row.norm2 / (-2 * scale)};
+      const T scale = row_scale ? row_scale : 1;  // a row packed as zeros has no scale
+      return {-2 * decay_rate * scale, norm2 / (-2 * scale)};
     }
-    const Real scale = kMethod == kSplitHalves ? row.scale : Real(1);
-    const Real offset = fma(decay_rate, row.norm2, Real(kSplitWeights ? kEntryBits : 0));
+    const T scale = kScaled ? row_scale : T(1);
+    const T offset = fma(decay_rate, norm2, T(kSplitWeights ? kEntryBits : 0));
     return {kKind == kRbf ? -2 * decay_rate * scale : scale, offset};
   }
 
-  __device__ __forceinline__ Real operator()(Real sum, RowFactors row, RowTerms column) const {
+  __device__ __forceinline__ T operator()(T sum, RowFactors row, RowTerms column) const {
     if constexpr (kMethod == kLookup) {
       return sum;
     } else if constexpr (kIsDistance && !kUsesTerms) {
-      return decay<DeviceMath>(sum, decay_rate);
+      return decay<Math>(sum, decay_rate);
     } else if constexpr (kFusedExponent) {
       // 2 gamma (x.y - |x|^2 / 2) - gamma |y|^2. Where rounding makes it positive, minus its
       // magnitude errs no more than it does, and costs no instruction.
-      const Real offset = fma(decay_rate, column.norm2, Real(kSplitWeights ? kEntryBits : 0));
-      const Real exponent = fma(fma(sum, column.scale, row.offset), row.scale, offset);
-      return DeviceMath::exp2(kSplitWeights ? exponent : minus_magnitude(exponent));
+      const T offset = fma(decay_rate, column.norm2, T(kSplitWeights ? kEntryBits : 0));
+      const T exponent = fma(fma(sum, column.scale, row.offset), row.scale, offset);
+      return Math::exp2(kSplitWeights ? exponent : minus_magnitude(exponent));
     } else {
-      const Real scale = kMethod == kSplitHalves ? row.scale * column.scale : row.scale;
+      const T scale = kScaled ? row.scale * column.scale : row.scale;
       if constexpr (kKind == kRbf) {
-        const Real offset = fma(decay_rate, column.norm2, row.offset);
-        return kSplitWeights ? DeviceMath::exp2(fma(sum, scale, offset))
-                             : expanded_rbf<DeviceMath>(sum, scale, offset);
+        const T offset = fma(decay_rate, column.norm2, row.offset);
+        return kSplitWeights ? Math::exp2(fma(sum, scale, offset))
+                             : expanded_rbf<Math>(sum, scale, offset);
       }
-      const Real dot = kMethod == kSplitHalves ? sum * scale : sum;
+      const T dot = kScaled ? sum * scale : sum;
       if constexpr (kKind == kPoly) return polynomial(dot, gamma, coef0, DEGREE ? DEGREE : degree);
-      if constexpr (kKind == kSigmoid) return sigmoid<DeviceMath>(dot, gamma, coef0);
+      if constexpr (kKind == kSigmoid) return sigmoid<Math>(dot, gamma, coef0);
       return dot;
     }
   }
@@ -90,9 +103,9 @@ __device__ __forceinline__ void add_chunk(AnyAccumulators& tile, const char* row
                                           int features_left) {
   const int lane = threadIdx.x % 32;
   if constexpr (kBatches > 0) {
-    RowHalves<2>(rows, lane).multiply_in_group<false, kBatches>(tile, columns);
-  } else if constexpr (kMethod == kSplitHalves) {
-    RowHalves<2>(rows, lane).multiply<false>(tile, columns, lane, columns_left);
+    ChunkHalves(rows, lane).multiply_in_group<false, kBatches>(tile, columns);
+  } else if constexpr (kHalves) {
+    ChunkHalves(rows, lane).multiply<false>(tile, columns, lane, columns_left);
   } else if constexpr (kMethod == kDoubleMma) {
     add_double_mma(tile, rows, columns, lane);
   } else if constexpr (kPacked) {
@@ -108,7 +121,7 @@ __device__ __forceinline__ void for_each_panel(AnyAccumulators& tile, const char
                                                const char* columns, int n_columns, Use use) {
   if constexpr (kOneChunk && kBatches == 4) {
     // The next panel's products run during this panel's exponentials.
-    const RowHalves<kOneChunk ? STEPS : 1> halves(rows, threadIdx.x % 32);
+    const ChunkHalves halves(rows, threadIdx.x % 32);
     const unsigned address = group_address(columns);
     AnyAccumulators panels[2];
 #pragma unroll
@@ -125,7 +138,7 @@ __device__ __forceinline__ void for_each_panel(AnyAccumulators& tile, const char
       if (next - kPanel < n_columns) use(done, next - kPanel);
     }
   } else if constexpr (kOneChunk) {
-    const RowHalves<kOneChunk ? STEPS : 1> halves(rows, threadIdx.x % 32);
+    const ChunkHalves halves(rows, threadIdx.x % 32);
 #pragma unroll 1
     for (int column = 0; column < n_columns; column += kPanel) {
       const char* panel = columns + column * kChunkBytes;
@@ -144,10 +157,11 @@ __device__ __forceinline__ void for_each_panel(AnyAccumulators& tile, const char
 // For CSR rows or a stored matrix. That is symmetric, so read (j, i): lanes then read neighbours.
 __device__ __forceinline__ Real unpacked_entry(const PackedMatrix& x, int i, const PackedMatrix& y,
                                                int j) {
-  if constexpr (kMethod == kSparse) return merge_rows<kIsDistance, kKind>(x, i, y, j);
+  if constexpr (kMethod == kSparse) return merge_rows<kIsDistance, kKind, Real>(x, i, y, j);
   const char* row = y.data + j * y.stride;
-  return y.is_double ? reinterpret_cast<const double*>(row)[i]
-                     : reinterpret_cast<const float*>(row)[i];
+  const bool is_double = sizeof(Real) == 8 && y.is_double;  // floats serve only a float matrix
+  return is_double ? Real(reinterpret_cast<const double*>(row)[i])
+                   : Real(reinterpret_cast<const float*>(row)[i]);
 }
 
 __device__ __forceinline__ void fetch_tile(Accumulators& tile, const PackedMatrix& x,
@@ -169,7 +183,7 @@ __device__ __forceinline__ void fetch_tile(Accumulators& tile, const PackedMatri
 template <typename Use>
 __device__ __forceinline__ void finish_panel(Accumulators& tile, const RowFactors* row_factors,
                                              const Vector<RowTerms, 2>* terms,
-                                             const Finisher& finish, Use use) {
+                                             const Finisher<Real>& finish, Use use) {
   RowFactors rows[kLaneRows];
 #pragma unroll
   for (int i = 0; i < kLaneRows; ++i) rows[i] = row_factors[own_row(i)];
@@ -274,9 +288,10 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * COPY_WARPS, BLOCKS)
     for (int i = 1; i < kStages; ++i) start_next_copies();
   }
 
-  const Finisher finish(formula, job.problem);
+  const Finisher<Real> finish(formula, job.problem);
   if constexpr (kUsesTerms) {
-    shared.row_factors[threadIdx.x] = finish.factors(static_cast<const RowTerms*>(x.terms)[row_id]);
+    const RowTerms terms = static_cast<const RowTerms*>(x.terms)[row_id];
+    shared.row_factors[threadIdx.x] = finish.factors(terms.norm2, terms.scale);
   }
   const int warp_row = threadIdx.x / 32 * kWarpRows;
   // The warps of a group multiply together or not at all.

@@ -53,6 +53,13 @@ def hopper(cuda):
 
 
 @pytest.fixture
+def slow_float64(cuda):
+    """A backend that takes its float64 to be as slow as a notebook's."""
+    cuda.slow_float64 = True
+    return cuda
+
+
+@pytest.fixture
 def swept():
     """The tilings that the benchmarks try, for each field of `Tuning`."""
     sweep = pytest.importorskip("benchmarks.bench_gpu_sweep", reason="run python -m pytest")

@@ -29,9 +29,12 @@ from .context import Activation
 from .expansion import CudaExpansion, kernel_block
 from .linear import CudaDesign, cuda_design
 from .modules import Module
+from .operands import RawMatrix
 from .packing import find_faults, has_canonical_columns
+from .rounded import CudaRoundedVectors, rounded_cost
 from .source import CudaDualSource, smo_costs
 from .tuning import Tuning
+from .vectors import Vectors
 from .votes import CudaVoteCounter
 
 
@@ -51,6 +54,8 @@ class CudaBackend(Backend):
         self.multiprocessors: int = attributes["MultiProcessorCount"]
         self.shared_limit: int = attributes["MaxSharedMemoryPerBlockOptin"]
         self.float64_cost = float(attributes["SingleToDoublePrecisionPerfRatio"])
+        # From here on, several float32 instructions are quicker than one of float64.
+        self.slow_float64 = self.float64_cost >= 16
         # Older compilers refuse sm_90a beside the sm_90 that CuPy asks for.
         self.has_warpgroups = self.arch == 90 and cupy.cuda.nvrtc.getVersion() >= (12, 9)
         self.tuning = Tuning()
@@ -130,7 +135,16 @@ class CudaBackend(Backend):
         self, kernel: Kernel, Y: Matrix, V: Array, segments: np.ndarray | None = None
     ) -> Expansion:
         with self.device:
-            return CudaExpansion(self, kernel, Y, V, segments)
+            vectors = Vectors(self, kernel, RawMatrix.of(Y)) if V.size else None
+            return CudaExpansion(self, vectors, V, segments)
+
+    def rounded_cost(self, Y: Matrix, n_columns: int) -> float:
+        return rounded_cost(Y, n_columns)
+
+    def rounded(self, gamma: float, Y: Matrix) -> CudaRoundedVectors | None:
+        with self.device:
+            vectors = CudaRoundedVectors(self, Kernel("rbf", gamma), RawMatrix.of(Y))
+            return vectors if vectors.in_range else None
 
     @property
     def smo_costs(self) -> SmoCosts:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cupy
 import numpy as np
 
-from ..precision import float32_error
+from ..precision import ALLOWED64, HUGE32, float32_error
 from ..protocol import Array, Kernel, Matrix
-from .operands import FLOAT32, Engine, Method, RawMatrix, RowSelection, ceil_div
-from .packing import largest_magnitudes, launch_pass
+from .operands import FLOAT32, FLOAT64, PAIR, Engine, RawMatrix, RowSelection, ceil_div
+from .packing import converted, largest_magnitudes, launch_pass
 from .tiles import PackedWeights, Target, Tiles
 from .variants import weight_passes
 from .vectors import BuiltOnce, Route, Vectors
@@ -64,8 +65,14 @@ class CudaExpansion:
     """``K(., Y) @ V``. Once it is packed, a call queues its work and does not wait for it."""
 
     def __init__(
-        self, backend: CudaBackend, kernel: Kernel, Y: Matrix, V: Array, segments: np.ndarray | None
+        self,
+        backend: CudaBackend,
+        vectors: Vectors | None,
+        V: Array,
+        segments: np.ndarray | None,
+        may_split: bool = True,
     ) -> None:
+        """There are no `vectors` if V is empty."""
         n_vectors, self._n_weights = V.shape
         offsets = np.array([0, n_vectors]) if segments is None else segments
         lengths = np.diff(offsets)
@@ -76,34 +83,59 @@ class CudaExpansion:
             self._columns = RowSelection(int(lengths.max()), counts, begins=begins)
         self._built = BuiltOnce()
         self._last_plan: _ExpansionPlan | None = None
-        vectors = self._vectors = Vectors(backend, kernel, RawMatrix.of(Y)) if V.size else None
-        radius2, depth = (vectors.radius2, vectors.float32_depth) if vectors else (0.0, 0)
-        self.float32_error = float32_error(kernel, radius2, depth, _SUM_ERROR)
+        self._vectors = vectors
+        # Split entries vanish below 1e-12. Only classifiers have several segments, and their
+        # margins dwarf that; other callers may take ratios of tiny sums.
+        many = self._n_segments > 1 and self._n_weights >= _SPLIT_WEIGHTS_FROM
+        self.splits_weights = may_split and many
         shape = (self._n_segments, self._n_weights)
         self._largest = largest_magnitudes(backend, V, self._columns, self._n_weights, shape)
         largest = self._largest.get()
         largest = largest[largest > 0]
         self._single_safe = bool(np.all((largest > _LEAST_WEIGHT) & (largest < _GREATEST_WEIGHT)))
+        self.float32_error, self.paired_error = 0.0, math.inf
+        if vectors is not None:
+            measures = vectors.kernel, vectors.radius2, vectors.float32_depth
+            self.float32_error = float32_error(*measures, _SUM_ERROR)
+            if self._single_safe and vectors.paired_route():
+                self.paired_error = min(vectors.paired_error(vectors.kernel.gamma), ALLOWED64)
 
     def __call__(self, X: Matrix, dtype: Any = None) -> Array:
-        backend, vectors, dtype = self._backend, self._vectors, X.dtype if dtype is None else dtype
+        return self.sums(X, X.dtype if dtype is None else dtype)
+
+    def paired(self, X: Matrix) -> Array:
+        return self.sums(X, FLOAT64, paired=True)
+
+    def sums(
+        self,
+        X: Matrix,
+        dtype: Any,
+        paired: bool = False,
+        far: float = HUGE32,
+        roundings: Array | None = None,
+    ) -> Array:
+        """`far` and `roundings` are for `pack`."""
+        backend, vectors = self._backend, self._vectors
         shape = (X.shape[0], self._n_segments * self._n_weights)
         with backend.device:
             if vectors is None or 0 in shape:
                 return cupy.zeros(shape, dtype)
             x, out = RawMatrix.of(X), cupy.empty(shape, dtype)
-            plan, key = self._last_plan, (out.dtype, x.n_rows, X.dtype, x.sparse, backend.tuning)
+            key = (PAIR if paired else out.dtype, x.n_rows, X.dtype, x.sparse, backend.tuning)
+            plan = self._last_plan
             if plan is None or plan.key != key:
                 plan = self._last_plan = self._plan(vectors, x, key)
             for top in range(0, x.n_rows, plan.height):
-                for packed, rows, scatter in vectors.passes(x.part(top, plan.height), plan.route):
+                part, own = x.part(top, plan.height), None if roundings is None else roundings[top:]
+                for packed, rows, scatter in vectors.passes(part, plan.route, far, own):
                     tiles, weights = plan.tiles[packed.engine]
                     target = Target(out[top:] if top else out, self._n_weights, shape[1], scatter)
                     tiles.multiply(packed, rows, self._columns, self._n_segments, weights, target)
             return out
 
     def _plan(self, vectors: Vectors, x: RawMatrix, key: tuple[Any, ...]) -> _ExpansionPlan:
-        route = vectors.route(key[0] == FLOAT32 and self._single_safe, x.data.dtype)
+        single = key[0] == FLOAT32 and self._single_safe
+        route = (key[0] == PAIR and vectors.paired_route()) or vectors.route(single, x.data.dtype)
 
         def tiles(engine: Engine, n_rows: int) -> tuple[Tiles, PackedWeights]:
             weights = self._built.get(engine, lambda: self._pack_weights(vectors.kernel, engine))
@@ -119,16 +151,12 @@ class CudaExpansion:
         )
 
     def _pack_weights(self, kernel: Kernel, engine: Engine) -> PackedWeights:
-        # Split entries vanish below 1e-12. Only classifiers have several segments, and their
-        # margins dwarf that; other callers may take ratios of tiny sums.
-        split = (
-            self._n_segments > 1
-            and self._n_weights >= _SPLIT_WEIGHTS_FROM
-            and (kernel.name, engine.method) == ("rbf", Method.SPLIT_HALVES)
-        )
+        split = self.splits_weights and kernel.name == "rbf" and engine.method.on_halves
         passes, width = weight_passes(self._n_weights, split)
         V, largest = RawMatrix.of(self._V), self._largest if split else None
-        packed = cupy.empty((passes, V.n_rows, width), engine.real)
+        packed = cupy.empty(
+            (passes, V.n_rows, width), FLOAT32 if engine.real == FLOAT32 else FLOAT64
+        )
         launch_pass(
             self._backend,
             "pack_weights",
@@ -136,4 +164,4 @@ class CudaExpansion:
             *(V.struct(), self._columns.struct, self._n_segments, passes, width, largest),
             *(packed, int(engine.real != FLOAT32)),
         )
-        return PackedWeights(packed, V.n_rows, largest)
+        return PackedWeights(converted(self._backend, packed, engine.real), V.n_rows, largest)

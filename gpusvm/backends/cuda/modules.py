@@ -45,7 +45,7 @@ def compiler_options(macros: dict[str, Any]) -> tuple[str, ...]:
 
 def _literal(value: Any) -> str:
     if isinstance(value, np.dtype | type):
-        return {"float32": "float", "float64": "double"}[np.dtype(value).name]
+        return {"float32": "float", "float64": "double", "complex64": "Pair"}[np.dtype(value).name]
     return value if isinstance(value, str) else str(int(value))
 
 

@@ -14,6 +14,9 @@ import numpy as np
 from ..protocol import Array, Matrix
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+# Storage for a `Pair` of kernels/cuda/pairs.h: a value as the sum of two floats.
+PAIR = np.dtype(np.complex64)
+NUMBERS = (FLOAT32, FLOAT64, PAIR)
 CHUNK_BYTES = 128
 Struct = np.ndarray
 
@@ -44,11 +47,16 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 class Method(enum.IntEnum):
     SPLIT_HALVES = 0  # float32 dot products on half-precision tensor cores
-    DOUBLE_MMA = 1  # float64 dot products on tensor cores
-    PRODUCTS = 2  # float64 dot products by multiply-adds, on sm_75
-    DIFFERENCES = 3  # distances, feature by feature
-    SPARSE = 4  # by merging two CSR rows
-    LOOKUP = 5  # from a stored kernel matrix
+    HIGH_HALVES = 1  # the same for rows rounded to their high halves, in a third of the products
+    DOUBLE_MMA = 2  # float64 dot products on tensor cores
+    PRODUCTS = 3  # dot products by multiply-adds: of pairs, or of float64 on sm_75
+    DIFFERENCES = 4  # distances, feature by feature
+    SPARSE = 5  # by merging two CSR rows
+    LOOKUP = 6  # from a stored kernel matrix
+
+    @property
+    def on_halves(self) -> bool:
+        return self <= Method.HIGH_HALVES
 
 
 class Engine(NamedTuple):
@@ -57,8 +65,12 @@ class Engine(NamedTuple):
     method: Method
     real: np.dtype
 
+    @property
+    def feature_bytes(self) -> int:
+        return 2 if self.method == Method.HIGH_HALVES else self.real.itemsize
+
     def row_bytes(self, n_features: int) -> int:
-        return (-(-n_features * self.real.itemsize // CHUNK_BYTES) or 1) * CHUNK_BYTES
+        return (ceil_div(n_features * self.feature_bytes, CHUNK_BYTES) or 1) * CHUNK_BYTES
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,7 +156,11 @@ class PackedMatrix:
         self._arrays = (indptr, indices)
         self.struct = by_value(data, stride, data.dtype == FLOAT64, terms, indptr, indices)
 
+    def terms(self, n_rows: int) -> Array:
+        """Each packed row's squared norm, and the factor that undoes its scaling."""
+        return self.data[n_rows * self.stride :].view(self.engine.real).reshape(n_rows, 2)
+
     @classmethod
-    def stored(cls, K: Array) -> PackedMatrix:
-        """A kernel matrix, whose entries are looked up."""
-        return cls(Engine(Method.LOOKUP, FLOAT64), 0, K, K.shape[1] * K.itemsize)
+    def stored(cls, K: Array, real: np.dtype) -> PackedMatrix:
+        """A kernel matrix, whose entries are looked up and used in `real`, which is no narrower."""
+        return cls(Engine(Method.LOOKUP, real), 0, K, K.shape[1] * K.itemsize)

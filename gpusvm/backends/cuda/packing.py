@@ -14,6 +14,8 @@ from ..precision import HUGE32
 from ..protocol import Array
 from .operands import (
     FLOAT64,
+    NUMBERS,
+    PAIR,
     Engine,
     Method,
     PackedMatrix,
@@ -79,7 +81,8 @@ def has_canonical_columns(backend: CudaBackend, indptr: Array, indices: Array, w
 
 
 def centre_of(backend: CudaBackend, X: RawMatrix) -> Array:
-    centre = cupy.empty(X.n_features, FLOAT64)
+    """The mean row in float64, and behind it the same as pairs."""
+    centre = cupy.empty(2 * X.n_features, FLOAT64)
     step = max(ceil_div(X.n_rows, _CENTRE_ROWS), 1)
     launch_pass(backend, "find_centre", X.n_features * _ROW_LANES, X.struct(), step, centre)
     return centre
@@ -93,14 +96,37 @@ def as_dense(backend: CudaBackend, X: RawMatrix) -> RawMatrix:
     return RawMatrix(dense, X.n_rows, X.n_features)
 
 
+def converted(backend: CudaBackend, values: Array, real: np.dtype) -> Array:
+    """Contiguous, in one of `NUMBERS`."""
+    if real != PAIR:
+        return cupy.ascontiguousarray(values, real)
+    values, pairs = cupy.ascontiguousarray(values), cupy.empty(values.shape, PAIR)
+    is_double = int(values.dtype == FLOAT64)
+    launch_pass(backend, "make_pairs", pairs.size, values, is_double, pairs.size, pairs)
+    return pairs
+
+
+def as_sparse(X: RawMatrix) -> RawMatrix:
+    if X.sparse:
+        return X
+    require_cupy_indices(X.data.shape, X.data.size)
+    return RawMatrix.of(cupyx.scipy.sparse.csr_matrix(X.data))
+
+
+def _check_norms(
+    backend: CudaBackend, X: RawMatrix, centre: Array | None, check: NormCheck, real: np.dtype
+) -> None:
+    arguments = X.struct(), first_rows(X.n_rows).struct, centre, math.inf, by_value(*check)
+    no_output = 0, NUMBERS.index(real), None, 0, None, None
+    launch_pass(backend, "pack_rows", X.n_rows * _ROW_LANES, *arguments, *no_output)
+
+
 def measure_rows(
     backend: CudaBackend, X: RawMatrix, centre: Array | None, limit: float
 ) -> tuple[float, int]:
     """The largest squared norm, and how many exceed `limit`. Waits for the device."""
     counters = cupy.zeros(2, np.int64)
-    check = by_value(*NormCheck(0.0, limit, counters))
-    arguments = X.struct(), first_rows(X.n_rows).struct, centre, math.inf, check
-    launch_pass(backend, "pack_rows", X.n_rows * _ROW_LANES, *arguments, 0, 0, None, 0, None)
+    _check_norms(backend, X, centre, NormCheck(0.0, limit, counters), FLOAT64)
     found = counters.get()
     radius2 = float(found.view(FLOAT64)[1])
     return math.inf if math.isnan(radius2) else radius2, int(found[0])
@@ -124,16 +150,20 @@ def pack(
     centre: Array | None,
     check: NormCheck | None = None,
     selection: RowSelection | None = None,
+    far: float = HUGE32,
+    roundings: Array | None = None,
 ) -> PackedMatrix:
-    """X, or the rows of it in `selection`, as `engine` reads them."""
+    """X, or the dense rows of it in `selection`, as `engine` reads them.
+
+    `far` and `roundings` are as in `pack_rows`; float64 has a `far` of its own.
+    """
     if engine.method == Method.SPARSE:
-        if not X.sparse:
-            require_cupy_indices(X.data.shape, X.data.size)
-            X = RawMatrix.of(cupyx.scipy.sparse.csr_matrix(X.data))
-        values = X.data.astype(FLOAT64, copy=False)
+        X = as_sparse(X)
+        if check is not None:
+            _check_norms(backend, X, None, check, engine.real)
+        values = converted(backend, X.data, engine.real)
         return PackedMatrix(engine, X.n_features, values, 0, None, X.indptr, X.indices)
-    X = as_dense(backend, X)
-    is_double, stride = engine.real == FLOAT64, engine.row_bytes(X.n_features)
+    X, stride = as_dense(backend, X), engine.row_bytes(X.n_features)
     if stride >= 2**32:
         raise ValueError(
             f"Dense rows of {X.n_features:,} features are too long for the CUDA backend, whose "
@@ -148,12 +178,13 @@ def pack(
         X.struct(),
         (selection or first_rows(X.n_rows)).struct,
         None if engine.method == Method.DIFFERENCES else centre,
-        _HUGE64 if is_double else HUGE32,
+        _HUGE64 if engine.real == FLOAT64 else far,
         _NO_CHECK if check is None else by_value(*check),
         int(engine.method),
-        int(is_double),
+        NUMBERS.index(engine.real),
         packed,
         stride,
         terms,
+        roundings,
     )
     return PackedMatrix(engine, X.n_features, packed, stride, terms)

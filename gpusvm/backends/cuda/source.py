@@ -22,7 +22,7 @@ from .operands import (
     by_value,
     ceil_div,
 )
-from .packing import as_dense, largest_magnitudes
+from .packing import as_dense, converted, largest_magnitudes
 from .rounds import Rounds
 from .summaries import THREADS, span_for
 from .tiles import PackedWeights, Target, Tiles
@@ -76,24 +76,24 @@ class CudaDualSource:
         self._stored_for: tuple[Engine, float] | None = None
         if kernel.name == "precomputed":
             K = as_dense(backend, RawMatrix.of(X)).data
-            self._stored = PackedMatrix.stored(K)
+            self._stored = PackedMatrix.stored(K, FLOAT64)
             self.radius2 = largest_magnitudes(backend, K, RowSelection(len(K)), len(K) + 1).item()
         else:
             self._vectors = Vectors(backend, kernel, RawMatrix.of(X))
             self.radius2 = self._vectors.radius2
         self.sparse = self._vectors is not None and self._vectors.matrix.sparse
-        self.has_float32 = self._vectors is not None and not self.sparse
+        self.has_float32 = self._vectors is not None and self._vectors.has_float32
         self.depth = 1
-        if self._vectors is not None and not self.sparse:
-            self.depth = max(self._vectors.float32_depth, worst_depth_in_runs(X.shape[1]))
+        if self._vectors is not None and self.has_float32:
+            in_runs = 0 if self.sparse else worst_depth_in_runs(X.shape[1])
+            self.depth = max(self._vectors.float32_depth, in_runs)
 
     def row_norms(self) -> Array:
         packed = self._last_used
         with self._backend.device:
             if packed is None or self.sparse:
                 return cupy.full(self._n_rows, self.radius2)
-            terms = packed.data[self._n_rows * packed.stride :].view(packed.engine.real)
-            return cupy.minimum(terms[::2].astype(FLOAT64), self.radius2)
+            return cupy.minimum(packed.terms(self._n_rows)[:, 0].astype(FLOAT64), self.radius2)
 
     def entry_cost(self, precise: bool) -> float:
         if self._vectors is None:
@@ -101,6 +101,9 @@ class CudaDualSource:
         return self._entry_work(
             self._vectors.training_engine(np.array([self._kernel.gamma]), precise)
         )
+
+    def paired_error(self, gamma: float) -> float:
+        return math.inf if self._vectors is None else self._vectors.paired_error(gamma)
 
     def set_plan(self, plan: RoundPlan) -> None:
         self._plan = plan
@@ -133,12 +136,16 @@ class CudaDualSource:
         weights: Array,
         gamma: np.ndarray,
         precise: bool,
+        paired: bool = False,
     ) -> Array:
         with self._backend.device:
             out = cupy.zeros(rows.shape, FLOAT64)
             if not (n_rows.any() and n_columns.any()):
                 return out
-            packed = self._packed(gamma, precise)
+            if paired and self._vectors is not None:
+                packed = self._vectors.packed(self._vectors.paired_engine)
+            else:
+                packed = self._packed(gamma, precise)
             words = [n_rows, n_columns, np.array(gamma, FLOAT64).view(np.int64)]
             row_counts, column_counts, gammas = cupy.asarray(np.array(words, np.int64))
             rows, columns = (cupy.ascontiguousarray(side, np.int32) for side in (rows, columns))
@@ -146,7 +153,9 @@ class CudaDualSource:
             right = RowSelection(
                 int(n_columns.max()), column_counts, 1, None, columns.shape[1], columns
             )
-            flat = PackedWeights(cupy.ascontiguousarray(weights, packed.engine.real), weights.size)
+            flat = PackedWeights(
+                converted(self._backend, weights, packed.engine.real), weights.size
+            )
             tiles = Tiles(self._backend, self._kernel, packed, (len(out), left.size, right.size), 1)
             target = Target(out, out.shape[1], 1)
             tiles.multiply(packed, left, right, len(out), flat, target, (gammas, 1))
@@ -222,5 +231,5 @@ class CudaDualSource:
         K = cupy.empty((n, n), packed.engine.real)
         tiles = Tiles(self._backend, replace(self._kernel, gamma=gamma[0]), packed, (1, n, n))
         tiles.bind(packed, RowSelection(n), RowSelection(n), 1, target=Target(K, 0, n))()
-        self._stored, self._stored_for = PackedMatrix.stored(K), (packed.engine, gamma[0])
+        self._stored, self._stored_for = PackedMatrix.stored(K, K.dtype), (packed.engine, gamma[0])
         return self._stored

@@ -12,6 +12,7 @@ from ..protocol import Array, Kernel
 from .operands import (
     CHUNK_BYTES,
     FLOAT64,
+    PAIR,
     Method,
     PackedMatrix,
     RowSelection,
@@ -78,9 +79,8 @@ class Tiles:
         entries = problems * n_rows * n_columns
         wide = n_rows >= 256 and entries >= tuning.wide_entries and chunks >= tuning.wide_chunks
         groups = backend.has_warpgroups and n_rows >= 128 and entries * chunks >= tuning.group_work
-        short = engine.method == Method.SPLIT_HALVES and chunks == 1
-        steps = 1 + (y.n_features > 16) if short else 0
-        stored = engine.real if stored is None else stored
+        steps = max(ceil_div(y.n_features, 16), 1) if engine.method.on_halves and chunks == 1 else 0
+        stored = (FLOAT64 if engine.real == PAIR else engine.real) if stored is None else stored
         formula = formula_of(kernel, engine.method)
         variant = Variant(formula, engine, stored, self._width, split_weights, steps)
         variant = with_tiling(

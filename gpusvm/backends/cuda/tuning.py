@@ -26,7 +26,7 @@ class Tuning:
 
     # With few features the exponentials dominate, and small blocks overlap theirs with other
     # blocks' products. With many, large tiles cut the traffic through L2.
-    halves_short: Tiling = Tiling(4, 128, 2, 4)  # up to 32 features; columns by 32s
+    halves_short: Tiling = Tiling(4, 128, 2, 4)  # rows of one chunk; columns by 32s
     halves_narrow: Tiling = Tiling(4, 64, 2, 3)  # longer rows, where the wide tiling does not serve
     halves_wide: Tiling = Tiling(8, 128, 4, 1)
     # The same three on Hopper: warps by 4s and columns by 64s.
@@ -36,6 +36,7 @@ class Tuning:
     double_narrow: Tiling = Tiling(4, 32, 2, 3)
     double_wide: Tiling = Tiling(8, 64, 4, 1)
     plain: Tiling = Tiling(4, 32, 2, 3)  # without tensor cores
+    pairs: Tiling = Tiling(4, 16, 2, 4)
     sparse: Tiling = Tiling(4, 8, 2, 8)
     lookup: Tiling = Tiling(4, 16, 2, 4)
     wide_chunks: int = 3  # wide tilings serve rows of at least this many 128-byte chunks

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..protocol import Kernel
-from .operands import CHUNK_BYTES, Engine, Method, ceil_div
+from .operands import CHUNK_BYTES, PAIR, Engine, Method, ceil_div
 from .tuning import Tiling, Tuning
 
 # Columns of V in one pass over K, plain or split. These widths are free of bank conflicts.
@@ -46,7 +46,7 @@ class Variant(NamedTuple):
     stored: np.dtype
     width: int  # columns of V in a pass, or 0 to store K
     split_weights: bool
-    steps: int  # for split halves in one chunk, their 16-feature steps; otherwise 0
+    steps: int  # for halves in one chunk, their 16-feature steps; otherwise 0
     tiling: Tiling = Tiling(0, 0, 0, 0)
 
     def macros(self) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class Variant(NamedTuple):
         rows, lines = 32 * tiling.warps, 1
         if self.engine.method <= Method.DIFFERENCES:
             lines = tiling.columns + (0 if self.steps else rows)
-        several_chunks = self.engine.method == Method.SPLIT_HALVES and not self.steps
+        several_chunks = self.engine.method.on_halves and not self.steps
         in_flight = ceil_div(tiling.stages, 2) if several_chunks else tiling.stages
         total = (tiling.stages * lines + (rows if self.steps else 1)) * CHUNK_BYTES
         total += in_flight * tiling.columns * (2 + max(self.width, 1)) * size
@@ -133,14 +133,15 @@ def formula_of(kernel: Kernel, method: Method) -> tuple[int, int]:
 
 def _wanted_tiling(tuning: Tuning, variant: Variant, wide: bool, groups: bool) -> Tiling:
     method = variant.engine.method
-    if method == Method.SPLIT_HALVES:
+    if method.on_halves:
         shape = "short" if variant.steps else "wide" if wide else "narrow"
         tiling: Tiling = getattr(tuning, f"{'group' if groups else 'halves'}_{shape}")
         return tiling
     if method == Method.DOUBLE_MMA:
         tiling = tuning.double_wide if wide else tuning.double_narrow
         return tiling if groups else replace(tiling, copy_warps=0)
-    return {Method.SPARSE: tuning.sparse, Method.LOOKUP: tuning.lookup}.get(method, tuning.plain)
+    plain = tuning.pairs if variant.engine.real == PAIR else tuning.plain
+    return {Method.SPARSE: tuning.sparse, Method.LOOKUP: tuning.lookup}.get(method, plain)
 
 
 @functools.cache

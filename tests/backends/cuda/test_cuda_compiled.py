@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from collections import defaultdict
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from cuda_compiler import TILING_FIELDS, compile_cuda
 
 pytest.importorskip("cupy")
 from gpusvm.backends.cuda.modules import SOURCES, compiler_options, source_text
-from gpusvm.backends.cuda.operands import Engine, Method
+from gpusvm.backends.cuda.operands import NUMBERS, Engine, Method
 from gpusvm.backends.cuda.tuning import Tiling, Tuning
 from gpusvm.backends.cuda.variants import WEIGHT_WIDTHS, GpuLimits, Variant, formula_of, with_tiling
 from gpusvm.backends.protocol import Kernel
@@ -23,7 +24,7 @@ pytest_plugins = ["cuda_fixtures"]
 # NVIDIA's figures: KB of shared memory for a multiprocessor, and the driver's share of each block.
 SHARED_KB = {75: (64, 0), 80: (164, 1), 86: (100, 1), 89: (100, 1), 90: (228, 1)}
 SHARED_KB |= {100: (228, 1), 120: (100, 1)}
-HALVES = Method.SPLIT_HALVES
+HALVES, HIGH = Method.SPLIT_HALVES, Method.HIGH_HALVES
 
 # (kernel, method, dtype, columns of V, steps, wide)
 COMMON = [
@@ -45,7 +46,23 @@ PLAIN = [
     ("rbf", Method.SPARSE, "f8", 1, 0, False),
     ("precomputed", Method.LOOKUP, "f8", 1, 0, False),
 ]
+# Where float64 is slow. "c8" stands for pairs of floats.
+WITHOUT_FLOAT64 = [
+    ("rbf", Method.PRODUCTS, "c8", 1, 0, False),
+    ("rbf", Method.PRODUCTS, "c8", 14, 0, False),
+    ("rbf", Method.SPARSE, "c8", 1, 0, False),
+    ("rbf", Method.SPARSE, "f4", 1, 0, False),
+    ("precomputed", Method.LOOKUP, "f4", 1, 0, False),
+]
+ROUNDED = [
+    ("rbf", HIGH, "f4", 2, 4, False),
+    ("rbf", HIGH, "f4", 6, 0, False),
+    ("rbf", HIGH, "f4", 16, 0, True),
+]
 CASES = [
+    *[(arch, *case) for arch in (75, 89) for case in WITHOUT_FLOAT64],
+    *[(arch, *case) for arch in (75, 89, 100) for case in ROUNDED],
+    *[(90, *case, True) for case in ROUNDED],
     *[(arch, *case) for arch in SHARED_KB for case in COMMON],
     *[(arch, *case) for arch in (75, 90) for case in RARER],
     *[(arch, *case) for arch in (75, 90) for case in PLAIN],
@@ -58,7 +75,8 @@ CASES = [
 def variant_of(arch, name, method, dtype, width, steps, wide, groups=False, **tilings):
     method = Method.PRODUCTS if (arch, method) == (75, Method.DOUBLE_MMA) else method
     engine, split = Engine(method, np.dtype(dtype)), width in WEIGHT_WIDTHS[True]
-    variant = Variant(formula_of(Kernel(name), method), engine, engine.real, width, split, steps)
+    stored = np.dtype(f"f{engine.real.itemsize}")
+    variant = Variant(formula_of(Kernel(name), method), engine, stored, width, split, steps)
     total, reserved = SHARED_KB[arch]
     gpu = GpuLimits(arch, (total - reserved) << 10)
     return with_tiling(variant, wide, groups, Tuning(**tilings), gpu)
@@ -96,7 +114,7 @@ def test_tile_kernel_has_its_instructions_eight_warps_and_no_spills(case):
 
     if variant.tiling.batches:
         assert "wgmma.mma_async" in ptx
-    elif method == HALVES:
+    elif method.on_halves:
         assert f"mma.sync.aligned.m16n8k{16 if arch >= 80 else 8}.row.col.f32.f16" in ptx
         assert "ldmatrix.sync.aligned.m8n8.x4" in ptx
     if method == Method.DOUBLE_MMA:
@@ -114,6 +132,23 @@ def test_turing_multiplies_features_on_its_tensor_cores_alone():
     assert ptx.count("mma.sync") == 3 * entries
     # What is left does not grow with the features: the exponent and the weight.
     assert ptx.count("fma.rn.ftz.f32") <= 3 * entries + 4
+
+
+@pytest.mark.parametrize("arch,groups", [*((arch, False) for arch in SHARED_KB), (90, True)])
+def test_high_halves_take_a_third_of_the_tensor_instructions(arch, groups):
+    counts = {}
+    for method, width in (HALVES, 1), (HIGH, 2):
+        variant = variant_of(arch, "rbf", method, "f4", width, 0, True, groups)
+        ptx, features = compile_tiles(arch, variant)[0], 128 // variant.engine.feature_bytes
+        found = ptx.count("wgmma.mma_async" if groups else "mma.sync")  # in the loop over chunks
+        counts[method] = Fraction(found, variant.tiling.columns * features)
+    assert 0 < 3 * counts[HIGH] == counts[HALVES]
+
+
+@pytest.mark.parametrize("case", [WITHOUT_FLOAT64[i] for i in (0, 3, 4)], ids=str)
+def test_floats_and_pairs_use_float64_only_for_gamma_and_the_sums_of_runs(case):
+    ptx, _ = compile_tiles(89, variant_of(89, *case))
+    assert len(re.findall(r"\b(?:fma|add|sub|mul|cvt)\S*\.f64", ptx)) <= 16
 
 
 def test_the_fused_exponent_saves_a_product_and_a_minimum_for_each_entry():
@@ -162,12 +197,9 @@ def test_other_kernels_have_no_spills(arch, file, real):
 
 @pytest.mark.parametrize("arch", SHARED_KB)
 def test_every_default_tiling_leaves_room_for_eight_warps(arch):
-    for method, dtype in [
-        (HALVES, "f4"),
-        (Method.DIFFERENCES, "f4"),
-        *((m, "f8") for m in Method if m != HALVES),
-    ]:
-        halves = method == HALVES
+    for method, dtype in itertools.product(Method, NUMBERS):
+        if (halves := method.on_halves) and dtype != np.float32:
+            continue
         widths = (0, *WEIGHT_WIDTHS[False], *WEIGHT_WIDTHS[True] * halves)
         for job in itertools.product(widths, range(1 + 2 * halves), (False, True)):
             variant = variant_of(arch, "rbf", method, dtype, *job)

@@ -164,14 +164,14 @@ def test_the_worst_violators_are_found_among_more_variables_than_buckets(every_g
 
 
 @pytest.mark.parametrize("cache_bytes", [0, 1 << 20])
-def test_sparse_rows_with_and_without_the_stored_matrix(cuda, cache_bytes):
+def test_sparse_rows_with_and_without_the_stored_matrix(every_gpu, cache_bytes):
     X = sp.random(90, 900, density=0.02, random_state=0, format="csr")
-    batch = Batch(X, sizes=(90, 71), gamma=(0.1, 0.1)).begin(cuda, cache_bytes, **TWO_LEVEL)
+    batch = Batch(X, sizes=(90, 71), gamma=(0.1, 0.1)).begin(every_gpu, cache_bytes, **TWO_LEVEL)
     before = cupy.get_default_memory_pool().used_bytes()
     batch.advance()
     batch.assert_solved()
     kept = cupy.get_default_memory_pool().used_bytes() - before
-    assert (kept >= 90 * 90 * 8) == (cache_bytes > 0)
+    assert (kept >= 90 * 90 * (4 if every_gpu.slow_float64 else 8)) == (cache_bytes > 0)
 
 
 def test_a_round_is_five_launches_and_eight_share_one_wait(cuda, counted):

@@ -1,0 +1,161 @@
+"""The engines that stand in for a wider one: high halves, sparse float32, and pairs of floats."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from helpers import kernel_oracle, to_dense
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.distance import cdist
+
+from gpusvm.backends.protocol import Kernel
+
+pytest_plugins = ["cuda_fixtures"]
+pytestmark = pytest.mark.gpu
+cupy = pytest.importorskip("cupy")
+
+
+def draw(n, d):
+    return np.random.default_rng([n, d]).normal(size=(n, d))
+
+
+def sparse_draw(n, d=700):
+    rng = np.random.default_rng(n)
+    kept = rng.random((n, d)) < np.where(np.arange(d) % 97 == 0, 0.5, 0.01)
+    return sp.csr_matrix(rng.random((n, d)) * kept * (np.arange(n) != 1)[:, None])
+
+
+def rbf(X, Y, gamma):
+    return np.exp(-gamma * cdist(to_dense(X), to_dense(Y), "sqeuclidean"))
+
+
+def by_segments(K, V, ends):
+    return np.hstack([K[:, a:b] @ V[a:b] for a, b in itertools.pairwise(ends)])
+
+
+def check_rounded(backend, X, Y, V, ends, gamma):
+    """The last rows are Y's own, whose points are known. Returns the largest share of the bound."""
+    vectors = backend.rounded(gamma, cupy.asarray(Y))
+    points, centre = vectors.points(0, len(Y)).get(), vectors.centre.get()
+    expansion = vectors.expansion(cupy.asarray(V), np.array(ends))
+    found = expansion(cupy.asarray(np.vstack([X, Y])))
+    sums, squares, norms, moved = (array.get()[len(X) :] for array in found)
+
+    distances, sizes = (np.linalg.norm(A, axis=1) for A in (Y - centre - points, points))
+    assert_allclose(norms, sizes, rtol=1e-5)
+    assert (distances <= moved).all() and (moved <= 2.0**-11 * sizes + 1e-20).all()
+    K = rbf(points, points, gamma)
+    share = expansion.error[0] + expansion.error[1] * sizes[:, None] ** 2
+    bound = by_segments(share * K + 1e-11, np.abs(V), ends)
+    assert (np.abs(sums - by_segments(K, V, ends)) <= bound).all()
+    weights = np.abs(V).max(axis=1, keepdims=True)
+    assert (squares >= by_segments(K * K - 1e-23, weights, ends)).all()
+    assert (
+        squares <= 1.08 * by_segments(K if V.shape[1] > 3 else K * K, weights, ends) + 1e-9
+    ).all()
+    return found
+
+
+@pytest.mark.parametrize("d", [45, 150])
+def test_high_halves_are_exact_points(every_gpu, d):
+    check_rounded(every_gpu, draw(3, d), draw(141, d) + 50, draw(141, 1), [0, 141], 1 / d)
+
+
+@pytest.mark.parametrize("d,columns", [(7, 1), (64, 1), (100, 1), (150, 1), (150, 9)])
+def test_high_halves_in_warpgroups(hopper, both_orders, d, columns):
+    hopper.tuning = dataclasses.replace(hopper.tuning, wide_entries=0, group_work=0, waves=0)
+    X, Y = (draw(n, d).astype("float32") for n in (3, 277))
+    check_rounded(hopper, X, Y, draw(277, columns), [0, 70, 70, 277], 1 / d)
+
+
+@pytest.mark.parametrize("smallest", [1.0, 1e-13])
+def test_high_halves_keep_their_bound_on_equal_features_and_unequal_weights(cuda, smallest):
+    Y = np.outer(np.linspace(-1, 1, 130), np.ones(150))
+    V = np.full((130, 9), smallest / 3)
+    V[0] = 1
+    check_rounded(cuda, Y[:1], Y, V, [0, 129, 130], 3.0)
+
+
+def test_rows_out_of_the_halves_range_are_marked_in_any_part(cuda):
+    cuda.tuning = dataclasses.replace(cuda.tuning, workspace=3000)
+    X, Y = draw(40, 45), draw(30, 45)
+    X[[3, 25, 39]] *= [[1e3], [1e30], [1e300]]
+    moved = check_rounded(cuda, X, Y, draw(30, 1), [0, 30], 0.02).moved.get()
+    assert np.flatnonzero(np.isinf(moved)).tolist() == [3, 25, 39]
+    assert cuda.rounded(1e3, cupy.asarray(Y)) is None
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ["linear", "poly", "rbf", "sigmoid", "laplacian", "chi2"])
+def test_sparse_float32_keeps_its_bound_at_any_size_of_row(slow_float64, name, dtype):
+    X, Y, V = sparse_draw(12), sparse_draw(53).astype(dtype), draw(53, 1)
+    sizes = [1e-40, 1, 1e-20, 1e-3, 1e11, 1e30 if name != "poly" else 1e12, *[1] * 6]
+    X, kernel = (sp.diags(sizes) @ X).astype(dtype).tocsr(), Kernel(name, 0.1)
+    X.sort_indices()
+    K = kernel_oracle(X, Y, name, 0.1, kernel.degree, kernel.coef0)
+    expansion = slow_float64.expansion(kernel, slow_float64.asarray(Y), cupy.asarray(V))
+    largest = np.abs(K).max(axis=1, keepdims=True) if name in ("linear", "poly") else 1
+    for rows in X, to_dense(X):
+        error = np.abs(expansion(slow_float64.asarray(rows), "float32").get() - K @ V)
+        assert (error <= expansion.float32_error * np.abs(V).sum() * largest + 1e-37).all()
+
+
+def test_a_long_sparse_row_of_equal_values_does_not_drift(slow_float64):
+    Y = sp.csr_matrix((np.full(30_000, 0.1, "float32"), np.arange(30_000), [0, 30_000]), (1, 10**6))
+    y = slow_float64.asarray(Y)
+    got = slow_float64.kernel_block(Kernel("linear"), y, y, "float32").get()
+    assert_allclose(got, 30_000 * float(Y[0, 0]) ** 2, rtol=2e-7)
+    expansion = slow_float64.expansion(Kernel("rbf", 0.01), y, cupy.ones((1, 1)))
+    got = expansion.paired(slow_float64.asarray(Y / 2)).get()
+    assert_allclose(got, np.exp(-75 * float(Y[0, 0]) ** 2), rtol=0, atol=3e-13)
+
+
+def check_paired(backend, X, Y, V, ends, gamma):
+    y, kernel = backend.asarray(Y), Kernel("rbf", gamma)
+    expansion = backend.expansion(kernel, y, cupy.asarray(V), np.array(ends))
+    assert expansion.paired_error <= 1e-9
+    K = rbf(X, Y, gamma)
+    error = np.abs(expansion.paired(backend.asarray(X)).get() - by_segments(K, V, ends))
+    assert (error <= expansion.paired_error * by_segments(0 * K + 1, np.abs(V), ends)).all()
+    return error
+
+
+@pytest.mark.parametrize("form", ["dense", "sparse"])
+def test_pairs_keep_float64s_promise(every_gpu, form):
+    every_gpu.slow_float64 = True
+    X, Y = (draw(n, 19) + 1e6 if form == "dense" else sparse_draw(n) for n in (131, 77))
+    error = check_paired(every_gpu, X, Y, draw(77, 1), [0, 0, 9, 77], 0.05)
+    assert error.max() < 1e-11
+
+
+@pytest.mark.parametrize("scale", [1e-5, 1, 1e5])
+def test_pairs_take_rows_of_any_size_and_leave_outliers_to_float64(slow_float64, scale):
+    Y = np.vstack([draw(40, 19), draw(2, 19) + 1e3, draw(2, 19) - 1e3]) * scale
+    X = np.vstack([Y + 0.3 * scale, Y[:40] * np.logspace(-140, 140, 40)[:, None]])
+    for vectors in Y, Y[:40]:
+        V = draw(len(vectors), 3) * [1e-9, 1, 1e9]
+        check_paired(slow_float64, X, vectors, V, [0, len(V)], 0.05 / scale**2)
+
+
+@pytest.mark.parametrize("d", [1, 16, 784])
+@pytest.mark.parametrize("reach", [1e-3, 1, 60])
+def test_paired_entries_keep_the_solvers_bound_on_equal_features(slow_float64, d, reach):
+    X = np.outer(np.random.default_rng(d).uniform(0.9, 1, 24), np.ones(d))
+    X = np.vstack([X, -X])
+    kernel, rows = Kernel("rbf", reach / d), cupy.asarray(np.tile(np.arange(48), (48, 1)))
+    source, counts = slow_float64.dual_source(kernel, cupy.asarray(X)), np.full(48, 48)
+    arguments = rows, counts, rows, counts, cupy.eye(48), np.full(48, kernel.gamma), True
+    paired, exact = (source.product(*arguments, paired).get() for paired in (True, False))
+    error = np.abs(paired - rbf(X, X, kernel.gamma)).max()
+    assert error <= source.paired_error(kernel.gamma) / 2
+    assert (paired != exact).any()
+
+
+@pytest.mark.parametrize("kernel", [Kernel("poly"), Kernel("rbf", 1e-20), Kernel("rbf", 1e20)])
+def test_pairs_are_not_offered_out_of_their_range(slow_float64, kernel):
+    X = cupy.asarray(draw(9, 5))
+    expansion = slow_float64.expansion(kernel, X, X[:, :1].copy())
+    assert expansion.paired_error == np.inf
+    assert_array_equal(expansion.paired(X).get(), expansion(X).get())
