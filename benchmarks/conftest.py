@@ -29,6 +29,7 @@ def pytest_addoption(parser):
     add = parser.getgroup("gpusvm benchmarks").addoption
     add("--data", type=Path, help="a folder of LIBSVM-format files (write --data=FOLDER)")
     add("--sets", help="more data sets for SVC, by name, separated by commas")
+    add("--encoder", help="a sentence model on Hugging Face, such as Xenova/all-MiniLM-L6-v2")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="which cases to run")
     add("--dtype", choices=["float32", "float64"], help="default: float64 on cpu, else float32")
     add("--peers", help="only these peers, separated by commas; 'none' for gpusvm alone")
@@ -58,6 +59,7 @@ def pytest_configure(config):
         scratch=Path(tempfile.mkdtemp(prefix="gpusvm-benchmarks-")),
         small=option.small,
         profile=option.profile,
+        encoder=option.encoder,
     )
     session = Session(settings, Limits(**{name: getattr(option, name) for name in LIMITS}))
     config.stash[SESSION] = session

@@ -28,6 +28,7 @@ class Settings:
     scratch: Path  # shared by all contenders, removed after the run
     small: bool  # tiny sizes, to try the cases out; nothing is timed
     profile: bool = False  # also list the longest kernels of our GPU jobs
+    encoder: str | None = None  # a Hugging Face repository, for the cases on real embeddings
 
     @property
     def xp(self) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...backends.protocol import Array, Backend, Duals, DualSource
+from .shared import SharedProducts
 
 
 def fetch(vectors: list[Array], backend: Backend) -> np.ndarray:
@@ -119,7 +120,9 @@ class VariableSubset:
         gamma, per_sign = duals.gamma[self.problems], duals.per_sign[self.problems]
         return Duals(rows, lower, upper, coef, gradient, travel, self.sizes, gamma, per_sign)
 
-    def times(self, weights: Array, duals: Duals, source: DualSource, precise: bool) -> Array:
+    def times(
+        self, weights: Array, duals: Duals, source: DualSource | SharedProducts, precise: bool
+    ) -> Array:
         """``K @ weights`` at the chosen variables, laid out as by `take`. Zero weights are free."""
         nonzero = only(self.counts > 0, weights != 0, self._backend)
         columns = VariableSubset(nonzero, self._backend, self.problems)

@@ -149,6 +149,17 @@ def keeps_rows(kernel: Kernel, X: Matrix, cache_bytes: int, costs: SmoCosts) -> 
     return (2 * X.nnz / X.shape[0] if is_sparse(X) else X.shape[1]) > costs.store_any_from
 
 
+def shares_entries(kernel: Kernel, entries: np.ndarray, n_rows: int, row_values: float) -> bool:
+    """Whether float64 products of so many entries each are quicker from one matrix of `n_rows`.
+
+    Costs are in multiply-adds, and both ways may halve theirs by symmetry. A shared entry is also
+    stored, and read twice for every product. Under 1e9, about 30 ms, there is nothing to gain.
+    """
+    apart = entries.sum() * (row_values + 12)
+    shared = n_rows**2 * (1.3 * row_values + 60 + 2 * len(entries))
+    return kernel.name not in ("linear", "precomputed") and apart > max(shared, 1e9)
+
+
 def similar_batches(
     sizes: np.ndarray, most: int = 1 << 23, free: int = 1 << 16
 ) -> Iterator[np.ndarray | slice]:

@@ -15,10 +15,11 @@ import numpy as np
 
 from ...backends import precision
 from ...backends.precision import EPS32, EPS64
-from ...backends.protocol import Array, Backend, Duals, DualSource, Kernel
+from ...backends.protocol import Array, Backend, Duals, DualSource, Kernel, Matrix
 from .batch import KktGaps, VariableSubset, fetch, only, variables_of
 from .duals import DualBatch, overflow_error
 from .plan import SmoPlan
+from .shared import SharedProducts
 
 _MOST_UNITS = 1e12  # of eps in one entry; far below it, backends turn to direct differences
 
@@ -33,9 +34,10 @@ class GradientErrors:
     gap_error: np.ndarray
 
     def __init__(
-        self, batch: DualBatch, kernel: Kernel, source: DualSource, backend: Backend
+        self, batch: DualBatch, kernel: Kernel, X: Matrix, source: DualSource, backend: Backend
     ) -> None:
         self._batch, self._kernel, self._source, self._backend = batch, kernel, source, backend
+        self._exact = SharedProducts(source, kernel, X, backend)
         xp, radius2 = backend.xp, source.radius2
         scales = {gamma: self._scales(gamma) for gamma in set(batch.gamma.tolist())}
         table = np.array([scales[gamma] for gamma in batch.gamma.tolist()])
@@ -181,7 +183,7 @@ class GradientErrors:
 
     def _recompute(self, duals: Duals, subset: VariableSubset) -> None:
         if len(subset.problems):
-            exact = subset.times(duals.coef, duals, self._source, precise=True)
+            exact = subset.times(duals.coef, duals, self._exact, precise=True)
             duals.gradient = subset.put(duals.gradient, exact + subset.take(self._batch.linear))
 
     def _make_exact(self, duals: Duals, chosen: Array) -> None:
