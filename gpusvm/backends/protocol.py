@@ -240,17 +240,17 @@ class RoundedSums(NamedTuple):
 
 
 class RoundedExpansion(Protocol):
-    """An RBF `Expansion` between points of 16 bits. `models.rounded` bounds what that changes."""
+    """An RBF `Expansion` between rounded points. `models.rounded` bounds what that changes."""
 
     # Against exact arithmetic on those points, each term of `sums` errs by at most its weight times
-    # ``(error[0] + error[1] * norms**2) * k + 1e-11``, the adding up included.
+    # ``(error[0] + error[1] * (|x' - centre|**2 + |y' - centre|**2)) * k + 1e-11``, sums included.
     error: tuple[float, float]
 
     def __call__(self, X: Matrix) -> RoundedSums: ...
 
 
 class RoundedVectors(Protocol):
-    """The rows y of a matrix, each moved to a point y' that 16 bits can hold."""
+    """The rows y of a matrix, each moved to a point y' whose products are cheap: 16 bits."""
 
     centre: Array  # float64, (features,)
 
@@ -322,10 +322,16 @@ class Backend(Protocol):
     chunk_bytes: int
     # The multiply-adds from which a float32 prediction repays checking it and redoing some rows.
     float32_from: float
+    narrow_features: int = 0  # up to this many, `rounded` keeps float32's precision
     # ``log(sigmoid(values * terms[0] + terms[1]))`` in one pass, where launches are what costs.
     # `terms` may be None. A single column gives two: for minus its log odds, and for them.
     log_sigmoids: Callable[[Array, Array | None], Array] | None = None
     stream_rows: RowStreamer | None = None
+
+    @property
+    def array_cost(self) -> float:
+        """The multiply-adds of a float32 prediction in the time that `xp` takes for one element."""
+        return 500.0
 
     def activated(self) -> AbstractContextManager[None]:
         """The context for all work here, in which arrays that `xp` makes lie on this device."""

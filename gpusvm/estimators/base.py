@@ -365,7 +365,8 @@ class Estimator(BaseEstimator):
         if type(X) is not np.ndarray and compat.is_dask_array(X):
             return self._predict_lazily(X, fitted, rule)
         rows, width = self._query(X, fitted), fitted.width_per_row
-        function = functools.partial(answer, fitted.model, rule, fitted.has_float64_targets)
+        wide = fitted.has_float64_targets
+        function = functools.partial(answer, fitted.model, rule, wide, n_rows=rows.shape[0])
         progress = functools.partial(counting_rows, type(self).__name__) if self.verbose else None
         if not isinstance(rule, LabelRule):
             return rows.map(function, width, None, progress)

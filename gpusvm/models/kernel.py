@@ -70,19 +70,27 @@ class KernelModel(Packable):
         if self.indices is not None:
             columns = self.cached(("columns", backend), backend.asarray, self.indices)
             X = X[:, columns] if is_sparse(X) else backend.xp.take(X, columns, axis=1)
-        return self._joined(
-            self._times_coef(cast(X, backend.xp.float64, backend), backend), backend
-        )
+        return self.joined(self._times_coef(cast(X, backend.xp.float64, backend), backend), backend)
 
     def values_in(self, dtype: Any, X: Matrix, backend: Backend) -> Array:
         """Values that are as accurate as an `Expansion` promises for that dtype."""
         if self.coef.shape[0]:
-            return self._joined(self.expansion(backend)(X, dtype), backend)
+            return self.joined(self.expansion(backend)(X, dtype), backend)
         shape = X.shape[0], self.n_outputs * (1 + self.sums_by_class)
-        return self._joined(backend.xp.zeros(shape, dtype=dtype, device=backend.device), backend)
+        return self.joined(backend.xp.zeros(shape, dtype=dtype, device=backend.device), backend)
 
     def expansion(self, backend: Backend) -> Expansion:
         return self.cached(backend, self._expansion, backend)
+
+    def merged(self, backend: Backend) -> KernelModel:
+        """The same values from arrays on `backend`, and one vector in place of many copies."""
+        return self.cached(("merged", backend), self._merged, backend)
+
+    def joined(self, sums: Array, backend: Backend) -> Array:
+        """From the sums over each class to a value for each output."""
+        key = backend, sums.dtype
+        counter, intercept = self.cached(key, self._joining, *key)
+        return sums + intercept if counter is None else counter.pair_values(sums, intercept)
 
     def some_vectors(self, rows: np.ndarray, backend: Backend) -> Matrix:
         """The vectors at these host indices, on `backend`."""
@@ -150,6 +158,10 @@ class KernelModel(Packable):
         return LinearModel(weights, self.intercept, self.scale)
 
     def _expansion(self, backend: Backend) -> Expansion:
+        model = self.merged(backend)
+        return backend.expansion(self.kernel, model.vectors, model.coef, model.segments)
+
+    def _merged(self, backend: Backend) -> KernelModel:
         narrow = None if backend.has_float64 else backend.xp.float32
         vectors, coef = on_backend(self.vectors, backend, narrow), self.coef
         offsets = self.segments if self.sums_by_class else None
@@ -158,7 +170,7 @@ class KernelModel(Packable):
             kept, coef, offsets = _merge_copies(first, to_numpy(coef), offsets)
             vectors = take_rows(vectors, kept, backend)
         coef = on_backend(coef, backend, widest_float(backend))
-        return backend.expansion(self.kernel, vectors, coef, offsets)
+        return replace(self, vectors=vectors, coef=coef, segments=offsets, indices=None)
 
     def _spans(self) -> Iterable[tuple[int, int]]:
         return pairwise(self.segments.tolist())  # type: ignore[union-attr]
@@ -170,12 +182,6 @@ class KernelModel(Packable):
             return times(A, coef)
         parts = [times(A[:, start:stop], coef[start:stop, :]) for start, stop in self._spans()]
         return backend.xp.concat(parts, axis=1)
-
-    def _joined(self, sums: Array, backend: Backend) -> Array:
-        """From the sums over each class to a value for each output."""
-        key = backend, sums.dtype
-        counter, intercept = self.cached(key, self._joining, *key)
-        return sums + intercept if counter is None else counter.pair_values(sums, intercept)
 
     def _joining(self, backend: Backend, dtype: Any) -> tuple[Any, Array]:
         intercept = on_backend(self.intercept, backend, dtype)

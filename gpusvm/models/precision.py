@@ -1,8 +1,9 @@
 """The one place that chooses the precision of a prediction.
 
-An answer is what a `Rule` makes of a model's float64 values. Where it pays, float32 rows are
-first scored in float32, and so are float64 rows whose labels are wanted. The rule then holds a
-bound on the error against what its answer needs, and the rows left in doubt are redone in float64.
+An answer is what a `Rule` makes of a model's float64 values. Where it pays, rows go through a
+chain of cheaper passes first: rounded points for the labels of an RBF model, and float32 for
+float32 rows and for labels. The rule holds a bound on each pass's error against what its answer
+needs, and only the rows left in doubt go on, in the end to float64.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from ..inputs.arrays import to_numpy
 from .arrays import Packable, cast, is_sparse, on_backend, sparse_row_dots, take_rows
 from .kernel import KernelModel
 from .linear import LinearModel
+from .rounded import RoundedPass, rounded_pass
 
 # The promises: for a probability, and for a value as a share of the values' standard deviation.
 PROBABILITY_ERROR, VALUE_ERROR = 1e-4, 1e-3
@@ -29,6 +31,8 @@ PROBABILITY_ERROR, VALUE_ERROR = 1e-4, 1e-3
 LABEL_ERROR_LIMIT = 0.3
 # Float64 rows need a float32 copy of the model too. So many, over the cost of float64, repay it.
 FLOAT64_ROWS = 1024
+# The share of a pass's gain that must remain after redoing rows, for the pass to be taken.
+LEAST_GAIN = 0.1
 # Rows scored in both precisions, and the factor on the largest difference between the two.
 PROBE_ROWS, PROBE_SAFETY = 32, 4.0
 # A linear model with fewer outputs or features is bound by memory, so float64 sums cost no more.
@@ -52,7 +56,11 @@ class Float32Pass:
         self.model, self.backend, self._typical_size = model, backend, size
         rounding = 2 * EPS32 * np.abs(to_numpy(model.intercept))
         self._worst, self._independent = worst + rounding, independent + rounding
-        self.worst = float(self._worst.max())
+        self.worst, self._varies = float(self._worst.max()), worst > 0
+
+    def scored(self, X: Matrix) -> tuple[Array, Array | None]:
+        """The rows' values and `sizes`."""
+        return self.model.values_in(self.backend.xp.float32, X, self.backend), self.sizes(X)
 
     def sizes(self, X: Matrix) -> Array | None:
         """A column of factors on the bounds, none below one; None if they hold for any row."""
@@ -76,9 +84,8 @@ class Float32Pass:
         backend = self.backend
         X = cast(self.own_rows(), backend.xp.float32, backend)
         exact = to_numpy(self.model.values(*_with_float64(X, backend)))
-        error = np.abs(to_numpy(self.model.values_in(backend.xp.float32, X, backend)) - exact)
-        if (sizes := self.sizes(X)) is not None:
-            error /= to_numpy(sizes)
+        values, sizes = self.scored(X)
+        error = np.abs(to_numpy(values) - exact) / (1.0 if sizes is None else to_numpy(sizes))
         likely = np.maximum(self._independent, PROBE_SAFETY * error.max(axis=0))
         return np.minimum(likely, self._worst), self._deviation(exact)
 
@@ -93,7 +100,8 @@ class Float32Pass:
     @cached_property
     def relative(self) -> float:
         """The largest share that `likely` is of an output's standard deviation."""
-        return float(np.max(self.likely / np.maximum(self._probe[1], 1e-300)))
+        shares = self.likely / np.maximum(self._probe[1], 1e-300)
+        return float(np.max(shares, where=self._varies, initial=0.0))
 
 
 class _LinearPass(Float32Pass):
@@ -187,7 +195,7 @@ class LabelRule(Rule):
         return rough.worst < LABEL_ERROR_LIMIT * rough.model.scale * rough.backend.float64_cost
 
     def checked(
-        self, values: Array, rough: Float32Pass, sizes: Array | None, backend: Backend
+        self, values: Array, rough: Float32Pass | RoundedPass, sizes: Array | None, backend: Backend
     ) -> tuple[Array, Array]:
         # Dividing a row by its size changes no label, and gives all rows one bound.
         return self.within(values if sizes is None else values / sizes, rough.worst, backend)
@@ -268,30 +276,65 @@ class Logarithms(Rule):
         return self(values, backend), doubt
 
 
-def answer(model: Any, rule: Rule, wide: bool, X: Matrix, backend: Backend) -> Array:
-    """The rule's answer for each row. Numbers have X's dtype or, if `wide`, float64."""
-    xp, model = backend.xp, model.for_width(X.shape[1])
-    if X.dtype != xp.float32 and not (
-        X.shape[0] * backend.float64_cost >= FLOAT64_ROWS and isinstance(rule, LabelRule)
-    ):
+def answer(
+    model: Any, rule: Rule, wide: bool, X: Matrix, backend: Backend, n_rows: int = 0
+) -> Array:
+    """The rule's answer for each row. Numbers have X's dtype or, if `wide`, float64.
+
+    X may be one chunk of a job of `n_rows`, all of which can repay setting up a pass.
+    """
+    xp, model, labels = backend.xp, model.for_width(X.shape[1]), isinstance(rule, LabelRule)
+    rounded = rounded_pass(model, X.shape[0], n_rows, backend) if labels else None
+    if rounded is None and not _may_narrow(rule, X, backend):
         return rule(model.values(X, backend), backend)
     with np.errstate(all="ignore"):  # what overflows float32 is in doubt
-        result = _from_float32(model, rule, X, backend)
-        if isinstance(rule, LabelRule):
+        if rounded and rounded.cached(rule, _rounded_pays, model, rounded, rule):
+            return _through(rounded, model, rule, X, backend)
+        result = _through(_float32_for(model, rule, X, backend), model, rule, X, backend)
+        if labels:
             return result
         return cast(result, xp.float64 if wide and backend.has_float64 else X.dtype, backend)
 
 
-def _from_float32(model: Any, rule: Rule, X: Matrix, backend: Backend) -> Array:
-    rough = float32_pass(model, X, backend)
-    if rough is None or not rule.pays(rough):
+def _may_narrow(rule: Rule, X: Matrix, backend: Backend) -> bool:
+    return X.dtype == backend.xp.float32 or (
+        X.shape[0] * backend.float64_cost >= FLOAT64_ROWS and isinstance(rule, LabelRule)
+    )
+
+
+def _float32_for(model: Any, rule: Rule, X: Matrix, backend: Backend) -> Float32Pass | None:
+    rough = float32_pass(model, X, backend) if _may_narrow(rule, X, backend) else None
+    return rough if rough is not None and rule.pays(rough) else None
+
+
+def _float32_is_finer(model: KernelModel, rounded: RoundedPass) -> bool:
+    """Whether float32 would settle enough of the rows that this pass leaves."""
+    backend = rounded.backend
+    worst = model.cached(("float32", backend), _kernel_pass, model, backend).worst
+    return worst < rounded.typical_error * (1 - 1 / backend.float64_cost)
+
+
+def _rounded_pays(model: KernelModel, rounded: RoundedPass, rule: LabelRule) -> bool:
+    """Judged on the model's own vectors, which lie nearer to the boundary than most rows."""
+    backend = rounded.backend
+    values, sizes = rounded.probe
+    left = backend.to_host(rule.checked(values, rounded, sizes, backend)[1]).mean()
+    following = 1.0 if _float32_is_finer(model, rounded) else backend.float64_cost
+    return bool(left < 1 - rounded.cost / following - LEAST_GAIN)
+
+
+def _through(rough: Any, model: Any, rule: Rule, X: Matrix, backend: Backend) -> Array:
+    """The answer from the chain that starts with this pass or, if it is None, with float64."""
+    if rough is None:
         return _from_float64(model, rule, X, backend)
-    values = model.values_in(backend.xp.float32, X, backend)
-    result, doubt = rule.checked(values, rough, rough.sizes(X), backend)
+    values, sizes = rough.scored(X)
+    result, doubt = rule.checked(values, rough, sizes, backend)
     if doubt is None or not len(rows := backend.to_host(doubt).nonzero()[0]):
         return result
-    xp = backend.xp
-    redone = _from_float64(model, rule, take_rows(X, rows, backend), backend)
+    xp, X = backend.xp, take_rows(X, rows, backend)
+    finer = isinstance(rough, RoundedPass) and _float32_is_finer(model, rough)
+    following = _float32_for(model, rule, X, backend) if finer else None
+    redone = _through(following, model, rule, X, backend)
     width = math.prod(result.shape[1:])
     places = backend.asarray((rows[:, None] * width + np.arange(width)).ravel())
     updates = xp.reshape(cast(redone, result.dtype, backend), (-1,))

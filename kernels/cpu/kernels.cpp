@@ -1,134 +1,17 @@
 // Python bindings for the kernel primitives. gpusvm/backends/cpu is the only caller.
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
+#include "cpu/core/bindings.h"
 #include "cpu/smo/dual_source.h"
 #include "cpu/tiles/expansion.h"
-#include "cpu/tiles/votes.h"
 
-namespace nb = nanobind;
 using namespace gpusvm;
 
 namespace {
 
-template <typename T, int dimensions>
-using Array = nb::ndarray<T, nb::ndim<dimensions>, nb::c_contig, nb::device::cpu>;
-using Reals = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
-using Output = nb::ndarray<nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Limits = std::pair<double, double>;
-
-void require(bool holds, const char* message) {
-  if (!holds) throw nb::value_error(message);
-}
-
-template <typename A>
-bool is_double(const A& array) {
-  const bool wide = array.dtype() == nb::dtype<double>();
-  require(wide || array.dtype() == nb::dtype<float>(), "expected float32 or float64 values");
-  return wide;
-}
-
-// A BorrowedMatrix that keeps its arrays alive.
-struct HeldMatrix : BorrowedMatrix {
-  explicit HeldMatrix(Reals dense) : values_(dense) {
-    require(dense.ndim() == 2, "expected a two-dimensional array");
-    *static_cast<BorrowedMatrix*>(this) = {
-        dense.data(), ::is_double(dense),    nullptr,
-        nullptr,      Index(dense.shape(0)), Index(dense.shape(1))};
-  }
-  HeldMatrix(Reals data, Array<const std::int32_t, 1> indices, Array<const Index, 1> starts,
-             Index n_features)
-      : values_(data), indices_(indices), starts_(starts) {
-    *static_cast<BorrowedMatrix*>(this) = {data.data(),   ::is_double(data),        indices.data(),
-                                           starts.data(), Index(starts.size()) - 1, n_features};
-  }
-
- private:
-  Reals values_;
-  Array<const std::int32_t, 1> indices_;
-  Array<const Index, 1> starts_;
-};
-
-// Calls body(job, pointer to the output's values) without the GIL.
-template <typename Body>
-void fill(Output out, Index n_rows, Index n_columns, Body&& body) {
-  require(Index(out.shape(0)) == n_rows && Index(out.shape(1)) == n_columns, "wrong output shape");
-  const bool wide = is_double(out);
-  run_released([&](Job& job) {
-    wide ? body(job, static_cast<double*>(out.data())) : body(job, static_cast<float*>(out.data()));
-  });
-}
-
-// Calls body(pointer to the values) with their real type.
-template <typename Body>
-void typed(const Reals& array, Body&& body) {
-  is_double(array) ? body(static_cast<const double*>(array.data()))
-                   : body(static_cast<const float*>(array.data()));
-}
-
-// Calls body(first row, end) over parts of a table, in parallel if it is large.
-template <typename Body>
-void in_parts(Index n_rows, Index row_length, Body&& body) {
-  const Index step = 1 + (1 << 15) / (row_length + 8);
-  if (n_rows <= step) return body(0, n_rows);
-  run_released([&](Job& job) {
-    job.parallel_for(ceil_div(n_rows, step), max_threads(), [&](Index task, int) {
-      body(task * step, std::min(n_rows, (task + 1) * step));
-    });
-  });
-}
-
-// Calls body(a row's pair values, the row, room for a value for each class).
-template <typename Body>
-void for_pair_values(const Reals& values, Index n_rows, Index k, Body&& body) {
-  const Index n_pairs = k * (k - 1) / 2;
-  require(Index(values.size()) == n_rows * n_pairs, "expected a value for each pair of classes");
-  typed(values, [&](auto* from) {
-    in_parts(n_rows, n_pairs, [&](Index begin, Index end) {
-      std::vector<std::decay_t<decltype(*from)>> scratch(k);
-      for (Index i = begin; i < end; ++i) body(from + i * n_pairs, i, scratch.data());
-    });
-  });
-}
-
-void bind_votes(nb::module_& module) {
-  module.def("join_pairs", [](Reals sums, Index k, Reals intercept, Output out) {
-    const Index n_rows = out.shape(0), n_pairs = k * (k - 1) / 2;
-    require(Index(sums.size()) == 2 * n_rows * n_pairs && Index(out.shape(1)) == n_pairs &&
-                Index(intercept.size()) == n_pairs && intercept.dtype() == out.dtype(),
-            "expected two sums and an intercept for each pair of classes");
-    typed(sums, [&](auto* from) {
-      typed(intercept, [&](auto* offsets) {
-        auto* values = static_cast<std::decay_t<decltype(*offsets)>*>(out.data());
-        in_parts(n_rows, n_pairs, [&](Index begin, Index end) {
-          for (Index i = begin; i < end; ++i) {
-            join_pairs(from + 2 * i * n_pairs, k, offsets, values + i * n_pairs);
-          }
-        });
-      });
-    });
-  });
-
-  module.def(
-      "winners",
-      [](Reals values, Array<const std::int32_t, 1> rank, Array<std::int32_t, 1> out,
-         double error) {
-        for_pair_values(values, out.size(), rank.size(), [&](auto* pairs, Index i, auto* scratch) {
-          out(i) = std::int32_t(winner(pairs, rank.size(), rank.data(), scratch, error));
-        });
-      },
-      nb::arg(), nb::arg(), nb::arg(), nb::arg() = 0.0);
-
-  module.def("class_scores", [](Reals values, Output out) {
-    require(values.dtype() == out.dtype(), "scores have the values' dtype");
-    const Index k = out.shape(1);
-    for_pair_values(values, out.shape(0), k, [&](auto* pairs, Index i, auto* scratch) {
-      class_scores(pairs, k, scratch, static_cast<decltype(scratch)>(out.data()) + i * k);
-    });
-  });
-}
 
 void require_same_features(const RowStore& store, const BorrowedMatrix& other) {
   require(store.matrix.n_features == other.n_features, "the matrices differ in their features");
@@ -214,8 +97,6 @@ void bind_kernels(nb::module_ module) {
       kernel_block(job, formula, store, columns, {safe.first, safe.second}, values);
     });
   });
-
-  bind_votes(module);
 
   // `table` is (least, most, free sum, free count) by constraint by problem.
   module.def("kkt_extremes", [](Array<const double, 2> lower, Array<const double, 2> upper,

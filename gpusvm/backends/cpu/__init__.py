@@ -21,7 +21,7 @@ from ..protocol import (
     VoteCounter,
 )
 from ..values import block_moments
-from . import memory, products, summaries
+from . import memory, products, rounded, summaries
 from .expansion import Block, CpuExpansion
 from .linear import CpuDesign
 from .source import SMO_COSTS, CpuDualSource
@@ -39,11 +39,18 @@ class CpuBackend(Backend):
     chunk_bytes = 16 << 20
     smo_costs = SMO_COSTS
     float32_from = 3e4
+    narrow_features = rounded.NARROW_FEATURES
 
     free_memory = staticmethod(memory.free_memory)
     all_finite = staticmethod(summaries.all_finite)
     is_canonical = staticmethod(summaries.is_canonical)
     times = staticmethod(products.times)
+    rounded_cost = staticmethod(rounded.rounded_cost)
+    rounded = staticmethod(rounded.rounded)
+
+    @property
+    def array_cost(self) -> float:
+        return 40.0 * load("kernels").max_threads()  # NumPy has one thread
 
     def asarray(self, values: Array, dtype: DType = None) -> Array:
         if type(values) is not np.ndarray and is_scipy_sparse(values):

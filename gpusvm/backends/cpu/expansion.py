@@ -16,7 +16,7 @@ MAX_SPARSE_FEATURES = 2**31 - 1
 _TABLED_FEATURES = 1 << 24
 
 
-def _matrix(X: Matrix) -> Any:
+def native_matrix(X: Matrix) -> Any:
     if isinstance(X, np.ndarray):
         return native.load("kernels").Matrix(X)
     indices = np.ascontiguousarray(X.indices, np.int32)
@@ -68,14 +68,16 @@ class StoredRows:
             X, self._columns = without_empty_columns(X, spare=1)
         self._module = native.load("kernels")
         self._formula = self._module.Formula(kernel.code, kernel.gamma, kernel.coef0, kernel.degree)
-        self._store = self._module.RowStore(_matrix(X), kernel.code)
+        self._store = self._module.RowStore(native_matrix(X), kernel.code)
         self._safe = safe_norms(kernel, self._store.row_cost)
 
     def _limits(self, dtype: Any) -> tuple[float, float]:
         return self._safe if dtype == np.float32 else (-1.0, self._safe[1])
 
     def _queries(self, X: Matrix) -> Any:
-        return _matrix(X if self._columns is None else _folded(X, self._columns, self._kernel))
+        return native_matrix(
+            X if self._columns is None else _folded(X, self._columns, self._kernel)
+        )
 
 
 class Block(StoredRows):

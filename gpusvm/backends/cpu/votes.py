@@ -9,7 +9,7 @@ from .. import native
 
 class CpuVoteCounter:
     def __init__(self, rank: np.ndarray) -> None:
-        self._module, self._rank = native.load("kernels"), rank.astype(np.int32)
+        self._module, self._rank = native.load("votes"), rank.astype(np.int32)
 
     def pair_values(self, sums: np.ndarray, intercept: np.ndarray) -> np.ndarray:
         values = np.empty((len(sums), len(intercept)), intercept.dtype)

@@ -3,47 +3,9 @@
 
 #include "cpu/tiles/blocks.h"
 #include "cpu/tiles/single_row.h"
+#include "cpu/tiles/weights.h"
 
 namespace gpusvm {
-
-// V, cut into tiles that do not straddle segments, each stored column by column. One-vs-one
-// coefficients are mostly zero, and then only the others are kept, with their places in the tile.
-template <typename T>
-struct TiledWeights {
-  struct Piece {
-    RowList rows;
-    Index segment;
-  };
-  std::vector<Piece> pieces;
-  bool sparse;
-  std::vector<T> values;
-  std::vector<std::uint8_t> places;
-  std::vector<Index> starts{0};  // of each piece's each column
-
-  TiledWeights() = default;
-  TiledWeights(const double* V, Index n_columns, const std::vector<Index>& segments) {
-    const Index total = segments.back() * n_columns;
-    const Index used = std::count_if(V, V + total, [](double value) { return value != 0; });
-    sparse = n_columns == 1 || 2 * used < total;
-    values.reserve(sparse ? used : total);
-    for (std::size_t s = 0; s + 1 < segments.size(); ++s) {
-      const RowList segment{nullptr, segments[s], segments[s + 1] - segments[s]};
-      for (Index first = 0; first < segment.count; first += kTileRows) {
-        const RowList rows = segment.part(first, kTileRows);
-        pieces.push_back({rows, Index(s)});
-        for (Index c = 0; c < n_columns; ++c) {
-          for (Index r = 0; r < rows.count; ++r) {
-            const double value = V[rows[r] * n_columns + c];
-            if (sparse && value == 0) continue;
-            values.push_back(T(value));
-            if (sparse) places.push_back(std::uint8_t(r));
-          }
-          starts.push_back(Index(values.size()));
-        }
-      }
-    }
-  }
-};
 
 class Expansion {
  public:
@@ -95,35 +57,19 @@ class Expansion {
                  Workspace<T>& room, Out* out) {
     constexpr int W = kWidth<T>;
     const TiledWeights<T>& V = weights<T>();
-    const Index outputs = n_outputs();
-    double* totals = room.totals.reserve(group.size * outputs * W);
-    std::fill_n(totals, group.size * outputs * W, 0.0);
-    for (std::size_t k = 0; k < V.pieces.size() && (k % 64 != 63 || !job.stopped()); ++k) {
-      const auto& piece = V.pieces[k];
-      const Index* starts = &V.starts[k * n_columns_];
-      group.for_tiles(formula_, rows, piece.rows, room, [&](int p, const Tile<T>& tile) {
-        double* sums = totals + (p * outputs + piece.segment * n_columns_) * W;
-        for (Index c = 0; V.sparse && c < n_columns_; ++c) {
-          const std::uint8_t* places = V.places.data() + starts[c];
-          const auto line = [&](Index r) { return tile.values[places[r]]; };
-          const Index count = starts[c + 1] - starts[c];
-          if (count) add_weighted(V.values.data() + starts[c], count, line, sums + c * W);
-        }
-        for (Index c = 0; !V.sparse && c < n_columns_; c += kTileRows) {
-          const int count = int(std::min<Index>(kTileRows, n_columns_ - c));
-          const T* columns[kTileRows];
-          for (int i = 0; i < count; ++i) columns[i] = V.values.data() + starts[c + i];
-          dense_sums<kLinear>(tile.values[0], 0, piece.rows.count, columns, count,
-                              room.sums.values[0]);
-          add_lanes(room.sums.values[0], count * W, sums + c * W);
-        }
-      });
-    }
-    for (int p = 0; p < group.size; ++p) {
-      const RowList ids = group.panels[p].ids;
-      for (Index lane = 0; lane < ids.count; ++lane) {
-        Out* row = out + ids[lane] * outputs;
-        for (Index c = 0; c < outputs; ++c) row[c] = Out(totals[(p * outputs + c) * W + lane]);
+    const Index width = n_columns_ * W;
+    double* totals = room.totals.reserve(group.size * width);
+    for (std::size_t s = 0, k = 0; s + 1 < segments_.size(); ++s) {
+      std::fill_n(totals, group.size * width, 0.0);
+      for (; k < V.segment_ends[s]; ++k) {
+        if (k % 64 == 63 && job.stopped()) return;
+        group.for_tiles(formula_, rows, V.pieces[k].rows, room, [&](int p, const Tile<T>& tile) {
+          V.add_piece(k, tile, room.sums, totals + p * width);
+        });
+      }
+      for (int p = 0; p < group.size; ++p) {
+        write_lanes<W>(totals + p * width, n_columns_, group.panels[p].ids, n_outputs(),
+                       out + s * n_columns_);
       }
     }
   }

@@ -1,0 +1,211 @@
+"""An RBF model's values from rounded points, with a rigorous bound on each row's error.
+
+The backend rounds the centred vectors y to points y' = y - e, and a row x to x'. The model's
+``f = sum a_j k(., y_j)`` is then taken as ``g(x') = sum b_j k(x', y'_j)``, where
+``b_j = a_j exp(gamma (|y'_j|^2 - |y_j|^2))``. Three things differ:
+
+1. The row. In the kernel's own space, ``|f(x) - f(x')| <= ||f|| sqrt(2 gamma) |x - x'|``.
+2. The vectors. ``f(x') - g(x') = sum b_j k_j (exp(2 gamma x'.e_j) - 1)``. For weights
+   ``w_j >= |b_j|``, Cauchy-Schwarz over j bounds its first order by
+   ``2 gamma |x'| sqrt(sum w_j k_j^2) ||diag(sqrt(w)) E||``. That is a spectral norm, and as
+   roundings point every way, it is far below the sum of their lengths.
+3. The pass's own arithmetic, a share of ``sum w_j k_j <= sqrt(sum w_j) sqrt(sum w_j k_j^2)``.
+
+The vectors' part could be ``||f - g||``, but that takes three float64 predictions of the vectors.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from ..backends.precision import EPS32
+from ..backends.protocol import Array, Backend, Matrix, RoundedVectors
+from ..backends.votes import pair_slots
+from ..inputs.arrays import to_numpy
+from .arrays import Packable, cast, is_sparse, take_rows
+from .kernel import KernelModel
+
+# Covers the rounding of the bound itself and of what the backend reports for it.
+MARGIN = 1.03
+ENTRY_FLOOR = 1e-11  # see `RoundedExpansion`
+PART_ENTRIES = 1 << 21  # in one temporary array of the set-up
+# Up to this many multiply-adds, in units of `Backend.float32_from`, the bound costs a call more
+# than the pass saves. A panel needs some rows too.
+LEAST_WORK, LEAST_ROWS = 200, 48
+# The pass is set up once it would have saved this many times what that costs.
+REPAYMENT = 1.5
+PROBE_ROWS = 96
+# No pass errs by less than this share of the coefficients' absolute sum.
+LEAST_ERROR = 1e-6
+
+
+class RoundedPass(Packable):
+    """`scored` gives float32 values, and a bound for each row, which `worst` takes as its unit."""
+
+    worst = 1.0
+
+    def __init__(
+        self, model: KernelModel, vectors: RoundedVectors, backend: Backend, cost: float
+    ) -> None:
+        self.model, self.backend, self.cost = model, backend, cost
+        self._gamma, xp = float(model.kernel.gamma), backend.xp
+        self._n_features = vectors.centre.shape[0]
+        segments = model.segments if model.sums_by_class else None
+        self._offsets = [0, model.coef.shape[0]] if segments is None else segments.tolist()
+        # For each segment, the sums of w and of w |y'|^4, and the square of the spectral norm.
+        sums, self._longest_rest, parts = np.zeros((3, len(self._offsets) - 1)), 0.0, []
+        for segment, start, stop in self._parts(self._n_features):
+            coef, found = self._measure(vectors, start, stop)
+            sums[:, segment] += found
+            parts.append(coef)
+        self._expansion = vectors.expansion(xp.concat(parts, axis=0), segments)
+        constant, slope = self._expansion.error
+        mass, fourth, spectral = np.sqrt(sums)
+        factors = (constant + 3 * EPS32) * mass + slope * fourth, slope * mass
+        self._factors = backend.asarray(np.array([*factors, 2 * self._gamma * spectral]), "float32")
+        self._floors = backend.asarray(ENTRY_FLOOR**2 * sums[0], "float32")
+        self._terms = 2 if model.sums_by_class else 1  # the segments in an output
+        intercept = float(np.abs(to_numpy(model.intercept)).max())
+        self._least = self._terms * ENTRY_FLOOR * float(sums[0].max()) + 3 * EPS32 * intercept
+
+        # A bound on the largest ||f||. The plain one will do where rows barely move.
+        self.norm = float(model.output_sums(np.abs(to_numpy(model.coef))).max())
+        some = np.unique(np.linspace(0, self._offsets[-1] - 1, PROBE_ROWS).astype(int))
+        values, fixed, moved = self._parts_of_error(take_rows(model.vectors, some, backend))
+        if self._n_features > backend.narrow_features and float(xp.mean(fixed)) < model.scale:
+            self.norm = min(self.norm, self._measured_norm())
+        self.probe = values, (fixed + self.norm * moved)[:, None]
+        self.typical_error = float(xp.mean(self.probe[1]))
+
+    def _parts(self, width: int) -> Iterator[tuple[int, int, int]]:
+        """The segment, start and stop of runs of vectors."""
+        for segment, (first, end) in enumerate(pairwise(self._offsets)):
+            count = math.ceil((end - first) / max(PART_ENTRIES // width, 1))
+            edges = [first + (end - first) * i // max(count, 1) for i in range(count + 1)]
+            yield from ((segment, start, stop) for start, stop in pairwise(edges))
+
+    def _vectors(self, start: int, stop: int) -> Matrix:
+        return self.model.vectors[start:stop, :]  # type: ignore[index]
+
+    def _measure(self, vectors: RoundedVectors, start: int, stop: int) -> tuple[Array, list[float]]:
+        """The coefficients b of these vectors, and their share of their segment's three sums."""
+        xp, Y, points = self.backend.xp, self._vectors(start, stop), vectors.points(start, stop)
+        rests = (Y.toarray() if is_sparse(Y) else Y) - vectors.centre
+        rests -= points
+        lengths = xp.vecdot(rests, rests)
+        growth = 2 * xp.vecdot(points, rests) + lengths
+        coef = self.model.coef[start:stop, :] * xp.exp(-self._gamma * growth)[:, None]
+        weights = xp.max(xp.abs(coef), axis=1)
+        self._longest_rest = max(self._longest_rest, float(xp.max(lengths)) ** 0.5)
+        if spectral := float(xp.sum(weights * lengths)):  # so far, the Frobenius norm
+            rests *= xp.sqrt(weights / spectral)[:, None]
+            spectral *= squared_spectral_norm(cast(rests, xp.float32, self.backend), self.backend)
+        fourth = xp.sum(weights * xp.vecdot(points, points) ** 2)
+        return coef, [float(xp.sum(weights)), float(fourth), spectral]
+
+    def _parts_of_error(self, X: Matrix) -> tuple[Array, Array, Array]:
+        """The values, and for each row A and B such that its error is at most ``A + ||f|| B``."""
+        xp, (sums, squares, norms, moved) = self.backend.xp, self._expansion(X)
+        norms, (constant, slope, spectral) = norms[:, None], self._factors
+        orders = xp.exp(2 * self._gamma * self._longest_rest * norms)
+        errors = xp.sqrt(squares + self._floors)
+        errors *= constant + norms * (slope * norms + spectral * orders)
+        fixed = self._terms * xp.max(errors, axis=1) if self._terms > 1 else errors[:, 0]
+        return (
+            self.model.joined(sums, self.backend),
+            MARGIN * (fixed + self._least),
+            MARGIN * math.sqrt(2 * self._gamma) * moved,
+        )
+
+    def scored(self, X: Matrix) -> tuple[Array, Array]:
+        values, fixed, moved = self._parts_of_error(X)
+        return values, (fixed + self.norm * moved)[:, None]
+
+    def _measured_norm(self) -> float:
+        """From ``||f||^2 = sum a_j f(y_j)``, by a pass over the vectors themselves."""
+        model, coef = self.model, to_numpy(self.model.coef)
+        intercept, k = to_numpy(model.intercept), len(self._offsets) - 1
+        outputs = np.arange(coef.shape[1] * k)
+        if model.sums_by_class:
+            first, second = pair_slots(k)
+            outputs[first] = outputs[second] = np.arange(len(first))
+        known, unknown = np.empty_like(coef), np.empty_like(coef)
+        for segment, start, stop in self._parts(len(outputs) + self._n_features):
+            values, fixed, moved = map(to_numpy, self._parts_of_error(self._vectors(start, stop)))
+            own, a = outputs.reshape(k, -1)[segment], coef[start:stop]
+            known[start:stop] = a * (values[:, own] - intercept[own]) + np.abs(a) * fixed[:, None]
+            unknown[start:stop] = np.abs(a) * moved[:, None]
+        # ||f||^2 <= known + ||f|| unknown
+        half = model.output_sums(unknown) / 2
+        return float(np.max(half + (half**2 + model.output_sums(known)) ** 0.5))
+
+
+def squared_spectral_norm(A: Array, backend: Backend) -> float:
+    """A bound on it, for a float32 matrix whose Frobenius norm is one.
+
+    It is the Gram matrix's largest eigenvalue, which the Frobenius norms of its powers approach
+    from above. A product errs by at most its depth times eps times its factors' Frobenius norms.
+    """
+    xp, A = backend.xp, A if A.shape[0] > A.shape[1] else A.T
+    norms, errors = [], []
+    for _ in range(3):
+        errors.append(A.shape[0] * EPS32)
+        A = A.T @ A
+        norms.append(float(xp.sum(xp.vecdot(A, A))) ** 0.5)
+        A /= norms[-1]
+    bound = 1.0
+    for norm, error in zip(norms[::-1], errors[::-1], strict=True):
+        bound = math.sqrt(bound * norm * (1 + A.shape[0] * EPS32) + error)
+    return bound**2
+
+
+class _Account:
+    """What the pass would have saved a model so far, against what it costs to set up.
+
+    Both are in the multiply-adds of a float32 prediction.
+    """
+
+    def __init__(self, model: KernelModel, backend: Backend) -> None:
+        vectors: Matrix = model.vectors
+        (m, columns), d, work = model.coef.shape, vectors.shape[1], model.work_per_row
+        segments = columns + 1 if model.sums_by_class else 1
+        self.cost, self._rows = backend.rounded_cost(vectors, columns), 0
+        bound_work = (5 + 2 * segments + model.n_outputs / 4) * backend.array_cost
+        self._saving, side = work * (1 - self.cost) - bound_work, min(d, m / segments)
+        self._set_up = (
+            (100 * segments + 600) * backend.float32_from
+            + 12 * m * (d + columns + 8) * backend.array_cost
+            + side * (m * d + 2 * segments * side**2)  # the spectral norms
+            + (0 if d <= backend.narrow_features else m * work * self.cost)
+        )
+
+    def is_repaid(self, n_rows: int, job_rows: int) -> bool:
+        self._rows += n_rows
+        return max(self._rows, job_rows) * self._saving > REPAYMENT * self._set_up
+
+
+def rounded_pass(model: object, n_rows: int, job_rows: int, backend: Backend) -> RoundedPass | None:
+    """The pass for a chunk of a job, once that job or the chunks so far repay setting it up."""
+    if n_rows < LEAST_ROWS or not isinstance(model, KernelModel) or model.kernel.name != "rbf":
+        return None
+    if n_rows * model.work_per_row <= LEAST_WORK * backend.float32_from or not backend.has_float64:
+        return None
+    model = model.merged(backend)
+    account = model.cached(("account", backend), _Account, model, backend)
+    if not account.is_repaid(n_rows, job_rows):
+        return None
+    return model.cached(("rounded", backend), set_up, model, backend, account.cost)
+
+
+def set_up(model: KernelModel, backend: Backend, cost: float) -> RoundedPass | None:
+    """The pass of a model that lies on `backend`, unless its numbers are out of range."""
+    sizes = np.abs(to_numpy(model.coef))
+    if not 1e-8 < sizes.max() < 1e8 or LEAST_ERROR * model.output_sums(sizes).max() > model.scale:
+        return None
+    with np.errstate(all="ignore"):
+        vectors = backend.rounded(float(model.kernel.gamma), model.vectors)
+        return None if vectors is None else RoundedPass(model, vectors, backend, cost)
