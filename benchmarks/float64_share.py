@@ -31,7 +31,7 @@ import gpusvm
 from gpusvm.backends import select_backend
 from gpusvm.backends.cuda.linalg import CudaLinalg
 from gpusvm.backends.cuda.modules import Module
-from gpusvm.backends.cuda.operands import FLOAT64, Method
+from gpusvm.backends.cuda.operands import FLOAT32, FLOAT64, NUMBERS, PAIR, Method
 from gpusvm.backends.cuda.rounds import PROBLEM
 from gpusvm.backends.cuda.tiles import Tiles
 
@@ -39,6 +39,11 @@ from gpusvm.backends.cuda.tiles import Tiles
 RATES = {"float64": 0.237e12, "float32": 15.15e12, "tensor": 60.5e12}
 BANDWIDTH, LAUNCH = 300e9, 5e-6
 FUNCTION = 19  # operations in an exponential, a logarithm or the like
+# From the machine code for sm_89. Integer instructions take float32's issue slots, so count as it.
+FORMULA = {FLOAT32: 8, FLOAT64: FUNCTION, PAIR: 110}  # an entry's, from its product or distance
+MULTIPLY_ADD = {FLOAT32: 1, FLOAT64: 1, PAIR: 7.5}
+MERGE_STEP, MERGE_INTEGERS = {FLOAT32: 5, FLOAT64: 2, PAIR: 26}, 45  # for each entry of either row
+STEP_FLOAT64 = 23 * 32  # one thread moves a pair of coefficients, but occupies a whole warp
 TARGET = 0.25
 
 CLASSIFIERS = ("SVC", "LSSVMClassifier", "LinearSVC", "LogisticRegression")
@@ -83,19 +88,28 @@ def counts_of(selection: np.ndarray, problems: int) -> np.ndarray:
 def count_tiles(ledger: Ledger, tiles: Tiles, x: Any, rows: Any, columns: Any, n: int) -> None:
     heights, widths = counts_of(rows.struct, n), counts_of(columns.struct, n)
     entries, (method, real), depth = int(heights @ widths), x.engine, x.n_features
+    work: Counter[str] = Counter()
+    kind, each = "float64" if real == FLOAT64 else "float32", MULTIPLY_ADD[real]
     if method == Method.SPARSE:
-        depth = x.data.size / (x._arrays[0].size - 1)
-    products = {Method.DIFFERENCES: 2 * depth, Method.SPLIT_HALVES: 0}.get(method, depth)
-    formula = 0 if method == Method.LOOKUP else FUNCTION if real == FLOAT64 else 8
-    work = Counter({real.name: entries * (products + formula + tiles._n_weights)})
-    if method == Method.SPLIT_HALVES:
-        work["tensor"] = entries * 3 * 16 * math.ceil(depth / 16)
-    work["float64"] += 2 * entries * tiles._n_weights / 128  # runs of 128 terms end in float64
+        steps = sum(side.data.size / (side._arrays[0].size - 1) for side in (x, tiles._y))
+        work[kind] += entries * steps * MERGE_STEP[real]
+        work["float32"] += entries * steps * MERGE_INTEGERS
+    elif method.on_halves:
+        products = 3 if method == Method.SPLIT_HALVES else 1
+        work["tensor"] = entries * products * 16 * math.ceil(depth / 16)
+    else:
+        work[kind] += entries * depth * each * (1 + (method == Method.DIFFERENCES))
+    work[kind] += entries * (FORMULA[real] * (method != Method.LOOKUP) + each * tiles._n_weights)
+    # Runs of 4 x 128 terms end in float64, and so does each block's last.
+    runs = entries / 512 + int(heights @ np.ceil(widths / tiles._slab))
+    work["float64"] += (4 if real == PAIR else 2) * runs * tiles._width * tiles._passes
     moves_entries = method == Method.LOOKUP or not tiles._n_weights
     n_bytes = entries * real.itemsize * moves_entries
     if method <= Method.DIFFERENCES:
         n_bytes += int((heights + widths) @ (heights * widths > 0)) * x.stride
-    ledger.add(f"tiles, {method.name.lower()}", n_bytes, **work)
+    ledger.add(
+        f"tiles, {method.name.lower()}, {'pairs' if real == PAIR else real}", n_bytes, **work
+    )
 
 
 def count_launch(ledger: Ledger, name: str, threads: int, args: tuple[Any, ...]) -> None:
@@ -104,11 +118,19 @@ def count_launch(ledger: Ledger, name: str, threads: int, args: tuple[Any, ...])
     if name == "pack_rows":
         _, is_double, n_rows, width, indptr, _ = words(args[0])
         stored = ctypes.c_int64.from_address(indptr + 8 * n_rows).value if indptr else 0
-        values = stored or int(counts_of(args[1], 1)[0]) * width
-        reading = (not is_double) + (args[2] is not None)  # widening and centring
-        writing = 0 if args[7] is None else reading + 2 * (args[5] == Method.SPLIT_HALVES)
+        n_rows, real = int(counts_of(args[1], 1)[0]), NUMBERS[args[6]]
+        values, passes, centring = (
+            stored or n_rows * width,
+            1 + (args[7] is not None),
+            args[2] is not None,
+        )
+        if real == FLOAT32:  # float64 rows are centred, then narrowed
+            each = passes * is_double * (centring + 1)
+        else:  # widened and centred, squared once, and perhaps split
+            each = passes * ((not is_double) + centring) + 1 + 4 * (real == PAIR)
+        each_row = 8 * (2 if real == FLOAT32 else 3)  # for the norm, in each of its eight lanes
         n_bytes += values * (4 << is_double)
-        ledger.add(name, n_bytes, float64=values * (reading + 1 + writing))
+        ledger.add(name, n_bytes, float64=values * each + n_rows * each_row, float32=12 * values)
     elif name.endswith("_product"):  # the linear models' own: an array of entries comes first
         problems = args[6] if name == "csr_product" else args[4]
         ledger.add(name, n_bytes, float64=args[0].size * problems * (1 + (args[0].itemsize == 4)))
@@ -121,9 +143,12 @@ def count_launch(ledger: Ledger, name: str, threads: int, args: tuple[Any, ...])
 
 
 def count_steps(ledger: Ledger, table: np.ndarray, before: np.ndarray, real: np.dtype) -> None:
-    """A step of SMO looks at each variable, and each thread finds its length in float64."""
-    visits = int((table["steps"] - before) @ table["working"])
-    work = Counter({real.name: 12 * visits}) + Counter(float64=FUNCTION * visits / 4)
+    """A step of SMO looks at each variable. Coefficients are read, moved and written in float64."""
+    steps = table["steps"] - before
+    visits, setup = int(steps @ table["working"]), 12 * int(table["working"].sum())
+    work = Counter({real.name: 12 * visits}) + Counter(
+        float64=STEP_FLOAT64 * int(steps.sum()) + setup
+    )
     ledger.add("solve", 2 * visits * real.itemsize, **work)
 
 

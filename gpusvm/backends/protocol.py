@@ -180,6 +180,12 @@ class DualSource(Protocol):
     def entry_cost(self, precise: bool) -> float:
         """The time for one kernel entry, in the backend's own unit: on the CPU, dense features."""
 
+    def paired(self, gamma: np.ndarray) -> tuple[DualSource, float] | None:
+        """Where float64 is slow, a source whose `product` is cheaper and nearly as precise.
+
+        With it comes a bound on that product's error, as a share of the weights' absolute sum.
+        """
+
     def set_plan(self, plan: RoundPlan) -> None:
         """Choose the methods of later calls. Until then only `product` works, with no cache."""
 

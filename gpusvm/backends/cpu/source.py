@@ -53,6 +53,9 @@ class CpuDualSource(StoredRows):
     def entry_cost(self, precise: bool) -> float:
         return self._store.row_cost
 
+    def paired(self, gamma: np.ndarray) -> None:
+        return None
+
     def set_plan(self, plan: RoundPlan) -> None:
         n_bytes = 0 if plan.cache == "none" else self._cache_bytes
         if min(n_bytes, 8 * self._n_rows**2) > _ALWAYS_CACHED:

@@ -143,7 +143,7 @@ class CudaBackend(Backend):
 
     def rounded(self, gamma: float, Y: Matrix) -> CudaRoundedVectors | None:
         with self.device:
-            vectors = CudaRoundedVectors(self, Kernel("rbf", gamma), RawMatrix.of(Y))
+            vectors = CudaRoundedVectors(self, gamma, RawMatrix.of(Y))
             return vectors if vectors.in_range else None
 
     @property

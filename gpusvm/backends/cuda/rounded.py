@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import cupy
 import numpy as np
 
 from ..precision import EPS32
-from ..protocol import Array, Matrix, RoundedSums
+from ..protocol import Array, Kernel, Matrix, RoundedSums
 from .expansion import CudaExpansion
-from .operands import CHUNK_BYTES, FLOAT32, FLOAT64, Engine, Method, ceil_div
+from .operands import CHUNK_BYTES, FLOAT32, FLOAT64, Engine, Method, RawMatrix, ceil_div
 from .vectors import Route, Vectors, is_packed_densely
 
 if TYPE_CHECKING:
@@ -46,15 +45,11 @@ def rounded_cost(Y: Matrix, n_columns: int) -> float:
 
 
 class CudaRoundedVectors(Vectors):
-    @property
-    def in_range(self) -> bool:
-        gamma, is_dense = self.kernel.gamma, not self.matrix.sparse
-        return is_dense and 1e-18 < gamma < 1e18 and gamma * self.radius2 <= _REACH
-
-    @cached_property
-    def centre(self) -> Array:
-        assert self._centre is not None
-        return self._centre[: self.matrix.n_features]
+    def __init__(self, backend: CudaBackend, gamma: float, Y: RawMatrix) -> None:
+        super().__init__(backend, Kernel("rbf", gamma), Y)
+        self.centre: Array = None if self._centre is None else self._centre[: Y.n_features]
+        self.in_range = not self.matrix.sparse and 1e-18 < gamma < 1e18
+        self.in_range &= gamma * self.radius2 <= _REACH
 
     def route(self, single: bool, x_dtype: np.dtype) -> Route:
         return Route(_ENGINE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -68,7 +69,7 @@ def smo_costs(tuning: Tuning) -> SmoCosts:
 class CudaDualSource:
     def __init__(self, backend: CudaBackend, kernel: Kernel, X: Matrix, cache_bytes: int) -> None:
         self._backend, self._kernel, self._n_rows = backend, kernel, X.shape[0]
-        self._cache_bytes = cache_bytes
+        self._cache_bytes, self._in_pairs = cache_bytes, False
         self._vectors: Vectors | None = None
         self._last_used: PackedMatrix | None = None
         # The whole kernel matrix, and the engine and gamma that it stands in for.
@@ -102,8 +103,14 @@ class CudaDualSource:
             self._vectors.training_engine(np.array([self._kernel.gamma]), precise)
         )
 
-    def paired_error(self, gamma: float) -> float:
-        return math.inf if self._vectors is None else self._vectors.paired_error(gamma)
+    def paired(self, gamma: np.ndarray) -> tuple[CudaDualSource, float] | None:
+        vectors = self._vectors
+        error = max(map(vectors.paired_error, (gamma.min(), gamma.max()))) if vectors else math.inf
+        if error == math.inf:
+            return None
+        twin = copy.copy(self)
+        twin._in_pairs, twin._stored, twin._stored_for = True, None, None
+        return twin, error
 
     def set_plan(self, plan: RoundPlan) -> None:
         self._plan = plan
@@ -136,13 +143,12 @@ class CudaDualSource:
         weights: Array,
         gamma: np.ndarray,
         precise: bool,
-        paired: bool = False,
     ) -> Array:
         with self._backend.device:
             out = cupy.zeros(rows.shape, FLOAT64)
             if not (n_rows.any() and n_columns.any()):
                 return out
-            if paired and self._vectors is not None:
+            if self._in_pairs and self._vectors is not None:
                 packed = self._vectors.packed(self._vectors.paired_engine)
             else:
                 packed = self._packed(gamma, precise)

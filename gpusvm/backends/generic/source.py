@@ -52,6 +52,9 @@ class GenericSource:
     def entry_cost(self, precise: bool) -> float:
         return self.depth
 
+    def paired(self, gamma: np.ndarray) -> None:
+        return None
+
     def set_plan(self, plan: RoundPlan) -> None:
         self._plan = plan
 

@@ -22,6 +22,8 @@ from .plan import SmoPlan
 from .shared import SharedProducts
 
 _MOST_UNITS = 1e12  # of eps in one entry; far below it, backends turn to direct differences
+# Where float64 is slow, pairs of floats replace it while they err by under this share of `tol`.
+_PAIRED_SHARE = 1e-3
 
 
 class GradientErrors:
@@ -34,10 +36,16 @@ class GradientErrors:
     gap_error: np.ndarray
 
     def __init__(
-        self, batch: DualBatch, kernel: Kernel, X: Matrix, source: DualSource, backend: Backend
+        self,
+        batch: DualBatch,
+        kernel: Kernel,
+        X: Matrix,
+        source: DualSource,
+        backend: Backend,
+        tol: np.ndarray,
     ) -> None:
         self._batch, self._kernel, self._source, self._backend = batch, kernel, source, backend
-        self._exact = SharedProducts(source, kernel, X, backend)
+        self._X, self._recomputer = X, source
         xp, radius2 = backend.xp, source.radius2
         scales = {gamma: self._scales(gamma) for gamma in set(batch.gamma.tolist())}
         table = np.array([scales[gamma] for gamma in batch.gamma.tolist()])
@@ -55,7 +63,11 @@ class GradientErrors:
         self._units = units + backend.smo_costs.sum_error
         # Gradient i's bound is ``r[i] * factor + added - removed[i]``. The last term is what
         # recomputing has removed. `worst` is a quicker bound for all of a problem's gradients.
-        self._factor, self._worst_before = np.zeros((2, len(width)))
+        self._factor, self._worst_before, self._paired_error = np.zeros((3, len(width)))
+        self._paired, self._paired_limit = (
+            source.paired(batch.gamma),
+            _PAIRED_SHARE * np.minimum(tol, 1),
+        )
         self._removed = xp.zeros(batch.linear.shape, dtype=xp.float64, device=backend.device)
 
     def _scales(self, gamma: float) -> tuple[float, ...]:
@@ -85,6 +97,13 @@ class GradientErrors:
         )
         self.float64_floor = 2 * EPS64 * (self._largest * np.sqrt(squares) + 2 * self._linear)
         self.gap_error = self._floors * self.float64_floor
+        self._recomputer = self._source
+        if self._paired is not None:
+            error = self._paired[1] * np.sqrt(duals.sizes * squares) + 1e-25  # less would vanish
+            if (error <= self._paired_limit).all():
+                self._recomputer = self._paired[0]
+                self._paired_error = np.maximum(self._paired_error, error)
+            self.gap_error += 2 * self._paired_error
         # Gradients follow a precomputed matrix's own entries; float32 only steers the pair steps.
         self._eps = np.where(precise | (self._kernel.name == "precomputed"), EPS64, EPS32)
         self._added = EPS64 * self._linear * n_iter  # each update rounds the gradient it adds to
@@ -183,7 +202,8 @@ class GradientErrors:
 
     def _recompute(self, duals: Duals, subset: VariableSubset) -> None:
         if len(subset.problems):
-            exact = subset.times(duals.coef, duals, self._exact, precise=True)
+            products = SharedProducts(self._recomputer, self._kernel, self._X, self._backend)
+            exact = subset.times(duals.coef, duals, products, precise=True)
             duals.gradient = subset.put(duals.gradient, exact + subset.take(self._batch.linear))
 
     def _make_exact(self, duals: Duals, chosen: Array) -> None:

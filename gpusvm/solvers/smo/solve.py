@@ -39,7 +39,7 @@ class _Solver:
         self.source = settings.source or backend.dual_source(kernel, X, settings.cache_bytes)
         xp, count = backend.xp, len(batch.sizes)
         self.tol = np.full(count, settings.tol, np.float64)
-        self.errors = GradientErrors(batch, kernel, X, self.source, backend)
+        self.errors = GradientErrors(batch, kernel, X, self.source, backend, self.tol)
         self.plan = self.make_plan()
         self.source.set_plan(self.plan.rounds)
         self.precise = self.plan.float64.copy()

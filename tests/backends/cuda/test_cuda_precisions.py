@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
 from gpusvm.backends.protocol import Kernel
+from gpusvm.solvers.smo.duals import DualBatch, Ending, SmoSettings
+from gpusvm.solvers.smo.solve import solve_duals
 
 pytest_plugins = ["cuda_fixtures"]
 pytestmark = pytest.mark.gpu
@@ -147,10 +149,32 @@ def test_paired_entries_keep_the_solvers_bound_on_equal_features(slow_float64, d
     kernel, rows = Kernel("rbf", reach / d), cupy.asarray(np.tile(np.arange(48), (48, 1)))
     source, counts = slow_float64.dual_source(kernel, cupy.asarray(X)), np.full(48, 48)
     arguments = rows, counts, rows, counts, cupy.eye(48), np.full(48, kernel.gamma), True
-    paired, exact = (source.product(*arguments, paired).get() for paired in (True, False))
+    twin, bound = source.paired(arguments[5])
+    paired, exact = (each.product(*arguments).get() for each in (twin, source))
     error = np.abs(paired - rbf(X, X, kernel.gamma)).max()
-    assert error <= source.paired_error(kernel.gamma) / 2
+    assert error <= bound / 2
     assert (paired != exact).any()
+
+
+@pytest.mark.parametrize("form", ["dense", "sparse"])
+@pytest.mark.parametrize("tol,in_pairs", [(1e-3, True), (1e-8, False)])
+def test_a_gap_is_rechecked_in_pairs_only_where_their_error_is_negligible(
+    slow_float64, form, tol, in_pairs
+):
+    X = draw(300, 19) if form == "dense" else sparse_draw(300)
+    y, kernel = np.sign(draw(300, 1).T), Kernel("rbf", 0.05)
+    arrays = np.arange(300, dtype=np.int32)[None], 5 * np.minimum(y, 0), 5 * np.maximum(y, 0), -y
+    batch = DualBatch(
+        *map(cupy.asarray, arrays), None, np.array([300]), np.array([0.05]), np.zeros(1, bool)
+    )
+    found = solve_duals(batch, kernel, slow_float64.asarray(X), slow_float64, SmoSettings(tol=tol))
+
+    coef = found.coef.get()
+    gradient = coef @ rbf(X, X, kernel.gamma) - y
+    gap = gradient[coef > arrays[1]].max() - gradient[coef < arrays[2]].min()
+    assert found.ending[0] == Ending.CONVERGED and gap <= 2 * tol
+    assert abs(gap - found.gap[0]) <= found.gap_error[0] + 1e-12
+    assert any(dict(key[1:]).get("REAL") == "c8" for key in slow_float64._modules) == in_pairs
 
 
 @pytest.mark.parametrize("kernel", [Kernel("poly"), Kernel("rbf", 1e-20), Kernel("rbf", 1e20)])
