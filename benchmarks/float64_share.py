@@ -231,7 +231,7 @@ def main(folder: str, n_rows: int | str = 1500) -> None:
                 with counting() as ledger:
                     model = getattr(gpusvm, estimator)().fit(Z, y)
                 report(f"{name}, {estimator}.fit, {dtype}", ledger)
-                model.predict(Z[:1])  # packs the model
+                model.predict(Z)  # packs the model for each pass
                 with counting() as ledger:
                     model.predict(Z)
                 report(f"{name}, {estimator}.predict, {dtype}", ledger)

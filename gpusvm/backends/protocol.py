@@ -233,6 +233,9 @@ class Expansion(Protocol):
         far the rows lie from the origin, and no row's values depend on the other rows.
         """
 
+    def paired(self) -> tuple[Callable[[Matrix], Array], float] | None:
+        """Where float64 is slow, a cheaper way to float64 values, and its bound: at most 1e-9."""
+
 
 class RoundedSums(NamedTuple):
     """What a `RoundedExpansion` gives for rows x, which it rounds to points x'. All are float32."""

@@ -1,14 +1,16 @@
 """The one place that chooses the precision of a prediction.
 
 An answer is what a `Rule` makes of a model's float64 values. Where it pays, rows go through a
-chain of cheaper passes first: rounded points for the labels of an RBF model, and float32 for
-float32 rows and for labels. The rule holds a bound on each pass's error against what its answer
-needs, and only the rows left in doubt go on, in the end to float64.
+chain of cheaper passes first: rounded points for the labels of an RBF model, float32 for
+float32 rows and for labels, and pairs of floats where float64 is slow. The rule holds a bound on
+each pass's error against what its answer needs, and only the rows left in doubt go on, in the end
+to float64.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from ..backends import cpu_backend
-from ..backends.precision import EPS32, HUGE32, dot_error
+from ..backends.precision import EPS32, EPS64, HUGE32, dot_error
 from ..backends.protocol import Array, Backend, Kernel, Matrix
 from ..inputs.arrays import to_numpy
 from .arrays import Packable, cast, is_sparse, on_backend, sparse_row_dots, take_rows
@@ -33,6 +35,8 @@ LABEL_ERROR_LIMIT = 0.3
 FLOAT64_ROWS = 1024
 # The share of a pass's gain that must remain after redoing rows, for the pass to be taken.
 LEAST_GAIN = 0.1
+# Pairs of floats repay packing the model again from this much float64 work, in `float32_from`s.
+PAIRED_WORK = 16
 # Rows scored in both precisions, and the factor on the largest difference between the two.
 PROBE_ROWS, PROBE_SAFETY = 32, 4.0
 # A linear model with fewer outputs or features is bound by memory, so float64 sums cost no more.
@@ -50,11 +54,13 @@ class Float32Pass:
     model's own rows show. A row's error grows with its entry in `sizes`.
     """
 
+    eps = EPS32  # of its values
+
     def __init__(
         self, model: Any, backend: Backend, worst: np.ndarray, independent: np.ndarray, size: float
     ) -> None:
         self.model, self.backend, self._typical_size = model, backend, size
-        rounding = 2 * EPS32 * np.abs(to_numpy(model.intercept))
+        rounding = 2 * self.eps * np.abs(to_numpy(model.intercept))
         self._worst, self._independent = worst + rounding, independent + rounding
         self.worst, self._varies = float(self._worst.max()), worst > 0
 
@@ -102,6 +108,21 @@ class Float32Pass:
         """The largest share that `likely` is of an output's standard deviation."""
         shares = self.likely / np.maximum(self._probe[1], 1e-300)
         return float(np.max(shares, where=self._varies, initial=0.0))
+
+
+class _PairedPass(Float32Pass):
+    """Float64 values from float32 instructions, with about 40 bits."""
+
+    eps = EPS64
+
+    def __init__(
+        self, model: KernelModel, backend: Backend, sums: Callable[[Matrix], Array], unit: float
+    ) -> None:
+        error, self._sums = unit * model.output_sums(np.abs(to_numpy(model.coef))), sums
+        super().__init__(model, backend, error, error, 1.0)
+
+    def scored(self, X: Matrix) -> tuple[Array, None]:
+        return self.model.joined(self._sums(X), self.backend), None
 
 
 class _LinearPass(Float32Pass):
@@ -286,7 +307,7 @@ def answer(
     xp, model, labels = backend.xp, model.for_width(X.shape[1]), isinstance(rule, LabelRule)
     rounded = rounded_pass(model, X.shape[0], n_rows, backend) if labels else None
     if rounded is None and not _may_narrow(rule, X, backend):
-        return rule(model.values(X, backend), backend)
+        return _through(_paired_for(model, rule, X, backend), model, rule, X, backend)
     with np.errstate(all="ignore"):  # what overflows float32 is in doubt
         if rounded and rounded.cached(rule, _rounded_pays, model, rounded, rule):
             return _through(rounded, model, rule, X, backend)
@@ -304,7 +325,18 @@ def _may_narrow(rule: Rule, X: Matrix, backend: Backend) -> bool:
 
 def _float32_for(model: Any, rule: Rule, X: Matrix, backend: Backend) -> Float32Pass | None:
     rough = float32_pass(model, X, backend) if _may_narrow(rule, X, backend) else None
-    return rough if rough is not None and rule.pays(rough) else None
+    return rough if rough is not None and rule.pays(rough) else _paired_for(model, rule, X, backend)
+
+
+def _paired_for(model: Any, rule: Rule, X: Matrix, backend: Backend) -> Float32Pass | None:
+    if backend.float64_cost <= 4 or not isinstance(model, KernelModel) or model.vectors is None:
+        return None
+    if X.shape[0] * model.work_per_row * backend.float64_cost <= PAIRED_WORK * backend.float32_from:
+        return None
+    if (offer := model.expansion(backend).paired()) is None:
+        return None
+    rough = model.cached(("paired", backend), _PairedPass, model, backend, *offer)
+    return rough if rule.pays(rough) else None
 
 
 def _float32_is_finer(model: KernelModel, rounded: RoundedPass) -> bool:
@@ -332,8 +364,10 @@ def _through(rough: Any, model: Any, rule: Rule, X: Matrix, backend: Backend) ->
     if doubt is None or not len(rows := backend.to_host(doubt).nonzero()[0]):
         return result
     xp, X = backend.xp, take_rows(X, rows, backend)
-    finer = isinstance(rough, RoundedPass) and _float32_is_finer(model, rough)
-    following = _float32_for(model, rule, X, backend) if finer else None
+    if isinstance(rough, RoundedPass) and _float32_is_finer(model, rough):
+        following = _float32_for(model, rule, X, backend)
+    else:
+        following = None if isinstance(rough, _PairedPass) else _paired_for(model, rule, X, backend)
     redone = _through(following, model, rule, X, backend)
     width = math.prod(result.shape[1:])
     places = backend.asarray((rows[:, None] * width + np.arange(width)).ravel())

@@ -100,6 +100,9 @@ class CpuExpansion(StoredRows):
         if not 1e-12 < max(V.max(initial=0.0), -V.min(initial=0.0)) < 1e12:
             self._safe = self._limits(np.float64)  # float32 sums could overflow or vanish
 
+    def paired(self) -> None:
+        return None
+
     def __call__(self, X: Matrix, dtype: Any = None) -> np.ndarray:
         out = np.empty((X.shape[0], self._n_outputs), X.dtype if dtype is None else dtype)
         self._expansion.evaluate(self._queries(X), self._limits(out.dtype), out)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import math
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cupy
@@ -93,18 +94,20 @@ class CudaExpansion:
         largest = self._largest.get()
         largest = largest[largest > 0]
         self._single_safe = bool(np.all((largest > _LEAST_WEIGHT) & (largest < _GREATEST_WEIGHT)))
-        self.float32_error, self.paired_error = 0.0, math.inf
+        self.float32_error = 0.0
         if vectors is not None:
             measures = vectors.kernel, vectors.radius2, vectors.float32_depth
             self.float32_error = float32_error(*measures, _SUM_ERROR)
-            if self._single_safe and vectors.paired_route():
-                self.paired_error = min(vectors.paired_error(vectors.kernel.gamma), ALLOWED64)
 
     def __call__(self, X: Matrix, dtype: Any = None) -> Array:
         return self.sums(X, X.dtype if dtype is None else dtype)
 
-    def paired(self, X: Matrix) -> Array:
-        return self.sums(X, FLOAT64, paired=True)
+    def paired(self) -> tuple[Callable[[Matrix], Array], float] | None:
+        vectors = self._vectors
+        if vectors is None or not self._single_safe or not vectors.paired_route():
+            return None
+        error = min(vectors.paired_error(vectors.kernel.gamma), ALLOWED64)
+        return functools.partial(self.sums, dtype=FLOAT64, paired=True), error
 
     def sums(
         self,

@@ -85,7 +85,7 @@ class CudaRoundedExpansion:
         steps, chunks = ceil_div(n_features, 16), _ENGINE.row_bytes(n_features) // CHUNK_BYTES
         slope = 1.03 * EPS32 * gamma * (min(steps, 4) * _STEP_ERROR + chunks + _EXPONENT_ERROR)
         sum_error = EPS32 * _SUM_ERRORS[self._expansion.splits_weights]
-        self.error = sum_error + slope * vectors.radius2, slope
+        self.error = sum_error, slope
 
     def __call__(self, X: Matrix) -> RoundedSums:
         with self._backend.device:

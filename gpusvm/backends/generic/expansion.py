@@ -162,6 +162,9 @@ class GenericExpansion:
         self.float32_error = 2 * EPS32 if backend.has_float64 else 2 * ALLOWED32
         self.segments = [0, Y.shape[0]] if segments is None else segments.tolist()
 
+    def paired(self) -> None:
+        return None
+
     def __call__(self, X: Matrix, dtype: DType = None) -> Array:
         shape = (X.shape[0], (len(self.segments) - 1) * self.V.shape[1])
         height, width = tile_shape(self.Y.shape[0], X.shape[1])

@@ -52,7 +52,7 @@ class SharedProducts:
             used = np.zeros(X.shape[0], bool)
             for p in problems:
                 used[left[p, : n_rows[p]]] = used[right[p, : n_columns[p]]] = True
-            if not pays(own, size := np.count_nonzero(used)):
+            if not pays(own, size := int(np.count_nonzero(used))):
                 continue
             place, apart[own] = used.cumsum() - 1, False
             V = np.column_stack(

@@ -6,11 +6,14 @@ import itertools
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from helpers import kernel_oracle, to_dense
+from helpers import blobs, kernel_oracle, to_dense
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
+import gpusvm
+from gpusvm.backends import select_backend
 from gpusvm.backends.protocol import Kernel
+from gpusvm.models import precision
 from gpusvm.solvers.smo.duals import DualBatch, Ending, SmoSettings
 from gpusvm.solvers.smo.solve import solve_duals
 
@@ -49,7 +52,7 @@ def check_rounded(backend, X, Y, V, ends, gamma):
     assert_allclose(norms, sizes, rtol=1e-5)
     assert (distances <= moved).all() and (moved <= 2.0**-11 * sizes + 1e-20).all()
     K = rbf(points, points, gamma)
-    share = expansion.error[0] + expansion.error[1] * sizes[:, None] ** 2
+    share = expansion.error[0] + expansion.error[1] * np.add.outer(sizes**2, sizes**2)
     bound = by_segments(share * K + 1e-11, np.abs(V), ends)
     assert (np.abs(sums - by_segments(K, V, ends)) <= bound).all()
     weights = np.abs(V).max(axis=1, keepdims=True)
@@ -110,17 +113,17 @@ def test_a_long_sparse_row_of_equal_values_does_not_drift(slow_float64):
     got = slow_float64.kernel_block(Kernel("linear"), y, y, "float32").get()
     assert_allclose(got, 30_000 * float(Y[0, 0]) ** 2, rtol=2e-7)
     expansion = slow_float64.expansion(Kernel("rbf", 0.01), y, cupy.ones((1, 1)))
-    got = expansion.paired(slow_float64.asarray(Y / 2)).get()
+    got = expansion.paired()[0](slow_float64.asarray(Y / 2)).get()
     assert_allclose(got, np.exp(-75 * float(Y[0, 0]) ** 2), rtol=0, atol=3e-13)
 
 
 def check_paired(backend, X, Y, V, ends, gamma):
     y, kernel = backend.asarray(Y), Kernel("rbf", gamma)
-    expansion = backend.expansion(kernel, y, cupy.asarray(V), np.array(ends))
-    assert expansion.paired_error <= 1e-9
+    sums, bound = backend.expansion(kernel, y, cupy.asarray(V), np.array(ends)).paired()
+    assert bound <= 1e-9
     K = rbf(X, Y, gamma)
-    error = np.abs(expansion.paired(backend.asarray(X)).get() - by_segments(K, V, ends))
-    assert (error <= expansion.paired_error * by_segments(0 * K + 1, np.abs(V), ends)).all()
+    error = np.abs(sums(backend.asarray(X)).get() - by_segments(K, V, ends))
+    assert (error <= bound * by_segments(0 * K + 1, np.abs(V), ends)).all()
     return error
 
 
@@ -180,6 +183,43 @@ def test_a_gap_is_rechecked_in_pairs_only_where_their_error_is_negligible(
 @pytest.mark.parametrize("kernel", [Kernel("poly"), Kernel("rbf", 1e-20), Kernel("rbf", 1e20)])
 def test_pairs_are_not_offered_out_of_their_range(slow_float64, kernel):
     X = cupy.asarray(draw(9, 5))
-    expansion = slow_float64.expansion(kernel, X, X[:, :1].copy())
-    assert expansion.paired_error == np.inf
-    assert_array_equal(expansion.paired(X).get(), expansion(X).get())
+    assert slow_float64.expansion(kernel, X, X[:, :1].copy()).paired() is None
+
+
+@pytest.fixture
+def paired_rows(monkeypatch):
+    """Sends any batch down the chain of a notebook's GPU, and lists the rows that pairs get."""
+    backend, calls, scored = select_backend("cuda"), [], precision._PairedPass.scored
+    for name, value in {"slow_float64": True, "float64_cost": 64.0, "float32_from": 0.0}.items():
+        monkeypatch.setattr(backend, name, value)
+    monkeypatch.setattr(
+        precision._PairedPass, "scored", lambda self, X: calls.append(len(X)) or scored(self, X)
+    )
+    return calls
+
+
+def test_values_and_probabilities_of_float64_rows_come_from_pairs(paired_rows):
+    X, y = blobs(90, classes=3, features=5)
+    for model, methods in [
+        (gpusvm.SVR(), ["predict"]),
+        (gpusvm.SVC(), ["decision_function"]),
+        (gpusvm.LSSVMClassifier(probability=True), ["predict_proba"]),
+    ]:
+        model.fit(X, y)
+        for method in (getattr(model, name) for name in methods):
+            paired_rows.clear()
+            found = method(cupy.asarray(X))
+            assert found.dtype == np.float64 and paired_rows[-1] == len(X)
+            assert_allclose(found.get(), method(X), rtol=0, atol=1e-10)
+
+
+def test_labels_that_pairs_leave_in_doubt_go_on_to_float64(paired_rows):
+    X, y = blobs(90, classes=2, features=5)
+    model, rows = gpusvm.SVC().fit(X, y), []
+    low, high = (X[model.predict(X) == label][0] for label in (0, 1))
+    for _ in range(46):  # ever nearer to the boundary, but not within float64's own rounding
+        rows.append(middle := (low + high) / 2)
+        low, high = (low, middle) if model.predict([middle]) else (middle, high)
+    rows = np.array(rows)[np.abs(model.decision_function(rows)) > 2e-14]
+    assert_array_equal(model.predict(cupy.asarray(rows)).get(), model.predict(rows))
+    assert 0 < paired_rows[-1] < len(rows)
