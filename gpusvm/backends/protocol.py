@@ -123,6 +123,7 @@ class SmoCosts(NamedTuple):
     # Float32 pays, with its rechecks and further rounds, while one coefficient's error is at most
     # this share of the linear term.
     float32_error: float = 0.0
+    separable_from: float = math.inf  # values in a row from which it is tried beyond that too
     # Multiply-adds in float64 from which two float32 products are a cheap way to avoid them.
     costly_recheck: float = math.inf
     slow_float64: bool = False  # over four times as slow as float32
@@ -135,9 +136,16 @@ class RoundPlan(NamedTuple):
     whole_variables: int  # a problem is one working set up to this many variables,
     whole_rows: int  # if it also has at most this many data rows
     working_set: int  # variables, for the other problems
+    # On the CPU it grows up to `largest_set`, to hold `set_free_share` of the free variables. Once
+    # `whole_free_share` of all are free it is the problem, if their matrix fits in `whole_bytes`.
+    largest_set: int
+    set_free_share: float
+    whole_free_share: float
+    whole_bytes: int
     round_share: float  # a round ends at this share of its starting gap
     single_rows: bool  # compute a working set's kernel rows when first used, not all at the start
     collapse: bool  # linear kernel: update gradients through one weight vector
+    relaxation: float  # the multiple of the best pair step that the CPU takes where SMO is slow
     active_set: float  # tried where it may cost up to this many times SMO's last steps; 0 for never
     rank: float  # a bound on the kernel matrix's
     cache: Literal["none", "reused rows", "any rows"]

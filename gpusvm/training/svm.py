@@ -160,42 +160,19 @@ def solve_trials(trials: Sequence[Trial]) -> list[SvmFit]:
     rows, shared = trials[0].form.data, trials[0].settings
     guesses = _guesses(trials) if shared.form in ("nu_svc", "one_class", "nu_svr") else {}
     per_sign = shared.form in ("nu_svc", "nu_svr")
+    smo = shared.smo
+    if shared.form == "nu_svc" and smo.max_iter < 0:
+        smo = replace(smo, margin_share=min(10 * min(each.settings.tol for each in trials), 0.1))
     with np.errstate(over="ignore"):  # a bound that overflows is infinite, which the solver allows
         groups = [
             form.problems(settings, start, guesses.get(i))
             for i, (form, settings, start) in enumerate(trials)
         ]
-        arguments = shared.kernel, rows.X, rows.backend, shared.smo
+        arguments = shared.kernel, rows.X, rows.backend, smo
         problems, counts = joined(groups), [group.counts for group in groups]
         del groups
         solved = by_group(solve_in_batches(problems, per_sign, *arguments), counts)
-        fits = [each.form.fit(each.settings, own) for each, own in zip(trials, solved, strict=True)]
-    if shared.form != "nu_svc" or shared.smo.max_iter >= 0:
-        return fits
-    return [_refined(trial.form, fit) for trial, fit in zip(trials, fits, strict=True)]
-
-
-def _refined(form: Formulation, fit: SvmFit) -> SvmFit:
-    """nu-SVC's error is divided by its margin, so a narrow one calls for a smaller tolerance."""
-    settings, closer = fit.settings, 1.0
-    for _ in range(2):
-        if (error := fit.rescaled_gap) < min(10 * settings.tol, 0.1):
-            break
-        closer *= 1e-3 if error >= 0.1 else 0.5 * settings.tol / error
-        smo = replace(
-            settings.smo, max_iter=10_000 + 10 * int(fit.solved.n_iter.max()), explain=None
-        )
-        tighter = settings._replace(tol=settings.tol * closer, smo=smo)
-        (better,) = solve_trials([Trial(form, tighter, fit.as_start())])
-        old, new = fit.solved, better.solved
-        # What counts is the tolerance that was asked for. An unconverged gap may be 5% too small.
-        met = new.converged | (1.05 * new.gap + new.gap_error <= 2 * old.tol)
-        if new.gap.max() <= old.gap.max() and (met | ~old.converged).all():
-            ending, n_iter = np.where(met, Ending.CONVERGED, old.ending), old.n_iter + new.n_iter
-            fit = SvmFit(
-                better.model, settings, replace(new, tol=old.tol, n_iter=n_iter, ending=ending)
-            )
-    return fit
+        return [each.form.fit(each.settings, own) for each, own in zip(trials, solved, strict=True)]
 
 
 def _guesses(trials: Sequence[Trial]) -> dict[int, np.ndarray]:

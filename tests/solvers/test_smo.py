@@ -373,7 +373,7 @@ def test_errors_that_add_up_hide_no_gap_on_any_backend(put):
     X[-8:] = 3 + 0.4 * X[-8:]
     X = X.astype(np.float32)
     problems = [classification(y, 20.0, 0.3), nu_classification(y, 0.7, 0.2, np.arange(330))]
-    planner = changed_plan(plain_recheck_up_to=0, tighten_from=0, tighten_below=np.inf)
+    planner = changed_plan(plain_recheck_up_to=0, tighten_from=0, tighten_trial=0)
     found = solve(problems, Kernel("rbf"), X, put, tol=1e-4, planner=planner)
     assert_solved(problems, Kernel("rbf"), X, found, 1e-4)
 
@@ -398,7 +398,7 @@ def changed_plan(**changes):
         {"active_set": 0.0, "newton_after": np.array([50, 50])},
         {"float64": np.array([True, False])},
         {"plain_recheck_up_to": 0},
-        {"plain_recheck_up_to": 0, "tighten_from": 0, "tighten_below": np.inf},
+        {"plain_recheck_up_to": 0, "tighten_from": 0, "tighten_trial": 0},
     ],
     ids=" ".join,
 )

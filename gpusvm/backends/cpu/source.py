@@ -25,6 +25,7 @@ SMO_COSTS = SmoCosts(
     shrink_work=1e8,
     sum_error=10.0,  # two runs of 32 terms
     float32_error=0.3,
+    separable_from=200,
     costly_recheck=2e7,
     cheap_rank=200,
 )

@@ -1,7 +1,7 @@
 """The solver of every kernel SVM: two-level SMO on a batch of dual problems.
 
 Read `solve` first. `plan` chooses the methods, `shrinking` runs the backend's rounds, `rounding`
-proves the result, and `newton` takes over where SMO is slow.
+proves the result, `newton` takes over where SMO is slow, and `margins` lowers nu-SVC's tolerance.
 """
 
 from .duals import DualBatch, DualSolutions, Ending, SmoSettings

@@ -47,6 +47,8 @@ class SmoSettings:
 
     tol: float | np.ndarray = 1e-3  # one for all problems, or one each
     max_iter: int = -1  # pair steps per problem; -1 leaves it to the solver to notice a stall
+    # For nu-SVC: go on below `tol`, within a budget, until the gap is this share of the margin.
+    margin_share: float | None = None
     shrinking: bool = True
     cache_bytes: int = 200 << 20
     progress: Callable[[float, int], None] | None = None

@@ -50,6 +50,8 @@ class SmoPlan(NamedTuple):
     """Arrays have an entry for each problem."""
 
     float64: np.ndarray  # bool: kernel entries in float64 from the start
+    # Unless 0, the pair steps within which float32 must converge, at its first try, to be kept.
+    float32_trial: np.ndarray
     rounds: RoundPlan
     newton_after: np.ndarray  # pair steps before Newton's method is first tried
     step_limit: np.ndarray  # pair steps in all
@@ -60,9 +62,9 @@ class SmoPlan(NamedTuple):
     # Variables up to which a recheck takes all gradients near the margin, with no bound for each.
     plain_recheck_up_to: int
     # An RBF recheck of over `tighten_from` gradients times variables is first narrowed by a
-    # tighter bound, unless the plain one is `tighten_below` times too large.
+    # tighter bound, unless that is too large for most of `tighten_trial` of them; 0 for no trial.
     tighten_from: float
-    tighten_below: float
+    tighten_trial: int
     shrink: Stage = Stage(0.3, 0.003)
     after_subsample: Stage = Stage(0.15, 0.02)
     subsample_goal: float = 0.05  # share of the gap; the subsample only has to sort out easy rows
@@ -82,6 +84,14 @@ class SmoPlan(NamedTuple):
         rank = int(min(150 * newton_solves ** (1 / 3) + 50, self.newton_rank))
         whole = max(rank, int(kernel_rank) + 4) if kernel_rank <= 4 * rank else rank
         return rank, min(whole, self.newton_entries // size)
+
+    def margin_steps(self, n_iter: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """The further steps that nu-SVC may take for a narrow margin, having met `tol` in `n_iter`.
+
+        The error falls by a like factor with each step, so as many again go from 1e-3 to about
+        1e-6. Small problems, and those that met `tol` at once, get a few milliseconds.
+        """
+        return 3 * n_iter // 2 + 2 * sizes + 5_000_000 // np.maximum(sizes, 50)
 
     def __str__(self) -> str:
         rounds, count = self.rounds, len(self.float64)
@@ -114,15 +124,14 @@ def _span(values: np.ndarray) -> str:
 
 def plan_smo(shape: SmoShape, costs: SmoCosts) -> SmoPlan:
     """The methods that are expected to be quickest."""
-    float64 = _needs_float64(shape, costs)
+    float64, on_trial = _needs_float64(shape, costs)
     rounds = _plan_rounds(shape, costs, shape.entry_costs[bool(float64.any())])
     # Ten million steps on the CPU, as in LIBSVM, and enough for a large problem that goes well.
     step_limit = np.maximum(200 * shape.sizes, 50 * costs.newton_steps)
     if shape.max_iter >= 0:
         step_limit[:] = min(shape.max_iter, 2**61)
     # The tighter bound takes two float32 products. The CPU must read those from its cache, which
-    # at the default size holds the rows in use of up to about 20,000. The bound shrinks by the
-    # mean kernel value, which is seldom under a seventh.
+    # at the default size holds the rows in use of up to about 20,000.
     in_cache = rounds.cache == "any rows" and shape.n_rows <= 20_000
     tightens = in_cache or costs.slow_float64
     # Below 6,000 variables the rounds that a subsample saves cost less than its calls. While most
@@ -130,6 +139,7 @@ def plan_smo(shape: SmoShape, costs: SmoCosts) -> SmoPlan:
     subsample_from = 9000 if rounds.cache == "any rows" and costs.keeps_rows else 6000
     return SmoPlan(
         float64=float64,
+        float32_trial=20 * shape.sizes * on_trial,
         rounds=rounds,
         newton_after=_newton_after(shape, costs),
         step_limit=step_limit,
@@ -138,7 +148,7 @@ def plan_smo(shape: SmoShape, costs: SmoCosts) -> SmoPlan:
         # Few cheap entries take less time than the bounds that would spare some of them.
         plain_recheck_up_to=costs.whole_problem if rounds.cache == "none" else 0,
         tighten_from=costs.costly_recheck / shape.row_values if tightens else math.inf,
-        tighten_below=math.inf if costs.slow_float64 else 7.0,
+        tighten_trial=0 if costs.slow_float64 else 24,
     )
 
 
@@ -181,12 +191,20 @@ def similar_batches(
         order = order[count:]
 
 
-def _needs_float64(shape: SmoShape, costs: SmoCosts) -> np.ndarray:
+def _needs_float64(shape: SmoShape, costs: SmoCosts) -> tuple[np.ndarray, np.ndarray]:
+    """The problems that start in float64, and those that may well need it."""
     # Float32 saves nothing on up to 256 rows and 16,384 values. A problem that small whose entries
     # do cost something uses it only where no recheck is likely: at a `tol` of 1e-4 or more.
-    tiny_data = shape.n_rows <= 256 and shape.n_rows * shape.row_values <= 1 << 14
+    values = 0 if shape.kernel.name == "precomputed" else shape.n_rows * shape.row_values
+    tiny_data = shape.n_rows <= 256 and values <= 1 << 14
     small = (shape.sizes <= 256) & (tiny_data or shape.tol < 1e-4)
-    return small | ~(shape.float32_error <= costs.float32_error)
+    risky = ~(shape.float32_error <= costs.float32_error)
+    # That error is of a coefficient at its bound. Wide rows are mostly separable, and then none
+    # comes near a large C. Their entries are also where float32 saves most.
+    wide = shape.row_values > costs.separable_from
+    wide &= shape.kernel.max_rank(shape.n_features) >= shape.sizes
+    on_trial = risky & wide & ~small & (shape.float32_error < math.inf)
+    return small | (risky & ~on_trial), on_trial
 
 
 def _plan_rounds(shape: SmoShape, costs: SmoCosts, entry_cost: float) -> RoundPlan:
@@ -204,9 +222,15 @@ def _plan_rounds(shape: SmoShape, costs: SmoCosts, entry_cost: float) -> RoundPl
         whole_variables=costs.whole_problem,
         whole_rows=costs.whole_problem if single_rows or shape.sparse else 2 * working_set,
         working_set=working_set,
+        largest_set=2 * working_set,
+        set_free_share=0.75,
+        whole_free_share=0.35,
+        whole_bytes=16 * costs.whole_problem**2 if single_rows else 0,
         round_share=costs.round_share,
         single_rows=single_rows,
         collapse="collapse" in costs.methods and shape.kernel.name == "linear",
+        # Measured: a fifth to two fifths fewer steps. From 1.8 on there are more.
+        relaxation=1.5,
         # It usually ends the round, so it may cost twice as much as the steps that made no end.
         active_set=2.0 if "active set" in costs.methods else 0.0,
         rank=min(shape.kernel.max_rank(shape.n_features), shape.n_rows),

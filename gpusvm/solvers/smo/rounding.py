@@ -34,6 +34,7 @@ class GradientErrors:
     # seen, and how far the exact gap may be from one that is seen.
     float64_floor: np.ndarray
     gap_error: np.ndarray
+    float32_floor: np.ndarray  # the first of those, for float32 entries
 
     def __init__(
         self,
@@ -96,6 +97,7 @@ class GradientErrors:
             [xp.sum(duals.travel, axis=1), xp.vecdot(duals.coef, duals.coef)], self._backend
         )
         self.float64_floor = 2 * EPS64 * (self._largest * np.sqrt(squares) + 2 * self._linear)
+        self.float32_floor = self.float64_floor * (EPS32 / EPS64)
         self.gap_error = self._floors * self.float64_floor
         self._recomputer = self._source
         if self._paired is not None:
@@ -139,7 +141,12 @@ class GradientErrors:
                 break
             costly = (counts * duals.sizes > plan.tighten_from) & (self._eps == EPS32)
             if not attempt and costly.any() and self._kernel.name == "rbf":
-                costly = self._tighten(duals, in_doubt, costly, plan.tighten_below * width / 2)
+                if plan.tighten_trial:
+                    limit = (width - gaps.gap) / 2
+                    costly &= self._would_tighten(
+                        duals, in_doubt, costly, limit, plan.tighten_trial
+                    )
+                self._tighten(duals, only(costly, in_doubt, backend))
                 in_doubt = only(~costly, in_doubt, backend)
             self._make_exact(duals, in_doubt)
             gaps = KktGaps(duals, self._source, backend)
@@ -212,26 +219,35 @@ class GradientErrors:
         if len(subset.problems):
             self._removed = subset.put(self._removed, self._accrued(subset))
 
-    def _tighten(
-        self, duals: Duals, chosen: Array, among: np.ndarray, limit: np.ndarray
-    ) -> np.ndarray:
-        """Compute RBF gradients afresh in float32, with a bound that is several times smaller.
+    def _fresh_errors(self, duals: Duals, subset: VariableSubset) -> Array:
+        """The bound on RBF gradients computed afresh in float32: several times below the plain one.
 
-        Their travel is then just the coefficients, and an RBF entry's error is in proportion to the
-        entry. Returns the problems that took part: those whose plain bound is under `limit`.
+        Their travel is just the coefficients, and an entry's error is in proportion to the entry.
         """
         backend, xp = self._backend, self._backend.xp
-        support = VariableSubset(only(among, duals.coef != 0, backend), backend)
-        among = support.counts > 0
-        if among.any():
-            r, sizes = self._r(support), xp.abs(support.take(duals.coef))
-            plain = EPS32 * fetch([xp.vecdot(r * r, sizes)], backend)[0]
-            among[support.problems] = plain < limit[support.problems]
-        if among.any():
-            subset = VariableSubset(only(among, chosen, backend), backend)
-            weights = support.put(xp.zeros_like(duals.coef), r * sizes)
-            errors = EPS32 * self._r(subset) * subset.times(weights, duals, self._source, False)
+        support = VariableSubset(only(subset.counts > 0, duals.coef != 0, backend), backend)
+        weights = xp.zeros_like(duals.coef)
+        if len(support.problems):
+            weights = support.put(weights, self._r(support) * xp.abs(support.take(duals.coef)))
+        return EPS32 * self._r(subset) * subset.times(weights, duals, self._source, False)
+
+    def _would_tighten(
+        self, duals: Duals, chosen: Array, among: np.ndarray, limit: np.ndarray, count: int
+    ) -> np.ndarray:
+        """The problems in which that bound is within `limit` for half of the first few `chosen`."""
+        backend, xp = self._backend, self._backend.xp
+        rank = xp.cumulative_sum(xp.astype(chosen, xp.int32), axis=1)
+        few = VariableSubset(only(among, chosen & (rank <= count), backend), backend)
+        above = backend.to_host(self._fresh_errors(duals, few)) > limit[few.problems, None]
+        within = np.zeros(len(among), bool)
+        within[few.problems] = 2 * above.sum(axis=1) <= few.sizes
+        return within
+
+    def _tighten(self, duals: Duals, chosen: Array) -> None:
+        """Compute these gradients afresh in float32, and give them that bound."""
+        subset = VariableSubset(chosen, self._backend)
+        if len(subset.problems):
+            errors = self._fresh_errors(duals, subset)
             fresh = subset.times(duals.coef, duals, self._source, False)
             duals.gradient = subset.put(duals.gradient, fresh + subset.take(self._batch.linear))
             self._removed = subset.put(self._removed, self._accrued(subset) - errors)
-        return among

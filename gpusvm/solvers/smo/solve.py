@@ -10,6 +10,7 @@ from ...backends import is_sparse
 from ...backends.protocol import Backend, Duals, Kernel, Matrix
 from .batch import KktGaps, VariableSubset, fetch, variables_of
 from .duals import DualBatch, DualSolutions, Ending, SmoSettings, overflow_error
+from .margins import MarginSearch
 from .plan import SmoPlan, SmoShape
 from .rounding import GradientErrors
 from .shrinking import Descent
@@ -87,36 +88,48 @@ class _Solver:
     def solve(self) -> DualSolutions:
         plan, errors, tol = self.plan, self.errors, self.tol
         running, rechecks = np.ones(len(tol), bool), np.zeros(len(tol), np.int64)
-        target, allowance = tol, plan.newton_after
+        target, allowance, on_trial = tol, plan.newton_after, plan.float32_trial > 0
+        steps = np.where(on_trial, plan.float32_trial, allowance)
+        share = self.settings.margin_share
+        margins = None if share is None else MarginSearch(tol, share, self.batch.sizes, plan)
         while True:
-            gaps = self.descend(running, target, allowance)
+            gaps = self.descend(running, target, steps)
             errors.update(self.duals, self.precise, self.n_iter)
+            revised = switching = np.zeros(len(tol), bool)
+            if margins is not None:
+                failing = (self.idle_tries > 0) | (rechecks > plan.float64_after + 1)
+                revised, tol = margins.update(gaps, self.n_iter, failing), margins.tol
+                switching = revised & (tol < self.tol) & (tol < errors.float32_floor)
             # The gap that proves convergence. Where float64 cannot show one so small, go as far
             # as was asked, or as it can show.
             allowed = 2 * tol - errors.gap_error
             provable = allowed > errors.float64_floor
-            reached = gaps.gap <= target
+            reached = (gaps.gap <= target) & ~revised
             target = np.maximum(
                 errors.float64_floor, np.minimum(tol, np.where(provable, allowed, tol))
             )
             reached = running & (reached | (gaps.gap <= target))
             last = self.n_iter >= plan.step_limit
-            if np.count_nonzero(slow := running & ~reached & ~last):
+            if np.count_nonzero(slow := running & ~reached & ~last & ~revised):
                 last |= self.stalled(slow, gaps)
 
             ending = running & (reached | last)
+            allowed = np.where(last, 2 * self.tol - errors.gap_error, allowed)
             gaps = errors.recheck_gaps(self.duals, gaps, ending, allowed, plan)
             rechecks += ending
             enough = gaps.gap <= np.where(provable, allowed, 1.5 * target)
             running &= ~(ending & (enough | last | (rechecks >= plan.most_rechecks)))
             if not np.count_nonzero(running):
                 return self.solutions(gaps)
-            if np.count_nonzero(switching := running & (rechecks == plan.float64_after)):
+            lost = on_trial & ~self.precise & ~revised
+            switching = switching | lost | (rechecks == plan.float64_after)
+            if np.count_nonzero(switching := switching & running & ~self.precise):
                 errors.recompute_all(self.duals, switching)
                 self.precise |= switching
-            if np.count_nonzero(slow := slow & running):
+            if np.count_nonzero(slow := slow & running & ~lost):
                 self.take_newton_steps(slow, target)
                 allowance = np.where(slow, np.minimum(2 * allowance, plan.step_limit), allowance)
+            steps = allowance if margins is None else np.minimum(allowance, margins.steps_left)
 
     def by_precision(self, among: np.ndarray) -> Iterator[tuple[bool, np.ndarray]]:
         for precise in (False, True):

@@ -19,7 +19,7 @@ class DualSource {
     if (accuracy == kDouble && multiply_on_some_rows(job, products)) return;
     store_.with_rows(accuracy, [&](const auto& rows) {
       // Only a start comes before the first rounds, and they will want its rows.
-      if (!opened_for_ && !products.empty()) open(rows, products[0].gamma);
+      if (!opened_for_ && !products.empty()) open_for_start(job, rows, products);
       ragged_products(job, formula_, rows, shared(rows), products);
     });
     if (job.stopped()) forget();
@@ -80,6 +80,16 @@ class DualSource {
     if (cache_bytes_ < plan_.shared_if_fits * n * n * sizeof(T)) return;
     const Formula own{formula_.kind, gamma, formula_.coef0, formula_.degree};
     shared(rows).open(plan_, own, rows, {nullptr, 0, n}, cache_bytes_);
+  }
+
+  // The rounds that follow a batch's start take about as many entries again.
+  template <typename T>
+  void open_for_start(Job& job, const ConvertedRows<T>& rows,
+                      const std::vector<RaggedProduct>& products) {
+    open(rows, products[0].gamma);
+    if (products.size() == 1 || formula_.kind == kLinear) return;
+    Team team(job, max_threads());
+    charge_products(team, rows, shared(rows), products);
   }
 
   void forget() { shared_ = {}, opened_for_ = nullptr; }

@@ -70,6 +70,28 @@ class GradientUpdate {
     own_.open(plan_, formula_, rows_, list_of(distinct), spare);
   }
 
+  // Once a tenth of the rows have moved, the model is good enough to tell which others will: those
+  // on the wrong side of their constraint's multiplier.
+  void anticipate(const DualProblem& problem, const KktExtremes& found) {
+    if (!may_change_shared() || !shared_.can_grow() || !uses_rows()) return;
+    if (10 * shared_.size() < Index(distinct.size())) return;
+    double sums[2] = {}, counts[2] = {}, levels[2];
+    for (Index i = 0; i < problem.size(); ++i) {
+      if (problem.is_free(i))
+        sums[problem.group(i)] += problem.gradient[i], ++counts[problem.group(i)];
+    }
+    for (int g = 0; g < 2; ++g) {
+      levels[g] = counts[g] ? sums[g] / counts[g] : (found.least[g] + found.most[g]) / 2;
+    }
+    Index wanted = 0;
+    for (Index i = 0; i < problem.size(); ++i) {
+      const bool rises = problem.gradient[i] < levels[problem.group(i)];
+      const double limit = rises ? problem.upper[i] : problem.lower[i];
+      wanted += problem.coef[i] != limit && !shared_.find(problem.rows[i]);
+    }
+    shared_.expect(team_, wanted);
+  }
+
   void apply(const DualProblem& problem, const std::vector<Move>& moves) {
     uses_rows() ? sum_rows(moves) : sum_directly(moves);
     const Index n = problem.size();

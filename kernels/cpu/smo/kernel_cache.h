@@ -25,6 +25,7 @@ class KernelCache : public RowCache<T> {
     return capacity() && rows_ == &rows && formula_.gamma == gamma;
   }
   bool is_complete() const { return size() == n_; }
+  bool can_grow() const { return holds_all() && !is_complete(); }  // to hold all rows
   Index length() const { return round_up(n_, kWidth<T>); }
 
   // Whether reading a row beats computing `count` of its entries.
@@ -48,12 +49,17 @@ class KernelCache : public RowCache<T> {
   // Notes entries about to be computed for one use. Once those have cost as much as all the absent
   // rows would, adds them all: at worst twice the cost of the best choice.
   void charge_toward_full_cache(Team& team, double entries) {
-    if (!holds_all() || is_complete()) return;
-    spent_ += entries * rows_->cost;
-    const double absent = n_ - size(), computed = rows_->sparse ? n_ : absent / 2;
-    if (spent_ >= absent * (computed * rows_->cost + n_ * plan_->store_cost)) {
+    if (can_grow() && (spent_ += entries * rows_->cost) >= cost_to_complete()) {
       add(team, {nullptr, 0, n_});
     }
+  }
+
+  // Adds all rows now, if that is cheaper than adding `count` a few at a time. Those would compute
+  // each entry twice, or gather it from scattered places.
+  void expect(Team& team, Index count) {
+    const double cost = rows_->cost, gathering = cost / 2 + plan_->store_cost;
+    const double each = (rows_->sparse ? cost : std::min(cost, gathering)) + plan_->store_cost;
+    if (each * count * n_ >= cost_to_complete()) add(team, {nullptr, 0, n_});
   }
 
   // out[i] = sum over j of K(rows[i], columns[j]) * weights[j], if cached rows are the cheaper way.
@@ -80,6 +86,11 @@ class KernelCache : public RowCache<T> {
   }
 
  private:
+  double cost_to_complete() const {
+    const double absent = n_ - size(), computed = rows_->sparse ? n_ : absent / 2;
+    return absent * (computed * rows_->cost + n_ * plan_->store_cost);
+  }
+
   const RoundPlan* plan_ = nullptr;
   Formula formula_{};
   const ConvertedRows<T>* rows_ = nullptr;

@@ -6,10 +6,10 @@
 namespace gpusvm {
 
 struct RoundPlan {
-  Index whole_variables, whole_rows, working_set;
-  double round_share;
+  Index whole_variables, whole_rows, working_set, largest_set;
+  double set_free_share, whole_free_share, whole_bytes, round_share;
   bool single_rows, collapse;
-  double active_set, rank;
+  double relaxation, active_set, rank;
   bool caches_any_row;
   double read_cost, store_cost, shared_if_fits, shared_if_uses;
   bool mirror;

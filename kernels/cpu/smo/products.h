@@ -168,6 +168,15 @@ class TiledProduct {
 };
 
 template <typename T>
+void charge_products(Team& team, const ConvertedRows<T>& rows, KernelCache<T>& cache,
+                     const std::vector<RaggedProduct>& products) {
+  for (const RaggedProduct& product : products) {
+    if (!cache.serves(product.gamma, rows)) continue;
+    cache.charge_toward_full_cache(team, double(product.rows.count) * product.columns.count);
+  }
+}
+
+template <typename T>
 void ragged_products(Job& job, const Formula& formula, const ConvertedRows<T>& rows,
                      KernelCache<T>& cache, const std::vector<RaggedProduct>& products) {
   Team team(job, max_threads());
@@ -184,10 +193,7 @@ void ragged_products(Job& job, const Formula& formula, const ConvertedRows<T>& r
     }
     return;
   }
-  for (const RaggedProduct& product : products) {
-    if (!cache.serves(product.gamma, rows)) continue;
-    cache.charge_toward_full_cache(team, double(product.rows.count) * product.columns.count);
-  }
+  charge_products(team, rows, cache, products);
   const bool symmetric = sizeof(T) == 8;
   std::vector<std::int32_t> place(symmetric ? rows.matrix->n_rows : 0, -1);
   std::deque<TiledProduct<T>> tiled;

@@ -32,19 +32,28 @@ class Rounds {
     const double shrink_work =
         m > plan_.shrink_rows ? plan_.shrink_work + plan_.shrink_variable_work * n : kWorkPerCall;
     Index steps = 0;
+    bool loaded = false;
     for (double work = 0; work < kWorkPerCall && !team_.job.stopped();) {
+      // Rounds must pass over the free variables many times, and fewer the more a set holds.
+      const Index n_free = whole_ ? 0 : problem.count_free();
+      whole_ |= n_free > plan_.whole_free_share * n && n * n * sizeof(T) <= plan_.whole_bytes;
       if (!whole_) {
-        working_.renew(problem, found, plan_.working_set);
+        const Index grown = std::min<Index>(plan_.set_free_share * n_free, plan_.largest_set);
+        const Index size = std::max(plan_.working_set, grown);
+        working_.renew(problem, found, size);
         if (work > shrink_work && working_.unsettled < plan_.shrink_share * n) break;
-        update_.choose_cache(plan_.working_set, cache_bytes);
+        update_.choose_cache(size, cache_bytes);
+        update_.anticipate(problem, found);
       }
       load_subproblem(problem, found);
-      if (!whole_ || !steps) load_set_rows();
+      if (!loaded) load_set_rows();
+      loaded = whole_;
       // Gradients in T drift, so even a whole problem returns now and then for exact ones.
       const double share = whole_ ? (sizeof(T) == 4 ? 1e-4 : 1e-9) : plan_.round_share;
       const double target = std::max(0.95 * problem.tol, share * found.gap());
       const Index size = subproblem_.ends[1];
       const Index allowed = std::min(problem.max_steps - steps, 1000 * size);
+      subproblem_.earlier_steps = steps, subproblem_.slow_from = 4 * m + 200;
       const Index taken = subproblem_.solve(team_.job, plan_, target, (whole_ ? 100 : 8) * size,
                                             allowed, [&](Index i) { return set_row(i); });
       update_gradients(problem);

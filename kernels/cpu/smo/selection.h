@@ -18,6 +18,11 @@ struct DualProblem {
   Index size() const { return rows.count; }
   int group(Index i) const { return per_sign && lower[i] < 0; }
   bool is_free(Index i) const { return coef[i] > lower[i] && coef[i] < upper[i]; }
+  Index count_free() const {
+    Index count = 0;
+    for (Index i = 0; i < size(); ++i) count += (coef[i] > lower[i]) & (coef[i] < upper[i]);
+    return count;
+  }
 };
 
 // For each equality constraint, the least gradient of a variable that can rise and the largest of

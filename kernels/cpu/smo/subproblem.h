@@ -14,6 +14,8 @@ class Subproblem : public SetVariables {
  public:
   std::vector<T> gradient, diagonal;
   double unit;  // of `gradient`
+  // The problem's steps before this working set, and those after which SMO counts as slow on it.
+  Index earlier_steps, slow_from;
 
   void resize(Index size) {
     coef.assign(size, 0), lower.assign(size, 0), upper.assign(size, 0);
@@ -41,7 +43,7 @@ class Subproblem : public SetVariables {
       };
       const double first = start_work(note_states().first);
       const Index stretch = std::min<Index>(shortest + first / step_work, usual_steps - steps);
-      const Index taken = take_pair_steps(tol, stretch, row);
+      const Index taken = take_pair_steps(tol, stretch, relaxation(plan, steps), row);
       steps += taken;
       if (taken < stretch || steps == max_steps) break;
       const auto [n_free, n_changed] = note_states();
@@ -67,6 +69,12 @@ class Subproblem : public SetVariables {
  private:
   using V = Vec<T>;
 
+  // Where SMO is slow, later steps tend to move a variable further the same way, so it pays to
+  // overshoot (successive over-relaxation). The first steps are exact, and end a tiny problem.
+  double relaxation(const RoundPlan& plan, Index steps) const {
+    return 1 + (plan.relaxation - 1) * std::min(double(earlier_steps + steps) / slow_from, 1.0);
+  }
+
   // The numbers of free variables, and of those that have met or left a bound since the last call.
   std::pair<Index, Index> note_states() {
     states_.resize(ends[1]);
@@ -79,7 +87,7 @@ class Subproblem : public SetVariables {
   }
 
   template <typename Row>
-  Index take_pair_steps(double tol, Index max_steps, Row&& row) {
+  Index take_pair_steps(double tol, Index max_steps, double factor, Row&& row) {
     for (Index i = 0; i < ends[1]; ++i) set_masks(i);
     const int n_ranges = ends[0] < ends[1] ? 2 : 1;
     const Index begins[2] = {0, ends[0]};
@@ -96,13 +104,16 @@ class Subproblem : public SetVariables {
       const double curvature = (double(raised[i]) - raised[j]) + (double(lowered[j]) - lowered[i]);
       const double slope = (double(gradient[j]) - gradient[i]) * unit;
       if (!(slope > 0)) break;
-      const PairStep step = pair_step(slope, curvature, coef[i], upper[i], coef[j], lower[j]);
+      const PairStep step =
+          pair_step(factor * slope, curvature, coef[i], upper[i], coef[j], lower[j]);
       if (step.raised == coef[i] && step.lowered == coef[j]) break;
       coef[i] = step.raised, coef[j] = step.lowered;
       set_masks(i), set_masks(j);
       for (int h = 0; h < n_ranges; ++h) {
         found[h] = scan<true>(begins[h], ends[h], T(step.length / unit), raised, lowered);
       }
+      // An exact step leaves the two gradients equal. Rounding must not choose between them.
+      if (factor == 1 && found[g].raised == j && is_free(i) && is_free(j)) found[g].raised = i;
     }
     return steps;
   }
@@ -118,12 +129,16 @@ class Subproblem : public SetVariables {
     lower_mask_[i] = coef[i] > lower[i] ? 0 : -kInfinity<T>;
   }
 
-  // The index of the first lane that holds `best`; `offsets` has each lane's vector's.
+  // The first index that holds `best`, whatever the width. `offsets` has each lane's vector's.
   static GPUSVM_INLINE Index locate(V values, T best, V offsets) {
     alignas(64) T stored[kLanes<T>];
     offsets.store_aligned(stored);
-    const int lane = __builtin_ctzll((values == best).mask() | (1ull << (kLanes<T> - 1)));
-    return Index(stored[lane]) + lane;
+    auto lanes = (values == best).mask();
+    int first = lanes ? __builtin_ctzll(lanes) : 0;
+    while (lanes &= lanes - 1) {
+      if (const int lane = __builtin_ctzll(lanes); stored[lane] < stored[first]) first = lane;
+    }
+    return Index(stored[first]) + first;
   }
 
   template <bool update>
