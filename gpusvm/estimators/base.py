@@ -22,7 +22,14 @@ from sklearn.utils.validation import validate_data
 
 from ..backends import cpu_backend, is_sparse
 from ..backends.protocol import Array
-from ..inputs.arrays import fetched, floating_dtype, is_dask, to_numpy, with_readable_names
+from ..inputs.arrays import (
+    fetched,
+    floating_dtype,
+    is_dask,
+    is_dask_frame,
+    to_numpy,
+    with_readable_names,
+)
 from ..inputs.kinds import HOST, ArrayKind
 from ..inputs.matrix import InputMatrix
 from ..models.fitted import RULES, FittedModel, model_on_host
@@ -169,7 +176,7 @@ class Estimator(BaseEstimator):
 
     def _read_training_data(self, X: Any, y: Any, sample_weight: Any) -> TrainingData:
         kernel = self._named_kernel()
-        if compat.is_dask_array(X):
+        if compat.is_dask_array(X) or is_dask_frame(X):
             from ..inputs.dask_matrix import DaskMatrix
 
             self._check_dask()
@@ -362,7 +369,7 @@ class Estimator(BaseEstimator):
 
     def _apply_rule(self, X: Any, fitted: FittedModel, rule: Rule) -> Array:
         """The rule's answer for each row of X, in X's array type if that can hold it."""
-        if type(X) is not np.ndarray and compat.is_dask_array(X):
+        if type(X) is not np.ndarray and (compat.is_dask_array(X) or is_dask_frame(X)):
             return self._predict_lazily(X, fitted, rule)
         rows, width = self._query(X, fitted), fitted.width_per_row
         wide = fitted.has_float64_targets
@@ -376,17 +383,21 @@ class Estimator(BaseEstimator):
         return rows.map(lambda X, on: labels.take(function(X, on), on), width, None, progress)
 
     def _predict_lazily(self, X: Any, fitted: FittedModel, rule: Rule) -> Array:
-        from ..inputs.dask_tasks import map_rows, row_blocks
+        from ..inputs.dask_tasks import frame_dtype, map_partitions, map_rows, row_blocks
 
-        X, quiet = row_blocks(X), self._copy_with({"verbose": False})
-        self._check_width(X.shape[1], fitted)
+        quiet = self._copy_with({"verbose": False})
+        if framed := is_dask_frame(X):
+            width, dtype = len(X.columns), frame_dtype(X)
+            self._compare_feature_names(X)
+        else:
+            width, dtype = (X := row_blocks(X)).shape[1], floating_dtype(X.dtype)
+        self._check_width(width, fitted)
         example = rule(np.zeros((1, fitted.model.n_outputs)), cpu_backend())
         if isinstance(rule, LabelRule):
             example = self._current_labels(fitted).values[example]
         else:
-            dtype = np.float64 if fitted.has_float64_targets else floating_dtype(X.dtype)
-            example = example.astype(dtype)
-        return map_rows(
+            example = example.astype(np.float64 if fitted.has_float64_targets else dtype)
+        return (map_partitions if framed else map_rows)(
             lambda block: quiet._apply_rule(block, quiet._fitted_model(), rule), X, example
         )
 

@@ -21,6 +21,10 @@ def is_dask(values: Any) -> bool:
     return hasattr(type(values), "__dask_graph__")
 
 
+def is_dask_frame(values: Any) -> bool:
+    return is_dask(values) and hasattr(type(values), "columns") and values.ndim == 2
+
+
 def is_frame(X: Any, library: str) -> bool:
     return library in sys.modules and isinstance(X, sys.modules[library].DataFrame)
 
@@ -54,7 +58,8 @@ def from_cuda_interface(values: Any) -> Any:
 
 def with_readable_names(X: Any) -> Any:
     """X, or a stand-in whose width and feature names every release of scikit-learn can read."""
-    if "pandas" in sys.modules and (is_frame(X, "cudf") or is_frame(X, "polars")):
+    is_other = is_frame(X, "cudf") or is_frame(X, "polars") or is_dask_frame(X)
+    if is_other and "pandas" in sys.modules:
         return sys.modules["pandas"].DataFrame(columns=X.columns)
     return from_cuda_interface(X)
 

@@ -6,8 +6,10 @@ What is costly to build, such as a packed model, is cached inside those inputs a
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import pickle
+import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -15,12 +17,13 @@ from typing import Any
 import cloudpickle
 import dask
 import dask.array
+import numpy as np
 from dask.delayed import Delayed
 from dask.sizeof import sizeof
 from dask.utils import parse_bytes
 
 from ..backends.protocol import Array
-from .arrays import to_numpy
+from .arrays import floating_dtype, is_dask_frame, to_numpy
 from .kinds import unwrap
 
 _SUMMED_AT_ONCE = 8
@@ -106,8 +109,33 @@ def _snapshot(function: Callable[..., Any]) -> Delayed:
     return _literal(Recipe(pickle.loads, payload), name)
 
 
-def row_blocks(X: dask.array.Array, name: str = "X") -> dask.array.Array:
-    """X with whole rows in each block."""
+def _allow_transfers() -> None:
+    if "distributed" in sys.modules:
+        from . import dask_transfers
+
+        dask_transfers.prepare_process()
+        if client := current_client():
+            dask_transfers.prepare_cluster(client)
+
+
+def frame_dtype(X: Any) -> np.dtype:
+    """The floating dtype in which the rows of a Dask data frame are computed."""
+    dtypes = dict(X.dtypes.items())
+    for name, dtype in dtypes.items():
+        if getattr(dtype, "categories", None) is not None:
+            dtypes[name] = dtype.categories.dtype if len(dtype.categories) else np.dtype(float)
+    others = {k: str(x) for k, x in dtypes.items() if x.kind in "cmMSU" or str(x).startswith("str")}
+    if others:
+        raise TypeError(f"The columns {others} of X hold no plain numbers. Encode or drop them.")
+    plain = {getattr(dtype, "numpy_dtype", dtype) for dtype in dtypes.values()}
+    return floating_dtype(np.result_type(bool, *plain))
+
+
+def row_blocks(X: Any, name: str = "X") -> dask.array.Array:
+    """A Dask array or data frame, as an array with whole rows in each block."""
+    _allow_transfers()
+    if is_dask_frame(X):
+        X = X.astype(frame_dtype(X)).to_dask_array()
     if X.ndim != 2 or not X.shape[1] > 0:
         raise ValueError(
             f"Expected a 2D Dask array with a known, positive number of columns for {name}, got "
@@ -117,7 +145,30 @@ def row_blocks(X: dask.array.Array, name: str = "X") -> dask.array.Array:
 
 
 def _apply(block: Any, function: Recipe, empty: Array) -> Array:
+    if "distributed" in sys.modules:  # the cluster may have started after the call
+        from .dask_transfers import prepare_process
+
+        prepare_process()
     return function.made()(block) if block.shape[0] else empty
+
+
+def _labelled(values: Array, rows: Any) -> Any:
+    """A series or a frame, of the library and with the index of `rows`."""
+    kind = rows._constructor_sliced if values.ndim == 1 else rows._constructor
+    return kind(values, index=rows.index)
+
+
+def _apply_to_partition(rows: Any, function: Recipe, dtype: np.dtype, empty: Any) -> Any:
+    return _labelled(_apply(rows.astype(dtype), function, None), rows) if len(rows) else empty
+
+
+def map_partitions(function: Callable[[Any], Array], X: Any, example: Array) -> Any:
+    """`map_rows` for a data frame. The result has its index, and stays part of its query plan."""
+    _allow_transfers()
+    # pandas chooses a dtype for strings only if it sees one.
+    empty = _labelled(example, X._meta_nonempty.iloc[:1]).iloc[:0]
+    apply = functools.partial(_apply_to_partition, dtype=frame_dtype(X), empty=empty)
+    return X.map_partitions(apply, _snapshot(function), meta=empty, enforce_metadata=False)
 
 
 def map_rows(function: Callable[[Any], Array], X: dask.array.Array, example: Array) -> Array:

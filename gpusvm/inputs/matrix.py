@@ -111,8 +111,8 @@ class InputMatrix:
         if is_dask(X):
             raise TypeError(
                 f"{self.name} is a Dask {type(X).__name__}, but is needed here in one place. Call "
-                "compute() on it, or on a sample of it. Estimators predict on Dask arrays, and "
-                "to_dask_array() makes one of a data frame."
+                "compute() on it, or on a sample of it. Estimators predict on Dask arrays and "
+                "data frames."
             )
         framed = any(is_frame(X, library) for library in ("pandas", "polars", "cudf"))
         if framed:

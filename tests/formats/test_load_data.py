@@ -4,16 +4,19 @@ import bz2
 import gzip
 import io
 import math
+import os
 import re
 import shutil
 import signal
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.sparse
+from helpers import child_environment
 from mutations import mutants
 from numpy.testing import assert_array_equal
 from sklearn.datasets import dump_svmlight_file, load_svmlight_file
@@ -174,7 +177,12 @@ def test_written_numbers_round_trip_and_match_printf():
     assert printed == b"".join(b"%.17g %g\n" % (a, b) for a, b in X[:, :2])
 
 
-def test_a_failed_write_leaves_the_old_file_and_a_good_one_keeps_its_mode(tmp_path):
+@pytest.mark.parametrize("has_unnamed_files", [True, False])
+def test_a_failed_write_leaves_the_old_file_and_a_good_one_keeps_its_mode(
+    tmp_path, monkeypatch, has_unnamed_files
+):
+    if not has_unnamed_files:
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
     path, link = tmp_path / "file", tmp_path / "link"
     path.write_bytes(b"old")
     path.chmod(0o600)
@@ -188,6 +196,29 @@ def test_a_failed_write_leaves_the_old_file_and_a_good_one_keeps_its_mode(tmp_pa
         stream.write(b"new")
     assert signal.getsignal(signal.SIGTERM) == handler
     assert path.read_bytes() == b"new" and path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.skipif(not hasattr(os, "O_TMPFILE"), reason="the system has no unnamed files")
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_during_another_threads_write_leaves_nothing(tmp_path, stop):
+    script = f"""if True:
+        import os, sys, threading
+        from gpusvm.formats.files import writing
+        def save():
+            with writing(sys.argv[1]) as stream:
+                stream.write(bytes(100_000))
+                os.kill(os.getpid(), {stop:d})
+                threading.Event().wait(60)
+        threading.Thread(target=save).start()
+    """
+    try:
+        os.close(os.open(tmp_path, os.O_TMPFILE | os.O_WRONLY))
+    except OSError:
+        pytest.skip("this file system has no unnamed files")
+    (path := tmp_path / "file").write_bytes(b"old")
+    done = subprocess.run([sys.executable, "-c", script, path], env=child_environment())
+    assert done.returncode == -stop
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
 
 
 def reference_rows(data):
