@@ -51,7 +51,8 @@ MULTINOMIAL_SETS = {
     "news4:sparse": ["l2", "l1", "elastic"],
     "sms-spam:sparse": ["l2", "l1"],
     "cod-rna": ["l2", "l1"],
-    "segment": ["l2", "l1"],
+    "segment": ["l2", "l1", "none"],
+    "embeddings-6000x384:20": ["l2"],
     "fashion10:10000": ["l2"],
 }
 

@@ -74,8 +74,16 @@ class Design:
         if not hasattr(X, "indptr"):
             return self.backend.linear(X - put(offsets, X.dtype), self.bias)
         used = np.flatnonzero(offsets)
-        places = np.tile(used, self.n_rows), np.arange(self.n_rows + 1) * len(used)
-        parts = put(offsets[places[0]], X.dtype), *(put(each, X.indices.dtype) for each in places)
+        return self.less(used, put(np.tile(offsets[used], (self.n_rows, 1)), X.dtype))
+
+    def less(self, columns: np.ndarray, values: Array) -> Design:
+        """A copy, with `values` of shape (n_rows, columns) taken from these host columns."""
+        X, put = self.X, self.backend.asarray
+        if not hasattr(X, "indptr"):
+            spread = put(columns[:, None] == np.arange(self.n_features), values.dtype)
+            return self.backend.linear(X - values @ spread, self.bias)
+        places = np.tile(columns, self.n_rows), np.arange(self.n_rows + 1) * len(columns)
+        parts = self.xp.reshape(values, (-1,)), *(put(each, X.indices.dtype) for each in places)
         return self.backend.linear(X - type(X)(parts, shape=X.shape), self.bias)
 
     def take(self, rows: Array) -> Design:

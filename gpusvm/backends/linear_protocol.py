@@ -155,6 +155,24 @@ class Sweeper(Protocol):
         `tol` bounds the sum of the KKT violations in regression, and their range otherwise.
         """
 
+    def softmax(
+        self,
+        labels: np.ndarray,
+        cost: np.ndarray,
+        intercepts: np.ndarray,
+        mobility: np.ndarray,
+        width: int,
+        tol: tuple[float, float],
+        max_passes: float,
+        seed: int,
+    ) -> tuple[np.ndarray, np.ndarray, Swept]:
+        """Weights and dual variables for the multinomial loss, with the accuracy of float32.
+
+        The sweeps start at zero weights and these `intercepts`. An intercept moves by its
+        `mobility` times each change of a dual variable. `tol` is for estimates of the relative
+        duality gap, and of the intercepts' gradients.
+        """
+
     def pairs(
         self, cost: np.ndarray, duals: np.ndarray, W: np.ndarray, tol: float, max_passes: float
     ) -> Swept:

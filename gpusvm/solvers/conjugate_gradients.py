@@ -35,18 +35,21 @@ def iterates(
     *,
     accuracy: np.ndarray | float = 0.0,
     flexible: bool = False,
+    wary: bool = False,
 ) -> Iterator[Iterate]:
     """The state after each step from zero, until every system has stopped.
 
     A system stops once its residual, in the preconditioner's norm, is `accuracy` times that of
     `rhs`, or when it meets a direction without positive curvature. `flexible` takes Polak and
     Ribière's update, which costs one more inner product and tolerates an inexact preconditioner.
+    `wary` also holds the residual against the solution, in the matrix's norm. That suits a nearly
+    singular preconditioner, whose norm of `rhs` may come from a few harmless directions.
     """
     solution, residual = 0.0, rhs
     direction = precondition(residual)
     energy = dots(residual, direction)
-    enough = np.square(accuracy) * energy
-    running = energy > np.abs(enough)
+    first, gained, share = energy, 0.0, np.square(accuracy)
+    running = energy > np.abs(share * energy)
     while running.any():
         image = product(direction)
         curvature = dots(direction, image)
@@ -57,7 +60,8 @@ def iterates(
         scaled = precondition(residual)
         before, energy = energy, dots(residual, scaled)
         yield Iterate(solution, residual, energy)
-        running &= energy > enough
+        gained = gained + length * before
+        running &= energy > share * (np.minimum(first, gained) if wary else first)
         overlap = -length * dots(image, scaled) if flexible else energy
         direction = scaled + broadcast(_quotient(overlap, before, running)) * direction
 
@@ -71,10 +75,11 @@ def conjugate_gradients(
     *,
     accuracy: np.ndarray | float,
     max_steps: int,
+    wary: bool = False,
 ) -> tuple[Array, int]:
     """The last of at most `max_steps` `iterates`, and how many there were."""
     solution, steps = None, 0
-    states = iterates(product, precondition, rhs, dots, broadcast, accuracy=accuracy)
+    states = iterates(product, precondition, rhs, dots, broadcast, accuracy=accuracy, wary=wary)
     for state in itertools.islice(states, max_steps):
         solution, steps = state.solution, steps + 1
     return (0.0 * rhs if solution is None else solution), steps

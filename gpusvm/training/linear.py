@@ -30,11 +30,11 @@ from ..solvers.linear.distributed import BlockLoss, IdentityDesign, SummedLoss
 from ..solvers.linear.plan import sends_hessian_early
 from .cross_validation import FoldFits, fold_by_fold
 from .data import TrainingData
+from .linear_columns import ColumnChange, column_change
 from .linear_problems import (
     REGRESSION_LOSSES,
     LinearSettings,
     batch_losses,
-    column_offsets,
     named_loss,
     problem_of,
 )
@@ -120,15 +120,16 @@ def train_linear(
 class _SolvedColumns:
     """X and y as the solver has them.
 
-    X is without empty columns if those are most, and less `offsets`. Of several labels, y has only
-    the `varied` ones; the rest have no weights, and an intercept that gives their one answer.
+    X is without empty columns if those are most, and after a `change`. Of several labels, y has
+    only the `varied` ones; the rest have no weights, and an intercept that gives their one answer.
     """
 
     def __init__(
         self, data: TrainingData, settings: LinearSettings, weight: np.ndarray | None
     ) -> None:
         self.rows, self.used, backend = data.X, None, data.backend
-        self.y, self.varied, self.bias = data.y, None, 1.0 if data.y is None else settings.bias
+        self.y, self.varied = data.y, None
+        self.bias = 1.0 if settings.loss == "one_class" else settings.bias
         n_outputs = data.n_heads or (data.n_classes if data.n_classes > 2 else 1)
         self.shape = n_outputs, data.X.shape[1]  # of the model
         if data.is_multilabel and data.y is not None:
@@ -148,8 +149,9 @@ class _SolvedColumns:
             what = f"A model of {math.prod(self.shape):,} weights"
             remedy = "Number the features without gaps, or hash to fewer."
             require_memory(backend, self.shape[0] * n_bytes, what, remedy)
-        centred = settings.multinomial and settings.bias
-        self.offsets = column_offsets(self.rows, settings) if centred else np.zeros(1)
+        self.change = ColumnChange()
+        if settings.multinomial:
+            self.change = column_change(self.rows, settings.bias, settings.penalty)
 
     def weights_of(self, model: Any, design: Design, outputs: slice) -> Array:
         """The solver's weights for some of its outputs, with the values of a linear model."""
@@ -166,8 +168,8 @@ class _SolvedColumns:
         W = np.zeros((len(coef), design.width))
         W[:, : coef.shape[1]] = coef
         if design.bias:
-            W[:, -1] = (intercept + W[:, :-1] @ self.offsets) / design.bias
-        return design.backend.asarray(W)
+            W[:, -1] = intercept / design.bias
+        return design.backend.asarray(self.change.to_changed(W, design.bias))
 
     def model_of(self, batches: list[Array]) -> LinearModel:
         backend, n_features = self.rows.backend, self.rows.shape[1]
@@ -176,11 +178,9 @@ class _SolvedColumns:
             batches = [*batches, backend.asarray(np.zeros((1, n_features + bool(self.bias))))]
             source = np.full(self.shape[0], len(self.varied))
             source[self.varied] = np.arange(len(self.varied))
-        W = xp.concat(batches)
+        W = self.change.from_changed(xp.concat(batches), self.bias, backend)
         W = W if self.varied is None else xp.take(W, backend.asarray(source), axis=0)
         coef, intercept = W[:, :n_features], self.bias * xp.sum(W[:, n_features:], axis=1)
-        if self.offsets.any():
-            intercept = intercept - xp.sum(coef * backend.asarray(self.offsets), axis=1)
         if self.varied is not None:
             intercept = intercept + backend.asarray(self.constants)
         if self.used is not None:
@@ -205,7 +205,7 @@ def _problems(
         replace(settings, progress=None, explain=None),
         data.n_classes,
         factors,
-        columns.offsets,
+        columns.change,
     )
     if not rows.gathered:
         blocks = rows.distribute(_block_loss, shared, [columns.y, data.weight])
@@ -227,9 +227,8 @@ def _problems(
 
 
 def _losses(rows: InputMatrix, shared: tuple[Any, ...], y: Any, weight: Any) -> Iterator[Any]:
-    settings, n_classes, factors, offsets = shared
-    design = rows.backend.linear(rows.whole(), settings.bias)
-    design = design.shifted(offsets) if offsets.any() else design
+    settings, n_classes, factors, change = shared
+    design = change.applied(rows.backend.linear(rows.whole(), settings.bias))
     return batch_losses(design, y, settings, n_classes, _row_weights(rows, weight), factors)
 
 

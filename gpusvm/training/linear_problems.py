@@ -11,16 +11,13 @@ import numpy as np
 
 from ..backends.linear import Design
 from ..backends.protocol import Array
-from ..inputs.matrix import InputMatrix
 from ..solvers.linear import LinearProblem
 from ..solvers.linear.losses import CrammerSinger, Logistic, Loss, Multinomial, Piecewise
-from ..solvers.linear.plan import centring_ratio
 
 REGRESSION_LOSSES = ("epsilon_insensitive", "squared_epsilon_insensitive")
 L1_LOSSES = ("squared_hinge", "logistic")
 SMOOTH_LOSSES = ("logistic", "squared_hinge", "squared_epsilon_insensitive")
 LOSSES = ("hinge", *L1_LOSSES, "crammer_singer", *REGRESSION_LOSSES, "one_class")
-SAMPLED_ROWS = 64  # enough to tell a column that lies far from zero
 
 
 @dataclass(frozen=True)
@@ -122,25 +119,3 @@ def named_loss(design: Design, settings: LinearSettings, target: Array, cost: Ar
     if name in REGRESSION_LOSSES:
         return Piecewise(design, target, cost, bound, sigma, settings.epsilon, True)
     return Piecewise(design, target, cost, bound, sigma)
-
-
-@np.errstate(all="ignore")  # the solvers look for overflow
-def column_offsets(rows: InputMatrix, settings: LinearSettings) -> np.ndarray:
-    """What to take from each column: its mean if that is far from zero, as a float32 value.
-
-    A free intercept absorbs any offset, so these change the arithmetic and not the model.
-    """
-    count, sums, squares = rows.total(_sample_moments)
-    means = sums / count
-    far = means**2 > centring_ratio(not settings.smooth) ** 2 * (squares / count - means**2)
-    rounded = means.astype(np.float32).astype(float)
-    return np.where(far & np.isfinite(rounded), rounded, 0.0)
-
-
-def _sample_moments(rows: InputMatrix) -> list[Any]:
-    """A number of rows from all over X, and their columns' sums and sums of squares."""
-    backend, step = rows.backend, max(rows.shape[0] // SAMPLED_ROWS, 1)
-    sample = backend.linear(rows.take(np.arange(0, rows.shape[0], step)), 0.0)
-    ones = sample.zeros(1, sample.n_rows) + 1
-    sums = sample.backward(ones), sample.squares(ones)
-    return [sample.n_rows, *(backend.to_host(each)[0] for each in sums)]

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import scipy.sparse
 import sklearn.linear_model
-from helpers import blobs, to_host
-from linear_oracle import multinomial_objective, multinomial_violation
+from helpers import blobs, load_shared, to_host
+from linear_oracle import least_log_loss, multinomial_objective, multinomial_violation
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 
 from gpusvm import LogisticRegression
+from gpusvm.solvers.linear.losses import Multinomial
 
 PENALTIES = {"l2": {}, "l1": {"l1_ratio": 1}, "mixed": {"l1_ratio": 0.4}, "none": {"C": math.inf}}
 each_penalty = pytest.mark.parametrize("penalty", PENALTIES)
@@ -124,6 +125,51 @@ def test_separable_rows_without_a_penalty_end_with_finite_weights(put, classes, 
     model = LogisticRegression(penalty=None).fit(put(X), put(y))
     assert to_host(model.n_iter_)[0] < 30
     assert objective_of(model.set_params(C=math.inf), X, y) < 1e-4
+
+
+@pytest.mark.parametrize("C", [math.inf, 1e10])
+def test_separable_images_take_few_hessian_products(C, monkeypatch):
+    rng = np.random.default_rng(0)
+    y, bumps = np.arange(260) % 10, np.subtract.outer(np.arange(200), np.arange(0, 200, 10))
+    strokes = (rng.normal(size=(10, 20))[y] + 2 * rng.normal(size=(260, 20))) @ np.exp(
+        -((bumps.T / 12) ** 2)
+    )
+    # Neighbouring pixels are alike, and the last ones are seldom lit.
+    X = np.maximum(strokes + 0.3 * rng.normal(size=(260, 200)) - np.linspace(-2, 7, 200), 0)
+    product, calls = Multinomial.hessian_times, []
+    monkeypatch.setattr(Multinomial, "hessian_times", lambda *a: calls.append(0) or product(*a))
+    model = LogisticRegression(C=C).fit(X, y)
+    assert len(calls) < (500 if math.isinf(C) else 1600)
+    assert objective_of(model.set_params(C=math.inf), X, y) < 1e-4
+
+
+@pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_matrix])
+@pytest.mark.parametrize("seed", range(4))
+def test_meter_readings_among_other_columns_need_no_penalty(put, seed, layout):
+    rng = np.random.default_rng(seed)
+    before, used = rng.integers(1e8, 3e8, 400), rng.integers(-6, 7, 400)
+    others = rng.normal(size=(400, 30)) * 10 ** rng.uniform(-3, 3, 30)
+    y = np.digitize(used + rng.normal(size=400) / (1 + seed % 2), [-3, 0, 3][: 1 + seed])
+    X = np.c_[before, others, before + used]
+    model = LogisticRegression(C=math.inf, warm_start=True).fit(put(layout(X)), put(y))
+    assert objective_of(model, X, y) < least_log_loss(X, y) * (1 + 1e-4) + 1e-4
+    model.set_params(max_iter=10).fit(put(layout(X)), put(y))
+    assert objective_of(model, X, y) < least_log_loss(X, y) * (1 + 1e-4) + 1e-4
+
+
+@pytest.mark.parametrize("source", ["generated", "segment"])
+def test_the_order_of_nearly_separable_rows_does_not_change_an_unpenalised_fit(source):
+    if source == "segment":
+        X, y = load_shared("segment")
+        y = y.astype(int) - 1
+    else:
+        X, y = blobs(1500, classes=7, features=14, separation=2.5)
+        X = np.c_[X, X[:, :12].reshape(-1, 4, 3).mean(axis=2)].round(6)  # all but dependent
+    least = least_log_loss(X, y)
+    for seed in range(6):
+        order = np.random.default_rng(seed).permutation(len(y))
+        model = LogisticRegression(C=math.inf).fit(X[order], y[order])
+        assert objective_of(model, X, y) < least * (1 + 5e-5) + 1e-4
 
 
 @each_penalty

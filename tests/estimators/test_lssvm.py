@@ -5,6 +5,7 @@ import signal
 import threading
 import tracemalloc
 import warnings
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -309,3 +310,26 @@ def test_any_fit_is_converged_or_says_that_it_is_not(seed):
         assert_allclose(model.predict(rows), Y, rtol=1e-6)
     elif not caught:
         assert residual(model, kernel_oracle(X, X, **kernel), Y, C * weight) <= 2e-6
+
+
+@pytest.mark.parametrize("kernel", ["poly", "precomputed", "rbf"])
+def test_a_fit_of_a_few_close_rows_warns_unless_exact_arithmetic_confirms_it(kernel):
+    exact, confirmed = np.vectorize(Fraction, otypes=[object]), 0
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        n, degree, C = 2 + seed % 2, 2 + seed % 3, 10 ** rng.uniform(-1, 2)
+        X = 10 ** rng.uniform(0, 3) + rng.normal(size=(n, 2)) * 10 ** rng.uniform(-5, 0)
+        y, K = rng.normal(size=n), (exact(X) @ exact(X).T + 1) ** degree
+        if kernel == "precomputed":
+            K = exact(X := K.astype(float))
+        elif kernel == "rbf":
+            X, C = X - X[0], C * 1e10
+            K = 1 + exact(np.expm1(-np.sum((X[:, None] - X) ** 2, axis=2)))
+        model = LSSVMRegressor(kernel=kernel, degree=degree, gamma=1.0, coef0=1, C=C)
+        with warnings.catch_warnings(record=True, action="always") as raised:
+            a = exact(model.fit(X, y).dual_coef_.ravel())
+        if not raised:
+            left = exact(y) - K @ a - a / Fraction(C) - exact(model.intercept_)
+            assert np.linalg.norm(left.astype(float)) <= 2e-6 * np.linalg.norm(y - y.mean())
+            confirmed += 1
+    assert 20 < confirmed < 60

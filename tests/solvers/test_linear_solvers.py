@@ -9,6 +9,7 @@ import pytest
 import scipy.optimize
 import scipy.sparse
 import scipy.special
+import sklearn.linear_model
 from helpers import blobs, to_host
 from linear_oracle import (
     CLASSIFIERS,
@@ -16,6 +17,7 @@ from linear_oracle import (
     REGRESSORS,
     liblinear,
     make_data,
+    multinomial_objective,
     multinomial_violation,
     objective,
 )
@@ -401,6 +403,37 @@ def test_every_method_finds_the_multinomial_optimum(put, l1_ratio, plan, layout)
     settings = replace(MULTINOMIAL, penalty="elasticnet", l1_ratio=l1_ratio, plan_changes=plan)
     fit = train_with(settings, put(layout(X)), y)
     assert multinomial_violation(X, y, *weights_of(fit), 1.0, l1_ratio) < 1e-7 * len(y)
+
+
+@pytest.mark.parametrize("bias", [0, 1, 3])
+@pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_matrix])
+@pytest.mark.parametrize("classes", [2, 3, 12, 20, 57])
+def test_softmax_sweeps_alone_solve_short_rows_with_any_weights(classes, layout, bias):
+    rng = np.random.default_rng(classes)
+    y, weight = np.arange(600) % classes, rng.choice([0, 0.5, 2], 600)
+    X = rng.normal(size=(classes, 201))[y] + 3 * rng.normal(size=(600, 201))
+    X = (X * (rng.random(X.shape) < 0.3) / 25).astype(np.float32 if bias else np.float64)
+    settings = replace(MULTINOMIAL, bias=bias, tol=1e-3)
+    plan = {"softmax_sweeps": 40, "softmax_reach": 40, "systems": None}  # no Newton step can run
+    fit = train_with(replace(settings, plan_changes=plan), layout(X), y, weight)
+    theirs = sklearn.linear_model.LogisticRegression(tol=1e-7, fit_intercept=bias > 0)
+    theirs.fit(X.astype(float), y, weight)
+    least = multinomial_objective(X, y, theirs.coef_, theirs.intercept_, weight=weight)
+    assert multinomial_objective(X, y, *weights_of(fit), weight=weight) < least * (1 + 5e-5)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_newton_finishes_what_softmax_sweeps_leave(seed):
+    rng = np.random.default_rng(seed)
+    y = np.r_[np.arange(5), rng.choice(5, 195, p=rng.dirichlet(np.full(5, 0.3)))]  # rare classes
+    X = rng.normal(rng.choice([0, 3]), size=(200, 60)) * rng.lognormal(0, seed % 3, (200, 1))
+    C = 10 ** rng.uniform(-3, 1.5) / np.mean(X**2) / 60
+    C, X = (C * 1e60, X * 1e-30) if seed == 0 else (C, X)  # beyond float32
+    settings = replace(MULTINOMIAL, C=C, tol=1e-4)
+    exact = replace(settings, tol=1e-9, plan_changes={"softmax_sweeps": 0})
+    fit, least = train_with(settings, X, y), train_with(exact, X, y).objective
+    assert multinomial_objective(X, y, *weights_of(fit), C) < least * (1 + 5e-5)
+    assert multinomial_violation(X, y, *weights_of(fit), C, 0) < 1e-4 * C * len(y)
 
 
 @pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_matrix])

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.sparse
 import scipy.special
 from helpers import blobs
@@ -62,6 +63,24 @@ def multinomial_violation(X, y, coef, intercept, C, l1_ratio):
     smooth = errors.T @ X + (1 - l1_ratio) * coef
     signs = np.where(coef == 0, np.clip(-smooth / (l1_ratio or 1), -1, 1), np.sign(coef))
     return max(np.abs(smooth + l1_ratio * signs).max(), np.abs(errors.sum(axis=0)).max())
+
+
+def least_log_loss(X, y):
+    """The infimum with no penalty, by damped Newton steps on an orthonormal basis of X."""
+    A = np.c_[X - X.mean(axis=0), np.ones(len(X))]
+    U, sizes, _ = np.linalg.svd(A / (np.linalg.norm(A, axis=0) + 1e-300), full_matrices=False)
+    A, own = U[:, sizes > 1e-11] * len(A) ** 0.5, y[:, None] == np.unique(y)
+    W, damping, best = np.zeros((own.shape[1], A.shape[1])), 1.0, np.inf
+    for _ in range(60):
+        logs = scipy.special.log_softmax(A @ W.T, axis=1)
+        if better := -logs[own].sum() < best:
+            best, kept, P = -logs[own].sum(), W, np.exp(logs)
+            B = (P[:, :, None] * A[:, None]).reshape(len(A), -1)
+            H = scipy.linalg.block_diag(*np.split(B.T @ A, len(W))) - B.T @ B
+        damping = max(damping / 5, 1e-10) if better else damping * 20
+        step = np.linalg.solve(H + damping * np.eye(W.size), ((own - P).T @ A).ravel())
+        W = kept + step.reshape(W.shape)
+    return best
 
 
 def liblinear(solver, X, y, options="", bias=1.0):

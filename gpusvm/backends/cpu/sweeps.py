@@ -44,6 +44,21 @@ class CpuSweeper:
         duals[:] = cost * target - shares.T
         return swept
 
+    def softmax(
+        self,
+        labels: np.ndarray,
+        cost: np.ndarray,
+        intercepts: np.ndarray,
+        mobility: np.ndarray,
+        width: int,
+        tol: tuple[float, float],
+        max_passes: float,
+        seed: int,
+    ) -> tuple[np.ndarray, np.ndarray, Swept]:
+        W, duals = np.empty((len(mobility), width)), np.empty((len(mobility), len(labels)))
+        arguments = labels, cost, intercepts, mobility, W, duals, *tol, max_passes, seed
+        return W, duals, _sweep("softmax_sweeps", 1, self._rows, *arguments)
+
     def pairs(
         self, cost: np.ndarray, duals: np.ndarray, W: np.ndarray, tol: float, max_passes: float
     ) -> Swept:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +33,48 @@ class NewtonState:
     converged: np.ndarray
 
 
+class _Damping:
+    """Helps out a weak penalty, with a share of the Hessian's diagonal at zero (Marquardt, 1963).
+
+    Bare Newton steps are huge along columns whose rows have all but lost their curvature, and the
+    line search then leaves nothing of the rest.
+    """
+
+    FIRST, SLIGHT, LEAST = 0.1, 1e-12, 1e-16  # the last keeps steps finite along dependent columns
+
+    def __init__(self, problem: LinearProblem, W: Array, weak_reach: float) -> None:
+        self._problem, self._least = problem, 0.0 if problem.l2 else self.LEAST
+        self._share = self._used = np.full(problem.count, self._least)
+        # A fair penalty, or a warm start, is damping enough until a step shows otherwise.
+        if weak_reach < np.inf and (cold := problem.largest(W) == 0).any():
+            reach = problem.totals(problem.design.xp.sum(self._diagonal, axis=1))
+            self._share[cold & (reach >= weak_reach * problem.design.n_rows)] = self.FIRST
+
+    @cached_property
+    def _diagonal(self) -> Array:
+        design, loss = self._problem.design, self._problem.loss
+        at_zero = loss.at(design.zeros(self._problem.shape.batch, design.n_rows))
+        return loss.column_moments(at_zero.curvature, False)[0]
+
+    def added_to(self, ridge: Array) -> Array:
+        if not self._share.any():
+            return ridge
+        return self._problem.design.column(self._share) * self._diagonal + (ridge + 1e-200)
+
+    def trusted(self, predicted: np.ndarray) -> np.ndarray:
+        """A damped step says nothing of what the flat directions have left to give."""
+        return np.where(self._used <= self.SLIGHT, predicted, np.inf)
+
+    def adapt(self, length: np.ndarray, gain: np.ndarray, running: np.ndarray) -> None:
+        """After a step of this `length`, which predicted a `gain` as a share of the objective."""
+        blocked = (length < 0.5) & (gain > 1e-10)
+        factor = np.where(blocked, 3 / np.maximum(length, 0.01), np.minimum(gain, 0.2))
+        self._used = np.where(running, self._share, self._used)
+        onset = blocked & (length < 0.2) & (self._used <= self.LEAST)
+        share = np.where(onset, 0.01 * gain, self._used * factor)
+        self._share = np.where(share > self.LEAST, np.minimum(share, self.FIRST), self._least)
+
+
 def minimise(
     problem: LinearProblem,
     W: Array,
@@ -54,9 +98,7 @@ def minimise(
     predicted, idle = np.full(problem.count, np.inf), np.zeros(problem.count, int)
     n_iter, converged = np.zeros(problem.count, int), np.zeros(problem.count, bool)
     first_norm, tightenings = None, np.zeros(problem.count, int)
-    least_ridge = penalised
-    if not problem.l2:  # keeps steps finite along dependent columns, and along those of zeros
-        least_ridge = 1e-16 * problem.loss.column_moments(point.curvature, False)[0] + 1e-200
+    damping = _Damping(problem, W, system.plan.damped_reach)
     while True:
         of_penalty = (
             penalised * W if problem.linear_term is None else penalised * W - problem.linear_term
@@ -66,12 +108,12 @@ def minimise(
         require_finite(objective, norm)
         size = np.maximum(np.abs(objective), scale)
         excess = norm**2 / 2
-        if not problem.l2:
-            excess += predicted
+        if not problem.l2:  # the loss is never negative
+            excess = np.minimum(damping.trusted(predicted), objective)
         elif problem.free_bias:
             of_bias = design.xp.abs(downhill[:, -1]) * (design.xp.abs(W[:, -1]) + 1 / design.bias)
-            excess += np.minimum(predicted, problem.totals(of_bias))
-        at_rounding = (idle >= 2) & (predicted <= 1e-8 * size)
+            excess += np.minimum(damping.trusted(predicted), problem.totals(of_bias))
+        at_rounding = (idle >= 2) & (damping.trusted(predicted) <= 1e-8 * size)
         excess = np.where(at_rounding, np.minimum(excess, predicted), excess)
         state = NewtonState(W, Z, point, objective, downhill, norm, excess, n_iter, converged)
         converged |= done(state) | at_rounding
@@ -90,7 +132,7 @@ def minimise(
             accuracy = _last_accuracy(problem, state, size, max_gradient, accuracy)
         accuracy *= 0.5 ** np.minimum(np.maximum(tightenings - 2, 0), 12)
         downhill = downhill if running.all() else downhill * design.column(running)
-        ridge = least_ridge
+        ridge = damping.added_to(penalised)
         if problem.free_bias and problem.loss.family != "logistic":
             ridge = ridge + (1.0 - problem.penalised) * _bias_ridge(problem, point.curvature)
         step = system.solve(point.curvature, ridge, downhill, accuracy, running)
@@ -108,6 +150,8 @@ def minimise(
         idle = np.where(before - objective > 1e-15 * size, 0, idle + 1) * running + idle * ~running
         predicted = np.where(running, np.abs(decrement) * np.maximum(length, 1), predicted)
         n_iter += running
+        if problem.loss.family == "logistic":
+            damping.adapt(length, predicted / np.maximum(objective, scale), running)
 
 
 def _last_accuracy(
@@ -132,33 +176,50 @@ def _bias_ridge(problem: LinearProblem, curvature: Array) -> Array:
     return xp.where(total > 0, 1e-11 * total, one_row) * problem.design.bias**2
 
 
+class KnownStart(NamedTuple):
+    Z: Array  # of the starting weights
+    lowest: np.ndarray  # that the objective can be
+
+
 def solve_smooth(
-    problem: LinearProblem, control: LinearControl, start: Array | None, budget: np.ndarray
+    problem: LinearProblem,
+    control: LinearControl,
+    start: Array | None,
+    budget: np.ndarray,
+    known: KnownStart | None = None,
 ) -> LinearSolution:
     """Lower the gradient as far as `control` asks, from the weights `start` if they help."""
     design, batch = problem.design, problem.shape.batch
     W, Z = design.zeros(batch, design.width), design.zeros(batch, design.n_rows)
-    points, enough = [problem.loss.at(Z)], None  # a list, so that `minimise` can free the point
-    at_zero = problem.totals(points[0].value)
+    points = [problem.loss.at(Z)]  # a list, so that `minimise` can free the point
+    at_zero, enough = problem.totals(points[0].value), None
     share = problem.primal_tol(control.tol) if control.max_gradient is None else 0.0
     if start is not None:
-        gradient = design.backward(points.pop().duals)
-        enough = share * np.sqrt(problem.dots(gradient, gradient))
-        W = problem.without_shift(start)
-        Z = design.forward(W)
-        helps = design.column((problem.objective(W, Z) < at_zero) | (budget < 1))
-        W, Z = W * helps, Z * helps
+        if control.max_gradient is None:
+            gradient = design.backward(points[0].duals)
+            enough = share * np.sqrt(problem.dots(gradient, gradient))
+        points.clear()
+        W = start if known else problem.without_shift(start)
+        Z = known.Z if known else design.forward(W)
         points.append(problem.loss.at(Z))
-    negligible = problem.negligible(at_zero)
+        helps = (problem.penalty(W) + problem.totals(points[0].value) < at_zero) | (budget < 1)
+        if not helps.all():
+            W, Z = W * design.column(helps), Z * design.column(helps)
+            points[0] = problem.loss.at(Z)
+    negligible, lowest = problem.negligible(at_zero), known.lowest if known else -np.inf
 
     def done(state: NewtonState) -> np.ndarray:
         nonlocal enough
         enough = share * state.norm if enough is None else enough
         control.report(state.objective)
-        close = state.excess <= OBJECTIVE_SHARE * np.maximum(state.objective, negligible)
+        excess = np.minimum(state.excess, state.objective - lowest)
+        close = excess <= OBJECTIVE_SHARE * np.maximum(state.objective, negligible)
         if control.max_gradient is None or not close.any():
             return close & (state.norm <= enough)
-        return close & (problem.largest(state.downhill) <= control.max_gradient)
+        flat = problem.largest(state.downhill) <= control.max_gradient
+        if not problem.l2:  # on huge columns, only fitting their rounding errors would get there
+            flat |= state.excess <= control.tol / 200 * np.maximum(state.objective, negligible)
+        return close & flat
 
     system = NewtonSystem(problem, control.plan)
     end = minimise(

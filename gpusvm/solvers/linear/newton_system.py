@@ -210,7 +210,6 @@ class NewtonSystem:
     def _sampled_factor(self, curvature: Array, ridge: Array) -> Operator:
         design, xp = self.design, self.xp
         draws = self.loss.own_curvature(curvature)
-        diagonal = None if self.problem.l2 else design.squares(draws)
         # Each row is drawn about as many times as it has units of curvature. Multiples of the
         # golden ratio do the rounding, as random numbers would.
         unit = xp.maximum(xp.sum(draws, axis=1, keepdims=True) / self.plan.sample_rows, 1e-300)
@@ -218,12 +217,8 @@ class NewtonSystem:
         draws += self._dither
         H = design.gram(xp.floor(draws))
         H *= unit[..., None]
-        sampled = xp.linalg.diagonal(H)
-        # Without a penalty, the rare columns that the sample missed get a ridge. On the others
-        # one would hide flat directions, and the fit would stop too early.
-        if diagonal is not None:
-            ridge = ridge + xp.maximum(diagonal / 2 - sampled, 0.0)
-        return design.preconditioner(H, ridge + 1e-12 * sampled)
+        # More of a ridge would hide flat directions, and a fit with no penalty would stop early.
+        return design.preconditioner(H, ridge + 1e-12 * xp.linalg.diagonal(H))
 
     def iterate(
         self,
@@ -251,6 +246,7 @@ class NewtonSystem:
             self.design.column,
             accuracy=accuracy,
             max_steps=limit,
+            wary=precondition is self._factor,
         )
         if loss is self.loss:
             return solution, steps

@@ -8,7 +8,7 @@ of `LinearCosts`. Choices rest on counts alone, never on a clock, so that a fit 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -26,6 +26,9 @@ MAX_EAGER_ORDER = 128  # a Hessian this small is sent with every loss, to save i
 FIRST_CG_STEPS = 8  # the guess for a system, until one has been solved
 SAMPLED_CG_STEPS = 6  # the steps that remain with a sampled factor
 MAX_CG_STEPS = 500  # after these, a new Newton step gains more than further accuracy
+# Without a penalty, a column gives way to the part that the others do not explain, if that part is
+# between these shares of its length. Less is rounding; more leaves a Hessian eight digits.
+DEPENDENT_SHARES = 1e-12, 1e-4
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class LinearShape:
     unit_ridge: bool  # the penalty is |w|^2 / 2, on the intercept too
     one_class: bool = False
     distributed: bool = False
+    l2: bool = True
 
     @property
     def count(self) -> int:
@@ -63,10 +67,15 @@ class LinearPlan:
     method: Method
     systems: tuple[System, ...]  # the cheapest is used; with none that can serve, "diagonal CG"
     dual_sweeps: int = 0  # passes of dual coordinate descent before `method` takes over
+    # Or passes in float32 for scikit-learn's logistic loss, if the rows' mean of C times the
+    # squared norm is at most this reach.
+    softmax_sweeps: int = 0
+    softmax_reach: float = 0.0
     free_set: FreeSetPlan = FreeSetPlan(0, 0, 0, 0, 0, 0, 0)  # noqa: RUF009 (immutable)
     weights_on_host: bool = False  # the device only sums the loss and its derivatives over the rows
     sample_rows: int = 0  # for "sampled CG"
     diagonal_share: float = 1.0  # "diagonal CG" divides by the ridge plus this much of the diagonal
+    damped_reach: float = math.inf  # the mean of C |x|^2 from which logistic steps start damped
     float32_products: bool = False  # in conjugate gradients, while they prove accurate enough
     max_product_rows: int = 4096  # for "row products": their matrix takes 128 MB
 
@@ -92,8 +101,10 @@ class LinearPlan:
     max_interior_columns: int = 3000
 
     def __str__(self) -> str:
-        first = f"up to {self.dual_sweeps} sweeps of dual coordinate descent, then "
-        text = f"{first * bool(self.dual_sweeps)}{self.method}"
+        sweeps = self.dual_sweeps or self.softmax_sweeps
+        first = f"up to {sweeps} sweeps of dual coordinate descent"
+        first += f" if C |x|^2 averages under {self.softmax_reach:g}" * bool(self.softmax_sweeps)
+        text = f"{first}, then " * bool(sweeps) + self.method
         text += " on the host" * self.weights_on_host
         text += ", with Hessian products in float32" * self.float32_products
         if self.method != "proximal Newton":
@@ -115,20 +126,31 @@ def plan_linear(
     if shape.l1:
         return _plan_l1(shape, costs)
     if _launch_bound(shape, costs):
-        return LinearPlan("Newton", ("stored Hessian",), weights_on_host=True)
+        reach = _damped_reach(replace(shape, distributed=True))
+        return LinearPlan("Newton", ("stored Hessian",), weights_on_host=True, damped_reach=reach)
     free_logistic = shape.loss == "logistic" and not shape.unit_ridge
     return LinearPlan(
         "augmented Lagrangian" if shape.loss == "non-smooth" else "Newton",
         _systems(shape, costs),
         _dual_sweeps(shape, costs, dual, warm),
+        *((0, 0.0) if warm else _softmax_sweeps(shape, costs)),
         _free_set(shape, costs),
         sample_rows=_sample_rows(shape, costs),
         # A blend with the ridge does better on sparse text (Hsia, Chiang and Lin, 2018), unless
         # the columns are centred, as they are against a free bias.
         diagonal_share=1.0 if free_logistic else 0.01,
+        damped_reach=_damped_reach(shape),
         # With fewer weight vectors, or quicker float64, memory bounds a product anyway.
         float32_products=costs.float32_gain > 4 and shape.batch >= 3 and shape.loss != "non-smooth",
     )
+
+
+def _damped_reach(shape: LinearShape) -> float:
+    """A weak penalty is as good as none where the rows are few enough to be nearly separable."""
+    if not shape.l2:
+        return 0.0
+    few_rows = shape.n_rows < 30 * shape.order and not shape.distributed
+    return 1e4 if few_rows and shape.multinomial else math.inf
 
 
 def _launch_bound(shape: LinearShape, costs: LinearCosts) -> bool:
@@ -212,6 +234,16 @@ def _dual_sweeps(shape: LinearShape, costs: LinearCosts, dual: bool | None, warm
     return 200 if costs.product < 0.1 * shape.n_rows * shape.width else 80
 
 
+def _softmax_sweeps(shape: LinearShape, costs: LinearCosts) -> tuple[int, float]:
+    """It takes about 6 + reach / 2 sweeps. Newton's steps are cheap on few weights."""
+    own_loss = shape.multinomial or (shape.loss == "logistic" and not shape.unit_ridge)
+    several = shape.coupled or (shape.batch == 1 and costs.sparse)
+    if not (costs.sweeps and shape.l2 and own_loss and several and shape.order >= 200):
+        return 0, 0.0
+    # On tall rows, Newton's method has the sampled factor, and no long vectors.
+    return 40, 40.0 if shape.n_rows < 4 * shape.width else 6.0
+
+
 def _free_set(shape: LinearShape, costs: LinearCosts) -> FreeSetPlan:
     max_size = 1000  # whose factor takes 8 MB, and is redone for each variable that leaves
     # With few short rows it pays to take some at a time: all but `width` of them reach a bound.
@@ -252,6 +284,11 @@ def centring_ratio(l1: bool) -> float:
     is slowed far sooner; above 1, a sparse column at most doubles its entries.
     """
     return 1.0 if l1 else 100.0
+
+
+def dependence_sample(n_rows: int, n_features: int) -> int:
+    """The rows in which an unpenalised fit looks for `DEPENDENT_SHARES`; none if X is too wide."""
+    return min(n_rows, 2 * n_features + 200) if n_features <= min(n_rows, 2048) else 0
 
 
 def sends_hessian_early(count: int, weights: int) -> bool:

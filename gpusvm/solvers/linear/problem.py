@@ -54,6 +54,7 @@ class LinearProblem:
             unit_ridge=self.l2 == 1 and not (self.l1 or self.free_bias),
             one_class=self.free_bias and self.linear_term is not None,
             distributed=loss.distributed,
+            l2=self.l2 > 0,
         )
 
     @cached_property

@@ -13,6 +13,7 @@ from .newton import solve_smooth
 from .one_class import solve_one_class
 from .problem import OBJECTIVE_SHARE, LinearControl, LinearProblem, LinearSolution, require_finite
 from .proximal import solve_l1
+from .softmax_sweeps import solve_by_softmax_sweeps
 
 
 def solve_linear(
@@ -33,6 +34,8 @@ def solve_linear(
             W = None if W is None else design.backend.to_host(W)
             solution = solve_smooth(on_host, control, W, budget)
             return replace(solution, W=design.backend.asarray(solution.W))
+        if control.plan.softmax_sweeps and W is None:
+            return solve_by_softmax_sweeps(problem, control, budget)
         passes = min(control.plan.dual_sweeps, control.max_iter // 2)
         if not passes:
             return _finish(problem, control, W, duals, budget)

@@ -69,16 +69,23 @@ class KernelMatrix:
         return self._row_squares(self._double)
 
     @cached_property
-    def rounding(self) -> float:
-        """The error of ``K @ a`` over the norm of a, where refinement would fit it unnoticed.
+    def rounding(self) -> Array:
+        """The error of ``K @ a`` is about ``|rounding * a|``. Refinement would fit it unnoticed.
 
         That of the linear kernel lies in the span of X's columns, as it comes from ``X'a``.
         """
-        if self.kernel.name != "linear":
-            return 0.0
-        squares = self._row_squares(self._transposed) / (self.largest or 1.0)
-        length = math.sqrt(float(self.backend.xp.sum(squares * squares)) / self.n)
-        return 3 * EPS64 * self.largest * length
+        xp, kernel = self.backend.xp, self.kernel
+        if kernel.name == "linear":
+            squares = self._row_squares(self._transposed) / (self.largest or 1.0)
+            return 3 * EPS64 * self.largest * math.sqrt(float(xp.sum(squares * squares)) / self.n)
+        if kernel.name == "poly":  # a power multiplies the error of its base
+            bases = kernel.gamma * self.squared_norms[:, None] + abs(kernel.coef0)
+            sizes = (1 + kernel.degree) * bases ** (kernel.degree / 2)
+        elif self.given:
+            sizes = xp.sqrt(xp.abs(xp.astype(xp.linalg.diagonal(self.X), xp.float64)))[:, None]
+        else:
+            sizes = 1.0
+        return 2 * EPS64 * math.sqrt(self.largest) * sizes
 
     def _row_squares(self, X: Matrix) -> Array:
         xp = self.backend.xp
@@ -255,8 +262,6 @@ class DualSystem:
         residual = self.targets - (self.product(coef) if image is None else image)
         intercept, total = xp.mean(residual, axis=0), xp.sum(coef, axis=0)
         residual -= intercept
-        squares = column_dots(residual, residual, xp) + total * total
-        if self.K.rounding:
-            noise = self.K.rounding * coef
-            squares += column_dots(noise, noise, xp)
+        noise = self.K.rounding * coef
+        squares = column_dots(residual, residual, xp) + column_dots(noise, noise, xp) + total**2
         return LssvmSolution(coef, intercept, residual, math.sqrt(float(xp.max(squares))))

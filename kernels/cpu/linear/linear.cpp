@@ -13,6 +13,7 @@
 #include "cpu/linear/losses.h"
 #include "cpu/linear/pairs.h"
 #include "cpu/linear/primal.h"
+#include "cpu/linear/softmax.h"
 #include "cpu/linear/solve.h"
 
 namespace nb = nanobind;
@@ -108,6 +109,22 @@ void crammer_singer_sweeps(const Matrix& matrix, Input<std::int64_t> labels, In 
     Rule rule(x, W.shape(0), shares.data(), W.data());
     each_problem(job, outcomes,
                  [&](Index) { return sweep(job, items, rule, tol, max_passes, seed); });
+  });
+}
+
+void softmax_sweeps(const Matrix& matrix, Input<std::int64_t> labels, In cost, In intercepts,
+                    In mobility, Out W, Out duals, double tol, double max_sum, double max_passes,
+                    std::uint64_t seed, Out outcomes) {
+  matrix.run([&](Job& job, const auto& x) {
+    using Rule = SoftmaxRule<std::decay_t<decltype(x)>>;
+    std::vector<typename Rule::Item> items;
+    for (Index i = 0; i < x.n_rows; ++i) {
+      if (cost.data()[i] > 0) items.push_back({i, int(labels.data()[i]), float(cost.data()[i])});
+    }
+    Rule rule(x, items, W.shape(0), intercepts.data(), mobility.data(), tol, max_sum);
+    each_problem(job, outcomes,
+                 [&](Index) { return sweep(job, items, rule, tol, max_passes, seed); });
+    rule.write(cost.data(), labels.data(), W.data(), duals.data());
   });
 }
 
@@ -276,6 +293,7 @@ void bind_linear(nb::module_ module) {
   module.def("try_lengths", &try_loss);
   module.def("dual_sweeps", &dual_sweeps);
   module.def("crammer_singer_sweeps", &crammer_singer_sweeps);
+  module.def("softmax_sweeps", &softmax_sweeps);
   module.def("pair_sweeps", &pair_sweeps);
   module.def("lasso", &lasso, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
