@@ -58,16 +58,20 @@ def decision_job(contender, settings, n_features):
     return Job(run, check, work=len(X) * len(Y))
 
 
-def labels_job(contender, settings, n_features):
+def labels_job(contender, settings, n_features, n_classes=2):
     """A usual C, since the share of rows that a rough first pass leaves in doubt grows with it."""
-    model = fitted(OURS, settings, n_features, 2, C=1.0)
+    model = fitted(OURS, settings, n_features, n_classes, C=1.0)
     X = normal((settings.size(ROWS), n_features), settings, 1)
 
     def check(labels):
-        Y, v = model.support_vectors_, to_host(model.dual_coef_).T
-        exact = rbf_matmul(X[:20_000], Y, v, 1 / n_features)[:, 0] + to_host(model.intercept_)
-        wrong = int(((exact > 0) != to_host(labels[:20_000])).sum())
-        return {"vectors": len(Y), "labels unlike float64's": wrong}
+        if n_classes > 2:  # the CPU backend's labels, which its tests hold to float64's
+            exact = copy.deepcopy(model).set_params(device="cpu").predict(to_host(X[:2000]))
+        else:
+            Y, v = model.support_vectors_, to_host(model.dual_coef_).T
+            values = rbf_matmul(X[:20_000], Y, v, 1 / n_features)[:, 0]
+            exact = values + to_host(model.intercept_) > 0
+        wrong = int((to_host(exact) != to_host(labels[: len(exact)])).sum())
+        return {"vectors": len(model.support_), "labels unlike float64's": wrong}
 
     return Job(lambda: model.predict(X), check, work=len(X) * len(model.support_))
 
@@ -128,6 +132,7 @@ test_labels = compare(
         case("predict", f"{d} features", labels_job, d, targets={"rate": rate}, allowance=3)
         for d, rate in ((128, 1.4e12), (784, 2.8e11))
     ]
+    + [case("predict", "784 features, ten classes", labels_job, 784, 10, allowance=4)]
 )
 test_voting = compare(
     [case("ten classes", f"{d} features", voting_job, d, **VOTING) for d in (32, 128, 784)]

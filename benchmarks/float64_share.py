@@ -4,7 +4,8 @@
 
 It runs on the simulator, and counts from the shapes of launches and array operations. A launch is
 taken to last as long as its arithmetic or its memory traffic, whichever is longer, at the published
-peak rates. Nothing here is a measurement.
+peak rates. Nothing here is a measurement. Float64 work counts in the share even where memory
+traffic hides it; the unhidden share is what float64 at float32's rate would save.
 """
 
 from __future__ import annotations
@@ -60,12 +61,17 @@ class Ledger:
         self.operations: Counter[str] = Counter()
         self.float64_seconds: Counter[str] = Counter()  # by kernel or array function
         self.seconds, self.launches = 0.0, 0
+        self.least_seconds = 0.0  # were float64 as quick as float32
 
     def add(self, name: str, n_bytes: float, **operations: float) -> None:
         self.operations.update(operations)
         self.float64_seconds[name] += operations.get("float64", 0) / RATES["float64"]
         arithmetic = sum(count / RATES[kind] for kind, count in operations.items())
         self.seconds += max(arithmetic, n_bytes / BANDWIDTH)
+        narrow = sum(
+            count / max(RATES[kind], RATES["float32"]) for kind, count in operations.items()
+        )
+        self.least_seconds += max(narrow, n_bytes / BANDWIDTH)
         self.launches += 1
 
     def share(self, launch: float = 0.0) -> float:
@@ -209,13 +215,18 @@ def report(job: str, ledger: Ledger) -> None:
     counts = " | ".join(f"{ledger.operations[kind]:.1e}" for kind in RATES)
     share, (largest, _) = ledger.share(), ledger.float64_seconds.most_common(1)[0]
     shown = f"{share:.0%}" if share <= TARGET else f"**{share:.0%}**"
-    print(f"| {job} | {counts} | {shown} | {ledger.share(LAUNCH):.0%} | {largest} |", flush=True)
+    others = f"{ledger.share(LAUNCH):.0%} | {1 - ledger.least_seconds / ledger.seconds:.0%}"
+    print(
+        f"| {job} | {counts} | {ledger.seconds * 1e6:.0f} | {shown} | {others} | {largest} |",
+        flush=True,
+    )
 
 
 def main(folder: str, n_rows: int | str = 1500) -> None:
     warnings.simplefilter("ignore")
     select_backend("cuda").float32_from = 0.0  # predict as for a large batch
-    print(f"| Job | {' | '.join(RATES)} | Share | With launches | Most float64 in |\n{'|---' * 7}|")
+    titles = "Job", *RATES, "µs", "Share", "With launches", "Unhidden", "Most float64 in"
+    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
     for name, estimators in JOBS.items():
         X, y = load_svmlight_file(Path(folder, f"{name}.bz2"))
         rows = np.random.default_rng(0).permutation(len(y))[: int(n_rows)]

@@ -210,15 +210,16 @@ extern "C" __global__ void pack_rows(RawMatrix x, RowSelection selection,
   char* out = packed + position * stride;
   if (number == kDouble) {
 #pragma unroll 2
-    for (Index f = lane; f < stride / 8; f += kRowLanes)
+    for (Index f = lane; f < stride / 8; f += kRowLanes) {
       reinterpret_cast<double*>(out)[f] = row.wide(f);
+    }
     if (lane == 0) static_cast<Vector<double, 2>*>(terms)[position] = {norm2, 1.0};
     return;
   }
   if (number == kPair) {  // scaled to a norm just under 1
     const Pair squares = norm2;
     const float factor = rsqrtf(fmaxf(is_far ? 1 : squares.hi, 1e-30f)) * (1 - 0x1p-20f);
-#pragma unroll 2
+#pragma unroll 1
     for (Index f = lane; f < stride / 8; f += kRowLanes) {
       reinterpret_cast<Pair*>(out)[f] = Pair(row.wide(f)) * Pair(factor, 0);
     }

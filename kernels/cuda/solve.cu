@@ -113,8 +113,8 @@ struct Own {
 // and adds the changes' sizes to `travel`, shaped as the variables.
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
     solve(Variables all, ProblemState* problems, WorkingSets sets, const Real* __restrict__ grams,
-          double share, Index round_steps, int* __restrict__ moved_rows, Real* __restrict__ changes,
-          double* __restrict__ travel) {
+          double share, Index round_steps, int* __restrict__ moved_rows, void* __restrict__ changes,
+          Index changes_are_double, double* __restrict__ travel) {
   extern __shared__ double coefs[];  // then the bounds
   __shared__ Riser riser_slots[2][32];
   __shared__ Faller faller_slots[2][32];
@@ -202,7 +202,8 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
     all.coef[at] = coefs[slot], travel[at] += fabs(change[k]);
     if (sets.variables && (own.can_rise & own.can_fall) >> k & 1)
       sets.variables[p * stride + slot] ^= -1;
-    moved_rows[place] = all.rows[at], changes[place++] = Real(change[k]);
+    moved_rows[place] = all.rows[at];
+    store(changes, changes_are_double, place++, change[k]);
   }
   if (threadIdx.x == 0) {
     ProblemState& out = problems[p];

@@ -11,7 +11,7 @@ import cupy
 import numpy as np
 
 from ..protocol import AdvanceLimits, Array, Duals, Kernel, RoundPlan
-from .operands import FLOAT64, PackedMatrix, RowSelection, by_value, ceil_div
+from .operands import FLOAT32, FLOAT64, PackedMatrix, RowSelection, by_value, ceil_div
 from .tiles import PackedWeights, Target, Tiles
 
 if TYPE_CHECKING:
@@ -63,7 +63,9 @@ class Rounds:
     ) -> None:
         self._backend, self._kernel, self._packed, self._duals = backend, kernel, packed, duals
         count, self._size = len(chosen), int(duals.sizes[chosen].max())
-        tuning, real = backend.tuning, packed.engine.real
+        # The set's matrix only steers the steps, so it may be narrower than what gradients follow.
+        tuning, followed = backend.tuning, packed.engine.real
+        real = FLOAT32 if backend.slow_float64 and not limits.precise else followed
         self.whole = self._size <= plan.whole_variables
         self.capacity = 8 * ceil_div(self._size, 8) if self.whole else plan.working_set
         self._share = _WHOLE_SHARE[real.itemsize] if self.whole else float(plan.round_share)
@@ -80,7 +82,7 @@ class Rounds:
         shape = (count, self.capacity)
         self._set_arrays = [] if self.whole else [cupy.empty(shape, np.int32) for _ in range(2)]
         self._stamps = None if self.whole else cupy.zeros(duals.rows.shape, np.int32)
-        self._moved_rows, self._changes = cupy.empty(shape, np.int32), cupy.empty(shape, real)
+        self._moved_rows, self._changes = cupy.empty(shape, np.int32), cupy.empty(shape, followed)
 
         # The problems take turns with the scratch, which changes none of their arithmetic.
         gram_bytes, allowed = self.capacity**2 * real.itemsize, tuning.gram_bytes
@@ -139,7 +141,8 @@ class Rounds:
             *(self._variables, table, self._sets(group), self._grams),
             self._share,
             _WHOLE_STEPS if self.whole else _STEPS_PER_SLOT * capacity,
-            *(self._moved_rows[group], self._changes[group], self._duals.travel),
+            *(self._moved_rows[group], self._changes[group], int(self._changes.dtype == FLOAT64)),
+            self._duals.travel,
             shared=16 * capacity,
         )
         return fill_grams, solve

@@ -83,7 +83,7 @@ class CudaDualSource:
             self._vectors = Vectors(backend, kernel, RawMatrix.of(X))
             self.radius2 = self._vectors.radius2
         self.sparse = self._vectors is not None and self._vectors.matrix.sparse
-        self.has_float32 = self._vectors is not None and self._vectors.has_float32
+        self.has_float32 = self._vectors.has_float32 if self._vectors else backend.slow_float64
         self.depth = 1
         if self._vectors is not None and self.has_float32:
             in_runs = 0 if self.sparse else worst_depth_in_runs(X.shape[1])

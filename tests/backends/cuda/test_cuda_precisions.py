@@ -159,6 +159,19 @@ def test_paired_entries_keep_the_solvers_bound_on_equal_features(slow_float64, d
     assert (paired != exact).any()
 
 
+def svc_batch(y):
+    """C-SVC with C = 5 and gamma = 0.05, for one row of labels."""
+    arrays = np.arange(y.size, dtype=np.int32)[None], 5 * np.minimum(y, 0), 5 * np.maximum(y, 0), -y
+    on_host = np.array([y.size]), np.array([0.05]), np.zeros(1, bool)
+    return DualBatch(*map(cupy.asarray, arrays), None, *on_host)
+
+
+def kkt_gap(coef, K, y):
+    gradient = coef @ K - y
+    can_fall, can_rise = coef > 5 * np.minimum(y, 0), coef < 5 * np.maximum(y, 0)
+    return gradient[can_fall].max() - gradient[can_rise].min()
+
+
 @pytest.mark.parametrize("form", ["dense", "sparse"])
 @pytest.mark.parametrize("tol,in_pairs", [(1e-3, True), (1e-8, False)])
 def test_a_gap_is_rechecked_in_pairs_only_where_their_error_is_negligible(
@@ -166,18 +179,25 @@ def test_a_gap_is_rechecked_in_pairs_only_where_their_error_is_negligible(
 ):
     X = draw(300, 19) if form == "dense" else sparse_draw(300)
     y, kernel = np.sign(draw(300, 1).T), Kernel("rbf", 0.05)
-    arrays = np.arange(300, dtype=np.int32)[None], 5 * np.minimum(y, 0), 5 * np.maximum(y, 0), -y
-    batch = DualBatch(
-        *map(cupy.asarray, arrays), None, np.array([300]), np.array([0.05]), np.zeros(1, bool)
-    )
+    batch = svc_batch(y)
     found = solve_duals(batch, kernel, slow_float64.asarray(X), slow_float64, SmoSettings(tol=tol))
 
-    coef = found.coef.get()
-    gradient = coef @ rbf(X, X, kernel.gamma) - y
-    gap = gradient[coef > arrays[1]].max() - gradient[coef < arrays[2]].min()
+    gap = kkt_gap(found.coef.get(), rbf(X, X, kernel.gamma), y)
     assert found.ending[0] == Ending.CONVERGED and gap <= 2 * tol
     assert abs(gap - found.gap[0]) <= found.gap_error[0] + 1e-12
     assert any(dict(key[1:]).get("REAL") == "c8" for key in slow_float64._modules) == in_pairs
+
+
+def test_a_precomputed_matrix_is_followed_in_float64_and_steered_in_float32(slow_float64):
+    X, y = draw(300, 19), np.sign(draw(300, 1).T)
+    K, settings = rbf(X, X, 0.05), SmoSettings(tol=1e-9)
+    found = solve_duals(
+        svc_batch(y), Kernel("precomputed"), cupy.asarray(K), slow_float64, settings
+    )
+    assert found.ending[0] == Ending.CONVERGED and kkt_gap(found.coef.get(), K, y) <= 2e-9
+    assert [key for key in slow_float64._modules if key[0] == "solve.cu"] == [
+        ("solve.cu", ("REAL", np.dtype("float32")))
+    ]
 
 
 @pytest.mark.parametrize("kernel", [Kernel("poly"), Kernel("rbf", 1e-20), Kernel("rbf", 1e20)])
