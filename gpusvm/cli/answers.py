@@ -96,7 +96,7 @@ class Answers:
         if fitted.labels is None:
             return partial(answer, fitted.model, Values(), True)
         rule = fitted.tie_breaking_rule if fitted.breaks_ties else fitted.label_rule
-        return partial(answer, fitted.model, rule, True)
+        return partial(answer, fitted.model, rule, True, n_rows=self.n_rows or 0)
 
     def _in_float64(self, X: Matrix, share: Array | None) -> Array:
         """A regressor's targets; otherwise each label's index, and then the further numbers."""

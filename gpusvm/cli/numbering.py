@@ -1,7 +1,8 @@
 """Decides whether a data file counts its features from 0 or from 1.
 
 Zeros are left out of a file, so the absence of index 0 proves nothing. The evidence is how the
-entries fit the features that the model saw in training. Where it leaves doubt, the command stops.
+entries fit the features that the model saw in training and, failing that, what `evidence.py`
+weighs. Where it leaves doubt, the command stops.
 """
 
 from __future__ import annotations
@@ -12,14 +13,18 @@ import numpy as np
 
 from ..backends import is_sparse
 from ..formats.files import FormatError
+from ..formats.liblinear import is_from_arrays
 from ..formats.rows import ParsedRows, distinct
 from ..models.fitted import FittedModel
 from ..models.linear import LinearModel
+from .evidence import evidence_for_zero, sampled_vectors
 
 SAMPLE_ENTRIES = 20_000
 # A misfit is an entry on a feature that the model never saw. A numbering is ruled out if it has
 # this many times the misfits of the other, plus one for every second row and at least MIN_MISFITS.
 MISFIT_RATIO, MIN_MISFITS = 1.5, 20
+# The evidence that casts or lifts a doubt, and that which decides where neither is the default.
+TELLING, DECISIVE = 5.0, 10.0
 DOUBT = (
     "cannot tell whether the file counts features from 0 or from 1: {}. Add --zero-based if its "
     "index 0 is the first feature that was trained on, or --one-based if its index 1 is"
@@ -52,7 +57,7 @@ class Numbering:
         self, seen: np.ndarray, own: int, given: int | None, fitted: FittedModel | None = None
     ) -> None:
         self._seen, self._own, self._given, self._fitted = seen, own, given, fitted
-        self._width = fitted.n_features if fitted and own == 1 else None
+        self._width = fitted.width if fitted and own == 1 and is_from_arrays(fitted) else None
         self._first: int | None = None
         self._is_settled = False
 
@@ -72,29 +77,33 @@ class Numbering:
             raise FormatError(DOUBT.format(cause), rows.name)
 
         own, width, has_zero = self._own, self._width, rows.first_index == 0
+        fitted = self._fitted
         if self._given is not None:
             if width is None and fit == own != self._given:
                 cause = "its indices match those of the training file as they are"
                 option = "--one-based" if self._given else "--zero-based"
                 raise FormatError(f"{cause}, and {option} would shift them; drop it", rows.name)
             return self._given
-        if width is not None:
+        if fitted and width is not None:
             has_last = rows.largest_index >= width
             if has_zero != has_last:
                 return int(has_last)
             if has_zero:
                 stop(f"it has index 0, and also more than the model's {width} features")
-            if fit is None:
+            if fit is not None:
+                return fit
+            evidence = evidence_for_zero(rows, fitted, sampled_vectors(fitted))
+            if abs(evidence) < DECISIVE:
                 stop(f"its first rows have neither index 0 nor index {width}")
-            return fit
+            return int(evidence < 0)
         if has_zero and own == 1:
-            if fit is None or (fit == 0 and not self._fitted):
+            if fit is None or (fit == 0 and not fitted):
                 stop("it has index 0, which did not occur in training")
             return fit
         if not has_zero and fit == 1 - own:
             stop("its entries match the features seen in training only when shifted by one")
-        if own == 1 and fit is None and self._fitted and self._ends_early(rows, self._fitted):
-            stop("it has neither index 0 nor the index of the model's last feature")
+        if not has_zero and fit is None and fitted and self._may_be_shifted(rows, fitted):
+            stop("it has no index 0, but suits the model as well or better when shifted by one")
         return own
 
     def _clear_fit(self, rows: ParsedRows) -> int | None:
@@ -121,23 +130,22 @@ class Numbering:
                 return first
         return None
 
-    def _ends_early(self, rows: ParsedRows, fitted: FittedModel) -> bool:
-        """Whether rows without the last feature may as well be rows without the first.
+    def _may_be_shifted(self, rows: ParsedRows, fitted: FittedModel) -> bool:
+        """Whether rows without index 0 cast real doubt on the numbering of the training file.
 
-        They must suit the frequencies of the support vectors' features far better from 0.
-        Many dense rows seldom lack a feature by chance, so those need only suit them about as well.
+        Most sparse files lack the last feature. But many dense rows seldom do by chance, nor does
+        any row if no support vector does. Such a file has to show that it counts from 1.
         """
-        seen, indices = self._seen, rows.indices[rows.values != 0].astype(np.int64)
-        last = seen[-1] if len(seen) else fitted.width - 1
-        if not 0 < indices.max(initial=0) <= last:
-            return False
-        gain, vectors = 0.0, getattr(fitted.model, "vectors", None)  # in log likelihood
-        if vectors is not None and vectors.shape[0] > 1:
-            used = np.sort(vectors.nonzero()[1])
-            columns, counts = np.unique(indices, return_counts=True)
-            from_1, from_0 = np.diff(used.searchsorted(columns[:, None] + [-1, 0, 1])).T + 0.5
-            gain = counts @ np.log(from_0 / from_1)
-        is_dense = indices.max() == last and 2 * len(indices) >= len(rows) * last
-        if is_dense and len(rows) >= MIN_MISFITS:
-            return gain >= -len(rows) / 2
-        return gain >= max(len(rows) / 2, MIN_MISFITS)
+        vectors, last = (
+            sampled_vectors(fitted),
+            self._seen[-1] if len(self._seen) else fitted.width - 1,
+        )
+        evidence, indices = evidence_for_zero(rows, fitted, vectors), rows.indices[rows.values != 0]
+        if self._own == 0:
+            return evidence < -TELLING
+        is_dense = len(rows) >= MIN_MISFITS and 2 * len(indices) >= len(rows) * last
+        all_have = vectors is not None and MIN_MISFITS <= len(vectors) == np.sum(
+            vectors.indices == last
+        )
+        is_suspect = 0 < indices.max(initial=0) == last and (is_dense or all_have)
+        return evidence > (-TELLING if is_suspect else TELLING)

@@ -46,6 +46,12 @@ KEYS = ("solver_type", "nr_class", "label", "nr_feature", "bias", "rho")
 MAX_CLASSES = 1 << 20
 # The format has no index 0. LIBLINEAR stops reading at the last weight, so a note may follow that.
 ZERO_BASED_NOTE = b"# the first weight is for feature index 0"
+# Without a training file, a test file is as likely to count features from 0 as from 1.
+ARRAYS_NOTE = b"# fitted on arrays, whose first column has the first weight"
+
+
+def is_from_arrays(fitted: FittedModel) -> bool:
+    return fitted.n_features is not None or bool(fitted.details.get("from_arrays"))
 
 
 def read(reader: Reader) -> FittedModel:
@@ -76,6 +82,8 @@ def read(reader: Reader) -> FittedModel:
         header.refuse("bias", "times its weight overflows")
     weights = table[:n_features].copy() if n_features else np.zeros((1, len(intercept)))
     fitted = liblinear_model(SOLVERS[name], weights, intercept, bias, classes, order)
+    if ARRAYS_NOTE in reader.tail:
+        return replace(fitted, details={"from_arrays": True})
     return replace(fitted, first_index=0) if ZERO_BASED_NOTE in reader.tail else fitted
 
 
@@ -176,3 +184,5 @@ def write(fitted: FittedModel, stream: Any) -> None:
     stream.write(ParsedRows.of_matrix(table + 0.0).text())
     if fitted.first_index == 0:
         stream.write(ZERO_BASED_NOTE + b"\n")
+    elif is_from_arrays(fitted):
+        stream.write(ARRAYS_NOTE + b"\n")

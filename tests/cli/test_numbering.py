@@ -93,7 +93,7 @@ def test_no_format_shifts_a_file_without_index_zero(format_name, data, zero_base
     gpusvm.save(model, "model", format_name)
     dump("test", X[200:300], zero_based=zero_based)
     found = predicted()
-    if zero_based and format_name != "native":
+    if zero_based and format_name == "libsvm":
         assert found is None and DOUBT in capsys.readouterr().err
         found = predicted("--zero-based")
     assert_allclose(found, model.predict(X[200:300]), atol=1e-9)
@@ -127,6 +127,64 @@ def test_a_one_based_file_may_lack_a_rare_last_feature(data):
     gpusvm.save(model := gpusvm.SVR().fit(X, y), "model", "libsvm")
     dump("test", X[5:], zero_based=False)
     assert_allclose(predicted(), model.predict(X[5:]), atol=1e-9)
+
+
+def unlike_columns(n=300):
+    """Every feature has a scale of its own, and both ends are often zero."""
+    rng = np.random.default_rng(0)
+    X = rng.uniform(1, 2, (n, 8)) * [1, 30, 0.1, -5, 200, 1, -0.02, 9]
+    X[:, [0, -1]] *= rng.random((n, 2)) < 0.5
+    return X, (X / np.abs(X).max(axis=0)) @ rng.normal(size=8)
+
+
+def read_rightly(X, y, expected, zero_based):
+    """Whether the command answers. If so, it must be right."""
+    dump("test", X, y, zero_based)
+    if (found := predicted()) is not None:
+        assert_allclose(found, expected, atol=1e-9)
+    return found is not None
+
+
+@pytest.mark.parametrize("n_rows", [1, 2, 5])
+@pytest.mark.parametrize("format_name", ["native", "libsvm"])
+def test_the_vectors_values_tell_the_numbering_of_a_few_rows(format_name, n_rows):
+    X, y = unlike_columns()
+    gpusvm.save(model := gpusvm.SVR(epsilon=0).fit(X, y), "model", format_name)
+    for Z in np.split(X[~X[:, [0, -1]].any(axis=1)][:20], 20 // n_rows):
+        assert read_rightly(Z, None, model.predict(Z), zero_based=False)
+        assert read_rightly(Z, None, model.predict(Z), True) == (format_name == "native")
+
+
+@pytest.mark.parametrize("n_rows", [1, 3])
+@pytest.mark.parametrize("format_name", ["libsvm", "liblinear"])
+def test_a_few_rows_that_could_be_either_stop_the_command(format_name, n_rows):
+    model = (linear() if format_name == "liblinear" else gpusvm.SVR()).fit(*rows())
+    gpusvm.save(model, "model", format_name)
+    for seed in range(5):
+        X, _ = rows((0,), n_rows, seed)
+        assert not read_rightly(X, None, model.predict(X), zero_based=True)
+        assert read_rightly(X, None, model.predict(X), zero_based=False)
+
+
+@pytest.mark.parametrize("n_classes", [0, 2, 3])
+def test_labels_tell_the_numbering_of_sparse_rows_for_a_linear_model(n_classes):
+    X, y = words_of_every_frequency()
+    y = np.digitize(y, np.quantile(y, np.arange(1, n_classes) / n_classes)) if n_classes else y
+    dump("train", X, y, zero_based=False)
+    assert main(f"train-linear -q -s {2 if n_classes else 11} train model".split()) == 0
+    plain = ~X[:, [0, -1]].any(axis=1)
+    Z, true, expected = X[plain], y[plain], gpusvm.load("model").predict(X[plain])
+    assert not read_rightly(Z, true, expected, zero_based=True)
+    for labels in true, None, np.sort(true):  # a file that is numbered alike is never refused
+        for n_rows in 1, 4, 30, 300:
+            part = None if labels is None else labels[:n_rows]
+            assert read_rightly(Z[:n_rows], part, expected[:n_rows], zero_based=False)
+
+    gpusvm.save(gpusvm.load("model", n_features=40), "model", "liblinear")  # as if from arrays
+    gpusvm.save(gpusvm.load("model"), "model", "liblinear")
+    for zero_based in True, False:
+        assert read_rightly(Z, true, expected, zero_based)
+        assert not read_rightly(Z, None, expected, zero_based)
 
 
 TRAINERS = pytest.mark.parametrize(
