@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..backends import cpu_backend
 from ..models.multilabel import CERTAIN_ODDS
 from ..models.probability import N_DENSITY_MARKS
-from .forms import pair_layout
+from .forms import pair_groups, pair_layout
 
 N_FOLDS = 5
 
@@ -16,12 +17,14 @@ def pair_sigmoids(
 ) -> np.ndarray:
     """`FittedModel.platt`, from held-out rows' values against each class but their own."""
     rows = codes.argsort(kind="stable")
-    pairs = pair_layout(np.bincount(codes, minlength=table.shape[1] + 1))
+    counts = np.bincount(codes, minlength=table.shape[1] + 1)
     # A pair that lacks a class has no values, and its intercept says which class wins.
     terms = np.stack([np.zeros(len(intercept)), -50.0 * intercept])
-    live = slice(None) if pairs.live is None else pairs.live
-    values = table[rows].ravel()[pairs.slot]
-    terms[:, live] = fit_sigmoids(values, pairs.lengths, weight[rows][pairs.point])
+    for group in pair_groups(counts, cpu_backend().chunk_bytes):
+        pairs = pair_layout(counts, group)
+        own, live = rows[pairs.point], slice(None) if pairs.live is None else pairs.live
+        values = table[own, pairs.slot - pairs.point * table.shape[1]]
+        terms[:, group][:, live] = fit_sigmoids(values, pairs.lengths, weight[own])
     return terms
 
 

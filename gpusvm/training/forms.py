@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -27,6 +29,8 @@ FORMS = {
 }
 # Measured: scaling an earlier solution pays if the objective falls for this share of the way.
 _MIN_REACH = 0.4
+# From so many classes, pairs may go in groups: of at least so many, to keep all threads busy.
+GROUPED_CLASSES, _LEAST_PAIRS = 32, 128
 
 # Rough decision values, shaped as the points' coefficients.
 Guess = np.ndarray | None
@@ -142,7 +146,10 @@ class Formulation:
 
     def fit(self, settings: SvmSettings, solved: DualSolutions) -> SvmFit:
         """The model that the solutions stand for."""
-        solved, rows, coef, segments, scale = self.support(settings, solved)
+        return self._model(settings, self.support(settings, solved))
+
+    def _model(self, settings: SvmSettings, support: Support) -> SvmFit:
+        solved, rows, coef, segments, scale = support
         data, kernel = self.data, settings.kernel
         if not math.isfinite(coef.sum() + solved.intercept.sum()):
             raise ValueError(
@@ -161,22 +168,63 @@ class ClassPairs(Formulation):
         assert points.y is not None
         super().__init__(points)
         self.counts = np.bincount(points.y, minlength=points.data.n_classes)
-        self.live, self.lengths, point, self.sign, self.slot = pair_layout(self.counts)
-        self.rows, self.weight = points.rows[point], points.weight[point]
+        self.groups = pair_groups(self.counts, self.data.backend.chunk_bytes)
+
+    @functools.cached_property
+    def _layout(self) -> PairLayout:
+        return pair_layout(self.counts)
 
     def problems(self, settings: SvmSettings, start: Start | None, guess: Guess) -> RaggedBatch:
-        lengths, cap = self.lengths, settings.cost * self.weight
-        sizes = lengths[::2] + lengths[1::2]
-        tol, alpha = np.full(len(sizes), settings.tol), None
-        if start is not None:
-            alpha = np.abs(self._earlier(start)).ravel()[self.slot]
+        earlier = None if start is None else self._earlier(start)
+        return self._problems(self._layout, settings, start, earlier, guess)
+
+    def support(self, settings: SvmSettings, solved: DualSolutions) -> Support:
+        table = np.zeros(self.n_points * (len(self.counts) - 1))
+        table[self._layout.slot] = solved.coef
+        return self._support(settings, table, self._with_idle_pairs(self._layout, solved))
+
+    @np.errstate(over="ignore")  # a bound that overflows is infinite, which the solver allows
+    def fit_in_groups(
+        self,
+        settings: SvmSettings,
+        start: Start | None,
+        guess: Guess,
+        solve: Callable[[RaggedBatch], DualSolutions],
+    ) -> SvmFit:
+        """`fit` of the solutions of `problems`, with one group's variables in memory at a time."""
+        earlier = None if start is None else self._earlier(start)
+        table, whole = np.zeros(self.n_points * (len(self.counts) - 1)), {"coef": np.empty(0)}
+        for group in self.groups:
+            layout = pair_layout(self.counts, group)
+            solved = solve(self._problems(layout, settings, start, earlier, guess))
+            table[layout.slot] = solved.coef
+            for name, values in vars(self._with_idle_pairs(layout, solved)).items():
+                if name not in whole:
+                    whole[name] = np.empty(self.groups[-1].stop, values.dtype)
+                if name != "coef":
+                    whole[name][group] = values
+        return self._model(settings, self._support(settings, table, DualSolutions(**whole)))
+
+    def _problems(
+        self,
+        layout: PairLayout,
+        settings: SvmSettings,
+        start: Start | None,
+        earlier: np.ndarray | None,
+        guess: Guess,
+    ) -> RaggedBatch:
+        lengths, sign, weight = layout.lengths, layout.sign, self.points.weight[layout.point]
+        sizes, cap = lengths[::2] + lengths[1::2], settings.cost * weight
+        tol = np.full(len(sizes), settings.tol)
+        alpha = None if earlier is None else np.abs(earlier.ravel()[layout.slot])
         if settings.form == "nu_svc":
             if start is not None and alpha is not None:
-                alpha *= self._of_live(np.abs(_divisors(start.margin, start.gap))).repeat(sizes)
+                margin, gap = layout.of_live(start.margin), layout.of_live(start.gap)
+                alpha *= np.abs(_divisors(margin, gap)).repeat(sizes)
             sides = _run_sums(cap, lengths).reshape(-1, 2)
             # Callers check nu; a fold that falls just short of it gets the most that it can.
             each = np.minimum(settings.nu / 2 * sides.sum(axis=1), sides.min(axis=1))
-            rank = None if guess is None else guess.ravel()[self.slot] * self.sign
+            rank = None if guess is None else guess.ravel()[layout.slot] * sign
             alpha = _with_sums(alpha, cap, lengths, each.repeat(2), rank)
             tol *= np.minimum(each, 1.0)
             linear = np.zeros(len(cap))
@@ -184,24 +232,20 @@ class ClassPairs(Formulation):
             if start is not None and alpha is not None:
                 # The objective is w'w/2 - sum(alpha), and its least multiple sum(alpha) / w'w.
                 total = _run_sums(alpha, sizes)
-                squared_norm = 2 * (self._of_live(start.objective) + total)
+                squared_norm = 2 * (layout.of_live(start.objective) + total)
                 reach = total / np.maximum(squared_norm, 1e-12 * total + 1e-300)
-                old_C = start.C
-                alpha = _carried_over(alpha, self.weight, lengths, old_C, settings.C, reach)
-            linear = -self.sign
+                alpha = _carried_over(alpha, weight, lengths, start.C, settings.C, reach)
+            linear = -sign
         gamma = np.full(len(sizes), settings.kernel.gamma)
-        coef = None if alpha is None else alpha * self.sign
-        return RaggedBatch(self.rows, cap * self.sign, linear, coef, sizes, gamma, tol)
+        coef = None if alpha is None else alpha * sign
+        rows = self.points.rows[layout.point]
+        return RaggedBatch(rows, cap * sign, linear, coef, sizes, gamma, tol)
 
-    def support(self, settings: SvmSettings, solved: DualSolutions) -> Support:
+    def _support(self, settings: SvmSettings, table: np.ndarray, solved: DualSolutions) -> Support:
         points, k = self.points, len(self.counts)
-        table = np.zeros(len(points.rows) * (k - 1))
-        table[self.slot] = solved.coef
         rows, coef = points.to_rows(table.reshape(-1, k - 1), settings.cost)
         assert points.data.y is not None
         labels = points.data.y[rows]
-        if self.live is not None:
-            solved = self._with_idle_pairs(solved)
         if settings.form == "nu_svc":
             divisors = _divisors(solved.margin, solved.gap)
             coef /= divisors[pairs_by_class(k)][labels]
@@ -209,18 +253,17 @@ class ClassPairs(Formulation):
             solved = replace(solved, intercept=intercept, objective=objective)
         return Support(solved, rows, coef, labels.searchsorted(np.arange(k + 1)))
 
-    def _of_live(self, values: np.ndarray) -> np.ndarray:
-        return values if self.live is None else values[self.live]
-
-    def _with_idle_pairs(self, solved: DualSolutions) -> DualSolutions:
+    def _with_idle_pairs(self, layout: PairLayout, solved: DualSolutions) -> DualSolutions:
         """Add the pairs that had nothing to solve: a class without weight loses to any other."""
-        first, second = class_pairs(len(self.counts))
+        if layout.live is None:
+            return solved
+        first, second = (each[layout.pairs] for each in class_pairs(len(self.counts)))
         present = np.sign(self.counts).astype(np.float64)
         idle = {"intercept": present[first] - present[second], "margin": 1}
         fields = dict(vars(solved))
         for name in fields.keys() - {"coef"}:
             fields[name] = np.full(len(first), idle.get(name, 0), fields[name].dtype)
-            fields[name][self.live] = getattr(solved, name)
+            fields[name][layout.live] = getattr(solved, name)
         return DualSolutions(**fields)
 
 
@@ -290,9 +333,11 @@ class Regression(Formulation):
 
 
 @functools.lru_cache(maxsize=16)
-def _runs(n_classes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _runs(
+    n_classes: int, start: int | None = None, stop: int | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For both sides of each pair in turn: the class, its coefficient column and its sign."""
-    first, second = class_pairs(n_classes)
+    first, second = (each[start:stop] for each in class_pairs(n_classes))
     classes = np.column_stack([first, second]).ravel()
     columns = np.column_stack([second - 1, first]).ravel()
     return classes, columns, np.tile([1.0, -1.0], len(first))
@@ -301,24 +346,43 @@ def _runs(n_classes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 class PairLayout(NamedTuple):
     """One-vs-one variables end to end. A pair is two runs: its first class, then its second."""
 
-    live: np.ndarray | None  # which pairs have both classes; None if all do
+    pairs: slice  # those laid out
+    live: np.ndarray | None  # which of them have both classes; None if all do
     lengths: np.ndarray  # of the live pairs' runs
     point: np.ndarray  # this and the rest have an entry for each variable
     sign: np.ndarray
     slot: np.ndarray  # the place in a flattened (point, other class) table
 
+    def of_live(self, values: np.ndarray) -> np.ndarray:
+        """The live pairs' entries, of values for all pairs."""
+        return values[self.pairs] if self.live is None else values[self.pairs][self.live]
 
-def pair_layout(counts: np.ndarray) -> PairLayout:
+
+def pair_groups(counts: np.ndarray, chunk_bytes: int) -> list[slice]:
+    """Runs of pairs whose variables take a few chunks of memory, unless all of them take little."""
+    k, most = len(counts), chunk_bytes // 64
+    if int(counts.sum()) * (k - 1) <= 4 * most or k < GROUPED_CLASSES:
+        return [slice(0, k * (k - 1) // 2)]
+    first, second = class_pairs(k)
+    ends = ((counts[first] + counts[second]) * (counts[first] * counts[second] > 0)).cumsum()
+    most = max(most, _LEAST_PAIRS * int(ends[-1]) // len(ends))
+    # Every group has a live pair.
+    cuts = np.unique(ends.searchsorted(np.arange(most, ends[-1] - most // 2, most))) + 1
+    cuts = cuts[ends[cuts - 1] < ends[-1]]
+    return [slice(*each) for each in itertools.pairwise([0, *cuts.tolist(), len(ends)])]
+
+
+def pair_layout(counts: np.ndarray, pairs: slice = slice(None)) -> PairLayout:
     """The layout for points sorted by class, with these counts."""
     k, live = len(counts), None
-    classes, columns, signs = _runs(k)
+    runs = classes, columns, signs = _runs(k, pairs.start, pairs.stop)
     if not counts.all():
         live = counts[classes].reshape(-1, 2).all(axis=1)
-        classes, columns, signs = (run[live.repeat(2)] for run in _runs(k))
+        classes, columns, signs = (run[live.repeat(2)] for run in runs)
     lengths = counts[classes]
     point = ragged_range((counts.cumsum() - counts)[classes], lengths)
     slot = point if k == 2 else point * (k - 1) + columns.repeat(lengths)
-    return PairLayout(live, lengths, point, signs.repeat(lengths), slot)
+    return PairLayout(pairs, live, lengths, point, signs.repeat(lengths), slot)
 
 
 @functools.lru_cache(maxsize=16)

@@ -89,7 +89,7 @@ class Points:
         Copies fill up in order, so at most one of them is neither empty nor at its bound.
         """
         support = np.flatnonzero(coef.any(axis=1))
-        coef = coef.take(support, axis=0)
+        coef = coef if len(support) == len(coef) else coef.take(support, axis=0)
         if self._starts is None:
             return self._members[support], coef
         copies = np.diff(self._starts, append=len(self._members))[support]

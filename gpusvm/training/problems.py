@@ -56,6 +56,10 @@ def solve_in_batches(
             [None if each is None else each[variables] for each in problems[:4]]
             + [each[chosen] for each in problems[4:]]
         )
+        if not whole and settings.source is None:
+            settings = replace(
+                settings, source=backend.dual_source(kernel, X, settings.cache_bytes)
+            )
         batch, used = _padded(part, per_sign, backend)
         found = vars(solve_duals(batch, kernel, X, backend, replace(settings, tol=part.tol)))
         found["coef"] = backend.to_host(found["coef"])[used].ravel()

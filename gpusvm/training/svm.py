@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,15 +13,24 @@ from ..backends import cpu_backend, require_memory
 from ..models.arrays import CHUNK_ENTRIES, take_rows
 from ..models.fitted import FittedModel
 from ..models.kernel import KernelModel
-from ..solvers.smo import Ending
+from ..solvers.smo import DualSolutions, Ending
 from ..solvers.smo.plan import PILOT_FROM, PILOT_STRIDE, PILOT_TOL
 from .calibration import N_FOLDS, class_sigmoids, pair_sigmoids
-from .cross_validation import held_out, held_out_weights
+from .cross_validation import held_out_weights
 from .data import TrainingData
-from .forms import FORMS, Formulation, Start, SvmFit, SvmSettings, pairs_by_class
+from .forms import (
+    FORMS,
+    GROUPED_CLASSES,
+    ClassPairs,
+    Formulation,
+    Start,
+    SvmFit,
+    SvmSettings,
+    pairs_by_class,
+)
 from .gamma import with_gamma
 from .points import SortedRows
-from .problems import by_group, joined, solve_in_batches
+from .problems import RaggedBatch, by_group, joined, solve_in_batches
 from .svm_heads import Heads, columns_of, formulate
 
 # Host memory for one variable: its layout, its problem, its solution and its coefficient.
@@ -96,11 +105,15 @@ def _calibrated_pairs(data: TrainingData, whole: Trial, factors: np.ndarray) -> 
     assert data.y is not None
     rows, settings = whole.form.data, whole.settings
     forms, shares = _folds(data, rows, settings, factors[data.y])
-    trials = [whole, *(Trial(form, settings) for form in forms)]
-    fitted, *others = (svm_model(data, fit, factors) for fit in solve_trials(trials))
+    trials = [*(Trial(form, settings) for form in forms), whole]
     tests = [share.nonzero()[0] for share in shares]
-    fits = ((0, fold, model) for fold, model in enumerate([*others, fitted]))
-    ((_, table),) = held_out(fits, tests, lambda each, i: _own_values(each.model, rows, tests[i]))
+    edges = np.cumsum([0, *map(len, tests)])
+    table, fits = np.empty((edges[-1], data.n_classes - 1)), _fits(trials)
+    for fold, test in enumerate(tests):
+        fitted = None  # a fold's model is as large as the whole one
+        fitted = svm_model(data, next(fits), factors)
+        table[edges[fold] : edges[fold + 1]] = _own_values(fitted.model, rows, test)
+    assert fitted is not None
     weight = np.concatenate([share[share > 0] for share in shares])
     codes = data.y[np.concatenate(tests)]
     return replace(fitted, platt=pair_sigmoids(table, codes, weight, fitted.model.intercept))  # type: ignore[union-attr]
@@ -157,22 +170,41 @@ def _start(earlier: FittedModel | None, data: TrainingData) -> Start | None:
 
 def solve_trials(trials: Sequence[Trial]) -> list[SvmFit]:
     """Fit trials in one batch. They share their rows, form, `smo` and all of a kernel but gamma."""
+    return list(_fits(trials))
+
+
+def _fits(trials: Sequence[Trial]) -> Iterator[SvmFit]:
+    """The same in turn. Trials of very many pairs are solved only when asked for, in groups."""
     rows, shared = trials[0].form.data, trials[0].settings
     guesses = _guesses(trials) if shared.form in ("nu_svc", "one_class", "nu_svr") else {}
-    per_sign = shared.form in ("nu_svc", "nu_svr")
-    smo = shared.smo
+    per_sign, smo = shared.form in ("nu_svc", "nu_svr"), shared.smo
     if shared.form == "nu_svc" and smo.max_iter < 0:
         smo = replace(smo, margin_share=min(10 * min(each.settings.tol for each in trials), 0.1))
+
+    def solve(problems: RaggedBatch) -> DualSolutions:
+        nonlocal smo
+        solved = solve_in_batches(problems, per_sign, shared.kernel, rows.X, rows.backend, smo)
+        smo = replace(smo, explain=None)
+        return solved
+
+    if any(isinstance(each.form, ClassPairs) and len(each.form.groups) > 1 for each in trials):
+        source = smo.source or rows.backend.dual_source(shared.kernel, rows.X, smo.cache_bytes)
+        smo = replace(smo, source=source)
+        for i, (form, settings, start) in enumerate(trials):
+            assert isinstance(form, ClassPairs)
+            yield form.fit_in_groups(settings, start, guesses.pop(i, None), solve)
+        return
     with np.errstate(over="ignore"):  # a bound that overflows is infinite, which the solver allows
         groups = [
             form.problems(settings, start, guesses.get(i))
             for i, (form, settings, start) in enumerate(trials)
         ]
-        arguments = shared.kernel, rows.X, rows.backend, smo
         problems, counts = joined(groups), [group.counts for group in groups]
         del groups
-        solved = by_group(solve_in_batches(problems, per_sign, *arguments), counts)
-        return [each.form.fit(each.settings, own) for each, own in zip(trials, solved, strict=True)]
+        solved = by_group(solve(problems), counts)
+        fits = [each.form.fit(each.settings, own) for each, own in zip(trials, solved, strict=True)]
+    del problems, solved
+    yield from fits
 
 
 def _guesses(trials: Sequence[Trial]) -> dict[int, np.ndarray]:
@@ -199,7 +231,8 @@ def _own_values(model: Any, data: SortedRows, rows: np.ndarray, rough: bool = Fa
     model = model.for_width(data.X.shape[1])
     table = np.empty((len(rows), k - 1 if k else model.n_outputs))
     rough = rough and isinstance(model, KernelModel) and model.vectors is not None
-    step = max(CHUNK_ENTRIES // max(data.X.shape[1], model.n_outputs), 1024)
+    step = max(CHUNK_ENTRIES // data.X.shape[1], 1024)
+    step = min(step, max(CHUNK_ENTRIES // model.n_outputs, 8))
     for begin in range(0, len(rows), step):
         part = rows[begin : begin + step]
         X = take_rows(data.X, part, backend)
@@ -215,7 +248,12 @@ def _own_values(model: Any, data: SortedRows, rows: np.ndarray, rough: bool = Fa
 def variable_bytes(data: TrainingData) -> int:
     """The host memory for the variables of one fit. A target has two a row; a head, its points."""
     each = 2 * data.n_heads or max(data.n_classes - 1, 2)
-    return BYTES_PER_VARIABLE * (data.n_rows + data.n_classes) * each
+    count = (data.n_rows + data.n_classes) * each
+    if data.n_heads or data.n_classes < GROUPED_CLASSES:
+        return BYTES_PER_VARIABLE * count
+    # Pairs go in groups, which leaves the coefficients and each pair's account.
+    in_groups = 24 * count + 48 * data.n_classes**2 + 8 * data.backend.chunk_bytes
+    return min(BYTES_PER_VARIABLE * count, in_groups)
 
 
 def check_memory(data: TrainingData, n_fits: int) -> None:

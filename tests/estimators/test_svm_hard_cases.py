@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import scipy.sparse
+import sklearn.svm
 from helpers import blobs, kernel_oracle, to_host
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
@@ -18,6 +19,8 @@ from svm_oracles import NAMES, kkt_gap, outputs
 
 import gpusvm
 from gpusvm import SVC, SVR, NuSVC, NuSVR, OneClassSVM
+from gpusvm.backends import cpu_backend
+from gpusvm.training.forms import pair_groups
 
 
 def warned(model, *data):
@@ -406,3 +409,49 @@ def test_a_gpus_memory_stays_flat():
         SVC().fit(X, y).predict(X)
         used.append(cupy.get_default_memory_pool().used_bytes())
     assert used[-1] <= used[0]
+
+
+@pytest.mark.filterwarnings("ignore:The number of unique classes")
+@pytest.mark.parametrize("name", ["SVC", "NuSVC"])
+@pytest.mark.parametrize("absent", [[], [0, 1, 2, 3, 4, 17, *range(32, 40)]])
+def test_pairs_in_groups_give_the_same_model(monkeypatch, name, absent):
+    rng = np.random.default_rng(0)
+    y = np.arange(280) % 40
+    X, weight = rng.normal(size=(40, 5))[y] + rng.normal(size=(280, 5)), ~np.isin(y, absent) * 1.0
+    X[-40:] = X[:40]
+
+    def fitted():
+        model = getattr(gpusvm, name)(probability=True, random_state=0, warm_start=True)
+        return model.fit(X, y, weight).set_params(tol=1e-5).fit(X, y, weight)
+
+    expected = fitted()
+    monkeypatch.setattr(cpu_backend(), "chunk_bytes", 64)
+    assert len(pair_groups(np.bincount(y[weight > 0], minlength=40), 64)) > 3
+    found = fitted()
+    monkeypatch.undo()
+    assert_allclose(found.dual_coef_, expected.dual_coef_, atol=1e-4)
+    assert_allclose(found.intercept_, expected.intercept_, atol=1e-4)
+    assert_allclose(found.predict_proba(X[:20]), expected.predict_proba(X[:20]), atol=1e-5)
+
+
+def overlapping(n_rows, n_features, noise):
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(n_rows, n_features))
+    return X, X[:, 0] + noise * rng.normal(size=n_rows) > 0
+
+
+def test_nu_svc_gives_up_on_a_margin_that_sinks_with_the_gap():
+    X, y = overlapping(2000, 2, 1.5)
+    plain = NuSVC(max_iter=10**9)  # a cap switches the search off
+    with pytest.warns(ConvergenceWarning, match="Raise nu"):
+        model, _ = NuSVC().fit(X, y), plain.fit(X, y)
+    assert model.fit_status_ == 0 and model.n_iter_ < 3 * plain.n_iter_ + 7000
+
+
+@pytest.mark.parametrize(("noise", "gamma"), [(1.5, 0.1), (0.3, 1e-4)])
+def test_nu_svc_resolves_a_narrow_margin(put, noise, gamma):
+    X, y = overlapping(150, 3, noise)
+    reference = sklearn.svm.NuSVC(gamma=gamma, nu=0.45, tol=1e-9).fit(X, y)
+    assert np.abs(reference.dual_coef_).max() > 30  # the inverse of the margin
+    model = NuSVC(gamma=gamma, nu=0.45).fit(put(X), y)
+    assert_allclose(outputs(model, put(X)), reference.decision_function(X), atol=0.05)

@@ -48,8 +48,8 @@ class GradientErrors:
         self._batch, self._kernel, self._source, self._backend = batch, kernel, source, backend
         self._X, self._recomputer = X, source
         xp, radius2 = backend.xp, source.radius2
-        scales = {gamma: self._scales(gamma) for gamma in set(batch.gamma.tolist())}
-        table = np.array([scales[gamma] for gamma in batch.gamma.tolist()])
+        gammas = sorted(set(batch.gamma.tolist()))
+        table = np.array([*map(self._scales, gammas)])[np.array(gammas).searchsorted(batch.gamma)]
         self._largest, units, self._unit_base, self._unit_slope, self._floors = table.T
         width, self._linear = fetch(
             [xp.max(batch.upper - batch.lower, axis=1), xp.max(xp.abs(batch.linear), axis=1)],
