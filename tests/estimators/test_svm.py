@@ -119,7 +119,9 @@ def test_published_accuracies(put, name, scaled, parameters, percent):
         scaler = MinMaxScaler((-1, 1)).fit(X)
         X, Z = scaler.transform(X), scaler.transform(Z)
     model = SVC(**{"gamma": "auto", **parameters}).fit(put(X), put(y))
-    assert 100 * model.score(put(Z), put(truth)) == pytest.approx(percent, abs=1e-4)
+    # LIBSVM stopped at `tol` too, so a row that close to the boundary may fall either way.
+    close = np.mean(np.abs(to_host(model.decision_function(put(Z)))) < model.tol)
+    assert 100 * model.score(put(Z), put(truth)) == pytest.approx(percent, abs=1e-4 + 100 * close)
 
 
 def test_a_ring_needs_the_rbf_kernel(put):

@@ -27,13 +27,18 @@ inline void distinct_rows(RowList list, std::vector<std::int32_t>& rows,
 
 // The product for a precomputed matrix, from its own entries, in float64. It reads row by row.
 inline void look_up_product(Team& team, const BorrowedMatrix& K, const RaggedProduct& product) {
+  if (const Index all = K.n_rows; product.rows.listed && 3 * product.rows.count > all) {
+    std::vector<double> sums(all);  // whole rows are quicker to read than a third of their entries
+    look_up_product(team, K, {{nullptr, 0, all}, product.columns, product.weights, 0, sums.data()});
+    for (Index i = 0; i < product.rows.count; ++i) product.out[i] = sums[product.rows[i]];
+    return;
+  }
   const Index n = product.rows.count, n_columns = product.columns.count;
   const int threads = team.threads_for(double(n) * n_columns, 0);
   const Index step = round_up(ceil_div(n + 1, threads), 8);
   std::fill_n(product.out, n, 0.0);
   team.job.parallel_for(ceil_div(n, step), threads, [&](Index task, int) {
     const RowList part = product.rows.part(task * step, step);
-    const std::int32_t* __restrict at = part.listed + part.first;
     double* __restrict out = product.out + task * step;
     K.typed([&](auto* entries) {
       constexpr int kAtOnce = 8;  // rows, which keeps that many streams from memory in flight
@@ -44,12 +49,17 @@ inline void look_up_product(Team& team, const BorrowedMatrix& K, const RaggedPro
           lines[r] = entries + product.columns[std::min(j + r, n_columns - 1)] * K.n_features;
           weights[r] = j + r < n_columns ? product.weights[j + r] : 0;
         }
-        for (Index i = 0; i < part.count; ++i) {
-          double sum = 0;
+        const auto add = [&](auto&& place) {
+#pragma omp simd
+          for (Index i = 0; i < part.count; ++i) {
+            double sum = 0;
 #pragma GCC unroll 8
-          for (int r = 0; r < kAtOnce; ++r) sum += weights[r] * lines[r][at[i]];
-          out[i] += sum;
-        }
+            for (int r = 0; r < kAtOnce; ++r) sum += weights[r] * lines[r][place(i)];
+            out[i] += sum;
+          }
+        };
+        part.listed ? add([&](Index i) { return part.listed[part.first + i]; })
+                    : add([&](Index i) { return part.first + i; });
       }
     });
   });
