@@ -42,15 +42,18 @@ def _encode(texts: list[str], repository: str) -> np.ndarray:
     """The mean of the tokens' vectors, from a Hugging Face repository with an ONNX model."""
     import onnxruntime
     from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
+    from tokenizers import Padding, Tokenizer, Truncation
 
     tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
-    tokenizer.enable_truncation(MOST_TOKENS)
-    tokenizer.enable_padding()
-    session = onnxruntime.InferenceSession(hf_hub_download(repository, "onnx/model.onnx"))
+    tokenizer.truncation = Truncation(max_length=MOST_TOKENS)
+    tokenizer.padding = Padding()
+    encoder = tokenizer.compile()
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = onnxruntime.InferenceSession(hf_hub_download(repository, "onnx/model.onnx"), options)
     order, parts = np.argsort([len(text) for text in texts]), []  # so that little is padding
     for batch in np.array_split(order, -(-len(texts) // BATCH)):
-        tokens = tokenizer.encode_batch([texts[i] for i in batch])
+        tokens = encoder.encode_batch([texts[i] for i in batch])
         ids, mask = (
             np.array([getattr(x, key) for x in tokens]) for key in ("ids", "attention_mask")
         )
