@@ -14,7 +14,7 @@ from joblib import effective_n_jobs
 from sklearn import get_config
 from sklearn.base import is_classifier
 from sklearn.exceptions import FitFailedWarning
-from sklearn.model_selection import GridSearchCV, ParameterGrid, check_cv
+from sklearn.model_selection import GridSearchCV, ParameterGrid, ParameterSampler, check_cv
 from sklearn.utils import assert_all_finite, check_consistent_length, get_tags
 from sklearn.utils.metadata_routing import process_routing
 
@@ -26,7 +26,8 @@ from ..training.progress import progress_bar
 from .fits import RESPONSES, Data, Fold, Parameters, configured, fit_all
 from .grid import default_grid
 from .jobs import Evaluation
-from .leave_one_out import left_out_fits
+from .leave_one_out import check_closed_form, left_out_fits
+from .out_of_fold import check_partition, out_of_fold
 from .scores import HostResults, Outcomes, Scoring, answering, results_table
 
 _REAL = allowed.Constraint(lambda value: isinstance(value, Real), "a float")
@@ -37,12 +38,17 @@ _CONSTRAINTS = {
     "verbose": allowed.VERBOSE,
     "error_score": [allowed.Options("raise"), _REAL],
     "return_train_score": [allowed.BOOLEAN],
+    "n_iter": [allowed.Integer(1), allowed.NONE],
+    "random_state": allowed.RANDOM_STATE,
+    "keep_predictions": [allowed.BOOLEAN, allowed.Options(*RESPONSES)],
 }
+
+_NO_WINNER = "keep_predictions needs a best candidate. Set refit to the metric that decides."
 
 # The attributes that a fit sets only with some parameters. None may remain from an earlier fit.
 _OPTIONAL_RESULTS = (
     *("best_estimator_", "best_index_", "best_params_", "best_score_"),
-    *("refit_time_", "feature_names_in_"),
+    *("refit_time_", "feature_names_in_", "best_predictions_"),
 )
 
 
@@ -58,7 +64,8 @@ class SVMSearchCV(GridSearchCV):
         A gpusvm estimator, or a Pipeline that ends in one. Any other is fitted one by one, and so
         is a subclass with a `fit` of its own.
     param_grid : dict or list of dicts, optional
-        Lists of values by parameter name. The default is a grid scaled to the data.
+        Lists of values by parameter name. The default is a grid scaled to the data. With `n_iter`,
+        a distribution may stand for a list.
     scoring : str, callable, list, tuple or dict, optional
         One or several metrics. The default is the estimator's `score`.
     n_jobs : int, optional
@@ -69,7 +76,8 @@ class SVMSearchCV(GridSearchCV):
         that decides; or a function from ``cv_results_`` to the best index.
     cv : int, splitter, iterable or "loo", optional
         The folds; five by default, stratified for a classifier. For LS-SVM, "loo" scores the
-        leave-one-out values of all rows as one split, from one decomposition for each gamma.
+        leave-one-out values of all rows as one split, from one decomposition for each gamma. A
+        Pipeline's transformers are then fitted once, on all rows and without y.
     verbose : int, default=0
         Whether to show a progress bar.
     pre_dispatch : int or str, default="2*n_jobs"
@@ -78,6 +86,13 @@ class SVMSearchCV(GridSearchCV):
         The score of a fit that fails.
     return_train_score : bool, default=False
         Whether to score the training rows too.
+    n_iter : int, optional
+        Draw so many candidates, as `RandomizedSearchCV` does, in place of trying them all.
+    random_state : int or RandomState, optional
+        Draws the candidates. None is the same as 0.
+    keep_predictions : bool or str, default=False
+        Whether to keep ``best_predictions_``; or the method that gives them, such as
+        "predict_proba". True is "predict". The folds must test every row once.
 
     Attributes
     ----------
@@ -86,6 +101,8 @@ class SVMSearchCV(GridSearchCV):
     param_grid_ : dict or list of dicts
         The grid that was searched.
     best_estimator_, best_params_, best_score_, best_index_ : the winner
+    best_predictions_ : ndarray with an entry for each row of X
+        The winner's answer for each row, from the fold that held it out. Needs `keep_predictions`.
     scorer_, multimetric_, n_splits_, refit_time_ : as `GridSearchCV`'s
 
     Examples
@@ -109,8 +126,15 @@ class SVMSearchCV(GridSearchCV):
         pre_dispatch: int | str = "2*n_jobs",
         error_score: float | str = np.nan,
         return_train_score: bool = False,
+        n_iter: int | None = None,
+        random_state: Any = None,
+        keep_predictions: bool | str = False,
     ) -> None:
         self.__dict__.update((name, value) for name, value in locals().items() if name != "self")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Parameters added since the pickle was made get their defaults."""
+        super().__setstate__(vars(SVMSearchCV(None)) | state)
 
     def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
         """Score every candidate, and refit the best.
@@ -144,10 +168,13 @@ class SVMSearchCV(GridSearchCV):
         grid = self.param_grid
         grid = default_grid(self.estimator, X, data.y) if grid is None else grid
         is_loo = isinstance(self.cv, str) and self.cv == "loo"
-        candidates, folds = list(ParameterGrid(grid)), self._split(data, split_params, is_loo)
+        candidates, folds = self._candidates(grid), self._split(data, split_params, is_loo)
         if not candidates or not folds:
             raise ValueError("No fits were performed: the grid or the list of folds is empty.")
 
+        kept = self._kept_method(candidates, folds, count_samples(X), is_loo)
+        for candidate in candidates if is_loo else ():
+            check_closed_form(configured(self.estimator, candidate))
         fitter = left_out_fits if is_loo else fit_all
         evaluation = Evaluation(self.estimator, fitter, scoring, self.return_train_score)
         with progress_bar(self.verbose, type(self).__name__, len(candidates) * len(folds)) as bar:
@@ -165,6 +192,11 @@ class SVMSearchCV(GridSearchCV):
             self._check_refit([key[10:] for key in results if key.startswith("mean_test_")])
         if self.refit or not named:
             found |= self._best(results, self.refit if named else "score")
+        if kept:
+            if "best_params_" not in found:
+                raise ValueError(_NO_WINNER)
+            fits = fitter(self.estimator, [found["best_params_"]], data, folds)
+            found["best_predictions_"] = out_of_fold(fits, kept, data, folds)
         if self.refit:
             began, best = time.perf_counter(), configured(self.estimator, found["best_params_"])
             y = data.y if is_dask(y) else y
@@ -203,6 +235,35 @@ class SVMSearchCV(GridSearchCV):
         vars(on_host).update(vars(self), best_estimator_=best)
         return on_host.score(X, y, **dict(zip(params, values, strict=False)))
 
+    def _candidates(self, grid: Any) -> list[Parameters]:
+        if self.n_iter is not None:
+            seed = 0 if self.random_state is None else self.random_state
+            return list(ParameterSampler(grid, self.n_iter, random_state=seed))
+        for part in grid if isinstance(grid, list | tuple) else [grid]:
+            for name, values in part.items() if isinstance(part, dict) else ():
+                if hasattr(values, "rvs"):
+                    raise ValueError(
+                        f"param_grid has a distribution for {name!r}. Set n_iter to the number of "
+                        "candidates to draw."
+                    )
+        return list(ParameterGrid(grid))
+
+    def _kept_method(
+        self, candidates: list[Parameters], folds: list[Fold], n_rows: int, is_loo: bool
+    ) -> str | None:
+        """The method whose out-of-fold answers to keep, checked before any fit."""
+        if not (kept := self.keep_predictions):
+            return None
+        method = kept if isinstance(kept, str) else "predict"
+        if not self.refit and isinstance(self.scoring, list | tuple | set | dict):
+            raise ValueError(_NO_WINNER)
+        check_partition(folds, n_rows)
+        if is_loo and method.endswith("proba"):
+            raise ValueError("cv='loo' gives no probabilities. Keep 'decision_function' instead.")
+        if not all(hasattr(configured(self.estimator, each), method) for each in candidates):
+            raise ValueError(f"keep_predictions={kept!r}, but the estimator has no such method.")
+        return method
+
     def _check_refit(self, metrics: Sequence[str]) -> None:
         if self.refit is not False and not callable(self.refit) and self.refit not in metrics:
             raise ValueError(
@@ -235,11 +296,10 @@ class SVMSearchCV(GridSearchCV):
     def _split(self, data: Data, params: Parameters, is_loo: bool) -> list[Fold]:
         rows = np.arange(count_samples(data.X))
         if is_loo:
-            if not hasattr(self.estimator, "_loo_path") or self.return_train_score:
+            if self.return_train_score:
                 raise ValueError(
-                    "cv='loo' is the closed form of LSSVMClassifier and LSSVMRegressor: it cannot "
-                    "refit a Pipeline's transformers or another estimator, and has no training "
-                    "scores. Pass a number of folds, or LeaveOneOut() to fit once for each row."
+                    "cv='loo' is a closed form, and has no training scores. Pass a number of "
+                    "folds, or LeaveOneOut() to fit once for each row."
                 )
             return [(rows, rows)]
         splitter = check_cv(self.cv, data.y, classifier=is_classifier(self.estimator))

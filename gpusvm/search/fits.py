@@ -31,6 +31,10 @@ Groups = list[tuple[Parameters, dict[int, Parameters]]]
 
 # Besides `__init__` and `score`, what Python and scikit-learn add to any class.
 _HARMLESS = re.compile(r"__init__|score|__dict__|__weakref__|set_\w+_request")
+_WITHOUT_Y = (
+    "cv='loo' fits a Pipeline's transformers on all rows, and so without y, which would leak. If "
+    "a step needs y, pass a number of folds. One failed with:"
+)
 # The methods that answer for rows.
 RESPONSES = ("predict", "decision_function", "predict_proba", "predict_log_proba")
 
@@ -83,7 +87,11 @@ def fit_all(
     """Each candidate on each fold, exactly once."""
     # A subclass of Pipeline may resample, and routed metadata has no step in its name.
     if type(estimator) is Pipeline and all("__" in name for name in data.params):
-        yield from _fit_pipelines(estimator, candidates, data, folds)
+        for index, fold, whole, last in last_steps(estimator, candidates, data, folds, fit_all):
+            if not isinstance(last, Exception):
+                whole = copy.copy(whole)
+                whole.steps, last = [*whole.steps[:-1], (whole.steps[-1][0], last)], whole
+            yield index, fold, last
         return
     for shared, members in group_by_path(estimator, candidates):
         base = configured(estimator, shared)
@@ -151,32 +159,39 @@ def fit_plainly(estimator: Any, data: Data, train: np.ndarray) -> Any:
     return estimator
 
 
-def _fit_pipelines(
-    pipeline: Pipeline, candidates: Sequence[Parameters], data: Data, folds: Sequence[Fold]
-) -> Fits:
-    """Fit the transformers once for each fold, and search the last step on their output."""
+def last_steps(
+    pipeline: Pipeline,
+    candidates: Sequence[Parameters],
+    data: Data,
+    folds: Sequence[Fold],
+    fitter: Callable[..., Fits],
+    supervised: bool = True,
+) -> Iterator[tuple[int, int, Pipeline, Any]]:
+    """Fit the transformers once for each fold, and the last step by `fitter` on their output.
+
+    As `Fits` of the last step, with the pipeline of the fitted transformers before each. Those are
+    given y only if `supervised`.
+    """
     prefix = f"{pipeline.steps[-1][0]}__"
     groups = grouped(candidates, lambda each: {name for name in each if name.startswith(prefix)})
     for shared, members in groups:
         indices, lasts = list(members), [_without_prefix(each, prefix) for each in members.values()]
         for fold, (train, _) in enumerate(folds):
             whole = configured(pipeline, shared)
-            head, (name, last) = whole[:-1], whole.steps[-1]
+            head, last = whole[:-1], whole.steps[-1][1]
             X, y, params, _ = data.take(train, train)
             try:
                 if len(head):
                     early = {key: params[key] for key in params if not key.startswith(prefix)}
-                    X = head.fit_transform(X, y, **early)
+                    X = head.fit_transform(X, y if supervised else None, **early)
+                    whole.steps[:-1] = head.steps
             except Exception as error:
-                yield from ((index, fold, error) for index in members)
+                failure = error if supervised else ValueError(f"{_WITHOUT_Y} {error}")
+                yield from ((index, fold, whole, failure) for index in members)
                 continue
             rows = np.arange(len(train))
-            fits = fit_all(last, lasts, Data(X, y, _without_prefix(params, prefix)), [(rows, rows)])
-            for index, _, fitted in fits:
-                if not isinstance(fitted, Exception):
-                    whole = copy.copy(whole)
-                    whole.steps, fitted = [*head.steps, (name, fitted)], whole
-                yield indices[index], fold, fitted
+            fits = fitter(last, lasts, Data(X, y, _without_prefix(params, prefix)), [(rows, rows)])
+            yield from ((indices[index], fold, whole, fitted) for index, _, fitted in fits)
 
 
 def _without_prefix(parameters: Parameters, prefix: str) -> Parameters:

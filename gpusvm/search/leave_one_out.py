@@ -7,17 +7,37 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import clone, is_classifier
+from sklearn.pipeline import Pipeline
 
 from ..backends import cpu_backend, is_sparse
 from ..inputs.arrays import to_numpy
 from ..models.one_vs_rest import BestClass
 from . import fits
-from .fits import RESPONSES, Data, Fits, Parameters, configured
+from .fits import RESPONSES, Data, Fits, Fold, Parameters, configured
 from .scores import answering
 
 
-def left_out_fits(estimator: Any, candidates: Sequence[Parameters], data: Data, _: Any) -> Fits:
+def check_closed_form(estimator: Any) -> None:
+    while type(estimator) is Pipeline:
+        estimator = estimator.steps[-1][1]
+    if not hasattr(estimator, "_loo_path"):
+        raise ValueError(
+            "cv='loo' is the closed form of LSSVMClassifier and LSSVMRegressor, alone or at the "
+            f"end of a plain Pipeline. {type(estimator).__name__} has none. Pass a number of "
+            "folds, or LeaveOneOut() to fit once for each row."
+        )
+
+
+def left_out_fits(
+    estimator: Any, candidates: Sequence[Parameters], data: Data, folds: Sequence[Fold]
+) -> Fits:
     """For each candidate, an estimator that gives those answers, as the fit of a single fold."""
+    if type(estimator) is Pipeline:
+        for index, _, _, last in fits.last_steps(
+            estimator, candidates, _named_for_last(estimator, data), folds, left_out_fits, False
+        ):
+            yield index, 0, last
+        return
     if fits.overridden(estimator):
         for index, candidate in enumerate(candidates):
             yield index, 0, _by_refitting(configured(estimator, candidate), data)
@@ -32,6 +52,14 @@ def left_out_fits(estimator: Any, candidates: Sequence[Parameters], data: Data, 
                 candidate = configured(base, members[indices[index]])
                 result = _from_values(candidate, to_numpy(result), data.y)
             yield indices[index], 0, result
+
+
+def _named_for_last(pipeline: Pipeline, data: Data) -> Data:
+    """Routed metadata has no step in its name."""
+    last = pipeline.steps[-1][0]
+    return data._replace(
+        params={name if "__" in name else f"{last}__{name}": x for name, x in data.params.items()}
+    )
 
 
 def _from_values(estimator: Any, values: np.ndarray, y: Any) -> Any:

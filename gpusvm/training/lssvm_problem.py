@@ -19,6 +19,7 @@ from ..models.arrays import take_rows
 from ..models.kernel import KernelModel
 from ..solvers.lssvm.band import BandReduction
 from ..solvers.lssvm.bases import Basis, Centres, Columns
+from ..solvers.lssvm.centre_path import solve_path_on_centres
 from ..solvers.lssvm.dual import solve_dual
 from ..solvers.lssvm.normal_equations import NormalEquations, solve_on_centres
 from ..solvers.lssvm.panels import panel_bytes
@@ -139,8 +140,9 @@ class LssvmProblem:
                 f"C times the positive weights ranges from {low:.3g} to {high:.3g}, beyond "
                 "what float64 can solve for. Keep it between 1e-150 and 1e150."
             )
-        fit: Fitter = self._fit_centres
-        if not settings.n_centers:
+        if settings.n_centers:
+            fit = self._centres_fitter(ascending)
+        else:
             linear = self.kernel.name == "linear"
             primal = linear and is_primal(self._linear_shape, self.costs, settings)
             fit = self._fit_primal if primal else self._dual_fitter(ascending)
@@ -253,12 +255,26 @@ class LssvmProblem:
         targets = self._unit_targets(slice(None))
         return NormalEquations(rows, basis, targets, C * self.weight, plan, self.settings)
 
-    def _fit_centres(self, C: float, start: LssvmSolution | None) -> LssvmFit:
-        indices, basis = self._centres
-        single = basis.suits_float32(C * float(self.weight.sum()))
-        plan = self._plan(self._shape(basis.K.X, centres=basis.size, float32=single), basis.size)
-        equations = self._equations(self.rows, basis, C, plan)
-        return self._result(solve_on_centres(equations, plan.attempts, start), basis.K, indices)
+    def _centres_fitter(self, Cs: list[float]) -> Fitter:
+        """Does the work that the plan shares among these values of C."""
+        (indices, basis), shared = self._centres, {}
+
+        def plan_for(C: float, count: int) -> LssvmPlan:
+            single = basis.suits_float32(C * float(self.weight.sum()))
+            shape = self._shape(basis.K.X, centres=basis.size, float32=single, values_of_c=count)
+            return self._plan(shape, basis.size)
+
+        if len(Cs) > 1 and (plan := plan_for(Cs[-1], len(Cs))).band_reduction:
+            data = self.rows, basis, self._unit_targets(slice(None)), self.weight
+            shared = solve_path_on_centres(*data, Cs, plan, self.settings)
+
+        def fit(C: float, start: LssvmSolution | None) -> LssvmFit:
+            if not (solution := shared.get(C)):
+                equations = self._equations(self.rows, basis, C, plan := plan_for(C, 1))
+                solution = solve_on_centres(equations, plan.attempts, start)
+            return self._result(solution, basis.K, indices)
+
+        return fit
 
     @cached_property
     def _features(self) -> tuple[InputMatrix, Array | None]:

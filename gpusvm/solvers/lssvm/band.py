@@ -17,21 +17,12 @@ from .panels import LowerPanels, TiledFactor, spans
 from .system import DualSystem, LssvmSolution
 
 
-class BandReduction:
-    """The decomposition of a system's kernel matrix, with ``1 / system.ridge`` as the weights."""
+class Band:
+    """``A = Q T Q'`` for a symmetric float64 matrix, which it overwrites. T is a panel wide."""
 
-    def __init__(self, system: DualSystem) -> None:
-        self.system, self.backend, K = system, system.backend, system.K
+    def __init__(self, rest: LowerPanels) -> None:
+        self.backend = rest.backend
         xp, linalg = self.backend.xp, self.backend.linalg
-        self._scale = 1 / xp.sqrt(system.ridge)[:, None]
-
-        def block(rows: slice, columns: slice) -> Array:
-            values = K.block(rows, columns, xp.float64)
-            values *= self._scale[rows, :]
-            values *= self._scale[columns, :].T
-            return values
-
-        rest = LowerPanels.build(K.n, K.tile // 8, block, self.backend)
         band, self._reflectors = [], []
         while len(rest.panels) > 1:
             panel = rest.panels.pop(0)
@@ -62,7 +53,7 @@ class BandReduction:
         U /= xp.sqrt(2 + 2 * cosines)
         return U, top
 
-    def _reflect(self, B: Array, transposed: bool) -> Array:
+    def reflect(self, B: Array, transposed: bool) -> Array:
         """Overwrite B with ``Q @ B`` or ``Q' @ B``."""
         linalg = self.backend.linalg
         for U in self._reflectors if transposed else reversed(self._reflectors):
@@ -70,10 +61,30 @@ class BandReduction:
             linalg.accumulate(tail, U, linalg.multiply(U.T, tail), -2.0)
         return B
 
+    def factor(self, shift: float) -> TiledFactor:
+        """That of ``T + shift I``."""
+        return TiledFactor.of(self._band.copy(self.backend.xp.float64).shifted(shift))
+
+
+class BandReduction:
+    """The decomposition of a system's kernel matrix, with ``1 / system.ridge`` as the weights."""
+
+    def __init__(self, system: DualSystem) -> None:
+        self.system, self.backend, K = system, system.backend, system.K
+        xp = self.backend.xp
+        self._scale = 1 / xp.sqrt(system.ridge)[:, None]
+
+        def block(rows: slice, columns: slice) -> Array:
+            values = K.block(rows, columns, xp.float64)
+            values *= self._scale[rows, :]
+            values *= self._scale[columns, :].T
+            return values
+
+        self._band = Band(LowerPanels.build(K.n, K.tile // 8, block, self.backend))
+
     def solutions(self, Cs: Sequence[float], tol: float, loo: bool) -> dict[float, LssvmSolution]:
         """One solution for each C, refined against its float64 residual."""
-        float64 = self.backend.xp.float64
-        factors = [TiledFactor.of(self._band.copy(float64).shifted(1 / C)) for C in Cs]
+        factors = [self._band.factor(1 / C) for C in Cs]
         diagonals = self._inverse_diagonals(factors) if loo else [None] * len(Cs)
         solutions = {}
         for C, factor, diagonal in zip(Cs, factors, diagonals, strict=True):
@@ -82,8 +93,8 @@ class BandReduction:
         return solutions
 
     def _solve(self, factor: TiledFactor, R: Array) -> Array:
-        rotated = self._reflect(self.backend.linalg.copy(R * self._scale, R.dtype), True)
-        return self._reflect(factor.solve(rotated), False) * self._scale
+        rotated = self._band.reflect(self.backend.linalg.copy(R * self._scale, R.dtype), True)
+        return self._band.reflect(factor.solve(rotated), False) * self._scale
 
     def _inverse_diagonals(self, factors: list[TiledFactor]) -> list[Array]:
         """The diagonal of ``inv(H)`` for each factor, from a few columns of Q' at a time."""
@@ -91,6 +102,6 @@ class BandReduction:
         for span in spans(K.n, 2 * K.tile):
             width = span.stop - span.start
             B = xp.eye(K.n, width, k=-span.start, dtype=xp.float64, device=backend.device)
-            self._reflect(B, True)
+            self._band.reflect(B, True)
             parts.append([each.inverse_forms(backend.linalg.copy(B, B.dtype)) for each in factors])
         return [xp.concat(each) / self.system.ridge for each in zip(*parts, strict=True)]

@@ -47,7 +47,7 @@ class NormalEquations:
         settings: LssvmSettings,
     ) -> None:
         self.rows, self.basis, self.targets, self.settings = rows, basis, targets, settings
-        self.backend, self.xp = rows.backend, rows.backend.xp
+        self.backend, self.xp, self.plan = rows.backend, rows.backend.xp, plan
         self.cost, self._total_cost = self.backend.asarray(cost[:, None]), float(cost.sum())
         self._lengths = self.xp.sqrt(column_dots(targets, self.cost * targets, self.xp))
         self._lengths = self.xp.where(self._lengths > 0, self._lengths, 1.0)
@@ -79,7 +79,7 @@ class NormalEquations:
         panels[:] = (xp.astype(panel, xp.float64, copy=False) for panel in panels)
         gram, sums = LowerPanels(panels, self.backend), xp.astype(sums, xp.float64)
         self._mean = sums / self._total
-        for span, panel in gram.shifted(self.basis.signs).located():
+        for span, panel in gram.located():
             self.backend.linalg.accumulate(panel, sums[span.start :, :], self._mean[span, :].T, -1)
         if not all(math.isfinite(float(xp.max(xp.abs(panel)))) for panel in panels):
             if attempt.bits == 32:
@@ -88,6 +88,12 @@ class NormalEquations:
                 "Sums of squared features overflow on this data. Scale the features, or lower "
                 "C, gamma or degree."
             )
+        self._factorize(gram, attempt)
+        return True
+
+    def _factorize(self, gram: LowerPanels, attempt: Attempt) -> None:
+        """Add the penalty to the centred sums of products, and factor them in place."""
+        xp, panels = self.xp, gram.shifted(self.basis.signs).panels
         # With a unit diagonal, a large feature's rounding errors do not drown the small features.
         diagonal = xp.concat([xp.linalg.diagonal(panel) for panel in panels])[:, None]
         self._scale = 1 / xp.sqrt(xp.clip(xp.abs(diagonal), 1.0, None))
@@ -98,7 +104,9 @@ class NormalEquations:
         dtype = float_type(attempt.factor_bits, xp)
         panels[:] = (xp.astype(panel, dtype, copy=False) for panel in panels)
         self._factor = TiledFactor.of(gram)
-        return True
+
+    def _penalty(self, coef: Array) -> Array:
+        return self.basis.penalty(coef)
 
     def factor_is_accurate(self) -> bool:
         """Whether the errors that `assess` measures by the factor can be trusted."""
@@ -121,7 +129,7 @@ class NormalEquations:
         """One pass: the normal equations' right-hand side if `with_targets`, less their left."""
         top, last = self.passes.error_sums(unknowns, with_targets, dtype)
         if unknowns is not None:
-            top = top - self.basis.penalty(unknowns[:-1, :])
+            top = top - self._penalty(unknowns[:-1, :])
         return self.xp.concat([top, last])
 
     def assess(self, unknowns: Array | None) -> LssvmSolution:
@@ -192,7 +200,7 @@ class NormalEquations:
         coef, loo = best.coef[:-1, :], None
         if self.settings.wants_loo and self.direct and self._factor:
             forms = self.passes.forms(self._factor, self._mean, self._scale)
-            leverage = self.cost * (forms[:, None] + 1 / self._total)
+            leverage = self.cost * (self.xp.reshape(forms, (forms.shape[0], -1)) + 1 / self._total)
             loo = (self.targets - self.passes.fitted(coef) - best.intercept) / (1 - leverage)
         return replace(best, coef=coef, n_iter=self.budget.spent, solver=solver, loo_residuals=loo)
 

@@ -83,6 +83,15 @@ class LowerPanels:
         panels = [self.backend.linalg.copy(panel, dtype) for panel in self.panels]
         return LowerPanels(panels, self.backend)
 
+    def narrowed(self, width: int) -> LowerPanels:
+        """The same matrix in panels of a width that divides this one's. It empties this one."""
+        panels = []
+        while self.panels:
+            panel = self.panels.pop(0)
+            parts = (panel[span.start :, span] for span in spans(panel.shape[1], width))
+            panels += [self.backend.linalg.copy(part, part.dtype) for part in parts]
+        return LowerPanels(panels, self.backend)
+
     def shifted(self, diagonal: Array | float) -> LowerPanels:
         """Add a number or a vector to the diagonal, in place."""
         for span, panel in self.located():

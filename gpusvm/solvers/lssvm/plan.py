@@ -192,7 +192,11 @@ def plan_lssvm(
         workspace = int(min(costs.workspace, spare))
         attempts = [replace(each, n_bytes=each.n_bytes + workspace / 4) for each in attempts]
         form = "centres" if shape.centres else "primal"
-        return LssvmPlan(form, tuple(attempts), workspace, costs.tile)
+        # Every C is then further outputs. A capped fit must stop where a fit on its own would.
+        every = replace(shape, outputs=shape.outputs * shape.values_of_c)
+        band = shape.values_of_c > 1 and settings.max_iter < 0
+        band = band and _working_bytes(every, 6, 0) <= spare - workspace / 4
+        return LssvmPlan(form, tuple(attempts), workspace, costs.tile, band_reduction=band)
 
     n, attempts = shape.rows, _dual_attempts(shape, costs, room, settings)
     if settings.solver != "cg":
