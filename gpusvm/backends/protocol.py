@@ -435,6 +435,25 @@ class Backend(Protocol):
         class of the higher one.
         """
 
+    def election_pays(self, n_classes: int, n_vectors: int, work_per_row: int) -> bool:
+        """Whether there is an `election`, and it beats counting all pairs of such a model."""
+        return False
+
+    def election(
+        self,
+        kernel: Kernel,
+        Y: Matrix,
+        V: Array,
+        segments: np.ndarray,
+        intercept: Array,
+        rank: np.ndarray,
+    ) -> Callable[[Matrix], Array]:
+        """Gives rows' one-vs-one winners in float64, from only the pairs that decide them.
+
+        It holds the rows' kernel values, and never a value for each pair.
+        """
+        raise TypeError(f"The {self.name} backend counts all pairs.")
+
     def cosine(self, angles: Array) -> Array:
         """The cosines of an array of the widest floating dtype, which may be overwritten."""
 

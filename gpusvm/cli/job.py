@@ -160,8 +160,7 @@ class Job:
             fitted = self.as_in_file(fitted)
             rule = fitted.value_rule if self.regression else fitted.label_rule
             rows = InputMatrix(self.data.matrix(tests[fold], trains[fold]), backend=self.backend)
-            function = partial(answer, fitted.model, rule, True)
-            return to_numpy(rows.map(function, fitted.width_per_row, fitted.labels))
+            return to_numpy(rows.map(*fitted.answering(rule, rows.backend, True), fitted.labels))
 
         places = np.argsort(np.concatenate(tests))
         return ((index, found[places]) for index, found in held_out(fits, tests, predict))

@@ -33,7 +33,7 @@ from ..inputs.arrays import (
 from ..inputs.kinds import HOST, ArrayKind
 from ..inputs.matrix import InputMatrix
 from ..models.fitted import RULES, FittedModel, model_on_host
-from ..models.precision import LabelRule, Rule, answer
+from ..models.precision import LabelRule, Rule
 from ..training.cross_validation import FoldFits
 from ..training.data import TrainingData
 from ..training.progress import ProgressBar, counting_rows, progress_bar
@@ -371,9 +371,8 @@ class Estimator(BaseEstimator):
         """The rule's answer for each row of X, in X's array type if that can hold it."""
         if type(X) is not np.ndarray and (compat.is_dask_array(X) or is_dask_frame(X)):
             return self._predict_lazily(X, fitted, rule)
-        rows, width = self._query(X, fitted), fitted.width_per_row
-        wide = fitted.has_float64_targets
-        function = functools.partial(answer, fitted.model, rule, wide, n_rows=rows.shape[0])
+        rows, wide = self._query(X, fitted), fitted.has_float64_targets
+        function, width = fitted.answering(rule, rows.backend, wide, rows.shape[0])
         progress = functools.partial(counting_rows, type(self).__name__) if self.verbose else None
         if not isinstance(rule, LabelRule):
             return rows.map(function, width, None, progress)

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from ..backends.protocol import Array, Backend
+from ..backends.protocol import Array, Backend, Matrix
 from .approximate import FourierModel, TableModel
 from .kernel import KernelModel
 from .linear import LinearModel
 from .multilabel import EachLabel, LabelProbabilities
 from .one_vs_rest import BestClass, OnlyClass
-from .precision import LabelRule, ProbabilityRule, Rule, Values
+from .precision import LabelRule, ProbabilityRule, Rule, Values, answer
 from .probability import Certainty, Density, Platt, Sigmoids, Softmax
 from .voting import BestScore, OneVsOne, VoteScores, plain_voting
 from .widths import resized
@@ -191,6 +192,14 @@ class FittedModel:
         if self.multinomial and self.model.n_outputs > 1:
             return Softmax()
         return self.coupling or Sigmoids(self.sigmoids)
+
+    def answering(
+        self, rule: Rule, backend: Backend, wide: bool, n_rows: int = 0
+    ) -> tuple[Callable[[Matrix, Backend], Array], int]:
+        """What `InputMatrix.map` takes: `precision.answer` or a shortcut, and its width."""
+        if isinstance(rule, OneVsOne) and (elect := rule.election(self.model, backend)):
+            return lambda X, _: elect(X), self.model.coef.shape[0]  # type: ignore[union-attr]
+        return partial(answer, self.model, rule, wide, n_rows=n_rows), self.width_per_row
 
     def winners(self, values: Array, backend: Backend) -> Array:
         """The index in `labels` of each row's prediction, from float64 values."""

@@ -56,7 +56,7 @@ class KernelModel(Packable):
     @property
     def work_per_row(self) -> int:
         """Roughly, the multiply-adds that one row takes."""
-        return _stored_entries(self.vectors) + ENTRY_WORK * self.coef.shape[0]
+        return self.cached("work", self._work)
 
     def for_width(self, n_features: int) -> KernelModel | LinearModel:
         return self.as_linear() if self.kernel.name == "linear" and self.collapses() else self
@@ -142,6 +142,9 @@ class KernelModel(Packable):
         """Whether dense weights take little more room than the vectors do."""
         n_weights = self.vectors.shape[1] * self.n_outputs  # type: ignore[union-attr]
         return n_weights <= SMALL_WEIGHTS or n_weights <= 4 * _stored_entries(self.vectors)
+
+    def _work(self) -> int:
+        return _stored_entries(self.vectors) + ENTRY_WORK * self.coef.shape[0]
 
     def _collapse(self) -> LinearModel:
         vectors: Any = self.vectors

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..backends.protocol import Array, Backend
+from ..backends.protocol import Array, Backend, Matrix
+from .arrays import on_backend
+from .kernel import KernelModel
 from .precision import VALUE_ERROR, Float32Pass, LabelRule, Rule
 
 
@@ -33,6 +36,22 @@ class OneVsOne(LabelRule):
     def within(self, values: Array, error: float, backend: Backend) -> tuple[Array, Array]:
         winners = self.counter(backend, values.dtype).winners(values, error)
         return winners, winners < 0
+
+    def election(self, model: Any, backend: Backend) -> Callable[[Matrix], Array] | None:
+        """A way to a model's winners that skips most pairs, where that pays."""
+        if self.n_classes < 4 or not isinstance(model, KernelModel):
+            return None
+        return model.cached((backend, self), self._election, model, backend)
+
+    def _election(self, model: KernelModel, backend: Backend) -> Callable[[Matrix], Array] | None:
+        if model.vectors is None or model.for_width(model.vectors.shape[1]) is not model:
+            return None
+        shape = self.n_classes, model.coef.shape[0], model.work_per_row
+        if not (model.coef.shape[0] and backend.election_pays(*shape)):
+            return None
+        own, intercept = model.merged(backend), on_backend(model.intercept, backend)
+        assert own.segments is not None
+        return backend.election(own.kernel, own.vectors, own.coef, own.segments, intercept, self.rank)
 
     def counter(self, backend: Backend, dtype: Any) -> Any:
         return self.cached((backend, dtype), lambda: backend.vote_counter(self.rank, dtype))

@@ -25,7 +25,7 @@ from . import memory, products, rounded, summaries
 from .expansion import Block, CpuExpansion
 from .linear import CpuDesign
 from .source import SMO_COSTS, CpuDualSource
-from .votes import CpuVoteCounter
+from .votes import CpuElection, CpuVoteCounter, election_pays
 
 if TYPE_CHECKING:
     from ..linalg import Linalg
@@ -45,6 +45,8 @@ class CpuBackend(Backend):
     all_finite = staticmethod(summaries.all_finite)
     is_canonical = staticmethod(summaries.is_canonical)
     times = staticmethod(products.times)
+    election_pays = staticmethod(election_pays)
+    election = staticmethod(CpuElection)
     rounded_cost = staticmethod(rounded.rounded_cost)
     rounded = staticmethod(rounded.rounded)
 

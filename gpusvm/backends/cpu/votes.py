@@ -1,10 +1,12 @@
-"""The `VoteCounter` in one compiled pass for each step."""
+"""The `VoteCounter` in one compiled pass for each step, and winners from only some pairs."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from .. import native
+from ..protocol import Array, Kernel, Matrix
+from .expansion import Block
 
 
 class CpuVoteCounter:
@@ -34,4 +36,29 @@ class CpuVoteCounter:
         native.load("coupling").couple(
             values, self._rank, np.ascontiguousarray(terms), limit, iterate, out
         )
+        return out
+
+
+def election_pays(n_classes: int, n_vectors: int, work_per_row: int) -> bool:
+    """Costs are in float32 multiply-adds: for each pair, and each vector in two or three rounds."""
+    return n_classes * (n_vectors + 120 * n_classes) > 300 * n_vectors + 3 * work_per_row
+
+
+class CpuElection:
+    def __init__(
+        self,
+        kernel: Kernel,
+        Y: Matrix,
+        V: Array,
+        segments: np.ndarray,
+        intercept: Array,
+        rank: np.ndarray,
+    ) -> None:
+        self._block, self._n_vectors = Block(kernel, Y), len(V)
+        arrays = (V, float), (segments, np.int64), (intercept, float), (rank, np.int32)
+        self._model = [np.ascontiguousarray(*pair) for pair in arrays]
+
+    def __call__(self, X: Matrix) -> np.ndarray:
+        entries = self._block(X, np.empty((self._n_vectors, X.shape[0])))
+        native.load("votes").elect(entries, *self._model, out := np.empty(X.shape[0], np.int32))
         return out

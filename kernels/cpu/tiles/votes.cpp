@@ -1,7 +1,6 @@
 // Python bindings for one-vs-one bookkeeping.
-#include "cpu/tiles/votes.h"
-
 #include "cpu/core/bindings.h"
+#include "cpu/tiles/election.h"
 
 using namespace gpusvm;
 
@@ -49,6 +48,32 @@ void bind_votes(nb::module_ module) {
         });
       },
       nb::arg(), nb::arg(), nb::arg(), nb::arg() = 0.0);
+
+  // `entries` has a row for each vector, and a column for each winner.
+  module.def("elect", [](Array<const double, 2> entries, Array<const double, 2> V,
+                         Array<const Index, 1> segments, Array<const double, 1> intercept,
+                         Array<const std::int32_t, 1> rank, Array<std::int32_t, 1> out) {
+    const Index m = entries.shape(0), n = entries.shape(1), k = rank.size();
+    require(Index(segments.size()) == k + 1 && segments(0) == 0 && segments(k) == m &&
+                std::is_sorted(segments.data(), segments.data() + k + 1) &&
+                Index(V.size()) == m * (k - 1) && Index(intercept.size()) == k * (k - 1) / 2 &&
+                Index(out.size()) == n,
+            "expected a one-vs-one model and its kernel values");
+    constexpr Index kRows = 8;  // which share a cache line
+    run_released([&](Job& job) {
+      job.parallel_for(ceil_div(n, kRows), max_threads(), [&](Index task, int) {
+        Election election(V.data(), segments.data(), intercept.data(), rank.data(), k);
+        const Index first = task * kRows, count = std::min(kRows, n - first);
+        const Buffer<double> rows(count * m);
+        for (Index r = 0; r < m; ++r) {
+          for (Index i = 0; i < count; ++i) rows[i * m + r] = entries(r, first + i);
+        }
+        for (Index i = 0; i < count && !job.stopped(); ++i) {
+          out(first + i) = std::int32_t(election.winner_of(&rows[i * m]));
+        }
+      });
+    });
+  });
 
   module.def("class_scores", [](Reals values, Output out) {
     require(values.dtype() == out.dtype(), "scores have the values' dtype");

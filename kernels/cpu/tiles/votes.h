@@ -50,11 +50,16 @@ bool leads_surely(const T* values, Index k, const std::int32_t* rank, Index best
   return true;
 }
 
+template <typename T>
+GPUSVM_INLINE bool first_wins(T value, std::int32_t first_rank, std::int32_t second_rank) {
+  return (value > 0) | ((value == 0) & (first_rank > second_rank));
+}
+
 // -1 if an `error` above zero in each value could change it. `scratch` holds k values.
 template <typename T>
 Index winner(const T* values, Index k, const std::int32_t* rank, T* scratch, double error = 0) {
   const auto won = [&](T value, Index i, Index j) {
-    return (value > 0) | ((value == 0) & (rank[i] > rank[j])) ? T(1) : T(0);
+    return first_wins(value, rank[i], rank[j]) ? T(1) : T(0);
   };
   balance(values, k, won, scratch);
   Index best = 0, most = -1;
