@@ -45,7 +45,7 @@ endfunction()
 function(cpu_module level)
   native_module(cpu_${level} kernels/cpu/module.cpp kernels/cpu/kernels.cpp
                 kernels/cpu/core/blas.cpp kernels/cpu/tiles/cosine.cpp kernels/cpu/tiles/coupling.cpp
-                kernels/cpu/tiles/rounded.cpp kernels/cpu/tiles/votes.cpp
+                kernels/cpu/tiles/affine.cpp kernels/cpu/tiles/rounded.cpp kernels/cpu/tiles/votes.cpp
                 kernels/cpu/linear/linear.cpp kernels/cpu/lssvm/matvec.cpp kernels/text/rows.cpp)
   target_compile_options(cpu_${level} PRIVATE ${ARGN})
   install(DIRECTORY ${CMAKE_BINARY_DIR}/stubs/cpu_baseline/ DESTINATION gpusvm_native/cpu_${level}

@@ -77,7 +77,7 @@ def predict_job(
     """Call `method` on `n_rows` rows, with the model that the run has already fitted, if any."""
     data = datasets.load(fit.data, settings)
     Z = data.Z[np.arange(settings.size(n_rows)) % data.Z.shape[0]]
-    model = _fitted(contender, settings, fit)
+    model = fitted(contender, settings, fit)
     call = getattr(model, method)
     return Job(lambda: call(Z), lambda values: {"vectors": len(model.support_)})
 
@@ -104,7 +104,7 @@ def _prepare(contender: str, settings: Settings, fit: Fit) -> tuple[Any, Data]:
     return lambda: estimator(**params), data
 
 
-def _fitted(contender: str, settings: Settings, fit: Fit) -> Any:
+def fitted(contender: str, settings: Settings, fit: Fit) -> Any:
     sources = ["sklearn-4GB", "sklearn"] if contender == "sklearn" else [contender]
     for path in (fit.path(source, settings) for source in sources):
         if path.exists():
@@ -113,7 +113,7 @@ def _fitted(contender: str, settings: Settings, fit: Fit) -> Any:
         # Its fit was stopped, or not asked for, and can take minutes: lend it our vectors.
         import gpusvm
 
-        return gpusvm.to_sklearn(_fitted(OURS, settings, fit), allow_rough_probabilities=True)
+        return gpusvm.to_sklearn(fitted(OURS, settings, fit), allow_rough_probabilities=True)
     make, data = _prepare(contender, settings, fit)
     model = make().fit(data.X, data.y)
     fit.path(contender, settings).write_bytes(pickle.dumps(model))

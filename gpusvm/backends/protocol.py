@@ -391,6 +391,10 @@ class Backend(Protocol):
         Sums are taken in the wider of the two dtypes, with no large copy of A.
         """
 
+    def affine(self, X: Matrix, weights: Array, intercept: Array) -> Array:
+        """``times(X, weights) + intercept``, for weights and an intercept of one dtype."""
+        return self.times(X, weights) + intercept
+
     def kernel_block(self, kernel: Kernel, X: Matrix, Y: Matrix, dtype: DType) -> Array:
         """``K(X, Y)`` as a new C-contiguous array of `dtype`, which is the only large allocation.
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from ..inputs.matrix import InputMatrix
 from ..models.fitted import FittedModel
 from ..models.kernel import reordered_pairs
 from ..models.one_vs_rest import BestClass
-from ..models.precision import Values, answer
+from ..models.precision import Rule, Values
 from .options import Options
 
 # Answers are made in pieces of this many numbers, to bound memory with many classes.
@@ -74,7 +73,7 @@ class Answers:
             part = slice(start, start + step)
             rows = InputMatrix(X if step >= X.shape[0] else X[part], kernel=kernel, backend=backend)
             if is_plain:
-                found = rows.map(self._function(), fitted.width_per_row)
+                found = rows.map(*fitted.answering(self._rule(), backend, True, self.n_rows or 0))
                 if fitted.labels is not None:
                     yield Piece(part, found, np.empty((len(found), 0)))
                     continue
@@ -90,13 +89,12 @@ class Answers:
             else:
                 yield Piece(part, found[:, 0].astype(np.intp), found[:, 1:])
 
-    def _function(self) -> Any:
-        """Gives labels or quantities alone, by the cheapest pass that keeps them right."""
+    def _rule(self) -> Rule:
+        """Gives labels or quantities alone."""
         fitted = self.fitted
         if fitted.labels is None:
-            return partial(answer, fitted.model, Values(), True)
-        rule = fitted.tie_breaking_rule if fitted.breaks_ties else fitted.label_rule
-        return partial(answer, fitted.model, rule, True, n_rows=self.n_rows or 0)
+            return Values()
+        return fitted.tie_breaking_rule if fitted.breaks_ties else fitted.label_rule
 
     def _in_float64(self, X: Matrix, share: Array | None) -> Array:
         """A regressor's targets; otherwise each label's index, and then the further numbers."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from ..formats.rows import SMALL, SMALL_IN_A_COMMAND, data_blocks, join
 from ..inputs.arrays import to_numpy
 from ..inputs.matrix import InputMatrix
 from ..models.fitted import FittedModel
-from ..models.precision import answer
 from ..training.cross_validation import FoldFits, draw_folds, held_out
 from ..training.data import TrainingData
 from .options import Options, UsageError, refuse_column_options, source, warn

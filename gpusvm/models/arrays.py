@@ -78,6 +78,11 @@ class Packable:
     def has_cache(self) -> bool:
         return "_packed" in self.__dict__
 
+    @property
+    def work_per_row(self) -> int:
+        """Roughly, the multiply-adds that one row takes, where a cheaper pass could save some."""
+        return 0
+
     def for_width(self, n_features: int) -> Any:
         """The model that computes this one's values for rows of that width."""
         return self

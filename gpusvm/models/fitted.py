@@ -71,11 +71,11 @@ class FittedModel:
     # What the solver reported, for warnings and warm starts. Files do not keep it.
     history: dict[str, Any] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def rule(self) -> str:
         return self.other_rule or RULES[self.estimator]
 
-    @property
+    @cached_property
     def labels(self) -> np.ndarray | None:
         """What `winners` indexes."""
         return _FIXED_LABELS.get(self.rule, self.classes)

@@ -55,8 +55,7 @@ class KernelModel(Packable):
 
     @property
     def work_per_row(self) -> int:
-        """Roughly, the multiply-adds that one row takes."""
-        return self.cached("work", self._work)
+        return 0 if self.vectors is None else self.cached("work", self._work)
 
     def for_width(self, n_features: int) -> KernelModel | LinearModel:
         return self.as_linear() if self.kernel.name == "linear" and self.collapses() else self

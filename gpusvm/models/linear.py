@@ -26,6 +26,10 @@ class LinearModel(Packable):
     def n_outputs(self) -> int:
         return self.weights.shape[1]
 
+    @property
+    def work_per_row(self) -> int:
+        return self.weights.shape[0] * self.weights.shape[1]
+
     def values(self, X: Matrix, backend: Backend) -> Array:
         """Decision values in float64, of shape (rows, outputs)."""
         return self.values_in(backend.xp.float64, X, backend)
@@ -40,7 +44,7 @@ class LinearModel(Packable):
     def values_in(self, dtype: Any, X: Matrix, backend: Backend) -> Array:
         weights, intercept = self._arrays(backend, dtype)
         X = cast(X, dtype, backend) if dtype == backend.xp.float32 else X
-        return backend.times(X, weights) + intercept
+        return backend.affine(X, weights, intercept)
 
     def _arrays(self, backend: Backend, dtype: Any) -> tuple[Array, Array]:
         arrays = weights, intercept = self.weights, self.intercept

@@ -31,6 +31,8 @@ PROBABILITY_ERROR, VALUE_ERROR = 1e-4, 1e-3
 # Beyond this share of the margin, times the cost of float64, an error leaves so many labels in
 # doubt that the float32 pass costs more than it saves.
 LABEL_ERROR_LIMIT = 0.3
+# Checking labels takes this many times as long as checking values.
+LABEL_CHECK = 3
 # Float64 rows need a float32 copy of the model too. So many, over the cost of float64, repay it.
 FLOAT64_ROWS = 1024
 # The share of a pass's gain that must remain after redoing rows, for the pass to be taken.
@@ -41,6 +43,7 @@ PAIRED_WORK = 16
 PROBE_ROWS, PROBE_SAFETY = 32, 4.0
 # A linear model with fewer outputs or features is bound by memory, so float64 sums cost no more.
 LINEAR_OUTPUTS, LINEAR_FEATURES = 17, 48
+SLOW_LINEAR_OUTPUTS = 4  # the same for float32 rows where float64 is slow
 # Its bounds are made anew for each chunk, which takes this many times the work to repay.
 LINEAR_WORK = 200
 
@@ -102,6 +105,10 @@ class Float32Pass:
     def likely(self) -> np.ndarray:
         """For each output."""
         return self._probe[0]
+
+    @cached_property
+    def largest_likely(self) -> float:
+        return float(self.likely.max())
 
     @cached_property
     def relative(self) -> float:
@@ -176,16 +183,17 @@ def _kernel_pass(model: KernelModel, backend: Backend) -> Float32Pass:
 
 def float32_pass(model: Any, X: Matrix, backend: Backend) -> Float32Pass | None:
     """The pass for these rows, unless float64 would be about as quick."""
-    n_rows, n_features = X.shape
-    least_work = backend.float32_from * 2 / backend.float64_cost
+    (n_rows, n_features), narrow = X.shape, X.dtype == backend.xp.float32
+    if _is_slight(model, n_rows, backend):
+        return None
     if isinstance(model, KernelModel) and model.vectors is not None:
-        if n_rows * model.work_per_row > least_work:
-            return model.cached(("float32", backend), _kernel_pass, model, backend)
-    elif isinstance(model, LinearModel) and not is_sparse(X):
-        slow = backend.float64_cost > 4
-        wide = slow or (n_features >= LINEAR_FEATURES and X.dtype == backend.xp.float32)
-        work = n_rows * n_features * model.n_outputs
-        pays = wide and model.n_outputs >= LINEAR_OUTPUTS and work > LINEAR_WORK * least_work
+        return model.cached(("float32", backend), _kernel_pass, model, backend)
+    if isinstance(model, LinearModel) and not is_sparse(X):
+        if backend.float64_cost > 4:
+            pays = model.n_outputs >= (SLOW_LINEAR_OUTPUTS if narrow else LINEAR_OUTPUTS)
+        else:
+            pays = narrow and model.n_outputs >= LINEAR_OUTPUTS and n_features >= LINEAR_FEATURES
+        pays = pays and not _is_slight(model, n_rows / LINEAR_WORK, backend)
         if (pays or not backend.has_float64) and model.fits_float32():
             return _LinearPass(model, cast(X, backend.xp.float32, backend), backend)
     return None
@@ -305,10 +313,11 @@ def answer(
     X may be one chunk of a job of `n_rows`, all of which can repay setting up a pass.
     """
     xp, model, labels = backend.xp, model.for_width(X.shape[1]), isinstance(rule, LabelRule)
-    rounded = rounded_pass(model, X.shape[0], n_rows, backend) if labels else None
-    if rounded is None and not _may_narrow(rule, X, backend):
-        return _through(_paired_for(model, rule, X, backend), model, rule, X, backend)
+    n_checked = X.shape[0] / LABEL_CHECK if labels else X.shape[0]
+    if _is_slight(model, n_checked, backend) and (labels or X.dtype == xp.float64):
+        return rule(model.values(X, backend), backend)
     with np.errstate(all="ignore"):  # what overflows float32 is in doubt
+        rounded = rounded_pass(model, X.shape[0], n_rows, backend) if labels else None
         if rounded and rounded.cached(rule, _rounded_pays, model, rounded, rule):
             return _through(rounded, model, rule, X, backend)
         result = _through(_float32_for(model, rule, X, backend), model, rule, X, backend)
@@ -317,14 +326,15 @@ def answer(
         return cast(result, xp.float64 if wide and backend.has_float64 else X.dtype, backend)
 
 
-def _may_narrow(rule: Rule, X: Matrix, backend: Backend) -> bool:
-    return X.dtype == backend.xp.float32 or (
-        X.shape[0] * backend.float64_cost >= FLOAT64_ROWS and isinstance(rule, LabelRule)
-    )
+def _is_slight(model: Any, n_rows: float, backend: Backend) -> bool:
+    """Whether float64 takes less time than checking a pass would."""
+    return n_rows * model.work_per_row * backend.float64_cost < 2 * backend.float32_from
 
 
 def _float32_for(model: Any, rule: Rule, X: Matrix, backend: Backend) -> Float32Pass | None:
-    rough = float32_pass(model, X, backend) if _may_narrow(rule, X, backend) else None
+    """The first pass from float32 on that pays for these rows."""
+    many = X.shape[0] * backend.float64_cost >= FLOAT64_ROWS and isinstance(rule, LabelRule)
+    rough = float32_pass(model, X, backend) if many or X.dtype == backend.xp.float32 else None
     return rough if rough is not None and rule.pays(rough) else _paired_for(model, rule, X, backend)
 
 

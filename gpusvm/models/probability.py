@@ -108,7 +108,7 @@ class Softmax(ProbabilityRule):
         return values - xp.log(xp.sum(xp.exp(values), axis=1, keepdims=True))
 
     def odds_error(self, rough: Float32Pass) -> float:
-        return 2 * float(rough.likely.max())
+        return 2 * rough.largest_likely
 
 
 def density_levels() -> np.ndarray:

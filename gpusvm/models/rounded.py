@@ -206,6 +206,5 @@ def set_up(model: KernelModel, backend: Backend, cost: float) -> RoundedPass | N
     sizes = np.abs(to_numpy(model.coef))
     if not 1e-8 < sizes.max() < 1e8 or LEAST_ERROR * model.output_sums(sizes).max() > model.scale:
         return None
-    with np.errstate(all="ignore"):
-        vectors = backend.rounded(float(model.kernel.gamma), model.vectors)
-        return None if vectors is None else RoundedPass(model, vectors, backend, cost)
+    vectors = backend.rounded(float(model.kernel.gamma), model.vectors)
+    return None if vectors is None else RoundedPass(model, vectors, backend, cost)

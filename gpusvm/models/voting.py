@@ -51,7 +51,9 @@ class OneVsOne(LabelRule):
             return None
         own, intercept = model.merged(backend), on_backend(model.intercept, backend)
         assert own.segments is not None
-        return backend.election(own.kernel, own.vectors, own.coef, own.segments, intercept, self.rank)
+        return backend.election(
+            own.kernel, own.vectors, own.coef, own.segments, intercept, self.rank
+        )
 
     def counter(self, backend: Backend, dtype: Any) -> Any:
         return self.cached((backend, dtype), lambda: backend.vote_counter(self.rank, dtype))
@@ -81,7 +83,7 @@ class VoteScores(Rule):
         # A score jumps by one where any of its pairs changes sign.
         scaled = values if sizes is None else values / sizes
         nearest = backend.xp.min(abs(scaled), axis=1)
-        return self(values, backend), ~(nearest > float(rough.likely.max()))
+        return self(values, backend), ~(nearest > rough.largest_likely)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ void bind_cosine(nb::module_);
 void bind_coupling(nb::module_);
 void bind_linear(nb::module_);
 void bind_matvec(nb::module_);
+void bind_affine(nb::module_);
 void bind_rounded(nb::module_);
 void bind_votes(nb::module_);
 void bind_text(nb::module_);
@@ -22,6 +23,7 @@ NB_MODULE(MODULE_NAME, module) {
   bind_coupling(module.def_submodule("coupling"));
   bind_linear(module.def_submodule("linear"));
   bind_matvec(module.def_submodule("matvec"));
+  bind_affine(module.def_submodule("affine"));
   bind_rounded(module.def_submodule("rounded"));
   bind_votes(module.def_submodule("votes"));
   bind_text(module.def_submodule("text"));

@@ -443,3 +443,15 @@ def test_radius_is_the_largest_squared_norm(backend, put, form):
     X = draw(50, 7, 0) + 3
     source = backend.dual_source(usual("poly", 7), put(form(X)))
     assert source.radius2 == pytest.approx((X**2).sum(axis=1).max())
+
+
+@pytest.mark.parametrize("dtypes", ["dd", "fd", "ff"])
+@pytest.mark.parametrize("shape", [(64, 1, 5), (1100, 7, 13), (70, 300, 26), (67, 2100, 49)])
+def test_affine_values_match_numpy(backend, put, shape, dtypes):
+    (n, d, k), rng = shape, np.random.default_rng(0)
+    X = rng.normal(size=(n, d)).astype(dtypes[0])
+    weights, intercept = (rng.normal(size=size).astype(dtypes[1]) for size in ((d, k), k))
+    found = to_host(backend.affine(put(X), put(weights), put(intercept)))
+    assert found.dtype == weights.dtype
+    atol = 4 * (d + 4) * np.finfo(found.dtype).eps
+    assert_allclose(found, X.astype(float) @ weights + intercept, rtol=0, atol=atol)

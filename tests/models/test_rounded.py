@@ -21,6 +21,7 @@ from gpusvm.models.kernel import KernelModel
 def eager(monkeypatch):
     """Takes the pass whatever it costs, and lists the rows that each call gives it."""
     calls, scored = [], rounded.RoundedPass.scored
+    monkeypatch.setattr(precision, "_is_slight", lambda *_: False)
     monkeypatch.setattr(rounded, "LEAST_WORK", 0)
     monkeypatch.setattr(rounded, "LEAST_ERROR", 0)
     monkeypatch.setattr(rounded._Account, "is_repaid", lambda *_: True)

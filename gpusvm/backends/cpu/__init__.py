@@ -45,6 +45,7 @@ class CpuBackend(Backend):
     all_finite = staticmethod(summaries.all_finite)
     is_canonical = staticmethod(summaries.is_canonical)
     times = staticmethod(products.times)
+    affine = staticmethod(products.affine)
     election_pays = staticmethod(election_pays)
     election = staticmethod(CpuElection)
     rounded_cost = staticmethod(rounded.rounded_cost)

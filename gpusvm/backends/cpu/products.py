@@ -6,11 +6,14 @@ import numpy as np
 
 from ..native import load
 from ..protocol import Matrix
+from .expansion import native_matrix
 from .linear import native_view
 
 # Below this many multiplications a product runs on one thread, and NumPy is cheaper to call.
 SMALL_PRODUCT = 1 << 16
 _CACHED_ENTRIES = 1 << 16
+# With fewer outputs `thin_product` is faster, and with more BLAS.
+_AFFINE_OUTPUTS = range(5, 129)
 
 
 def parts_for(entries: int) -> int:
@@ -59,3 +62,16 @@ def times(A: Matrix, B: np.ndarray) -> np.ndarray:
     view, _kept = native_view(A.data, A.indices, A.indptr, A.shape[:: -1 if transposed else 1], 0.0)
     load("linear").sparse_times(view, transposed, np.ascontiguousarray(B, np.float64), out)
     return out.astype(np.result_type(A.dtype, B.dtype), copy=False)
+
+
+def affine(X: Matrix, weights: np.ndarray, intercept: np.ndarray) -> np.ndarray:
+    fits = type(X) is np.ndarray and X.flags.c_contiguous and X.itemsize <= weights.itemsize
+    # Under some dozens of rows, laying the weights out costs more than it saves.
+    if not (fits and len(intercept) in _AFFINE_OUTPUTS and len(X) >= 64):
+        values = times(X, weights)
+        values += intercept
+        return values
+    out = np.empty((len(X), len(intercept)), weights.dtype)
+    arrays = map(np.ascontiguousarray, (weights, intercept))
+    load("affine").affine(native_matrix(X), *arrays, out)
+    return out

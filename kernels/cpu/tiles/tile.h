@@ -92,6 +92,14 @@ void dense_sums(const T* lines, Index begin, Index depth, const T* const* rows, 
   }
 }
 
+// `dense_sums` of products, for lines of which only so many vectors are in use.
+template <typename T>
+auto linear_sums(Index vectors) {
+  return vectors > 2   ? dense_sums<kLinear, T>
+         : vectors > 1 ? dense_sums<kLinear, T, 2>
+                       : dense_sums<kLinear, T, 1>;
+}
+
 template <typename T>
 GPUSVM_INLINE void locate_rows(const ConvertedRows<T>& rows, RowList ids, const T** dense) {
   for (Index r = 0; r < ids.count; ++r) dense[r] = rows.values + ids[r] * rows.n_features;
@@ -103,10 +111,8 @@ void dense_products(const Panel<T>& panel, const ConvertedRows<T>& rows, RowList
                     Index end, T* out) {
   const T* dense[kTileRows];
   locate_rows(rows, ids, dense);
-  (panel.ids.count > 2 * kLanes<T> ? dense_sums<kLinear, T>
-   : panel.ids.count > kLanes<T>
-       ? dense_sums<kLinear, T, 2>
-       : dense_sums<kLinear, T, 1>)(panel.values, begin, end, dense, int(ids.count), out);
+  linear_sums<T>(ceil_div(panel.ids.count, kLanes<T>))(panel.values, begin, end, dense,
+                                                       int(ids.count), out);
 }
 
 // out = sum over k of values[k] * line(k), or for a distance kernel the lanes' distance from that
