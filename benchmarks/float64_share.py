@@ -109,6 +109,7 @@ def count_tiles(ledger: Ledger, tiles: Tiles, x: Any, rows: Any, columns: Any, n
     # Runs of 4 x 128 terms end in float64, and so does each block's last.
     runs = entries / 512 + int(heights @ np.ceil(widths / tiles._slab))
     work["float64"] += (4 if real == PAIR else 2) * runs * tiles._width * tiles._passes
+    work["float64"] += 3 * entries * (real == PAIR and not tiles._n_weights)  # stored as float64
     moves_entries = method == Method.LOOKUP or not tiles._n_weights
     n_bytes = entries * real.itemsize * moves_entries
     if method <= Method.DIFFERENCES:

@@ -401,6 +401,10 @@ class Backend(Protocol):
         Entries are as accurate as an `Expansion` promises for `dtype`. Not for "precomputed".
         """
 
+    def paired_block(self, kernel: Kernel, X: Matrix, Y: Matrix, slack: float) -> Array:
+        """The float64 `kernel_block`. Where that is slow, entries may err by a further `slack`."""
+        return self.kernel_block(kernel, X, Y, self.xp.float64)
+
     def expansion(
         self, kernel: Kernel, Y: Matrix, V: Array, segments: np.ndarray | None = None
     ) -> Expansion:

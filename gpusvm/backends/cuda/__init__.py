@@ -131,6 +131,10 @@ class CudaBackend(Backend):
         with self.device:
             return kernel_block(self, kernel, X, Y, dtype)
 
+    def paired_block(self, kernel: Kernel, X: Matrix, Y: Matrix, slack: float) -> Array:
+        with self.device:
+            return kernel_block(self, kernel, X, Y, np.float64, slack)
+
     def expansion(
         self, kernel: Kernel, Y: Matrix, V: Array, segments: np.ndarray | None = None
     ) -> Expansion:

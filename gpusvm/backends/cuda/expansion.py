@@ -33,7 +33,9 @@ def _part_rows(n_rows: int, row_bytes: int, workspace: int) -> int:
     return ceil_div(n_rows, ceil_div(n_rows, max(workspace // row_bytes, 1)))
 
 
-def kernel_block(backend: CudaBackend, kernel: Kernel, X: Matrix, Y: Matrix, dtype: Any) -> Array:
+def kernel_block(
+    backend: CudaBackend, kernel: Kernel, X: Matrix, Y: Matrix, dtype: Any, slack: float = 0.0
+) -> Array:
     out = cupy.empty((X.shape[0], Y.shape[0]), dtype)
     if out.size == 0:
         return out
@@ -42,6 +44,8 @@ def kernel_block(backend: CudaBackend, kernel: Kernel, X: Matrix, Y: Matrix, dty
     for left in range(0, y.n_rows, width):
         vectors = Vectors(backend, kernel, y.part(left, width))
         route = vectors.route(out.dtype == FLOAT32, x.data.dtype)
+        if vectors.paired_error(kernel.gamma) <= slack:
+            route = Route(vectors.paired_engine)
         columns = RowSelection(vectors.matrix.n_rows)
         height = _part_rows(x.n_rows, vectors.row_bytes(x, route), workspace)
         for top in range(0, x.n_rows, height):

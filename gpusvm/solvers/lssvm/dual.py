@@ -15,7 +15,7 @@ from ...backends.protocol import Array
 from ..conjugate_gradients import Operator
 from .krylov import REACH32, REACH64, Budget, krylov, refine
 from .panels import TiledFactor
-from .plan import Attempt, LssvmSettings
+from .plan import Attempt, LssvmSettings, checks_in_pairs
 from .preconditioner import preconditioner
 from .system import LOCAL_KERNELS, DualSystem, LssvmSolution, is_definite
 
@@ -45,6 +45,10 @@ def solve_dual(
     """Make the attempts in turn until one reaches the tolerance, and return the best solution."""
     budget = Budget.of(settings.max_iter, system.K.n, settings.progress)
     solutions, iterated = [], None
+    if checks_in_pairs(
+        attempts[0], system.K.kernel, system.backend.float64_cost, settings.wants_loo
+    ):
+        system = system.with_slack(settings.tol)
     for attempt in attempts:
         if attempt.method != "cholesky" and not budget.begin(attempt.max_iterations):
             continue

@@ -232,6 +232,11 @@ def _slow_entries(shape: LssvmShape, costs: DenseCosts) -> bool:
     return _slow(costs) and shape.kernel.name not in ("linear", "precomputed")
 
 
+def checks_in_pairs(first: Attempt, kernel: Kernel, float64_cost: float, loo: bool) -> bool:
+    """Whether the residuals of a float32 method may come from entries in pairs of floats."""
+    return first.bits == 32 and kernel.name == "rbf" and float64_cost > SLOW_FLOAT64 and not loo
+
+
 def _entry_flops(shape: LssvmShape, costs: DenseCosts) -> float:
     if shape.kernel.name == "precomputed":
         return 50.0

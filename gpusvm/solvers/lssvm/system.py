@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from ...backends import is_sparse, require_memory, times
 from ...backends.csr import is_mostly_empty, transposed, without_empty_columns
 from ...backends.linalg import column_dots, ratio
-from ...backends.precision import EPS32, EPS64, largest_entry
+from ...backends.precision import ALLOWED64, EPS32, EPS64, largest_entry
 from ...backends.protocol import Array, Backend, Kernel, Matrix
 from ..pivoted_cholesky import Entries
 from .panels import LowerPanels, panel_bytes, panel_width, spans
@@ -111,16 +111,20 @@ class KernelMatrix:
             X = X - xp.mean(X, axis=0)
         return as_dtype(X, xp.float32, self.backend)
 
-    def block(self, rows: slice, columns: slice, dtype: Any) -> Array:
-        """A new C-contiguous array."""
+    def block(self, rows: slice, columns: slice, dtype: Any, slack: float = 0.0) -> Array:
+        """A new C-contiguous array. Here and below, `slack` is as in `DualSystem`."""
         if self.given:
             return self.backend.linalg.copy(self.X[rows, columns], dtype)
         X, Y = (self.X[span] if is_sparse(self.X) else self.X[span, :] for span in (rows, columns))
+        if slack and dtype == self.backend.xp.float64:
+            return self.backend.paired_block(self.kernel, X, Y, slack)
         return self.backend.kernel_block(self.kernel, X, Y, dtype)
 
-    def panels(self, dtype: Any) -> LowerPanels:
+    def panels(self, dtype: Any, slack: float = 0.0) -> LowerPanels:
         width = panel_width(self.n, self.tile)
-        return LowerPanels.build(self.n, width, lambda i, j: self.block(i, j, dtype), self.backend)
+        return LowerPanels.build(
+            self.n, width, lambda i, j: self.block(i, j, dtype, slack), self.backend
+        )
 
     def scaled_entries(self, scale: np.ndarray, dtype: Any) -> Entries:
         """The entries of ``diag(scale) K diag(scale)``, for a pivoted Cholesky factor."""
@@ -154,7 +158,7 @@ class KernelMatrix:
         blocks = (self.block(span, span, xp.float64) for span in tiles)
         return xp.concat([xp.asarray(xp.linalg.diagonal(block), copy=True) for block in blocks])
 
-    def product(self, V: Array, dtype: Any) -> Array:
+    def product(self, V: Array, dtype: Any, slack: float = 0.0) -> Array:
         """``K @ V`` in float64, from entries of `dtype`, without storing K."""
         backend, xp = self.backend, self.backend.xp
         if self.given:
@@ -167,7 +171,9 @@ class KernelMatrix:
             values = times(self._double, times(self._transposed, V))
         else:
             X = self._single if dtype == xp.float32 else self._double
-            values = backend.expansion(self.kernel, X, V)(X)
+            expansion = backend.expansion(self.kernel, X, V)
+            offer = expansion.paired() if slack and dtype == xp.float64 else None
+            values = offer[0](X) if offer and offer[1] <= slack else expansion(X)
         return xp.astype(values, xp.float64, copy=False)
 
 
@@ -199,6 +205,7 @@ class DualSystem:
     targets: Array  # float64, (n, outputs)
     guess: Array | None = None  # a neighbouring problem's solution, for iterations to start from
     stored: dict[int, LowerPanels] = field(default_factory=dict)  # H, by its bits
+    slack: float = 0.0  # the error allowed in an entry of 64 bits, for the sake of a cheaper method
 
     @property
     def backend(self) -> Backend:
@@ -213,6 +220,15 @@ class DualSystem:
             and TINY < float(xp.min(self.ridge)) <= float(xp.max(self.ridge)) < HUGE
             and fits_float32(K.X, xp)
         )
+
+    def with_slack(self, tol: float) -> DualSystem:
+        """The system whose entries may err by what adds at most half of `tol` to a residual.
+
+        Such errors have a norm of at most n times the slack, and a solution's is at most one over
+        the least ridge.
+        """
+        slack = min(tol, 1e-6) * float(self.backend.xp.min(self.ridge)) / (2 * self.K.n)
+        return replace(self, slack=min(slack, ALLOWED64))
 
     def store(self, wanted: set[int]) -> None:
         """Keep H in these precisions and in no other."""
@@ -230,14 +246,16 @@ class DualSystem:
             dtype = float_type(bits, backend.xp)
             ridge = backend.xp.astype(self.ridge, dtype, copy=False)
             exact = stored.get(64)
-            stored[bits] = exact.copy(dtype) if exact else K.panels(dtype).shifted(ridge)
+            stored[bits] = (
+                exact.copy(dtype) if exact else K.panels(dtype, self.slack).shifted(ridge)
+            )
 
     def product(self, V: Array, bits: int = 64) -> Array:
         """``H @ V`` in float64, from entries of so many bits."""
         xp, dtype = self.backend.xp, float_type(bits, self.backend.xp)
         if H := self.stored.get(bits):
             return xp.astype(H @ xp.astype(V, dtype, copy=False), xp.float64, copy=False)
-        return self.K.product(V, dtype) + self.ridge[:, None] * V
+        return self.K.product(V, dtype, self.slack) + self.ridge[:, None] * V
 
     def zeros(self) -> LssvmSolution:
         xp = self.backend.xp
@@ -262,6 +280,6 @@ class DualSystem:
         residual = self.targets - (self.product(coef) if image is None else image)
         intercept, total = xp.mean(residual, axis=0), xp.sum(coef, axis=0)
         residual -= intercept
-        noise = self.K.rounding * coef
+        noise = (self.K.rounding + self.K.n * self.slack) * coef
         squares = column_dots(residual, residual, xp) + column_dots(noise, noise, xp) + total**2
         return LssvmSolution(coef, intercept, residual, math.sqrt(float(xp.max(squares))))

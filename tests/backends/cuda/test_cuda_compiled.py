@@ -53,6 +53,8 @@ WITHOUT_FLOAT64 = [
     ("rbf", Method.SPARSE, "c8", 1, 0, False),
     ("rbf", Method.SPARSE, "f4", 1, 0, False),
     ("precomputed", Method.LOOKUP, "f4", 1, 0, False),
+    ("rbf", Method.PRODUCTS, "c8", 0, 0, False),
+    ("rbf", Method.SPARSE, "c8", 0, 0, False),
 ]
 ROUNDED = [
     ("rbf", HIGH, "f4", 2, 4, False),

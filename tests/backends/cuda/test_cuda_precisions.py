@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from helpers import blobs, kernel_oracle, to_dense
+from helpers import blobs, kernel_oracle, to_dense, to_host
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
@@ -14,6 +14,7 @@ import gpusvm
 from gpusvm.backends import select_backend
 from gpusvm.backends.protocol import Kernel
 from gpusvm.models import precision
+from gpusvm.solvers.lssvm import plan as lssvm_plan
 from gpusvm.solvers.smo.duals import DualBatch, Ending, SmoSettings
 from gpusvm.solvers.smo.solve import solve_duals
 
@@ -159,6 +160,10 @@ def test_paired_entries_keep_the_solvers_bound_on_equal_features(slow_float64, d
     assert (paired != exact).any()
 
 
+def used_pairs(modules):
+    return any(dict(key[1:]).get("REAL") == "c8" for key in modules)
+
+
 def svc_batch(y):
     """C-SVC with C = 5 and gamma = 0.05, for one row of labels."""
     arrays = np.arange(y.size, dtype=np.int32)[None], 5 * np.minimum(y, 0), 5 * np.maximum(y, 0), -y
@@ -185,7 +190,7 @@ def test_a_gap_is_rechecked_in_pairs_only_where_their_error_is_negligible(
     gap = kkt_gap(found.coef.get(), rbf(X, X, kernel.gamma), y)
     assert found.ending[0] == Ending.CONVERGED and gap <= 2 * tol
     assert abs(gap - found.gap[0]) <= found.gap_error[0] + 1e-12
-    assert any(dict(key[1:]).get("REAL") == "c8" for key in slow_float64._modules) == in_pairs
+    assert used_pairs(slow_float64._modules) == in_pairs
 
 
 def test_a_precomputed_matrix_is_followed_in_float64_and_steered_in_float32(slow_float64):
@@ -231,6 +236,21 @@ def test_values_and_probabilities_of_float64_rows_come_from_pairs(paired_rows):
             found = method(cupy.asarray(X))
             assert found.dtype == np.float64 and paired_rows[-1] == len(X)
             assert_allclose(found.get(), method(X), rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("solver", ["cholesky", "cg"])
+@pytest.mark.parametrize("C,in_pairs", [(1.0, True), (2e3, False)])
+def test_an_lssvm_checks_in_pairs_only_within_its_tolerance(
+    paired_rows, monkeypatch, solver, C, in_pairs
+):
+    monkeypatch.setattr(lssvm_plan, "FEW_SLOW_FLOPS", 0)
+    monkeypatch.setattr(select_backend("cuda"), "_modules", modules := {})
+    X, y = draw(150, 19), draw(150, 1)[:, 0]
+    model = gpusvm.LSSVMRegressor(C=C, gamma=0.05, solver=solver).fit(cupy.asarray(X), y)
+    coef, intercept = to_host(model.dual_coef_).ravel(), to_host(model.intercept_)
+    residual = y - rbf(X, X, 0.05) @ coef - coef / C - intercept
+    assert np.linalg.norm(residual) / np.linalg.norm(y - y.mean()) <= 2 * model.residual_ <= 2e-6
+    assert used_pairs(modules) == in_pairs
 
 
 def test_labels_that_pairs_leave_in_doubt_go_on_to_float64(paired_rows):
