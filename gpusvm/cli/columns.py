@@ -68,6 +68,8 @@ class TableRows:
 
     def __init__(self, table: Table, options: Options, selection: Selection) -> None:
         self.table, self.selection, self._options = table, selection, options
+        if vars(options).get("first_index") is not None:
+            raise UsageError("--zero-based and --one-based are for LIBSVM text, not for tables")
         if not selection.features:
             raise FormatError("no column is left to be a feature", table.name)
         self.dtype = table.feature_dtype(selection.features)
@@ -96,7 +98,10 @@ class TableRows:
 
     @classmethod
     def for_training(cls, table: Table, options: Options, needs_labels: bool) -> Self:
-        likely = [name for name in table.columns if name.lower() in LABEL_NAMES]
+        dropped = _all_named(table, options.drop, "--drop")
+        likely = [
+            name for name in table.columns if name.lower() in LABEL_NAMES and name not in dropped
+        ]
         in_file = options.label_file is None
         label = _label(table, options.label if in_file else None, likely)
         if label is None and in_file and (needs_labels or likely):
@@ -115,7 +120,10 @@ class TableRows:
         likely = [name for name in table.columns if name == trained_label] or [
             name for name in table.columns if name.lower() in LABEL_NAMES
         ]
-        likely = [x for x in likely if table.columns[x].is_scalar and x not in (names or ())]
+        dropped = _all_named(table, options.drop, "--drop")
+        likely = [
+            x for x in likely if table.columns[x].is_scalar and x not in (*dropped, *(names or ()))
+        ]
         label = _label(table, None if options.label_file else options.label, likely)
         kept = list(dict.fromkeys(_all_named(table, vars(options).get("keep"), "--keep")))
         if names is None or not table.has_names:
@@ -136,9 +144,7 @@ class TableRows:
                 cause += f". Its other columns are {listed(others)}; if the features have new "
                 cause += "names, list them all in the model's order with --columns"
             raise FormatError(cause, table.name)
-        if clash := [
-            name for name in _all_named(table, options.drop, "--drop") if name in features
-        ]:
+        if clash := [name for name in dropped if name in features]:
             raise UsageError(f"--drop names {listed(clash)}, which the model needs")
         rows = cls(table, options, Selection(features, label, kept))
         if rows.names != list(names):
@@ -147,12 +153,12 @@ class TableRows:
             raise FormatError(f"the lists in column {odd!r} give it {sizes}", table.name)
         return rows
 
-    def require_width(self, width: int, is_certain: bool) -> None:
+    def require_width(self, width: int, is_certain: bool, owner: str = "model has") -> None:
         """Unless `is_certain`, the model's file states only the last feature that it uses."""
         if (found := len(self.names)) == width:
             return
         columns = f" ({listed(self.selection.features)})" if self.table.has_names else ""
-        cause = f"it has {found} features{columns}, but the model has {width}"
+        cause = f"it has {found} features{columns}, but the {owner} {width}"
         if found > width:
             cause += "; name the labels with --label, and other columns with --drop"
         elif self.table.has_names:

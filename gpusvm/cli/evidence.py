@@ -12,6 +12,7 @@ import numpy as np
 
 from ..backends import cpu_backend
 from ..formats.rows import SMALL_IN_A_COMMAND, ParsedRows
+from ..models.approximate import TableModel
 from ..models.fitted import FittedModel
 
 SAMPLE_ROWS, SAMPLE_VECTORS = 200, 1000
@@ -73,7 +74,10 @@ def _of_labels(rows: ParsedRows, fitted: FittedModel) -> float:
     is_usable = fitted.model.n_outputs == 1 or fitted.rule.startswith("one-vs")
     if not (is_usable and np.isfinite(true).all() and true.min() < true.max() and len(true) > 2):
         return 0.0
-    if labels is not None and labels.dtype.kind not in "biuf":
+    # A lookup table refuses the rows that a shift takes off its grid.
+    if isinstance(fitted.model, TableModel) or (
+        labels is not None and labels.dtype.kind not in "biuf"
+    ):
         return 0.0
 
     def unexplained(first: int) -> float:

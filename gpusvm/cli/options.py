@@ -67,6 +67,11 @@ def sink(name: str) -> Any:
     return sys.stdout.buffer if name == "-" else name
 
 
+def is_stream(output: str) -> bool:
+    """Whether writing may have to wait for a reader."""
+    return output == "-" or (os.path.exists(output) and not os.path.isfile(output))
+
+
 def refuse_overwrite(output: str | None, *inputs: str | None) -> None:
     for name in inputs:
         both_files = output and name and os.path.isfile(output) and os.path.isfile(name)
@@ -83,6 +88,13 @@ def refuse_column_options(options: Options) -> None:
         if vars(options).get(name) is not None:
             flag = name.replace("_", "-")
             raise UsageError(f"--{flag} is for .npy and Parquet data, but this is LIBSVM text")
+
+
+def refuse_lost_columns(options: Options) -> None:
+    from ..formats.data_files import kind_of_name
+
+    if options.keep and kind_of_name(options.output_file) != "parquet":
+        raise UsageError("--keep needs an output file whose name ends in .parquet")
 
 
 class Parser(argparse.ArgumentParser):
@@ -136,15 +148,17 @@ class Parser(argparse.ArgumentParser):
             const: dict[str, Any] = {"action": "store_const", "const": first}
             group.add_argument(flag, dest="first_index", help=text, **const)
 
-    def add_columns(self) -> None:
+    def add_columns(self, can_keep: bool = False) -> None:
         """The options for .npy and Parquet files."""
         self.option("--label", "label", str.strip, None, LABEL_HELP, metavar="column")
         text = "a .npy or Parquet file with a label for each row"
         self.option("--label-file", "label_file", str, None, text, metavar="file")
-        self.add_column_list("--columns", "columns", "the features, in order: a,b,c or 1:9")
-        self.add_column_list("--drop", "drop", "columns that are not features")
+        self._add_list("--columns", "columns", "the features, in order: a,b,c or 1:9")
+        self._add_list("--drop", "drop", "columns that are not features")
+        if can_keep:
+            self._add_list("--keep", "keep", "columns to copy to a Parquet output, such as an id")
 
-    def add_column_list(self, flag: str, name: str, text: str) -> None:
+    def _add_list(self, flag: str, name: str, text: str) -> None:
         self.option(flag, name, str.strip, None, text, metavar="columns", action="append")
 
     def add_training(self) -> None:

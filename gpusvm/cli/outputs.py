@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..formats.data_files import table_writer
+from ..formats.data_files import kind_of_name, table_writer
 from ..formats.files import writing
 from ..formats.rows import ParsedRows
 from .answers import Answers, Piece
@@ -60,9 +60,9 @@ def _lines(answers: Answers, stream: Any) -> Write:
 
 
 @contextlib.contextmanager
-def output(answers: Answers, path: str, kind: str | None) -> Iterator[Write]:
-    """`kind` is that of a table, or None for text. The file appears only if the block succeeds."""
-    labels = answers.fitted.labels
+def output(answers: Answers, path: str) -> Iterator[Write]:
+    """The name chooses the kind. The file appears only if the block ends without an error."""
+    labels, kind = answers.fitted.labels, kind_of_name(path)
     with writing(sink(path)) as stream:
         if kind is None:
             yield _lines(answers, stream)

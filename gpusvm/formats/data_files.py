@@ -20,6 +20,11 @@ SUFFIXES = {".npy": "npy", ".parquet": "parquet", ".parq": "parquet", ".pq": "pa
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
+def kind_of_name(path: str) -> str | None:
+    """The kind of table that a file's name asks for, if any."""
+    return SUFFIXES.get(suffix_of(path))
+
+
 def _kind_of_start(start: bytes) -> str | None:
     return next((kind for magic, kind in MAGICS.items() if start.startswith(magic)), None)
 
@@ -82,7 +87,7 @@ def _folder_columns(folder: str, paths: list[str]) -> list[dict[str, np.ndarray 
 def _parts_under(folder: str) -> Iterator[Part]:
     kinds = {path: _kind_of_file(path) for path in _files_under(folder) if os.path.isfile(path)}
     for path, kind in kinds.items():
-        if not kind and suffix_of(path) in SUFFIXES:
+        if not kind and kind_of_name(path):
             cause = "compressed, or of another kind" if os.path.getsize(path) else "empty"
             raise FormatError(f"this part is {cause}", path)
     tables = {path: kind for path, kind in kinds.items() if kind}

@@ -180,15 +180,16 @@ class ParquetPart:
             raise FormatError(f"it is damaged: it has {start} of its {self.n_rows} rows", self.name)
 
 
-def _to_arrow(values: Any, meanings: Any = None) -> Any:
-    """With an Arrow array of `meanings`, the values are indices into that."""
+def _to_arrow(values: Any, meanings: np.ndarray | None = None) -> Any:
+    """With `meanings`, the values are indices into those."""
     if not isinstance(values, np.ndarray):
         return values
     if values.ndim == 2:
         flat = _to_arrow(values.ravel(), meanings)
         return pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
-    if meanings is not None:
-        return meanings.take(_to_arrow(values))
+    if meanings is not None and meanings.dtype.kind == "U":
+        return _to_arrow(meanings).take(_to_arrow(values))
+    values = values if meanings is None else meanings[values]
     if values.dtype.kind == "U":
         words = [word.encode(errors="backslashreplace") for word in values.tolist()]
         kind, buffers = (
@@ -205,17 +206,16 @@ def _to_arrow(values: Any, meanings: Any = None) -> Any:
 @contextlib.contextmanager
 def writer(stream: Any, coded: Mapping[str, np.ndarray]) -> Iterator[Append]:
     """Each call makes a row group."""
-    known = {name: _to_arrow(values) for name, values in coded.items()}
     file: Any = None
 
     def write(columns: Mapping[str, Any]) -> None:
         nonlocal file
-        arrays = {name: _to_arrow(values, known.get(name)) for name, values in columns.items()}
+        arrays = {name: _to_arrow(values, coded.get(name)) for name, values in columns.items()}
         records = pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays))
         if file is None:
             # Looking for repeats among scores would take longer than writing them.
             exact = [each.name for each in records.schema if not pa.types.is_floating(each.type)]
-            file = pq.ParquetWriter(stream, records.schema, use_dictionary=[*exact, *known])
+            file = pq.ParquetWriter(stream, records.schema, use_dictionary=[*exact, *coded])
         try:
             file.write_batch(
                 records if records.schema == file.schema else records.cast(file.schema)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
+import json
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +16,16 @@ from .files import File, FormatError, reading, writing
 from .rows import MAX_INDEX, ParsedRows, distinct, read_blocks
 
 PIECE_ENTRIES = 1 << 17
+# svm-scale stops reading at the first line that is no range, so this may follow the last.
+TABLE_NOTE = b"# table: "
+
+
+class TableFacts(NamedTuple):
+    """Of the .npy or Parquet file in which ranges were found."""
+
+    width: int
+    names: list[str] | None
+    label: str | None
 
 
 @dataclass(frozen=True)
@@ -24,6 +38,7 @@ class Ranges:
     low: np.ndarray
     high: np.ndarray
     label: tuple[float, float, float, float] | None = None  # lower, upper, low, high
+    table: TableFacts | None = None
 
 
 def _stretch(x: np.ndarray, lower: float, upper: float, low: Any, high: Any) -> np.ndarray:
@@ -98,10 +113,26 @@ def write_ranges(ranges: Ranges, file: File) -> None:
             stream.write(b"y\n%.17g %.17g\n%.17g %.17g\n" % ranges.label)
         stream.write(b"x\n%.17g %.17g\n" % (ranges.lower, ranges.upper))
         stream.write(ParsedRows.of_matrix(table).text(17, 17, trailing_space=False))
+        if ranges.table:
+            stream.write(TABLE_NOTE + json.dumps(ranges.table._asdict()).encode() + b"\n")
+
+
+def _table_facts(note: bytes, name: str) -> TableFacts:
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        facts = TableFacts(**json.loads(note))
+        names = [""] * min(facts.width, 1) if facts.names is None else facts.names
+        fits = facts.names is None or len(names) == facts.width
+        if type(facts.width) is int and fits and {*map(type, names)} == {str}:
+            return facts
+    raise FormatError("its last line, which describes a table, is damaged", name)
 
 
 def read_ranges(file: File) -> Ranges:
-    with reading(file) as reader:
+    with reading(file) as whole:
+        text, _, note = whole.read_exactly(sys.maxsize).partition(TABLE_NOTE)
+    facts = _table_facts(note, whole.name) if note else None
+    with reading(io.BytesIO(text)) as reader:
+        reader.name = whole.name
         lines = reader.words()
 
         def pair(what: str) -> tuple[float, float]:
@@ -136,4 +167,5 @@ def read_ranges(file: File) -> Ranges:
     indices, first, counts = np.unique(table[:, 0], return_index=True, return_counts=True)
     if (counts > 1).any():
         raise FormatError(f"index {indices[counts.argmax()]:.0f} has two ranges", reader.name)
-    return Ranges(lower, upper, indices.astype(np.int32), table[first, 1], table[first, 2], label)
+    low, high = table[first, 1], table[first, 2]
+    return Ranges(lower, upper, indices.astype(np.int32), low, high, label, facts)

@@ -20,7 +20,7 @@ from sklearn.datasets import dump_svmlight_file
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
 import gpusvm
-from gpusvm.cli import COMMANDS, main, predict, scale
+from gpusvm.cli import COMMANDS, blocks, main, scale
 from gpusvm.formats.rows import data_blocks
 
 NUMBER = r"-?\d+\.?\d*(?:e[-+]\d+)?"
@@ -52,7 +52,7 @@ def run(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    for module in predict, scale:
+    for module in blocks, scale:
         monkeypatch.setattr(
             module, "data_blocks", lambda reader, **_: data_blocks(reader, block_bytes=300)
         )

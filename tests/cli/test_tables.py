@@ -18,7 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import dump_svmlight_file
 
 import gpusvm
-from gpusvm.cli import main, predict
+from gpusvm.cli import main, overlap
 from gpusvm.formats import npy, tables
 
 pa = pytest.importorskip("pyarrow")
@@ -249,6 +249,32 @@ def test_folder_names_are_columns(run, labels):
     assert found.label.tolist() == labels.tolist()
 
 
+@pytest.mark.parametrize("options", ["", "-l 0 -y 0 10"])
+def test_scale_prints_for_a_table_what_it_does_for_text(run, options):
+    dump_svmlight_file(X, y, "text", zero_based=False)
+    LABELLED.to_parquet("data")
+    expected = run(f"scale {options} -s range text")
+    assert run(f"scale {options} data") == run("scale -r range data") == expected
+
+
+def test_scaled_tables_keep_their_names_and_labels(run):
+    FRAME.assign(kind=WORDS[y], constant=7).to_parquet("train")
+    FRAME.assign(kind=WORDS[y], constant=8, key=SHUFFLED).iloc[:9, ::-1].to_parquet("test")
+    run("scale --label kind -s range -o train.npy train")
+    run("scale -r range --keep key -o test.parquet test")
+    expected = 2 * (FRAME - FRAME.min()) / (FRAME.max() - FRAME.min()) - 1
+    expected = expected.assign(constant=0.0, kind=WORDS[y])
+    pd.testing.assert_frame_equal(pd.DataFrame(np.load("train.npy")), expected)
+    expected = expected.assign(key=SHUFFLED)[:9]
+    pd.testing.assert_frame_equal(pd.read_parquet("test.parquet"), expected)
+    save(X[:9])
+    run("scale -r range -o out.npy data", status=1)
+    assert "4 features, but the ranges have 5" in run.errors and not Path("out.npy").exists()
+    save(np.column_stack([X, y]))
+    run("scale -r range -o out.npy data")
+    assert_allclose(np.load("out.npy")[:9], expected.iloc[:, :5])
+
+
 def test_tables_may_be_compressed_piped_or_misnamed(run, monkeypatch):
     FRAME.to_parquet("inner.parquet.gz", compression="gzip")
     Path("outer.parquet.gz").write_bytes(gzip.compress(Path("inner.parquet.gz").read_bytes()))
@@ -453,7 +479,7 @@ def test_a_fault_is_named_and_leaves_the_old_output(run, write, line, cause):
         run(f"{line} {name}", status=1)
         assert re.fullmatch(f"gpusvm: error: .*{re.escape(cause)}.*\n", run.errors)
         assert set(Path().iterdir()) == before and Path(name).read_text() == "old"
-    assert not [each for each in threading.enumerate() if each.name.startswith("gpusvm-reader")]
+    assert not [each for each in threading.enumerate() if each.name.startswith("gpusvm-file")]
 
 
 def test_an_output_cannot_join_the_folder_that_is_read(run):
@@ -537,9 +563,16 @@ def test_the_next_block_is_read_while_one_is_worked_on():
         was_read.set()
         yield "second"
 
-    ahead = predict._read_ahead(blocks())
+    ahead = overlap.read_ahead(blocks())
     assert next(ahead) == "first" and was_read.wait(60)
     assert list(ahead) == ["second"]
+
+
+@pytest.mark.parametrize("n_calls", [1, 3])
+def test_a_failure_of_the_writing_thread_reaches_the_caller(n_calls):
+    with pytest.raises(ZeroDivisionError), overlap.write_behind(lambda x: 1 / x) as write:
+        for number in range(n_calls):
+            write(number)
 
 
 def test_only_parquet_needs_pyarrow_and_nothing_needs_pandas():
