@@ -39,6 +39,12 @@ def rounding(backend, put, gamma, Y):
     return vectors
 
 
+needs_int16 = pytest.mark.skipif(
+    cpu_backend().rounded(1.0, np.ones((1, 40))) is None, reason="this processor has no int16 pass"
+)
+WIDTHS = [3, pytest.param(40, marks=needs_int16)]
+
+
 def rbf(X, Y, gamma):
     return kernel_oracle(X, Y, "rbf", gamma, 0, 0.0)
 
@@ -196,16 +202,16 @@ def test_labels_are_those_of_float64(backend, put, request, name, width):
     assert calls == [len(Z)] * 2
 
 
-@pytest.mark.parametrize(("width", "factor"), [(3, 100), (40, 100)])
-def test_a_shrunken_bound_gets_labels_wrong(request, monkeypatch, width, factor):
+@pytest.mark.parametrize("width", WIDTHS)
+def test_a_shrunken_bound_gets_labels_wrong(request, monkeypatch, width):
     model, Z = fitted_case("svc", width)
     request.getfixturevalue("eager")
     assert_array_equal(model.predict(Z), float64_labels(model, Z))
-    monkeypatch.setattr(rounded.RoundedPass, "worst", 1 / factor)
+    monkeypatch.setattr(rounded.RoundedPass, "worst", 0.01)
     assert (model.predict(Z) != float64_labels(model, Z)).any()
 
 
-@pytest.mark.parametrize("width", [3, 40])
+@pytest.mark.parametrize("width", WIDTHS)
 def test_sparse_rows_and_repeated_vectors_keep_their_labels(eager, width):
     X, y = blobs(400, 3, width, seed=3)
     X, y = np.tile(X * (X > -1), (4, 1)), np.tile(np.roll(y, 1), 4)
@@ -221,6 +227,7 @@ def wide_model():
     return gpusvm.SVC().fit(X, X[:, 0] + rng.normal(size=1000) > 0), rng.normal(size=(2000, 60))
 
 
+@needs_int16
 def test_the_pass_waits_until_it_is_repaid_and_then_settles_most_rows(monkeypatch):
     (model, Z), redone, made = wide_model(), [], []
     redo, set_up = precision._from_float64, rounded.set_up

@@ -37,7 +37,7 @@ def rounded_cost(Y: Matrix, n_columns: int) -> float:
         return math.inf
     stored = Y.nnz / n_vectors if hasattr(Y, "nnz") else np.count_nonzero(_sample(Y), axis=1).mean()
     plain = 2 * stored if d >= 24 and stored <= 0.3 * d else d
-    rounded = d if d <= NARROW_FEATURES else 0.52 * d + 4
+    rounded = d if d <= NARROW_FEATURES else 0.55 * d + 4
     sums = min(n_columns - 1, 16)
     return float((rounded + 8.5 + sums) / (plain + 15 + sums))
 

@@ -13,6 +13,8 @@ constexpr float kOctave = 1 << 23;
 // Half the largest squared norm, at which gamma |x|^2 is 1,000.
 constexpr float kFarthest = 1000 * kLog2e * kOctave;
 
+constexpr bool kVnni = kLanes<float> == 16;
+
 // Products go by words of 32 bits: a float, or two integers.
 template <typename Point>
 using Word = std::conditional_t<std::is_integral_v<Point>, std::uint32_t, float>;
@@ -79,7 +81,6 @@ inline PointTerms terms_of(const float* point, Index count, float) {
 
 // sums[r][v] += the products of stored point r with a panel's lanes, over `count` words. The stored
 // points' words alternate.
-template <bool>
 GPUSVM_INLINE void add_products(const float* lines, const float* points, Index count,
                                 Vec<float> (&sums)[kPointRows][kVectors]) {
   do {
@@ -100,11 +101,11 @@ GPUSVM_INLINE void add_products(const float* lines, const float* points, Index c
 #ifdef __SSE2__
 using Words = Vec<std::uint32_t>;
 
-inline bool has_vnni() { return kLanes<float> == 16 && __builtin_cpu_supports("avx512vnni"); }
+// Under AVX-512 they are faster only with VNNI, and are not offered without it.
+inline bool has_integer_points() { return !kVnni || __builtin_cpu_supports("avx512vnni"); }
 
 // sum + the dot product of each lane's two pairs of int16, modulo 2^32. As intrinsics, GCC 12 would
 // copy every sum between registers in each step.
-template <bool kVnni>
 GPUSVM_INLINE Words add_pairs(Words sum, Words x, Words y) {
   auto total = sum.data, product = x.data;
 #ifdef __AVX2__
@@ -127,7 +128,6 @@ GPUSVM_INLINE Words add_halves(Words x, Words y) {
 // Without VNNI, Winograd's identity (1968) trades half of the multiplications for additions, which
 // more ports can do: x0 y0 + x1 y1 = (x0 + y1) (x1 + y0) - x0 x1 - y0 y1. The sums must then start
 // from the two points' `cross`, which holds the last two terms.
-template <bool kVnni>
 GPUSVM_INLINE void add_products(const std::uint32_t* lines, const std::uint32_t* points,
                                 Index count, Words (&sums)[kPointRows][kVectors]) {
   constexpr int W = kWidth<float>, L = kLanes<float>;
@@ -138,8 +138,8 @@ GPUSVM_INLINE void add_products(const std::uint32_t* lines, const std::uint32_t*
 #pragma GCC unroll 3
       for (int v = 0; v < kVectors; ++v) {
         const Words x0 = load(lines + v * L), x1 = load(lines + W + v * L);
-        sums[r][v] = kVnni ? add_pairs<kVnni>(add_pairs<kVnni>(sums[r][v], x0, y0), x1, y1)
-                           : add_pairs<false>(sums[r][v], add_halves(x0, y1), add_halves(x1, y0));
+        sums[r][v] = kVnni ? add_pairs(add_pairs(sums[r][v], x0, y0), x1, y1)
+                           : add_pairs(sums[r][v], add_halves(x0, y1), add_halves(x1, y0));
       }
     }
     lines += 2 * W, points += 2 * kPointRows;
@@ -153,8 +153,6 @@ inline PointTerms terms_of(const std::int16_t* point, Index count, float step) {
     cross -= point[f] * point[f + 2] + point[f + 1] * point[f + 3];
   return {step, float(-0.5 * squares * step * step), std::uint32_t(cross)};
 }
-#else
-inline bool has_vnni() { return false; }
 #endif
 
 }  // namespace gpusvm

@@ -63,6 +63,6 @@ void bind_points(nb::module_& module, const char* name) {
 void bind_rounded(nb::module_ module) {
   bind_points<float>(module, "Float32");
 #ifdef __SSE2__
-  bind_points<std::int16_t>(module, "Int16");
+  if (has_integer_points()) bind_points<std::int16_t>(module, "Int16");
 #endif
 }

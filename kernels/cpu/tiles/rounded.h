@@ -133,8 +133,6 @@ class RoundedExpansion {
     const int size = int(ceil_div(ids.count, W));
     const Index sums = n_columns * W;
     for (int p = 0; p < size; ++p) pack(queries, ids.part(p * W, W), room, room.panels[p], out);
-    constexpr bool kMayHaveVnni = kIntegers && L == 16;
-    const bool vnni = kMayHaveVnni && has_vnni();
     for (Index s = 0, k = 0; s < n_segments; ++s) {
       for (int p = 0; p < size; ++p) {
         std::fill_n(room.panels[p].totals.reserve(sums + W), sums + W, 0.0);
@@ -143,8 +141,7 @@ class RoundedExpansion {
         if (k % 64 == 63 && job.stopped()) return;
         for (Index begin = 0; begin < depth_; begin += stretch_) {
           for (QueryPanel* panel = room.panels; panel < room.panels + size; ++panel) {
-            vnni ? add_stretch<kMayHaveVnni>(k, begin, *panel)
-                 : add_stretch<false>(k, begin, *panel);
+            add_stretch(k, begin, *panel);
             if (begin + stretch_ >= depth_) add_entries(k, *panel, room.spare);
           }
         }
@@ -161,7 +158,6 @@ class RoundedExpansion {
 
   // Piece k against a panel, for the stretch of words from `begin`. The last one leaves each
   // entry's exponent in the tile, as an integer.
-  template <bool kVnni>
   __attribute__((noinline)) void add_stretch(Index k, Index begin, QueryPanel& panel) const {
     using xsimd::bitwise_cast;
     const Index count = std::min(stretch_, depth_ - begin);
@@ -184,7 +180,7 @@ class RoundedExpansion {
           dots[r][v] = kVnni ? 0u : load(panel.crosses + v * L) + terms[r].cross;
         }
       });
-      add_products<kVnni>(lines, points, count, dots);
+      add_products(lines, points, count, dots);
       for_block([&](int r, int v) __attribute__((always_inline)) {
         Vec<float> value = bitwise_cast<float>(dots[r][v]);
         if (kIntegers && last) {
