@@ -21,10 +21,11 @@ from ..backends import cpu_backend
 from ..backends.precision import EPS32, EPS64, HUGE32, dot_error
 from ..backends.protocol import Array, Backend, Kernel, Matrix
 from ..inputs.arrays import to_numpy
+from . import rounded
 from .arrays import Packable, cast, is_sparse, on_backend, sparse_row_dots, take_rows
 from .kernel import KernelModel
 from .linear import LinearModel
-from .rounded import RoundedPass, rounded_pass
+from .rounded import RoundedPass
 
 # The promises: for a probability, and for a value as a share of the values' standard deviation.
 PROBABILITY_ERROR, VALUE_ERROR = 1e-4, 1e-3
@@ -35,8 +36,9 @@ LABEL_ERROR_LIMIT = 0.3
 LABEL_CHECK = 3
 # Float64 rows need a float32 copy of the model too. So many, over the cost of float64, repay it.
 FLOAT64_ROWS = 1024
-# The share of a pass's gain that must remain after redoing rows, for the pass to be taken.
-LEAST_GAIN = 0.1
+# Rounded points must save this share of the time, after the rows in doubt are redone. Before they
+# are set up, their bound is taken to be this share of the coefficients' absolute sum.
+LEAST_GAIN, ROUNDED_ERROR = 0.1, 3e-6
 # Pairs of floats repay packing the model again from this much float64 work, in `float32_from`s.
 PAIRED_WORK = 16
 # Rows scored in both precisions, and the factor on the largest difference between the two.
@@ -317,9 +319,10 @@ def answer(
     if _is_slight(model, n_checked, backend) and (labels or X.dtype == xp.float64):
         return rule(model.values(X, backend), backend)
     with np.errstate(all="ignore"):  # what overflows float32 is in doubt
-        rounded = rounded_pass(model, X.shape[0], n_rows, backend) if labels else None
-        if rounded and rounded.cached(rule, _rounded_pays, model, rounded, rule):
-            return _through(rounded, model, rule, X, backend)
+        if labels and rounded.is_repaid(model, X.shape[0], n_rows, backend):
+            first = model.cached((rule, "first", backend), _rounded_for, model, rule, backend)
+            if first is not None:
+                return _through(first, model, rule, X, backend)
         result = _through(_float32_for(model, rule, X, backend), model, rule, X, backend)
         if labels:
             return result
@@ -349,20 +352,29 @@ def _paired_for(model: Any, rule: Rule, X: Matrix, backend: Backend) -> Float32P
     return rough if rule.pays(rough) else None
 
 
-def _float32_is_finer(model: KernelModel, rounded: RoundedPass) -> bool:
-    """Whether float32 would settle enough of the rows that this pass leaves."""
-    backend = rounded.backend
+def _float32_is_finer(model: KernelModel, errors: Array, backend: Backend) -> bool:
+    """Whether float32 would settle enough of the rows that these bounds leave in doubt."""
     worst = model.cached(("float32", backend), _kernel_pass, model, backend).worst
-    return worst < rounded.typical_error * (1 - 1 / backend.float64_cost)
+    finer = backend.xp.count_nonzero(errors * (1 - 1 / backend.float64_cost) > worst)
+    return 2 * int(finer) > errors.shape[0]
 
 
-def _rounded_pays(model: KernelModel, rounded: RoundedPass, rule: LabelRule) -> bool:
-    """Judged on the model's own vectors, which lie nearer to the boundary than most rows."""
-    backend = rounded.backend
-    values, sizes = rounded.probe
-    left = backend.to_host(rule.checked(values, rounded, sizes, backend)[1]).mean()
-    following = 1.0 if _float32_is_finer(model, rounded) else backend.float64_cost
-    return bool(left < 1 - rounded.cost / following - LEAST_GAIN)
+def _rounded_for(model: KernelModel, rule: LabelRule, backend: Backend) -> RoundedPass | None:
+    """The pass, if it settles enough of the model's vectors, which are harder than most rows."""
+    cost, coef = rounded.cost_of(model, backend), np.abs(to_numpy(model.coef))
+    X = model.some_vectors(np.linspace(0, len(coef) - 1, rounded.PROBE_ROWS).astype(int), backend)
+
+    def pays(doubt: Array, following: float) -> bool:
+        return bool(backend.to_host(doubt).mean() < 1 - cost / following - LEAST_GAIN)
+
+    error = ROUNDED_ERROR * float(model.output_sums(coef).max())
+    if not pays(rule.within(model.values(X, backend), error, backend)[1], backend.float64_cost):
+        return None
+    if (rough := rounded.rounded_pass(model, backend)) is None:
+        return None
+    values, errors = rough.scored(X)
+    following = 1.0 if _float32_is_finer(model, errors, backend) else backend.float64_cost
+    return rough if pays(rule.checked(values, rough, errors, backend)[1], following) else None
 
 
 def _through(rough: Any, model: Any, rule: Rule, X: Matrix, backend: Backend) -> Array:
@@ -374,7 +386,7 @@ def _through(rough: Any, model: Any, rule: Rule, X: Matrix, backend: Backend) ->
     if doubt is None or not len(rows := backend.to_host(doubt).nonzero()[0]):
         return result
     xp, X = backend.xp, take_rows(X, rows, backend)
-    if isinstance(rough, RoundedPass) and _float32_is_finer(model, rough):
+    if isinstance(rough, RoundedPass) and _float32_is_finer(model, sizes, backend):
         following = _float32_for(model, rule, X, backend)
     else:
         following = None if isinstance(rough, _PairedPass) else _paired_for(model, rule, X, backend)

@@ -26,7 +26,7 @@ from ..backends.precision import EPS32
 from ..backends.protocol import Array, Backend, Matrix, RoundedVectors
 from ..backends.votes import pair_slots
 from ..inputs.arrays import to_numpy
-from .arrays import Packable, cast, is_sparse, take_rows
+from .arrays import cast, is_sparse
 from .kernel import KernelModel
 
 # Covers the rounding of the bound itself and of what the backend reports for it.
@@ -38,22 +38,19 @@ PART_ENTRIES = 1 << 21  # in one temporary array of the set-up
 LEAST_WORK, LEAST_ROWS = 200, 48
 # The pass is set up once it would have saved this many times what that costs.
 REPAYMENT = 1.5
-PROBE_ROWS = 96
-# No pass errs by less than this share of the coefficients' absolute sum.
-LEAST_ERROR = 1e-6
+PROBE_ROWS = 48  # of the model's vectors, which show whether the pass would settle most rows
 
 
-class RoundedPass(Packable):
+class RoundedPass:
     """`scored` gives float32 values, and a bound for each row, which `worst` takes as its unit."""
 
     worst = 1.0
 
-    def __init__(
-        self, model: KernelModel, vectors: RoundedVectors, backend: Backend, cost: float
-    ) -> None:
-        self.model, self.backend, self.cost = model, backend, cost
+    def __init__(self, model: KernelModel, vectors: RoundedVectors, backend: Backend) -> None:
+        self.model, self.backend = model, backend
         self._gamma, xp = float(model.kernel.gamma), backend.xp
         self._n_features = vectors.centre.shape[0]
+        self._is_wide = self._n_features > backend.narrow_features
         segments = model.segments if model.sums_by_class else None
         self._offsets = [0, model.coef.shape[0]] if segments is None else segments.tolist()
         # For each segment, the sums of w and of w |y'|^4, and the square of the spectral norm.
@@ -74,12 +71,8 @@ class RoundedPass(Packable):
 
         # A bound on the largest ||f||. The plain one will do where rows barely move.
         self.norm = float(model.output_sums(np.abs(to_numpy(model.coef))).max())
-        some = np.unique(np.linspace(0, self._offsets[-1] - 1, PROBE_ROWS).astype(int))
-        values, fixed, moved = self._parts_of_error(take_rows(model.vectors, some, backend))
-        if self._n_features > backend.narrow_features and float(xp.mean(fixed)) < model.scale:
+        if self._is_wide:
             self.norm = min(self.norm, self._measured_norm())
-        self.probe = values, (fixed + self.norm * moved)[:, None]
-        self.typical_error = float(xp.mean(self.probe[1]))
 
     def _parts(self, width: int) -> Iterator[tuple[int, int, int]]:
         """The segment, start and stop of runs of vectors."""
@@ -101,7 +94,8 @@ class RoundedPass(Packable):
         coef = self.model.coef[start:stop, :] * xp.exp(-self._gamma * growth)[:, None]
         weights = xp.max(xp.abs(coef), axis=1)
         self._longest_rest = max(self._longest_rest, float(xp.max(lengths)) ** 0.5)
-        if spectral := float(xp.sum(weights * lengths)):  # so far, the Frobenius norm
+        spectral = float(xp.sum(weights * lengths))  # so far, the Frobenius norm
+        if spectral and self._is_wide:
             rests *= xp.sqrt(weights / spectral)[:, None]
             spectral *= squared_spectral_norm(cast(rests, xp.float32, self.backend), self.backend)
         fourth = xp.sum(weights * xp.vecdot(points, points) ** 2)
@@ -176,35 +170,41 @@ class _Account:
         self.cost, self._rows = backend.rounded_cost(vectors, columns), 0
         bound_work = (5 + 2 * segments + model.n_outputs / 4) * backend.array_cost
         self._saving, side = work * (1 - self.cost) - bound_work, min(d, m / segments)
-        self._set_up = (
-            (100 * segments + 600) * backend.float32_from
-            + 12 * m * (d + columns + 8) * backend.array_cost
-            + side * (m * d + 2 * segments * side**2)  # the spectral norms
-            + (0 if d <= backend.narrow_features else m * work * self.cost)
-        )
+        self._set_up = (100 * segments + 600) * backend.float32_from + 2 * PROBE_ROWS * work
+        self._set_up += 12 * m * (d + columns + 8) * backend.array_cost
+        if d > backend.narrow_features:  # the spectral norms, and ||f||
+            self._set_up += side * (m * d + 2 * segments * side**2) + m * work * self.cost
 
     def is_repaid(self, n_rows: int, job_rows: int) -> bool:
         self._rows += n_rows
         return max(self._rows, job_rows) * self._saving > REPAYMENT * self._set_up
 
 
-def rounded_pass(model: object, n_rows: int, job_rows: int, backend: Backend) -> RoundedPass | None:
-    """The pass for a chunk of a job, once that job or the chunks so far repay setting it up."""
+def is_repaid(model: object, n_rows: int, job_rows: int, backend: Backend) -> bool:
+    """Count a chunk of a job; say whether that job or the chunks so far repay setting a pass up."""
     if n_rows < LEAST_ROWS or not isinstance(model, KernelModel) or model.kernel.name != "rbf":
-        return None
+        return False
     if n_rows * model.work_per_row <= LEAST_WORK * backend.float32_from or not backend.has_float64:
-        return None
-    model = model.merged(backend)
-    account = model.cached(("account", backend), _Account, model, backend)
-    if not account.is_repaid(n_rows, job_rows):
-        return None
-    return model.cached(("rounded", backend), set_up, model, backend, account.cost)
+        return False
+    return _account(model, backend).is_repaid(n_rows, job_rows)
 
 
-def set_up(model: KernelModel, backend: Backend, cost: float) -> RoundedPass | None:
-    """The pass of a model that lies on `backend`, unless its numbers are out of range."""
-    sizes = np.abs(to_numpy(model.coef))
-    if not 1e-8 < sizes.max() < 1e8 or LEAST_ERROR * model.output_sums(sizes).max() > model.scale:
+def cost_of(model: KernelModel, backend: Backend) -> float:
+    """The pass's time over that of float32."""
+    return _account(model, backend).cost
+
+
+def _account(model: KernelModel, backend: Backend) -> _Account:
+    return model.cached(("account", backend), _Account, model.merged(backend), backend)
+
+
+def rounded_pass(model: KernelModel, backend: Backend) -> RoundedPass | None:
+    """The model's pass, unless its numbers are out of range."""
+    return model.cached(("rounded", backend), _set_up, model.merged(backend), backend)
+
+
+def _set_up(model: KernelModel, backend: Backend) -> RoundedPass | None:
+    if not 1e-8 < float(backend.xp.max(backend.xp.abs(model.coef))) < 1e8:
         return None
     vectors = backend.rounded(float(model.kernel.gamma), model.vectors)
-    return None if vectors is None else RoundedPass(model, vectors, backend, cost)
+    return None if vectors is None else RoundedPass(model, vectors, backend)

@@ -1,7 +1,5 @@
 """Labels from the pass over rounded points are float64's, because its bound holds."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import scipy.sparse
@@ -23,9 +21,8 @@ def eager(monkeypatch):
     calls, scored = [], rounded.RoundedPass.scored
     monkeypatch.setattr(precision, "_is_slight", lambda *_: False)
     monkeypatch.setattr(rounded, "LEAST_WORK", 0)
-    monkeypatch.setattr(rounded, "LEAST_ERROR", 0)
     monkeypatch.setattr(rounded._Account, "is_repaid", lambda *_: True)
-    monkeypatch.setattr(precision, "_rounded_pays", lambda *_: True)
+    monkeypatch.setattr(precision, "_rounded_for", lambda m, _, on: rounded.rounded_pass(m, on))
     monkeypatch.setattr(
         rounded.RoundedPass, "scored", lambda self, X: calls.append(X.shape[0]) or scored(self, X)
     )
@@ -63,7 +60,7 @@ def values_of(model, Z):
 def bound_use(model, Z, backend, put):
     """Each row's largest error as a share of its bound."""
     rounding(backend, put, model.kernel.gamma, model.vectors)
-    rough = rounded.set_up(replace(model, scale=np.inf).merged(backend), backend, 0.5)
+    rough = rounded.rounded_pass(model, backend)
     with np.errstate(all="ignore"):
         values, bounds = map(to_host, rough.scored(put(Z)))
     served = np.isfinite(bounds[:, 0])
@@ -230,9 +227,9 @@ def wide_model():
 @needs_int16
 def test_the_pass_waits_until_it_is_repaid_and_then_settles_most_rows(monkeypatch):
     (model, Z), redone, made = wide_model(), [], []
-    redo, set_up = precision._from_float64, rounded.set_up
+    redo, set_up = precision._from_float64, rounded._set_up
     monkeypatch.setattr(type(cpu_backend()), "array_cost", 40.0)
-    monkeypatch.setattr(rounded, "set_up", lambda *a: made.append(1) or set_up(*a))
+    monkeypatch.setattr(rounded, "_set_up", lambda *a: made.append(1) or set_up(*a))
     monkeypatch.setattr(precision, "_from_float64", lambda *a: redone.append(len(a[2])) or redo(*a))
     expected = model.predict(Z)
     assert not made
@@ -246,3 +243,20 @@ def test_the_pass_waits_until_it_is_repaid_and_then_settles_most_rows(monkeypatc
     monkeypatch.setattr(precision, "float32_pass", lambda *_: None)
     assert_array_equal(wide_model()[0].predict(np.tile(Z, (20, 1)))[-len(Z) :], expected)
     assert len(made) == 2 and sum(redone) < 0.02 * 20 * len(Z)  # from the first chunk on
+
+
+@needs_int16
+def test_the_pass_is_not_set_up_where_it_would_settle_few_rows(monkeypatch):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1000, 60))
+    model = gpusvm.SVC(gamma=1e-9).fit(X, np.arange(1000) % 2)  # all values are nearly zero
+    monkeypatch.setattr(rounded._Account, "is_repaid", lambda *_: True)
+    monkeypatch.setattr(rounded, "_set_up", lambda *_: pytest.fail("it was set up"))
+    assert_array_equal(model.predict(X), float64_labels(model, X))
+
+
+def test_a_multilabel_model_keeps_its_labels(eager):
+    X, _ = blobs(300, 2, 6, seed=4)
+    model = gpusvm.SVC().fit(X, np.column_stack([X[:, :3] > X[:, 3:], np.zeros(300, int)]))
+    assert_array_equal(model.predict(X), model.decision_function(X) > 0)
+    assert eager == [len(X)]

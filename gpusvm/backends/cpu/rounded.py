@@ -82,7 +82,7 @@ class CpuRoundedExpansion:
             Y.values[order], Y.steps[order], Y.centre, Y.scale, V[order], segments.tolist()
         )
         # The roundings that a term passes in a tile's sum, and that an exponent passes.
-        in_sum, in_exponent = 34 if V.shape[1] == 1 else 63, len(Y.centre) + 1 if Y.narrow else 3
+        in_sum, in_exponent = 34 if V.shape[1] == 1 else 63, len(Y.centre) + 2 if Y.narrow else 4
         self.error = EXP_ERROR + in_sum * EPS32, 2 * in_exponent * EPS32 * Y.gamma
 
     def __call__(self, X: Matrix) -> RoundedSums:
