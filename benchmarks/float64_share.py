@@ -143,6 +143,8 @@ def count_launch(ledger: Ledger, name: str, threads: int, args: tuple[Any, ...])
         ledger.add(name, n_bytes, float64=args[0].size * problems * (1 + (args[0].itemsize == 4)))
     elif name in ("screen_values", "check_columns", "fill_dense"):
         ledger.add(name, n_bytes)
+    elif name == "interior_point":  # about twenty steps
+        ledger.add(name, 20 * n_bytes, float64=20 * args[3].size * (args[2] ** 2 + 300 * args[5]))
     elif name == "find_moments":
         ledger.add(name, n_bytes, float64=5 * args[2])
     else:  # a few float64 operations on a few numbers in each thread

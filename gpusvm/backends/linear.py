@@ -7,7 +7,15 @@ from functools import cached_property
 
 import numpy as np
 
-from .linear_protocol import LinearCosts, LossLine, LossPoint, RowSystems, SmoothLoss, Sweeper
+from .linear_protocol import (
+    LinearCosts,
+    LossLine,
+    LossPoint,
+    LossTerms,
+    RowSystems,
+    SmoothLoss,
+    Sweeper,
+)
 from .protocol import Array, Backend, Kernel, Matrix
 
 
@@ -55,6 +63,10 @@ class Design:
     def sweeper(self) -> Sweeper:
         raise NotImplementedError("Coordinate descent needs rows on the CPU: see `costs.sweeps`.")
 
+    def interior_point(self, terms: LossTerms) -> tuple[Array, Array]:
+        """Weights and dual variables near the optimum, for a piecewise linear loss and L2."""
+        raise NotImplementedError("This needs a few rows on CUDA: see `costs.interior`.")
+
     def evaluate(self, loss: SmoothLoss, Z: Array) -> LossPoint:
         return loss.formula(Z)
 
@@ -65,7 +77,7 @@ class Design:
         return FormulaLine(self, loss, start, shift)
 
     def rough(self) -> Design:
-        """For `normal` and `coupled_normal` only, which it may compute in float32."""
+        """For Hessians only: their products, matrices and factors, which may be in float32."""
         return self
 
     def shifted(self, offsets: np.ndarray) -> Design:
@@ -141,16 +153,22 @@ class Design:
 
     def gram(self, D: Array) -> Array:
         """``X' diag(D) X``, of shape (problems, width, width). D may have either sign."""
+        return self.summed_outers(D, self.outer)
+
+    def outer(self, D: Array, columns: Array) -> Array:
+        """`gram` for some rows, given as dense `columns` that include the bias."""
+        scaled = self.xp.reshape(D[:, None, :] * columns, (-1, D.shape[1]))
+        return self.xp.reshape(scaled @ columns.T, (-1, self.width, self.width))
+
+    def summed_outers(self, D: Array, outer: Callable[[Array, Array], Array]) -> Array:
         xp = self.xp
         grams = []
         for k in range(D.shape[0]):
             used = xp.nonzero(D[k, :])[0]
             total = self.zeros(self.width, self.width)
             for part in self._slices(used.shape[0]):
-                rows = self._dense_rows(used[part])
-                if self.bias:
-                    rows = xp.concat([rows, self.zeros(rows.shape[0], 1) + self.bias], axis=1)
-                total = total + (rows.T * xp.take(D[k, :], used[part])) @ rows
+                weights = xp.take(D[k, :], used[part])[None, :]
+                total = total + outer(weights, self._dense_columns(used[part]))[0, ...]
             grams.append(total)
         return xp.stack(grams)
 
@@ -209,6 +227,10 @@ class Design:
 
     def _dense_rows(self, rows: Array) -> Array:
         return self._widened(self.xp.take(self.X, rows, axis=0))
+
+    def _dense_columns(self, rows: Array) -> Array:
+        parts = [self._dense_rows(rows), self.zeros(rows.shape[0], 1) + self.bias]
+        return (self.xp.concat(parts, axis=1) if self.bias else parts[0]).T
 
     def _times(self, W: Array) -> Array:
         if self.X.dtype == self.xp.float64:

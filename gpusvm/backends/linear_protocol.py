@@ -29,7 +29,10 @@ class LinearCosts:
     gram_call: float  # and of one problem's `gram`
     sweeps: bool = False  # whether the design has a `Sweeper`
     sparse: bool = False
-    float32_gain: float = 1.0  # how much quicker the arithmetic of `Design.rough` is
+    # How much quicker the arithmetic of `Design.rough` is, in products and in matrices.
+    float32_gain: float = 1.0
+    float32_gram_gain: float = 1.0
+    interior: bool = False  # whether X is small enough for `Design.interior_point`
 
     def factor(self, order: float | np.ndarray) -> float:
         """A Cholesky factorisation, or several."""

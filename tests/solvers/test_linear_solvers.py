@@ -10,7 +10,7 @@ import scipy.optimize
 import scipy.sparse
 import scipy.special
 import sklearn.linear_model
-from helpers import blobs, to_host
+from helpers import blobs, require_cuda, to_device, to_host
 from linear_oracle import (
     CLASSIFIERS,
     ONE_CLASS,
@@ -25,6 +25,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from threadpoolctl import threadpool_limits
 
 from gpusvm.backends import backend_of
+from gpusvm.backends.linear import Design
 from gpusvm.inputs.matrix import InputMatrix
 from gpusvm.solvers.linear import few_rows
 from gpusvm.solvers.linear.losses import Multinomial
@@ -36,10 +37,9 @@ DISTINCT = (0, 2, 3, 4, 5, 6, 11, 13, ONE_CLASS)  # one solver type for each obj
 
 
 def train_with(settings, X, y, weight=None, class_weight=None, start=None):
-    if settings.plan_changes:  # which are meant for the backend's own arrays
-        settings = replace(
-            settings, plan_changes={"weights_on_host": False} | settings.plan_changes
-        )
+    if settings.plan_changes:  # which are meant for the backend's own arrays, and the usual start
+        own = {"weights_on_host": False, "interior_start": False}
+        settings = replace(settings, plan_changes=own | settings.plan_changes)
     classes = None if settings.loss.endswith(("insensitive", "one_class")) else np.unique(y)
     by_class = None if class_weight is None else dict(enumerate(class_weight))
     data = TrainingData(InputMatrix(X, backend=backend_of(X)), y, weight, classes, by_class)
@@ -468,30 +468,81 @@ def test_the_multinomial_loss_and_its_derivatives_match_scipy(put, backend, clas
         assert_allclose(to_host(found).ravel(), expected.ravel(), atol=1e-10)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("data", ["plain", "cancelling", "huge"])
-def test_slow_float64_moves_hessian_products_to_float32_while_they_serve(data, monkeypatch):
-    cupy = pytest.importorskip("cupy")
-    if not cupy.cuda.is_available():
-        pytest.skip("no CUDA device")
-    X, y = blobs(150, classes=4, features=80)
+@pytest.fixture
+def slow_float64(monkeypatch):
+    """CuPy, on a GPU whose float64 is slow."""
+    cupy = require_cuda()
+    monkeypatch.setattr(backend_of(cupy.zeros(1)), "float64_cost", 64.0)
+    return cupy
+
+
+def hard_for_float32(data, features):
+    """Rows, labels, and a C that suits them."""
+    X, y = blobs(150, classes=4, features=features)
     if data == "cancelling":
         X[:, :2] += np.random.default_rng(0).uniform(-3e6, 3e6, (150, 1))
-    X *= 1e25 if data == "huge" else 1
-    backend, used = backend_of(cupy.zeros(1)), []
-    monkeypatch.setattr(backend, "float64_cost", 64.0)
-    design = type(backend.linear(cupy.asarray(X), 0.0)).__base__
-    product = design.coupled_normal
-    monkeypatch.setattr(
-        design, "coupled_normal", lambda self, *a: used.append(self.X.dtype) or product(self, *a)
-    )
-    settings = replace(MULTINOMIAL, tol=1e-4, C=1e-50 if data == "huge" else 1.0)
-    plan = {"systems": ("diagonal CG",)}
-    fit = train_with(replace(settings, plan_changes=plan), cupy.asarray(X), y)
+    return (X * 1e25, y, 1e-50) if data == "huge" else (X, y, 1.0)
+
+
+def note_calls(monkeypatch, kind, name):
+    """A list that gets the class of each design whose method runs."""
+    method, noted = getattr(kind, name), []
+    monkeypatch.setattr(kind, name, lambda it, *a: noted.append(type(it)) or method(it, *a))
+    return noted
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("data", ["plain", "cancelling", "huge"])
+def test_slow_float64_moves_hessian_products_to_float32_while_they_serve(
+    slow_float64, data, monkeypatch
+):
+    X, y, C = hard_for_float32(data, 80)
+    used = note_calls(monkeypatch, Design, "coupled_normal")
+    settings, plan = replace(MULTINOMIAL, tol=1e-4, C=C), {"systems": ("diagonal CG",)}
+    fit = train_with(replace(settings, plan_changes=plan), slow_float64.asarray(X), y)
     assert_allclose(fit.objective, train_with(settings, X, y).objective, rtol=1e-4)
-    assert used[0] == np.float32
-    if data == "plain":
-        assert used.count(np.float64) == fit.n_iter[0]
+    rough = [kind.__name__.startswith("Float32") for kind in used]
+    assert all(rough) == (data == "plain")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("data", ["plain", "cancelling", "huge"])
+@pytest.mark.parametrize(
+    "settings, systems",
+    [
+        (MULTINOMIAL, None),  # the host factorises
+        (MULTINOMIAL, "stored Hessian"),
+        (MULTINOMIAL, "sampled CG"),
+        (LinearSettings("squared_hinge", bias=1), None),
+        (LinearSettings("squared_hinge", bias=1), "stored Hessian"),
+    ],
+    ids=lambda each: getattr(each, "loss", each),
+)
+def test_slow_float64_moves_hessians_to_float32_while_they_serve(
+    slow_float64, settings, systems, data, monkeypatch
+):
+    X, y, C = hard_for_float32(data, 12)
+    exact = note_calls(monkeypatch, Design, "outer")
+    settings = replace(settings, tol=1e-4, C=C)
+    plan = {"systems": (systems,), "sample_rows": 100} if systems else {}
+    fit = train_with(replace(settings, plan_changes=plan), slow_float64.asarray(X), y)
+    assert_allclose(fit.objective, train_with(settings, X, y).objective, rtol=1e-4)
+    assert not exact or data != "plain"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_one_launch_all_but_solves_a_small_non_smooth_batch(seed):
+    rng = np.random.default_rng(seed)
+    solver, n, d = (3, 13)[seed % 2], rng.integers(5, 300), rng.integers(1, 14)
+    X = rng.normal(rng.choice([0, 3]), size=(n, d)) * 10 ** rng.uniform(-2, 2, d)
+    y = X[:, 0] + rng.normal(size=n) if solver == 13 else np.arange(n) % 3
+    weight, C = rng.choice([0, 1, 2.5], n), 10 ** rng.uniform(-2, 2)
+    weight[:3] = 1
+    rows = to_device(scipy.sparse.csr_matrix(X) if seed % 3 == 0 else X, require_cuda())
+    fit = train(solver, rows, y, weight, C=C, tol=1e-4)
+    assert_allclose(fit.objective, train(solver, X, y, weight, C=C, tol=1e-8).objective, rtol=5e-5)
+    assert fit.n_iter.max() <= 4
 
 
 @pytest.mark.parametrize(

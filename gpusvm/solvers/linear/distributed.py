@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -24,8 +24,10 @@ from .losses import Loss
 class BlockLoss:
     """The losses of one block of rows, as a single batch. Every result is a sum over the rows."""
 
-    def __init__(self, losses: Sequence[Loss]) -> None:
+    def __init__(self, losses: Sequence[Loss], rough: bool = False) -> None:
+        """With `rough`, so are the Hessians that `evaluate` gives."""
         self._losses, self._design = losses, losses[0].design
+        self._early_loss = losses[0].rough() if rough else losses[0]
         ends = np.cumsum([0] + [loss.target.shape[0] for loss in losses]).tolist()
         self._spans = list(map(slice, ends[:-1], ends[1:]))
         counts = zip(*(loss.balance() for loss in losses), strict=True)
@@ -41,7 +43,7 @@ class BlockLoss:
             descents.append(design.backward(point.duals))
             curvatures.append(point.curvature)
         self._last = W, self._joined(curvatures)
-        hessian = self._losses[0].hessian(self._last[1]) if with_hessian else 0.0
+        hessian = self._early_loss.hessian(self._last[1]) if with_hessian else 0.0
         return [self._joined(values), self._joined(descents), *self._balance, hessian]
 
     def _joined(self, parts: list[Array]) -> Array:
@@ -79,6 +81,7 @@ class SummedLoss(Loss):
     total: Callable[..., Any]  # sums a method of `BlockLoss` over the blocks
     local: Loss  # a loss of the same kind
     early: bool  # the Hessian comes with every value of the loss
+    early_is_rough: bool = False  # so that `hessian` must ask for another
     _last: list[Any] = field(default_factory=list)  # weights, and what the blocks made of them
 
     distributed: ClassVar[bool] = True
@@ -110,8 +113,11 @@ class SummedLoss(Loss):
         rows, surplus = self._evaluated(zeros)[2:4]
         return rows, surplus
 
+    def rough(self) -> SummedLoss:
+        return replace(self, early_is_rough=False)
+
     def hessian(self, curvature: Array) -> Array:
-        if self.early:
+        if self.early and not self.early_is_rough:
             return self._evaluated(curvature)[4]
         return self.total("curved", "hessian", curvature)
 
@@ -124,13 +130,13 @@ class SummedLoss(Loss):
     def curvature_along(self, curvature: Array, shift: Array) -> Array:
         if self.early:
             steps = shift.reshape(self.count, -1)
-            return np.einsum("ki,kij,kj->k", steps, self.hessian(curvature), steps)
+            return np.einsum("ki,kij,kj->k", steps, self._evaluated(curvature)[4], steps)
         return self.total("curved", "curvature_along", curvature, shift)
 
 
-def summed_on_host(loss: Loss) -> SummedLoss:
+def summed_on_host(loss: Loss, rough: bool) -> SummedLoss:
     """A device's loss as a function of weights on the host, with one wait for each value."""
-    block, design, backend = BlockLoss([loss]), loss.design, loss.design.backend
+    block, design, backend = BlockLoss([loss], rough), loss.design, loss.design.backend
 
     def total(method: str, *arguments: Any) -> Any:
         given = (backend.asarray(each) if type(each) is np.ndarray else each for each in arguments)
@@ -145,4 +151,4 @@ def summed_on_host(loss: Loss) -> SummedLoss:
 
     no_rows = np.empty((loss.target.shape[0], 0))
     identity = IdentityDesign(cpu_backend(), design.n_features, design.bias)
-    return SummedLoss(identity, no_rows, no_rows, total, loss, early=True)
+    return SummedLoss(identity, no_rows, no_rows, total, loss, early=True, early_is_rough=rough)

@@ -87,6 +87,10 @@ class Loss:
     def hessian(self, curvature: Array) -> Array:
         return self.design.gram(curvature)
 
+    def rough(self) -> Self:
+        """For Hessians only, which may be in float32."""
+        return self.mapped(self.design.rough(), lambda values: values)
+
     def hessian_times(self, curvature: Array, V: Array) -> Array:
         return self.design.normal(curvature, V)
 

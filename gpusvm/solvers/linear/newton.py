@@ -135,13 +135,12 @@ def minimise(
         ridge = damping.added_to(penalised)
         if problem.free_bias and problem.loss.family != "logistic":
             ridge = ridge + (1.0 - problem.penalised) * _bias_ridge(problem, point.curvature)
-        step = system.solve(point.curvature, ridge, downhill, accuracy, running)
-        decrement = problem.dots(downhill, step)
+        step, shift, decrement = system.step(point.curvature, ridge, downhill, accuracy, running)
         require_finite(decrement)
         # Under the other losses, `system` compares the old curvature with the new.
         spare = point if problem.loss.family == "logistic" else None
-        line = design.line(problem.loss, Z, design.forward(step), spare)
-        del state, point, spare
+        line = design.line(problem.loss, Z, shift, spare)
+        del state, point, spare, shift
         along = problem.dots(of_penalty, step), problem.dots(step, penalised * step)
         length, loss = search_line(line, loss, *along, decrement, 1e-13 * size)
         W, Z, point = W + design.column(length) * step, line.Z, line.point

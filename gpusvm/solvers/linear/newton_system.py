@@ -17,6 +17,7 @@ from .problem import LinearProblem
 
 SLICE_ENTRIES = 1 << 19  # of the matrices built and factorised at one time, to stay in cache
 MAX_REFINEMENTS = 30
+ROUNDING32 = 1e-6  # of a matrix made or factorised in float32, as a share of its diagonal
 
 
 def _reshaping(solve: Operator, shape: tuple[int, ...], xp: Any) -> Operator:
@@ -38,11 +39,23 @@ class NewtonSystem:
         self._factor: Operator | None = None  # of a sample of the rows, from an earlier step
         self._factor_steps = 0  # that it has preconditioned
         self._sampling_pays = True
-        self._float32_serves = plan.float32_products
+        self._float32_serves, self._used_float32 = plan.float32_products, False
+        self._float32_matrices = plan.float32_matrices
 
     @cached_property
     def _rough_loss(self) -> Loss:
-        return self.loss.mapped(self.design.rough(), lambda values: values)
+        return self.loss.rough()
+
+    @property
+    def _product_loss(self) -> Loss:
+        return self._rough_loss if self._float32_serves else self.loss
+
+    @property
+    def _matrix_loss(self) -> Loss:
+        return self._rough_loss if self._float32_matrices else self.loss
+
+    def _forget_float32_matrices(self) -> None:
+        self._float32_matrices, self._kept, self._factor = False, {}, None
 
     def costs(self, curvature: Array, running: np.ndarray) -> StepCosts:
         if self.plan.systems == ("stored Hessian",):
@@ -55,6 +68,22 @@ class NewtonSystem:
         if self.loss.family == "logistic":
             return np.full(self.problem.count, curvature.size // self.problem.count)
         return self.loss.totals(self.xp.count_nonzero(curvature, axis=1))
+
+    def step(
+        self, curvature: Array, ridge: Array, B: Array, accuracy: np.ndarray, running: np.ndarray
+    ) -> tuple[Array, Array, np.ndarray]:
+        """The result of `solve`, its decision values, and its inner product with B."""
+        problem, self._used_float32 = self.problem, False
+        step = self.solve(curvature, ridge, B, accuracy, running)
+        shift, decrement = self.design.forward(step), problem.dots(B, step)
+        if self._used_float32:
+            # Conjugate gradients keep x'Hx equal to x'b, unless rounding has spoilt them.
+            exact = problem.totals(self.loss.curvature_along(curvature, shift))
+            error = np.abs(exact + problem.dots(step, ridge * step) - decrement)
+            if not (error < 0.02 * decrement)[running].all():
+                self._float32_serves, self.expected_steps = False, FIRST_CG_STEPS
+                return self.step(curvature, ridge, B, accuracy, running)
+        return step, shift, decrement
 
     def solve(
         self, curvature: Array, ridge: Array, B: Array, accuracy: np.ndarray, running: np.ndarray
@@ -95,16 +124,17 @@ class NewtonSystem:
                 yield part, None, None
                 continue
             H, peak = self._updated(start, curvature[part, :])
-            yield part, H, 1e-14 * peak
+            # In float32, the constant outweighs whatever has underflowed.
+            yield part, H, ROUNDING32 * peak + 1e-36 if self._float32_matrices else 1e-14 * peak
 
     def _updated(self, key: int, curvature: Array) -> tuple[Array, Array]:
         xp, shape, old = self.xp, self.problem.shape, self._kept.pop(key, None)
         count = xp.count_nonzero
         if old is not None and count(curvature != old[0]) < count(curvature) // 2:
-            H = old[1] + self.loss.hessian(curvature - old[0])
+            H = old[1] + self._matrix_loss.hessian(curvature - old[0])
             peak = xp.maximum(old[2], xp.linalg.diagonal(H))
         else:
-            H = self.loss.hessian(curvature)
+            H = self._matrix_loss.hessian(curvature)
             peak = xp.linalg.diagonal(H)
         # With a piecewise quadratic loss, few rows change between steps.
         if not (shape.loss == "logistic" or shape.coupled or shape.distributed):
@@ -115,10 +145,11 @@ class NewtonSystem:
         self, curvature: Array, ridge: Array, B: Array, accuracy: np.ndarray, running: np.ndarray
     ) -> Array:
         """By a damped factor, which then preconditions if the damping has changed the result."""
-        xp, problem, design = self.xp, self.problem, self.design
+        xp, problem, design = self.xp, self.problem, self._matrix_loss.design
+        rough, damping = self._float32_matrices, []
         # A stored matrix squares the columns' condition, so that rounding can outweigh the ridge.
         # Products with X do not. A single logistic problem can afford them, and so safer damping.
-        margin = 1.0 if problem.count > 1 or problem.shape.loss != "logistic" else 1e3
+        margin = 1.0 if rough or problem.count > 1 or problem.shape.loss != "logistic" else 1e3
         ridges, parts = xp.broadcast_to(ridge, B.shape), []
         for part, H, rounding in self.stored(curvature, running):
             if H is not None:
@@ -127,12 +158,16 @@ class NewtonSystem:
                 )
                 solve = _reshaping(factor, rounding.shape, xp)
             parts.append(B[part, :] if H is None else solve(B[part, :]))
+            damping.append(B[part, :] if H is None else xp.reshape(rounding, parts[-1].shape))
         solution = problem.without_shift(xp.concat(parts))
-        if margin == 1:
+        if margin == 1 and not rough:
             return solution
-        damped = problem.dots(solution, xp.reshape(margin * rounding, B.shape) * solution)
-        if (damped <= 0.01 * problem.dots(solution, B)).all():
+        damped = margin * problem.dots(solution, xp.concat(damping) * solution)
+        if (damped <= (0.1 if rough else 0.01) * problem.dots(solution, B)).all():
             return solution
+        if rough:
+            self._forget_float32_matrices()
+            return self._by_stored(curvature, ridge, B, accuracy, running)
         return self.iterate(curvature, ridge, B, 0.01 * accuracy, MAX_REFINEMENTS, solve)[0]
 
     def _by_rows(self, curvature: Array, B: Array) -> Array | None:
@@ -164,13 +199,14 @@ class NewtonSystem:
         the bias however far from zero they lie.
         """
         problem, xp, design = self.problem, self.xp, self.design
-        squares, *sums = self.loss.column_moments(curvature, problem.free_bias)
+        squares, *sums = self._product_loss.column_moments(curvature, problem.free_bias)
         if not sums:
             inverse = 1.0 / (ridge + share * squares)
             return lambda R: inverse * R
         of_bias = squares[:, -1:] + ridge[:, -1:]
         means = problem.penalised * sums[0] * (design.bias / of_bias)
-        centred = xp.maximum(squares - means * means * of_bias, 1e-14 * squares)
+        rounding = ROUNDING32 if self._float32_serves else 1e-14
+        centred = xp.maximum(squares - means * means * of_bias, rounding * squares)
         unpenalised = 1.0 - problem.penalised
         inverse = 1.0 / (ridge + centred * (share + (1.0 - share) * unpenalised))
 
@@ -198,6 +234,9 @@ class NewtonSystem:
             self._factor = self._sampled_factor(curvature, ridge)
         fresh, limit = not self._factor_steps, int(min(MAX_CG_STEPS, max(affordable, 20) + 1))
         solution, steps = self.iterate(curvature, ridge, B, accuracy, limit, self._factor)
+        if self._float32_matrices and not 0 < steps < limit:
+            self._forget_float32_matrices()
+            return self._by_sample(curvature, ridge, B, accuracy, cost, affordable)
         self._factor_steps += steps
         self._sampling_pays = not fresh or steps + cost < max(affordable, 20)
         return solution if steps < limit or limit == MAX_CG_STEPS else None
@@ -208,7 +247,7 @@ class NewtonSystem:
         return self.design.backend.asarray(multiples - np.floor(multiples))
 
     def _sampled_factor(self, curvature: Array, ridge: Array) -> Operator:
-        design, xp = self.design, self.xp
+        design, xp = self._matrix_loss.design, self.xp
         draws = self.loss.own_curvature(curvature)
         # Each row is drawn about as many times as it has units of curvature. Multiples of the
         # golden ratio do the rounding, as random numbers would.
@@ -218,7 +257,8 @@ class NewtonSystem:
         H = design.gram(xp.floor(draws))
         H *= unit[..., None]
         # More of a ridge would hide flat directions, and a fit with no penalty would stop early.
-        return design.preconditioner(H, ridge + 1e-12 * xp.linalg.diagonal(H))
+        share = 10 * ROUNDING32 if self._float32_matrices else 1e-12
+        return design.preconditioner(H, ridge + share * xp.linalg.diagonal(H))
 
     def iterate(
         self,
@@ -231,14 +271,14 @@ class NewtonSystem:
     ) -> tuple[Array, int]:
         """As `solve`, by at most `limit` steps of conjugate gradients, whose number is returned."""
         problem = self.problem
-        loss = self._rough_loss if self._float32_serves else self.loss
+        loss, self._used_float32 = self._product_loss, self._float32_serves
 
         def product(V: Array) -> Array:
             image = loss.hessian_times(curvature, V)
             image += ridge * V
             return image
 
-        solution, steps = conjugate_gradients(
+        return conjugate_gradients(
             product,
             lambda R: problem.without_shift(precondition(R)),
             B,
@@ -248,15 +288,3 @@ class NewtonSystem:
             max_steps=limit,
             wary=precondition is self._factor,
         )
-        if loss is self.loss:
-            return solution, steps
-        # One product in float64 shows whether rounding has spoilt the solution.
-        error = loss.hessian_times(curvature, solution) - self.loss.hessian_times(
-            curvature, solution
-        )
-        sizes = [problem.dots(each, precondition(each)) for each in (error, B)]
-        moved = steps > 0 and bool((problem.dots(solution, B) > 0)[sizes[1] > 0].all())
-        self._float32_serves = moved and bool((sizes[0] <= 0.1 * accuracy**2 * sizes[1]).all())
-        if self._float32_serves:
-            return solution, steps
-        return self.iterate(curvature, ridge, B, accuracy, limit, precondition)

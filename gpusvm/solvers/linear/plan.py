@@ -73,10 +73,12 @@ class LinearPlan:
     softmax_reach: float = 0.0
     free_set: FreeSetPlan = FreeSetPlan(0, 0, 0, 0, 0, 0, 0)  # noqa: RUF009 (immutable)
     weights_on_host: bool = False  # the device only sums the loss and its derivatives over the rows
+    interior_start: bool = False  # the device first solves a small non-smooth batch in one launch
     sample_rows: int = 0  # for "sampled CG"
     diagonal_share: float = 1.0  # "diagonal CG" divides by the ridge plus this much of the diagonal
     damped_reach: float = math.inf  # the mean of C |x|^2 from which logistic steps start damped
     float32_products: bool = False  # in conjugate gradients, while they prove accurate enough
+    float32_matrices: bool = False  # Hessians and their factors, likewise
     max_product_rows: int = 4096  # for "row products": their matrix takes 128 MB
 
     # The augmented Lagrangian leaves out the rows far from the margin if there are this many rows,
@@ -105,8 +107,10 @@ class LinearPlan:
         first = f"up to {sweeps} sweeps of dual coordinate descent"
         first += f" if C |x|^2 averages under {self.softmax_reach:g}" * bool(self.softmax_sweeps)
         text = f"{first}, then " * bool(sweeps) + self.method
+        text = "an interior-point solve, then " * self.interior_start + text
         text += " on the host" * self.weights_on_host
-        text += ", with Hessian products in float32" * self.float32_products
+        rough = ["Hessians"] * self.float32_matrices + ["Hessian products"] * self.float32_products
+        text += f", with {' and '.join(rough)} in float32" * bool(rough)
         if self.method != "proximal Newton":
             return f"{text}; steps by {' or '.join(self.systems or ['diagonal CG'])}"
         text += f"; steps by {self.lasso}"
@@ -125,9 +129,16 @@ def plan_linear(
     """`dual` is the user's wish for dual coordinate descent; `warm` a start without its duals."""
     if shape.l1:
         return _plan_l1(shape, costs)
+    # With a penalty, the gradient bounds the error however rough the steps were.
+    rough = costs.float32_gram_gain > 4 and shape.l2
     if _launch_bound(shape, costs):
-        reach = _damped_reach(replace(shape, distributed=True))
-        return LinearPlan("Newton", ("stored Hessian",), weights_on_host=True, damped_reach=reach)
+        return LinearPlan(
+            "Newton",
+            ("stored Hessian",),
+            weights_on_host=True,
+            damped_reach=_damped_reach(replace(shape, distributed=True)),
+            float32_matrices=rough,
+        )
     free_logistic = shape.loss == "logistic" and not shape.unit_ridge
     return LinearPlan(
         "augmented Lagrangian" if shape.loss == "non-smooth" else "Newton",
@@ -135,11 +146,13 @@ def plan_linear(
         _dual_sweeps(shape, costs, dual, warm),
         *((0, 0.0) if warm else _softmax_sweeps(shape, costs)),
         _free_set(shape, costs),
+        interior_start=_starts_inside(shape, costs),
         sample_rows=_sample_rows(shape, costs),
         # A blend with the ridge does better on sparse text (Hsia, Chiang and Lin, 2018), unless
         # the columns are centred, as they are against a free bias.
         diagonal_share=1.0 if free_logistic else 0.01,
         damped_reach=_damped_reach(shape),
+        float32_matrices=rough,
         # With fewer weight vectors, or quicker float64, memory bounds a product anyway.
         float32_products=costs.float32_gain > 4 and shape.batch >= 3 and shape.loss != "non-smooth",
     )
@@ -151,6 +164,12 @@ def _damped_reach(shape: LinearShape) -> float:
         return 0.0
     few_rows = shape.n_rows < 30 * shape.order and not shape.distributed
     return 1e4 if few_rows and shape.multinomial else math.inf
+
+
+def _starts_inside(shape: LinearShape, costs: LinearCosts) -> bool:
+    """The augmented Lagrangian takes thousands of launches at any size, so wherever it can."""
+    plain = shape.loss == "non-smooth" and shape.unit_ridge and not shape.coupled
+    return plain and costs.interior
 
 
 def _launch_bound(shape: LinearShape, costs: LinearCosts) -> bool:

@@ -30,7 +30,9 @@ def solve_linear(
             return solve_one_class(problem, control)
         design, budget = problem.design, np.full(problem.count, control.max_iter)
         if control.plan.weights_on_host:
-            on_host = replace(problem, loss=summed_on_host(problem.loss))
+            on_host = replace(
+                problem, loss=summed_on_host(problem.loss, control.plan.float32_matrices)
+            )
             W = None if W is None else design.backend.to_host(W)
             solution = solve_smooth(on_host, control, W, budget)
             return replace(solution, W=design.backend.asarray(solution.W))
@@ -74,6 +76,10 @@ def _finish(
     if control.plan.method == "Newton":
         return solve_smooth(problem, control, W, budget)
     design, batch = problem.design, problem.loss.target.shape[0]
+    if control.plan.interior_start and budget.min() > 1:
+        start = design.interior_point(problem.loss.terms)
+        end = solve_nonsmooth(problem, control, *start, budget - 1)
+        return replace(end, n_iter=end.n_iter + 1)
     W = design.zeros(batch, design.width) if W is None else W
     duals = design.zeros(batch, design.n_rows) if duals is None else duals
     return solve_nonsmooth(problem, control, W, duals, budget)

@@ -183,6 +183,7 @@ def test_swept_tilings_have_no_spills(swept, field):
 @pytest.mark.parametrize(
     "file,real",
     [
+        ("interior.cu", ""),
         ("linear.cu", "float"),
         ("rows.cu", ""),
         ("sigmoids.cu", "float"),

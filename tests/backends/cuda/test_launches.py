@@ -23,9 +23,6 @@ RULES = [
     ("LSSVMClassifier", {"probability": True}),
     ("LogisticRegression", {"solver": "liblinear"}),
 ]
-SLOW_FIT = pytest.param(
-    "LinearSVR", marks=pytest.mark.xfail(reason="its loss is not smooth, and takes many steps")
-)
 METHODS = ("predict", "decision_function", "predict_proba", "predict_log_proba", "score_samples")
 
 
@@ -40,7 +37,7 @@ def count():
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
-@pytest.mark.parametrize("name", [name for name in DEFAULTS if name != "LinearSVR"] + [SLOW_FIT])
+@pytest.mark.parametrize("name", DEFAULTS)
 def test_a_default_fit_takes_at_most_500_launches_and_60_waits(count, name, dtype):
     rows = require_cuda().asarray(X, dtype)
     with count() as counted:
