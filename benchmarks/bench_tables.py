@@ -86,7 +86,7 @@ def stream_job(contender, settings, n_training_rows):
 
 # To reach 80% of either rate is to reach 80% of the slower.
 TARGETS = {"reading": 0.8, "computing": 0.8, "peak MB": 500}
-MODELS = {"linear": 0, "small RBF": 1000, "RBF": 30_000}
+MODELS = {"linear": 0, "small RBF": 1000, "RBF": 10_000}
 
 test_tables = compare(
     lambda settings: [

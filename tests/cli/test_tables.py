@@ -20,6 +20,7 @@ from sklearn.datasets import dump_svmlight_file
 import gpusvm
 from gpusvm.cli import main, overlap
 from gpusvm.formats import npy, tables
+from gpusvm.models import precision
 
 pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")
@@ -346,6 +347,21 @@ def test_a_text_model_takes_another_width_only_when_told(run):
         assert run.errors.endswith(f"add --features {rows.shape[1]}\n")
         run(f"predict --features {rows.shape[1]} data model out")
         assert_array_equal(np.loadtxt("out"), gpusvm.load("model").predict(rows))
+
+
+def test_a_files_first_batch_is_scored_as_part_of_all_its_rows(run, monkeypatch):
+    """So a long file takes the 16-bit pass from its start, though no batch repays setting it up."""
+    passes, real = [], precision.rounded_pass
+    monkeypatch.setattr(precision, "rounded_pass", lambda *a: passes.append(real(*a)) or passes[-1])
+    for module in tables, npy:
+        monkeypatch.setattr(module, "BATCH_BYTES", 1 << 19)
+    rng = np.random.default_rng(0)
+    rows = (rng.normal(size=(30_000, 4)) @ rng.normal(size=(4, 128))).astype(np.float32)
+    gpusvm.save(model := gpusvm.SVC().fit(rows[:500], rows[:500, 0] ** 2 > 2), "model")
+    save(rows)
+    run("predict data model out.npy")
+    assert len(passes) > 20 and passes[0] is not None
+    assert_array_equal(np.load("out.npy"), model.decision_function(rows.astype(float)) > 0)
 
 
 def test_float32_rows_get_the_labels_of_float64(run):
