@@ -75,10 +75,10 @@ def stream_job(contender, settings, n_training_rows):
                 "peak MB": int(words[-1]) * 1024 // 10**6,
             }
 
-        return Job(process(COMMAND, "predict", "--device", settings.device, *files), check)
+        return Job(process(COMMAND, "predict", *files), check)
     import gpusvm
 
-    estimator = gpusvm.load(model).set_params(device=settings.device)
+    estimator = gpusvm.load(model)
     X, y = rows(settings.size(N_ROWS))
     figures = {"vectors": len(estimator.support_)} if n_training_rows else {}
     return Job(lambda: estimator.predict(X), lambda z: {"accuracy": (z == y).mean(), **figures})
@@ -89,7 +89,7 @@ TARGETS = {"reading": 0.8, "computing": 0.8, "peak MB": 500}
 MODELS = {"linear": 0, "small RBF": 1000, "RBF": 10_000}
 
 test_tables = compare(
-    lambda settings: [
+    [
         Case(
             "parquet",
             name,
@@ -98,7 +98,6 @@ test_tables = compare(
             ceilings=("reading", "computing"),
             targets=TARGETS,
             any_target=True,
-            device=settings.device,
             dtype="float32",
         )
         for name, n_training_rows in MODELS.items()
