@@ -7,6 +7,7 @@ the one module that touches its private attributes, and tests compare prediction
 from __future__ import annotations
 
 import copy
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -156,6 +157,7 @@ def to_sklearn(
     allow_rough_probabilities : bool, default=False
         For two classes gpusvm and LIBSVM evaluate Platt's sigmoid, and scikit-learn iterates to
         within 0.005 of it. Such a model is refused unless this is set, or it came from there.
+        A model with a temperature is converted to pairwise coupling, and warns unless this is set.
 
     Returns
     -------
@@ -271,6 +273,12 @@ def _check_convertible(fitted: FittedModel, allow_other_ties: bool, allow_rough:
             f"The model breaks ties in the order {fitted.classes[fitted.order].tolist()} and "
             "scikit-learn in ascending order, so some predictions would change. To accept that, "
             "pass allow_other_ties=True."
+        )
+    if fitted.temperature is not None and not allow_rough:
+        warnings.warn(
+            "scikit-learn's SVC has no temperature scaling, so the result gives the probabilities "
+            "of calibration='coupling'. To accept that, pass allow_rough_probabilities=True.",
+            stacklevel=3,
         )
     exact_sigmoid = fitted.platt is not None and not fitted.couples_two
     if exact_sigmoid and model.n_outputs == 1 and not allow_rough:

@@ -42,11 +42,13 @@ class BaseSVC(Classifier, BaseSVM):
         "class_weight": CLASS_WEIGHT,
         "decision_function_shape": [Options("ovr", "ovo")],
         "break_ties": [BOOLEAN],
+        "calibration": [Options("auto", "coupling", "temperature")],
         "multi_class": [Options("ovo", "ovr")],
         "random_state": RANDOM_STATE,
     }
 
     probability: bool
+    calibration: str
     class_weight: Any
     decision_function_shape: str
     break_ties: bool
@@ -73,11 +75,14 @@ class BaseSVC(Classifier, BaseSVM):
 
     def _training_settings(self, data: TrainingData, bar: ProgressBar | None = None) -> SvmSettings:
         settings = super()._training_settings(data, bar)
-        return (
-            settings._replace(calibration_seed=self._draw_seed())
-            if _wants_probabilities(self)
-            else settings
-        )
+        if not _wants_probabilities(self):
+            return settings
+        if self.calibration == "temperature" and data.n_heads:
+            raise ValueError(
+                "calibration='temperature' is for pairs of classes. A multilabel or one-vs-rest "
+                "model has a sigmoid for each output: leave calibration out."
+            )
+        return settings._replace(calibration_seed=self._draw_seed(), calibration=self.calibration)
 
     def _keep_rows(
         self, fitted: FittedModel, X: Any, data: TrainingData, train: np.ndarray | None = None
@@ -92,7 +97,8 @@ class BaseSVC(Classifier, BaseSVM):
     def _with_sigmoids(self) -> FittedModel:
         if fit_again := self.__dict__.pop("_fit_with_sigmoids", None):
             other = fit_again()
-            self._svm_model = replace(self._svm_model, platt=other.platt, sigmoids=other.sigmoids)
+            found = {name: getattr(other, name) for name in ("platt", "sigmoids", "temperature")}
+            self._svm_model = replace(self._svm_model, **found)
         return self._fitted_model()
 
     @documented
@@ -185,6 +191,11 @@ class BaseSVC(Classifier, BaseSVM):
         """The offsets of Platt's sigmoids."""
         return self._platt_terms(1)
 
+    @property
+    def temperature_(self) -> float | None:
+        """What divides the pairs' values to give their log odds; None if they are not tempered."""
+        return self._with_sigmoids().temperature
+
     def _platt_terms(self, row: int) -> Array:
         fitted = self._with_sigmoids()
         # Each output's are those of a classifier of two classes.
@@ -243,6 +254,7 @@ class SVC(BaseSVC):
         break_ties: bool = False,
         random_state: Any = None,
         multi_class: str = "ovo",
+        calibration: str = "auto",
     ) -> None:
         self._set_all(locals())
 
@@ -289,5 +301,6 @@ class NuSVC(BaseSVC):
         break_ties: bool = False,
         random_state: Any = None,
         multi_class: str = "ovo",
+        calibration: str = "auto",
     ) -> None:
         self._set_all(locals())

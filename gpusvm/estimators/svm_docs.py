@@ -58,6 +58,10 @@ _PARTS = {
             Whether over two classes are trained in pairs, or each against the rest. With "ovr",
             as with a multilabel y, there are no pairs for `decision_function_shape` and
             `break_ties` to apply to, and "balanced" balances each output's two sides.
+        calibration : {"auto", "coupling", "temperature"}, default="auto"
+            How pairs of classes give probabilities: by LIBSVM's coupling of a sigmoid for each, or
+            by one temperature for all, which stays sharp with many classes. From ten classes,
+            "auto" takes the temperature if its held-out log loss is clearly lower.
     """,
     "attributes": """
         support_ : array of shape (n_SV,)
@@ -90,6 +94,8 @@ _PARTS = {
             The factor on each class's weights, or on each output's negative and positive rows.
         probA_, probB_ : arrays shaped as ``intercept_``
             The slopes and offsets of Platt's sigmoids; empty unless `probability` is set.
+        temperature_ : float or None
+            None unless probabilities come from temperature scaling.
     """,
     "X": """
         X : array or sparse matrix of shape (n_samples, n_features)

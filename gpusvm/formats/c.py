@@ -11,7 +11,7 @@ import numpy as np
 
 from ..models.approximate import TableModel
 from ..models.fitted import FittedModel
-from ..models.probability import N_DENSITY_MARKS, density_levels
+from ..models.probability import MOST_ODDS, N_DENSITY_MARKS, density_levels
 from .export import checked_dtype, export_labels, terms_of
 from .rows import ParsedRows
 
@@ -110,6 +110,8 @@ def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64, name: str =
         "PAIR_SCORES": not fitted.scores_by_votes,
         "BREAK_TIES": fitted.breaks_ties,
         "COUPLES": n_classes > 2 or fitted.couples_two,
+        "TEMPERED": fitted.temperature is not None,
+        "MOST_ODDS": MOST_ODDS,
         "SIGMOIDS": fitted.sigmoids is not None,
         "SOFTMAX": fitted.multinomial and fitted.model.n_outputs > 1,
         "PROBABILITIES": fitted.has_probabilities,
@@ -129,7 +131,7 @@ def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64, name: str =
     if fitted.feature_names is not None:
         declaration = f"const char *const {name}_feature_names"
         public.append(_listing(declaration, map(_string, fitted.feature_names)))
-    for terms in (fitted.platt, fitted.sigmoids):
+    for terms in (fitted.coupling and fitted.coupling.terms, fitted.sigmoids):
         if terms is not None:
             arrays["slope"], arrays["offset"] = terms
     if fitted.density_marks is not None:

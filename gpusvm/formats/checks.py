@@ -84,6 +84,9 @@ def _check_decision_rule(fitted: FittedModel, k: int) -> None:
     if fitted.platt is not None:
         _require(rule == "one-vs-one", f"{name} has no pairs of classes")
         _check_array(fitted.platt, "platt", (2, wanted))
+    if fitted.temperature is not None:
+        _check_number(fitted.temperature, "temperature", 1e-300)
+        _require(fitted.platt is not None and k > 1, "only pairs of classes have a temperature")
     if fitted.sigmoids is not None:
         able = rule in ("one-vs-rest", "multilabel") and name != "LinearSVC"
         _require(able, f"{name} has no sigmoids")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -172,6 +173,12 @@ def write(fitted: FittedModel, stream: Any) -> None:
         raise cannot_hold("libsvm", "a multilabel classifier")
     if fitted.breaks_ties:
         raise cannot_hold("libsvm", "break_ties=True", "set_params(break_ties=False) first")
+    if fitted.temperature is not None:
+        warnings.warn(
+            "LIBSVM has no temperature scaling, so the file holds the pairs' sigmoids, and gives "
+            "the probabilities of calibration='coupling'. Labels and decision values are the same.",
+            stacklevel=4,
+        )
     labels = None
     if fitted.classes is not None:
         labels = whole_labels(fitted, "libsvm")

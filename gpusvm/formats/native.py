@@ -61,7 +61,8 @@ def _describe(model: Any) -> dict[str, Any]:
 def to_document(fitted: FittedModel) -> dict[str, Any]:
     """A model on the host as JSON values and NumPy arrays, laid out as `VERSION` says."""
     plain = {key: _stored(key, getattr(fitted, key)) for key in PLAIN_KEYS}
-    plain |= {"rule": fitted.other_rule} if fitted.other_rule else {}
+    optional = {"rule": fitted.other_rule, "temperature": fitted.temperature}
+    plain |= {key: value for key, value in optional.items() if value is not None}
     return plain | {
         "model": _describe(fitted.model),
         "classes": None if fitted.classes is None else encode_labels(fitted.classes),
@@ -107,6 +108,7 @@ def _fitted_model(document: dict[str, Any]) -> FittedModel:
         classes=None if document["classes"] is None else decode_labels(document["classes"]),
         couples_two=document["couples_two"] is True,
         other_rule=document.get("rule"),
+        temperature=document.get("temperature"),
         multinomial=document["multinomial"] is True,
         parameters={key: decode(value) for key, value in document["parameters"].items()},
         details={key: decode(value) for key, value in document["details"].items()},

@@ -19,7 +19,7 @@ from ..models.approximate import TableModel
 from ..models.arrays import is_sparse
 from ..models.fitted import FittedModel
 from ..models.precision import VALUE_ERROR, float32_pass
-from ..models.probability import MIN_PROBABILITY, density_levels
+from ..models.probability import MIN_PROBABILITY, MOST_ODDS, Tempered, density_levels
 from .export import Terms, checked_dtype, export_labels, terms_of
 from .header import cannot_hold
 from .onnx_graph import Graph, Value, declare
@@ -163,6 +163,10 @@ def _coupled(g: Graph, values: Value, fitted: FittedModel) -> Value:
 
 
 def _probabilities(g: Graph, values: Value, fitted: FittedModel) -> Value:
+    if isinstance(rule := fitted.coupling, Tempered):
+        odds = g.Exp(g.Max(g.Min(values * rule.terms[0] + rule.terms[1], MOST_ODDS), -MOST_ODDS))
+        shares = 1.0 / (1.0 + _by_class(g, odds, 1.0 / odds, rule.n_classes).sum(2))
+        return shares / shares.sum(1, keep=True)
     if fitted.platt is not None:
         return _coupled(g, values, fitted)
     if fitted.density_marks is not None:

@@ -133,7 +133,25 @@ static int find_values(const REAL* x, double* values) {
   return 1;
 }
 
-#if PROBABILITIES && RULE == ONE_VS_ONE
+#if TEMPERED
+
+/* A class's share is one over the sum of all classes' odds against it. */
+static void find_probabilities(double* values, REAL* probabilities) {
+  double against[N_CLASSES] = {0}, total = 0;
+  long i;
+  for (i = 0; i < N_CLASSES; ++i) {
+    for (long j = i + 1; j < N_CLASSES; ++j) {
+      const long p = pair(i, j);
+      const double odds = exp(fmax(fmin(slope[p] * values[p] + offset[p], MOST_ODDS), -MOST_ODDS));
+      against[i] += odds;
+      against[j] += 1 / odds;
+    }
+    total += 1 / (1 + against[i]);
+  }
+  for (i = 0; i < N_CLASSES; ++i) probabilities[i] = (REAL)(1 / (1 + against[i]) / total);
+}
+
+#elif PROBABILITIES && RULE == ONE_VS_ONE
 
 static double against(const double* chance, long i, long j) {
   return i < j ? chance[pair(i, j)] : 1 - chance[pair(i, j)];

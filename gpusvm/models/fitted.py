@@ -17,7 +17,7 @@ from .linear import LinearModel
 from .multilabel import EachLabel, LabelProbabilities
 from .one_vs_rest import BestClass, OnlyClass
 from .precision import LabelRule, ProbabilityRule, Rule, Values, answer
-from .probability import Certainty, Density, Platt, Sigmoids, Softmax
+from .probability import Certainty, Density, Platt, Sigmoids, Softmax, Tempered
 from .voting import BestScore, OneVsOne, VoteScores, plain_voting
 from .widths import resized
 
@@ -68,6 +68,7 @@ class FittedModel:
     details: dict[str, Any] = field(default_factory=dict)  # facts of the fit; see docs/formats.md
     multinomial: bool = False  # probabilities are the softmax of several values, not their sigmoids
     other_rule: str | None = None  # a key of OTHER_RULES; a multilabel model's classes are outputs
+    temperature: float | None = None  # replaces the coupling of `platt`; see `Tempered`
     # What the solver reported, for warnings and warm starts. Files do not keep it.
     history: dict[str, Any] = field(default_factory=dict)
 
@@ -174,9 +175,11 @@ class FittedModel:
         return VoteScores(self.voting) if votes else self.value_rule
 
     @cached_property
-    def coupling(self) -> Platt | None:
+    def coupling(self) -> Platt | Tempered | None:
         if self.platt is None:
             return None
+        if self.temperature is not None:
+            return Tempered.of(self.temperature, self.voting.n_classes, self.platt)
         return Platt(self.voting, self.platt, self.couples_two)
 
     @cached_property

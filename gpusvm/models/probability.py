@@ -8,12 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..backends.protocol import Array, Backend, DType
+from ..backends.votes import pair_slots
 from .arrays import cast, widest_float
+from .multilabel import CERTAIN_ODDS
 from .precision import Float32Pass, ProbabilityRule
 from .voting import OneVsOne
 
 # LIBSVM keeps pairwise probabilities this far from 0 and 1, so that coupling stays well posed.
 MIN_PROBABILITY = 1e-7
+# Tempered log odds go no further, so that sums of their exponentials fit in float32.
+MOST_ODDS = 60.0
 N_DENSITY_MARKS = 10
 
 
@@ -45,6 +49,44 @@ class Platt(ProbabilityRule):
             math.log(1 / MIN_PROBABILITY - 1),
         )
         return counter.probabilities(values, terms, limit, self.iterates)
+
+
+@dataclass(frozen=True, eq=False)
+class Tempered(ProbabilityRule):
+    """Temperature scaling for pairs: each value over one temperature is that pair's log odds.
+
+    A class's share is one over the sum of all classes' odds against it (Price, Knerr, Personnaz
+    and Dreyfus, 1994). That is the softmax, if the values are differences of classes' scores.
+    `terms` is laid out as `Platt`'s.
+    """
+
+    n_classes: int
+    terms: np.ndarray
+
+    @classmethod
+    def of(cls, temperature: float, n_classes: int, platt: np.ndarray) -> Tempered:
+        """A pair that lacks a class keeps the certainty that its sigmoid has."""
+        idle = (platt[0] == 0) & (np.abs(platt[1]) == CERTAIN_ODDS)
+        return cls(n_classes, np.stack([np.where(idle, 0, -1 / temperature), platt[1] * idle]))
+
+    def _tables(self, backend: Backend, dtype: DType) -> tuple[Array, Array]:
+        places = np.concatenate(pair_slots(self.n_classes)).argsort().astype(np.int32)
+        return backend.asarray(self.terms, dtype), backend.asarray(places)
+
+    def __call__(self, values: Array, backend: Backend) -> Array:
+        xp, k, (n_rows, n_pairs) = backend.xp, self.n_classes, values.shape
+        terms, places = self.cached((backend, values.dtype), self._tables, backend, values.dtype)
+        step, sums = max(backend.chunk_bytes // (128 * n_pairs), 1), []
+        for start in range(0, n_rows, step):
+            odds = values[start : min(start + step, n_rows), :] * terms[0, :] + terms[1, :]
+            odds = xp.exp(xp.clip(odds, -MOST_ODDS, MOST_ODDS))
+            against = xp.take(xp.concat([odds, 1 / odds], axis=1), places, axis=1)
+            sums.append(xp.sum(xp.reshape(against, (-1, k, k - 1)), axis=2))
+        shares = 1 / (1 + xp.concat(sums))
+        return shares / xp.sum(shares, axis=1, keepdims=True)
+
+    def odds_error(self, rough: Float32Pass) -> float:
+        return 2 * float(np.max(rough.likely * -self.terms[0]))
 
 
 @dataclass(frozen=True, eq=False)

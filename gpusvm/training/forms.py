@@ -48,6 +48,7 @@ class SvmSettings(NamedTuple):
     gamma_rule: str | None = None  # derives the kernel's gamma from the rows
     calibration_seed: int | None = None  # draws the folds for a classifier's probabilities, if any
     smo: SmoSettings = SmoSettings()
+    calibration: str = "coupling"  # of pairs; or "temperature", or "auto" for the better one
 
     @property
     def cost(self) -> float:

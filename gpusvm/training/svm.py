@@ -32,6 +32,7 @@ from .gamma import with_gamma
 from .points import SortedRows
 from .problems import RaggedBatch, by_group, joined, solve_in_batches
 from .svm_heads import Heads, columns_of, formulate
+from .temperature import AUTO_CLASSES, fit_temperature, is_better, judged_rows
 
 # Host memory for one variable: its layout, its problem, its solution and its coefficient.
 BYTES_PER_VARIABLE = 96
@@ -109,14 +110,25 @@ def _calibrated_pairs(data: TrainingData, whole: Trial, factors: np.ndarray) -> 
     tests = [share.nonzero()[0] for share in shares]
     edges = np.cumsum([0, *map(len, tests)])
     table, fits = np.empty((edges[-1], data.n_classes - 1)), _fits(trials)
+    chooses, judged = settings.calibration == "auto" and data.n_classes >= AUTO_CLASSES, []
     for fold, test in enumerate(tests):
         fitted = None  # a fold's model is as large as the whole one
         fitted = svm_model(data, next(fits), factors)
         table[edges[fold] : edges[fold + 1]] = _own_values(fitted.model, rows, test)
+        if chooses and fold < len(forms):
+            some = judged_rows(test, data.n_classes)
+            values = fitted.model.values(take_rows(rows.X, some, rows.backend), rows.backend)
+            judged.append((rows.backend.to_host(values), data.y[some], shares[fold][some]))
     assert fitted is not None
     weight = np.concatenate([share[share > 0] for share in shares])
     codes = data.y[np.concatenate(tests)]
-    return replace(fitted, platt=pair_sigmoids(table, codes, weight, fitted.model.intercept))  # type: ignore[union-attr]
+    fitted = replace(fitted, platt=pair_sigmoids(table, codes, weight, fitted.model.intercept))  # type: ignore[union-attr]
+    if not (judged or settings.calibration == "temperature"):
+        return fitted
+    tempered = replace(fitted, temperature=fit_temperature(table, codes, weight, edges[-2]))
+    if judged and not is_better(tempered, *map(np.concatenate, zip(*judged, strict=True))):
+        return fitted
+    return tempered
 
 
 def svm_weights(data: TrainingData) -> tuple[np.ndarray | None, np.ndarray | None]:

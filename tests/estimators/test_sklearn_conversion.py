@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings(
 REFUSED = {"svc-laplacian": "laplacian", "svr-chi2": "chi2"}
 REFUSED |= {name: "cannot hold a" for name in ZOO if name.endswith(("targets", "labels", "ovr"))}
 REFUSED |= {name: "has no LSSVM" for name in ZOO if name.startswith("lssvm")}
-SHARED = [name for name in ZOO if name not in (*REFUSED, "logistic-3")]
+SHARED = [name for name in ZOO if name not in (*REFUSED, "logistic-3", "svc-tempered")]
 HAS_MULTI_CLASS = "multi_class" in sklearn.linear_model.LogisticRegression().get_params()
 
 

@@ -72,7 +72,8 @@ def test_scikit_learns_own_svm_tests_pass(tmp_path):
 def test_parameters_are_scikit_learns_and_a_few_more(name):
     theirs = getattr(sklearn.svm, name)().get_params()
     expected = theirs | {"device": "auto", "warm_start": False}
-    expected |= {"probability": False, "multi_class": "ovo"} if "probability" in theirs else {}
+    if "probability" in theirs:
+        expected |= {"probability": False, "multi_class": "ovo", "calibration": "auto"}
     assert getattr(gpusvm, name)().get_params() == expected
     assert not hasattr(getattr(gpusvm, name)(**theirs).fit(*blobs()), "predict_proba")
 

@@ -47,7 +47,7 @@ REFUSED = {
     "lssvm-probability-3": "one-vs-rest probabilities",
     "lssvm-targets": "2 targets",
 }
-WRITTEN = [(name, "libsvm") for name in ZOO if name not in (*LIBLINEAR, *REFUSED)]
+WRITTEN = [(name, "libsvm") for name in ZOO if name not in (*LIBLINEAR, *REFUSED, "svc-tempered")]
 WRITTEN += [(name, "liblinear") for name in (*LIBLINEAR, "svc-linear", "one-class-linear")]
 WRITTEN += [("lssvm-primal", "liblinear")]
 

@@ -44,6 +44,7 @@ ZOO = {
     "lssvm-targets": ("LSSVMRegressor", {}, 0),
     "svr-targets": ("SVR", {}, 0),
     "linear-svr-targets": ("LinearSVR", {"loss": "squared_epsilon_insensitive"}, 0),
+    "svc-tempered": ("SVC", {"probability": True, "calibration": "temperature"}, 4),
     "svc-ovr": ("SVC", {"multi_class": "ovr"}, 4),
     "nu-svc-ovr": ("NuSVC", {"multi_class": "ovr", "nu": 0.4, "probability": True}, 3),
     "svc-labels": ("SVC", {"probability": True}, 3),
