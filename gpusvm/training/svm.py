@@ -153,9 +153,19 @@ def svm_model(
     if factors is not None:
         details["class_weight"] = factors
     order = np.arange(2) if form == "one_class" else None  # a row on the boundary is inside
+    model = _with_losers(fit.model) if data.one_vs_rest else fit.model
     return data.fitted(
-        FORMS[form], fit.model, details, order=order, n_features=width, history=fit.history()
+        FORMS[form], model, details, order=order, n_features=width, history=fit.history()
     )
+
+
+def _with_losers(model: KernelModel) -> KernelModel:
+    """A class without weight takes the others' mean value less one, which is never the largest."""
+    if (live := model.coef.any(axis=0)).all() or not live.any():
+        return model
+    coef = np.where(live, model.coef, model.coef[:, live].mean(axis=1, keepdims=True))
+    intercept = np.where(live, model.intercept, model.intercept[live].mean() - 1)
+    return replace(model, coef=coef, intercept=intercept)
 
 
 def why_unconverged(history: dict[str, Any]) -> str:

@@ -163,6 +163,16 @@ def test_weighted_probabilities_are_those_of_a_fit_for_each_label(model, put):
             assert_allclose(found.T if "loo" in name else found, expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("kernel", ["rbf", "linear"])
+def test_against_the_rest_a_class_without_weight_never_wins(kernel):
+    (X, y), Z = blobs(120, 12), 2 * blobs(2000, seed=1)[0]
+    model = SVC(multi_class="ovr", probability=True, kernel=kernel, gamma=0.2, **TIGHT)
+    expected = model.fit(X[y > 0], y[y > 0]).decision_function(Z)
+    model.set_params(class_weight={0: 0}).fit(X, y)
+    assert_allclose(model.decision_function(Z)[:, 1:], expected, atol=1e-4)
+    assert model.predict(Z).all() and model.predict_proba(Z)[:, 0].max() < 1e-9
+
+
 def test_probabilities_against_the_rest_are_the_wrappers():
     X, y = blobs(90, 3)
     model = SVC(probability=True, **TIGHT)
