@@ -181,6 +181,16 @@ def test_probabilities_against_the_rest_are_the_wrappers():
     assert_allclose(found, expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("params", [{}, {"l1_ratio": 0.5}], ids=str)
+def test_labels_that_converge_early_do_not_disturb_the_others(params, put):
+    rng = np.random.default_rng(0)
+    X, Y = rng.normal(size=(100, 500)) / 10, rng.random((100, 4)) < [0.5, 0.4, 0.1, 0.03]
+    model = LogisticRegression(C=10, tol=1e-6, **params)
+    expected = answers(by_column(model, X, Y), "predict_proba", X)
+    assert np.ptp(to_host(model.fit(put(X), Y).n_iter_)) > 0
+    assert_allclose(model.predict_proba(X), expected, atol=2e-3)
+
+
 def test_shared_folds_calibrate_each_label():
     X, _, Y, _ = problem(400)
     model = LSSVMClassifier(probability=True, solver="cg")

@@ -96,7 +96,9 @@ class NewtonSystem:
         stored, by_rows, sampling = self.costs(curvature, running)
         whole = running.all() or self.loss.distributed
         active = curvature if whole else curvature * self.design.column(running)
-        system, solution = (active, ridge, B, accuracy), None
+        # A stopped problem is left with its ridge alone, which a free bias lacks.
+        padded = ridge if whole else ridge + self.design.column(~running)
+        system, solution = (active, padded, B, accuracy), None
         if by_rows < stored and not self._rows_fail:
             solution = self._by_diagonal(*system, by_rows)
             solution = self._by_rows(active, B) if solution is None else solution
