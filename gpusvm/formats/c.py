@@ -131,7 +131,7 @@ def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64, name: str =
     if fitted.feature_names is not None:
         declaration = f"const char *const {name}_feature_names"
         public.append(_listing(declaration, map(_string, fitted.feature_names)))
-    for terms in (fitted.coupling and fitted.coupling.terms, fitted.sigmoids):
+    for terms in (fitted.coupling.terms if fitted.coupling else None, fitted.sigmoids):
         if terms is not None:
             arrays["slope"], arrays["offset"] = terms
     if fitted.density_marks is not None:
