@@ -43,6 +43,7 @@ LEAST_GAIN, ROUNDED_ERROR = 0.1, 3e-6
 PAIRED_WORK = 16
 # Rows scored in both precisions, and the factor on the largest difference between the two.
 PROBE_ROWS, PROBE_SAFETY = 32, 4.0
+PROBE_OUTPUTS = 1 << 16  # with more, as from 363 classes, those rows would take too much memory
 # A linear model with fewer outputs or features is bound by memory, so float64 sums cost no more.
 LINEAR_OUTPUTS, LINEAR_FEATURES = 17, 48
 SLOW_LINEAR_OUTPUTS = 4  # the same for float32 rows where float64 is slow
@@ -93,6 +94,8 @@ class Float32Pass:
     @cached_property
     def _probe(self) -> tuple[np.ndarray, np.ndarray]:
         backend = self.backend
+        if len(self._worst) > PROBE_OUTPUTS:
+            return self._worst, np.zeros_like(self._worst)
         X = cast(self.own_rows(), backend.xp.float32, backend)
         exact = to_numpy(self.model.values(*_with_float64(X, backend)))
         values, sizes = self.scored(X)
@@ -315,8 +318,11 @@ def answer(
     X may be one chunk of a job of `n_rows`, all of which can repay setting up a pass.
     """
     xp, model, labels = backend.xp, model.for_width(X.shape[1]), isinstance(rule, LabelRule)
-    n_checked = X.shape[0] / LABEL_CHECK if labels else X.shape[0]
-    if _is_slight(model, n_checked, backend) and (labels or X.dtype == xp.float64):
+    if X.dtype == xp.float32:
+        direct = labels and _is_slight(model, X.shape[0] / LABEL_CHECK, backend)
+    else:
+        direct = backend.float64_cost <= 4 and not (labels and X.shape[0] >= rounded.LEAST_ROWS)
+    if direct:
         return rule(model.values(X, backend), backend)
     with np.errstate(all="ignore"):  # what overflows float32 is in doubt
         if labels and rounded.is_repaid(model, X.shape[0], n_rows, backend):

@@ -44,7 +44,8 @@ class OneVsOne(LabelRule):
         return model.cached((backend, self), self._election, model, backend)
 
     def _election(self, model: KernelModel, backend: Backend) -> Callable[[Matrix], Array] | None:
-        if model.vectors is None or model.for_width(model.vectors.shape[1]) is not model:
+        vectors = model.vectors if model.sums_by_class else None
+        if vectors is None or model.for_width(vectors.shape[1]) is not model:
             return None
         shape = self.n_classes, model.coef.shape[0], model.work_per_row
         if not (model.coef.shape[0] and backend.election_pays(*shape)):
@@ -75,7 +76,8 @@ class VoteScores(Rule):
         return self.voting.counter(backend, values.dtype).scores(values)
 
     def pays(self, rough: Float32Pass) -> bool:
-        return rough.relative <= VALUE_ERROR
+        # Each pair puts about that share of the rows in doubt.
+        return rough.relative <= min(VALUE_ERROR, 0.3 / rough.model.n_outputs)
 
     def checked(
         self, values: Array, rough: Float32Pass, sizes: Array | None, backend: Backend

@@ -59,3 +59,9 @@ def test_predict_holds_no_value_for_each_pair(form):
     fitted = model._fitted_model()
     expected = fitted.voting(model.decision_function(dense), cpu_backend())
     assert_array_equal(labels, model.classes_[expected])
+
+
+def test_a_model_with_a_column_for_each_pair_counts_them_all(monkeypatch):
+    monkeypatch.setattr(cpu_backend(), "election_pays", lambda *_: True)
+    model = KernelModel(Kernel("rbf"), np.eye(3), np.ones((3, 6)), np.zeros(6))
+    assert OneVsOne(4).election(model, cpu_backend()) is None
