@@ -256,6 +256,11 @@ class RoundedSums(NamedTuple):
     moved: Array  # (rows,): ``|x - x'|``, to 0.1% or more; infinite for a row that is out of range
 
 
+# Takes rows and a class for each, on the host. Its `sums` have a column for each other class, with
+# both segments' terms in that pair. Its `squares` need cover only those terms.
+Duels = Callable[[Matrix, Array], RoundedSums]
+
+
 class RoundedExpansion(Protocol):
     """An RBF `Expansion` between rounded points. `models.rounded` bounds what that changes."""
 
@@ -264,6 +269,9 @@ class RoundedExpansion(Protocol):
     error: tuple[float, float]
 
     def __call__(self, X: Matrix) -> RoundedSums: ...
+
+    def duels(self) -> Duels | None:
+        """For one-vs-one weights, the same for only one class's pairs, where that is offered."""
 
 
 class RoundedVectors(Protocol):

@@ -24,3 +24,11 @@ def pair_slots(n_classes: int) -> tuple[np.ndarray, np.ndarray]:
     """
     first, second = class_pairs(n_classes)
     return first * (n_classes - 1) + second - 1, second * (n_classes - 1) + first
+
+
+def slot_pairs(n_classes: int) -> np.ndarray:
+    """The pair in each place of that table."""
+    pairs = np.empty((n_classes, n_classes - 1), np.intp)
+    for slots in pair_slots(n_classes):
+        pairs.flat[slots] = np.arange(len(slots))
+    return pairs

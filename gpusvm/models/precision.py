@@ -23,6 +23,7 @@ from ..backends.protocol import Array, Backend, Kernel, Matrix
 from ..inputs.arrays import to_numpy
 from . import rounded
 from .arrays import Packable, cast, is_sparse, on_backend, sparse_row_dots, take_rows
+from .duels import DuelPass, duel_pass
 from .kernel import KernelModel
 from .linear import LinearModel
 from .rounded import RoundedPass
@@ -328,7 +329,9 @@ def answer(
         if labels and rounded.is_repaid(model, X.shape[0], n_rows, backend):
             first = model.cached((rule, "first", backend), _rounded_for, model, rule, backend)
             if first is not None:
-                return _through(first, model, rule, X, backend)
+                return _through(
+                    duel_pass(first, X.shape[0], backend) or first, model, rule, X, backend
+                )
         result = _through(_float32_for(model, rule, X, backend), model, rule, X, backend)
         if labels:
             return result
@@ -387,12 +390,19 @@ def _through(rough: Any, model: Any, rule: Rule, X: Matrix, backend: Backend) ->
     """The answer from the chain that starts with this pass or, if it is None, with float64."""
     if rough is None:
         return _from_float64(model, rule, X, backend)
-    values, sizes = rough.scored(X)
-    result, doubt = rule.checked(values, rough, sizes, backend)
+    doubt: Array | None
+    if isinstance(rough, DuelPass):
+        doubt = (result := rough.winners(X)) < 0
+    else:
+        values, sizes = rough.scored(X)
+        result, doubt = rule.checked(values, rough, sizes, backend)
     if doubt is None or not len(rows := backend.to_host(doubt).nonzero()[0]):
         return result
     xp, X = backend.xp, take_rows(X, rows, backend)
-    if isinstance(rough, RoundedPass) and _float32_is_finer(model, sizes, backend):
+    following: RoundedPass | Float32Pass | None
+    if isinstance(rough, DuelPass):
+        following = rough.full
+    elif isinstance(rough, RoundedPass) and _float32_is_finer(model, sizes, backend):
         following = _float32_for(model, rule, X, backend)
     else:
         following = None if isinstance(rough, _PairedPass) else _paired_for(model, rule, X, backend)

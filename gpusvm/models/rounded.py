@@ -23,8 +23,8 @@ from itertools import pairwise
 import numpy as np
 
 from ..backends.precision import EPS32
-from ..backends.protocol import Array, Backend, Matrix, RoundedVectors
-from ..backends.votes import pair_slots
+from ..backends.protocol import Array, Backend, Matrix, RoundedSums, RoundedVectors
+from ..backends.votes import slot_pairs
 from ..inputs.arrays import to_numpy
 from .arrays import cast, is_sparse
 from .kernel import KernelModel
@@ -49,18 +49,18 @@ class RoundedPass:
     def __init__(self, model: KernelModel, vectors: RoundedVectors, backend: Backend) -> None:
         self.model, self.backend = model, backend
         self._gamma, xp = float(model.kernel.gamma), backend.xp
-        self._n_features = vectors.centre.shape[0]
-        self._is_wide = self._n_features > backend.narrow_features
+        self.n_features = vectors.centre.shape[0]
+        self._is_wide = self.n_features > backend.narrow_features
         segments = model.segments if model.sums_by_class else None
-        self._offsets = [0, model.coef.shape[0]] if segments is None else segments.tolist()
+        self.offsets = [0, model.coef.shape[0]] if segments is None else segments.tolist()
         # For each segment, the sums of w and of w |y'|^4, and the square of the spectral norm.
-        sums, self._longest_rest, parts = np.zeros((3, len(self._offsets) - 1)), 0.0, []
-        for segment, start, stop in self._parts(self._n_features):
+        sums, self._longest_rest, parts = np.zeros((3, len(self.offsets) - 1)), 0.0, []
+        for segment, start, stop in self._parts(self.n_features):
             coef, found = self._measure(vectors, start, stop)
             sums[:, segment] += found
             parts.append(coef)
-        self._expansion = vectors.expansion(xp.concat(parts, axis=0), segments)
-        constant, slope = self._expansion.error
+        self.expansion = vectors.expansion(xp.concat(parts, axis=0), segments)
+        constant, slope = self.expansion.error
         mass, fourth, spectral = np.sqrt(sums)
         factors = (constant + 3 * EPS32) * mass + slope * fourth, slope * mass
         self._factors = backend.asarray(np.array([*factors, 2 * self._gamma * spectral]), "float32")
@@ -76,7 +76,7 @@ class RoundedPass:
 
     def _parts(self, width: int) -> Iterator[tuple[int, int, int]]:
         """The segment, start and stop of runs of vectors."""
-        for segment, (first, end) in enumerate(pairwise(self._offsets)):
+        for segment, (first, end) in enumerate(pairwise(self.offsets)):
             count = math.ceil((end - first) / max(PART_ENTRIES // width, 1))
             edges = [first + (end - first) * i // max(count, 1) for i in range(count + 1)]
             yield from ((segment, start, stop) for start, stop in pairwise(edges))
@@ -101,36 +101,38 @@ class RoundedPass:
         fourth = xp.sum(weights * xp.vecdot(points, points) ** 2)
         return coef, [float(xp.sum(weights)), float(fourth), spectral]
 
-    def _parts_of_error(self, X: Matrix) -> tuple[Array, Array, Array]:
-        """The values, and for each row A and B such that its error is at most ``A + ||f|| B``."""
-        xp, (sums, squares, norms, moved) = self.backend.xp, self._expansion(X)
-        norms, (constant, slope, spectral) = norms[:, None], self._factors
+    def _parts_of_error(self, found: RoundedSums) -> tuple[Array, Array]:
+        """For each row, A and B such that its error is at most ``A + ||f|| B``."""
+        xp, norms, (constant, slope, spectral) = (
+            self.backend.xp,
+            found.norms[:, None],
+            self._factors,
+        )
         orders = xp.exp(2 * self._gamma * self._longest_rest * norms)
-        errors = xp.sqrt(squares + self._floors)
+        errors = xp.sqrt(found.squares + self._floors)
         errors *= constant + norms * (slope * norms + spectral * orders)
         fixed = self._terms * xp.max(errors, axis=1) if self._terms > 1 else errors[:, 0]
-        return (
-            self.model.joined(sums, self.backend),
-            MARGIN * (fixed + self._least),
-            MARGIN * math.sqrt(2 * self._gamma) * moved,
-        )
+        return MARGIN * (fixed + self._least), MARGIN * math.sqrt(2 * self._gamma) * found.moved
+
+    def errors(self, found: RoundedSums) -> Array:
+        fixed, moved = self._parts_of_error(found)
+        return fixed + self.norm * moved
 
     def scored(self, X: Matrix) -> tuple[Array, Array]:
-        values, fixed, moved = self._parts_of_error(X)
-        return values, (fixed + self.norm * moved)[:, None]
+        found = self.expansion(X)
+        return self.model.joined(found.sums, self.backend), self.errors(found)[:, None]
 
     def _measured_norm(self) -> float:
         """From ``||f||^2 = sum a_j f(y_j)``, by a pass over the vectors themselves."""
         model, coef = self.model, to_numpy(self.model.coef)
-        intercept, k = to_numpy(model.intercept), len(self._offsets) - 1
-        outputs = np.arange(coef.shape[1] * k)
-        if model.sums_by_class:
-            first, second = pair_slots(k)
-            outputs[first] = outputs[second] = np.arange(len(first))
+        intercept, k = to_numpy(model.intercept), len(self.offsets) - 1
+        outputs = slot_pairs(k) if model.sums_by_class else np.arange(coef.shape[1])[None]
         known, unknown = np.empty_like(coef), np.empty_like(coef)
-        for segment, start, stop in self._parts(len(outputs) + self._n_features):
-            values, fixed, moved = map(to_numpy, self._parts_of_error(self._vectors(start, stop)))
-            own, a = outputs.reshape(k, -1)[segment], coef[start:stop]
+        for segment, start, stop in self._parts(outputs.size + self.n_features):
+            found = self.expansion(self._vectors(start, stop))
+            values = to_numpy(model.joined(found.sums, self.backend))
+            fixed, moved = map(to_numpy, self._parts_of_error(found))
+            own, a = outputs[segment], coef[start:stop]
             known[start:stop] = a * (values[:, own] - intercept[own]) + np.abs(a) * fixed[:, None]
             unknown[start:stop] = np.abs(a) * moved[:, None]
         # ||f||^2 <= known + ||f|| unknown

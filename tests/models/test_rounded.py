@@ -10,8 +10,8 @@ import gpusvm
 from gpusvm.backends import cpu_backend
 from gpusvm.backends.cpu.rounded import EXP_ERROR
 from gpusvm.backends.protocol import Kernel
-from gpusvm.backends.votes import pair_slots
-from gpusvm.models import precision, rounded
+from gpusvm.backends.votes import pair_slots, slot_pairs
+from gpusvm.models import duels, precision, rounded
 from gpusvm.models.kernel import KernelModel
 
 
@@ -21,6 +21,7 @@ def eager(monkeypatch):
     calls, scored = [], rounded.RoundedPass.scored
     monkeypatch.setattr(precision, "_is_slight", lambda *_: False)
     monkeypatch.setattr(rounded, "LEAST_WORK", 0)
+    monkeypatch.setattr(duels, "MOST_SHARE", 0)
     monkeypatch.setattr(rounded._Account, "is_repaid", lambda *_: True)
     monkeypatch.setattr(precision, "_rounded_for", lambda m, _, on: rounded.rounded_pass(m, on))
     monkeypatch.setattr(
@@ -216,6 +217,39 @@ def test_sparse_rows_and_repeated_vectors_keep_their_labels(eager, width):
     dense = gpusvm.SVC().fit(X, y)
     assert_array_equal(model.predict(scipy.sparse.csr_matrix(X)), float64_labels(dense, X))
     assert eager == [len(X)]
+
+
+@pytest.mark.parametrize("form", [np.asarray, np.float32, scipy.sparse.csr_matrix])
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("name", ["tied-votes", "break-ties", "nu"])
+def test_duels_settle_the_clear_rows_with_the_labels_of_float64(
+    request, monkeypatch, name, width, form
+):
+    model, Z = fitted_case(name, width)
+    calls = request.getfixturevalue("eager")
+    monkeypatch.setattr(duels, "MOST_SHARE", 1)
+    monkeypatch.setattr(duels, "CLASS_ROWS", 0.1)
+    monkeypatch.setattr(rounded, "LEAST_ROWS", 1)
+    expected = float64_labels(model, np.float32(Z) if form is np.float32 else Z)
+    model.predict(form(Z[:200]))
+    assert sum(calls) < 40
+    assert_array_equal(model.predict(form(Z)), expected)
+
+    errors = rounded.RoundedPass.errors
+    monkeypatch.setattr(rounded.RoundedPass, "errors", lambda *a: errors(*a) / 1e4)
+    monkeypatch.setattr(rounded.RoundedPass, "worst", 1e4)  # so only the duels' bound is shrunk
+    assert (model.predict(form(Z)) != expected).any()
+
+
+def test_duels_give_the_values_of_their_pairs():
+    """One class has no vectors, and another is in none of the others' coefficients."""
+    rng, segments = np.random.default_rng(0), np.array([0, 70, 70, 75, 200])
+    Y, V = rng.normal(size=(200, 9)), rng.normal(size=(200, 3)) * rng.choice([0, 1], (200, 3))
+    V[:75, 2] = 0
+    model = KernelModel(Kernel("rbf", 0.1), Y, V, np.zeros(6), segments)
+    play, classes = cpu_backend().rounded(0.1, Y).expansion(V, segments).duels(), np.arange(200) % 4
+    expected = np.take_along_axis(values_of(model, Y), slot_pairs(4)[classes], axis=1)
+    assert_allclose(play(Y, classes).sums, expected, atol=1e-4)
 
 
 def wide_model():

@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import native
 from ..precision import EPS32, HUGE32, TINY32
-from ..protocol import Array, Matrix, RoundedSums
+from ..protocol import Array, Duels, Matrix, RoundedSums
 from .expansion import native_matrix
 
 # Up to this many features the exponential outweighs the products, and points stay in float32.
@@ -73,20 +73,48 @@ def rounded(gamma: float, Y: Matrix) -> CpuRoundedVectors | None:
 
 class CpuRoundedExpansion:
     def __init__(self, Y: CpuRoundedVectors, V: Array, segments: np.ndarray) -> None:
-        self._n_segments, self._n_columns = len(segments) - 1, V.shape[1]
-        # A tile's squares are weighted by its largest weight, so like sizes go together.
-        sizes = np.abs(V).max(axis=1)
-        owners = np.repeat(np.arange(self._n_segments), np.diff(segments))
-        order = np.argsort(owners + sizes / (2 * sizes.max()), kind="stable")
-        self._compiled = Y.engine(
-            Y.values[order], Y.steps[order], Y.centre, Y.scale, V[order], segments.tolist()
-        )
+        self._Y, self._V, self._segments = Y, V, segments
+        self._compiled = self._packed(np.arange(len(V)), V, segments)
         # The roundings that a term passes in a tile's sum, and that an exponent passes.
-        in_sum, in_exponent = 34 if V.shape[1] == 1 else 63, len(Y.centre) + 2 if Y.narrow else 4
+        in_sum, in_exponent = 34 if V.shape[1] == 1 else 64, len(Y.centre) + 2 if Y.narrow else 4
         self.error = EXP_ERROR + in_sum * EPS32, 2 * in_exponent * EPS32 * Y.gamma
 
-    def __call__(self, X: Matrix) -> RoundedSums:
-        widths = (self._n_segments * self._n_columns,), (self._n_segments,), (), ()
+    def _packed(self, rows: np.ndarray, V: Array, segments: np.ndarray) -> Any:
+        """The compiled expansion of these vectors, for which V has the weights."""
+        # A tile's squares are weighted by its largest weight, so like sizes go together.
+        Y, sizes = self._Y, np.abs(V).max(axis=1)
+        owners = np.repeat(np.arange(len(segments) - 1), np.diff(segments))
+        order = np.argsort(owners + sizes / (2 * sizes.max(initial=1e-300)), kind="stable")
+        rows, offsets = rows[order], segments.tolist()
+        return Y.engine(Y.values[rows], Y.steps[rows], Y.centre, Y.scale, V[order], offsets)
+
+    def _evaluate(self, parts: list[Any], X: Matrix, order: Any, counts: Any) -> RoundedSums:
+        """Each of the compiled parts, for its count of the rows in `order`."""
+        widths = (parts[0].n_segments * parts[0].n_columns,), (parts[0].n_segments,), (), ()
         out = RoundedSums(*(np.empty((X.shape[0], *width), np.float32) for width in widths))
-        self._compiled.evaluate(native_matrix(X), *out)
+        self._Y.engine.evaluate(parts, native_matrix(X), order, counts, *out)
         return out
+
+    def __call__(self, X: Matrix) -> RoundedSums:
+        order = np.arange(X.shape[0], dtype=np.int32)
+        return self._evaluate([self._compiled], X, order, [len(order)])
+
+    def duels(self) -> Duels:
+        V, segments, k = self._V, self._segments, len(self._segments) - 1
+        every, owners = np.arange(len(V)), np.repeat(np.arange(k), np.diff(segments))
+        own, others = [], []
+        for c in range(k):
+            rows = every[segments[c] : segments[c + 1]]
+            own.append(self._packed(rows, V[rows], np.array([0, len(rows)])))
+            column = V[every, np.minimum(c - (c > owners), k - 2)] * (owners != c)
+            rows = np.flatnonzero(column)
+            others.append(self._packed(rows, column[rows, None], rows.searchsorted(segments)))
+
+        def play(X: Matrix, classes: np.ndarray) -> RoundedSums:
+            groups = classes.argsort().astype(np.int32), np.bincount(classes, minlength=k).tolist()
+            mine, theirs = (self._evaluate(parts, X, *groups) for parts in (own, others))
+            is_own = np.arange(k) == classes[:, None]
+            theirs.squares[is_own] = mine.squares[:, 0]
+            return theirs._replace(sums=mine.sums + theirs.sums[~is_own].reshape(-1, k - 1))
+
+        return play

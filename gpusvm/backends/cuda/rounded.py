@@ -97,6 +97,9 @@ class CudaRoundedExpansion:
             sums = out[:, :, 1:].reshape(n_rows, n_segments * (self._width - 1))
             return RoundedSums(sums, out[:, :, 0], roundings[:, 0], roundings[:, 1])
 
+    def duels(self) -> None:
+        return None
+
 
 def _splits_accurately(V: np.ndarray) -> bool:
     """Whether halves hold these weights to 5e-12 of each column's absolute sum, or to 22 bits.

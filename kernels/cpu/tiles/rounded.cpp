@@ -3,6 +3,8 @@
 
 #include <nanobind/stl/vector.h>
 
+#include <numeric>
+
 #include "cpu/core/bindings.h"
 
 using namespace gpusvm;
@@ -44,16 +46,25 @@ void bind_points(nb::module_& module, const char* name) {
                     scale, V.data(), V.shape(1), segments);
   });
 
-  type.def("evaluate", [](const Self& self, const HeldMatrix& queries, Array<float, 2> sums,
-                          Array<float, 2> squares, Array<float, 1> norms, Array<float, 1> moved) {
+  type.def_ro("n_segments", &Self::n_segments).def_ro("n_columns", &Self::n_columns);
+  type.def_static("evaluate", [](std::vector<const Self*> parts, const HeldMatrix& queries,
+                                 Array<const std::int32_t, 1> order, std::vector<Index> counts,
+                                 Array<float, 2> sums, Array<float, 2> squares,
+                                 Array<float, 1> norms, Array<float, 1> moved) {
     const std::size_t n = queries.n_rows;
-    require(queries.n_features == Index(self.centre.size()),
-            "the matrices differ in their features");
-    require(squares.size() == n * self.n_segments && norms.size() == n && moved.size() == n &&
-                sums.size() == squares.size() * self.n_columns,
-            "wrong output shape");
+    require(!parts.empty() && counts.size() == parts.size() && order.size() == n &&
+                std::accumulate(counts.begin(), counts.end(), Index(0)) == Index(n),
+            "expected a part for each row");
+    for (const Self* part : parts) {
+      require(queries.n_features == Index(part->centre.size()),
+              "the matrices differ in their features");
+      require(squares.size() == n * part->n_segments && norms.size() == n && moved.size() == n &&
+                  sums.size() == squares.size() * part->n_columns,
+              "wrong output shape");
+    }
     run_released([&](Job& job) {
-      self.evaluate(job, queries, {sums.data(), squares.data(), norms.data(), moved.data()});
+      Self::evaluate(job, parts, queries, order.data(), counts,
+                     {sums.data(), squares.data(), norms.data(), moved.data()});
     });
   });
 }

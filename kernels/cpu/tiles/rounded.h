@@ -60,13 +60,22 @@ class RoundedExpansion {
     }
   }
 
-  void evaluate(Job& job, const BorrowedMatrix& queries, RoundedSums out) const {
-    const Index n = queries.n_rows;
-    const int threads = threads_for(double(n) * terms_.size(), depth_);
-    const Index step = W * std::clamp<Index>(n / (W * 4 * threads), 1, kGroup);
+  // Each of the `parts`, which have one shape, takes its count of the rows that `order` lists.
+  static void evaluate(Job& job, const std::vector<const RoundedExpansion*>& parts,
+                       const BorrowedMatrix& queries, const std::int32_t* order,
+                       const std::vector<Index>& counts, RoundedSums out) {
+    double entries = 0;
+    for (std::size_t p = 0; p < parts.size(); ++p) entries += counts[p] * parts[p]->terms_.size();
+    const int threads = threads_for(entries, parts[0]->depth_);
+    const Index step = W * std::clamp<Index>(queries.n_rows / (W * 4 * threads), 1, kGroup);
+    std::vector<std::pair<const RoundedExpansion*, RowList>> tasks;
+    for (Index p = 0, first = 0; p < Index(parts.size()); first += counts[p++]) {
+      for (Index i = 0; i < counts[p]; i += step)
+        tasks.emplace_back(parts[p], RowList{order, first, counts[p]}.part(i, step));
+    }
     std::vector<Room> rooms(threads);
-    job.parallel_for(ceil_div(n, step), threads, [&](Index task, int thread) {
-      some_rows(job, queries, RowList{nullptr, 0, n}.part(task * step, step), rooms[thread], out);
+    job.parallel_for(tasks.size(), threads, [&](Index task, int thread) {
+      tasks[task].first->some_rows(job, queries, tasks[task].second, rooms[thread], out);
     });
   }
 
