@@ -82,7 +82,10 @@ def fit_job(contender, settings, *head):
 def predict_job(contender, settings, *head):
     model, X, y, Z, count = prepare(contender, settings, *head)
     model.fit(X, y)
-    return Job(lambda: model.predict(Z), work=count)
+    figures = {}
+    if contender == OURS:  # a wrapper's kernel values over ours, which bounds the speed-up
+        figures["vectors shared by"] = np.count_nonzero(model.dual_coef_) / len(model.support_)
+    return Job(lambda: model.predict(Z), lambda _: figures, work=count)
 
 
 def cases(group, job, **options):

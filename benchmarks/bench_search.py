@@ -35,6 +35,28 @@ def search_job(contender, settings, name):
     return Job(lambda: search.fit(X, y), lambda search: {"best accuracy": search.best_score_})
 
 
+def centres_job(contender, settings):
+    """Leave-one-out scores for ten values of C on the same number of centres."""
+    data, costs = datasets.load("embeddings-8000x384", settings), np.logspace(-2, 3, 10)
+    centres = settings.size(800, 40)
+    if contender == OURS:
+        from gpusvm import LSSVMRegressor, SVMSearchCV
+
+        model = LSSVMRegressor(gamma=1.0, n_centers=centres)
+        search = SVMSearchCV(model, {"C": costs}, cv="loo")
+    else:
+        from sklearn.kernel_approximation import Nystroem
+        from sklearn.linear_model import RidgeCV
+        from sklearn.pipeline import make_pipeline
+
+        features = Nystroem(gamma=1.0, n_components=centres, random_state=0)
+        search = make_pipeline(features, RidgeCV(1 / costs))
+    return Job(lambda: search.fit(data.X, data.y), lambda x: {"R2": x.score(data.X, data.y)})
+
+
+test_centres = compare(
+    [Case("search", "loo 800 centres", centres_job, peers=("sklearn",), targets={"peer": 2})]
+)
 test_search = compare(
     [
         Case(

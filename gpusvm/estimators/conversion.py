@@ -252,7 +252,7 @@ def _logistic_parameters(fitted: FittedModel) -> dict[str, Any]:
 def _check_convertible(fitted: FittedModel, allow_other_ties: bool, allow_rough: bool) -> None:
     model, name = fitted.model, fitted.estimator
     if name not in COUNTERPARTS:
-        raise ValueError(f"scikit-learn has no {name}. Use save(..., format='libsvm' or 'onnx').")
+        raise ValueError(f"scikit-learn has no {name}. Use save(..., format='onnx').")
     if fitted.other_rule or (fitted.rule == "regression" and model.n_outputs > 1):
         kind = fitted.other_rule or "multi-target"
         raise ValueError(

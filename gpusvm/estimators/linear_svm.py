@@ -224,8 +224,8 @@ def l1_min_c(
     Parameters
     ----------
     X : array or sparse matrix of shape (n_samples, n_features)
-    y : array of shape (n_samples,)
-        Class labels.
+    y : array of shape (n_samples,) or (n_samples, n_labels)
+        Class labels, or a multilabel indicator matrix.
     loss : {"squared_hinge", "log"}, default="squared_hinge"
         That of `LinearSVC` or of ``LogisticRegression(solver="liblinear")``.
     fit_intercept : bool, default=True
@@ -244,9 +244,12 @@ def l1_min_c(
     }
     check_parameters("l1_min_c", given, allowed)
     rows = InputMatrix(X, "auto", training=True)
-    classes, codes = encode_labels(y, rows.shape[0], "l1_min_c")
+    classes, codes = encode_labels(y, rows.shape[0], "l1_min_c", multilabel=True)
     bias = float(intercept_scaling) if fit_intercept else 0.0
     settings = LinearSettings("logistic" if loss == "log" else loss, "l1", bias=bias)
+    if codes.ndim == 2:  # a constant label has no weights at any C
+        codes = codes[:, codes.any(axis=0) & ~codes.all(axis=0)]
+        settings = dataclasses.replace(settings, multilabel=True)
     with rows.kind.computing(rows.backend), np.errstate(all="ignore"):
         C = smallest_c(rows.whole(), codes, rows.backend, settings, n_classes=len(classes))
     if math.isinf(C):

@@ -61,7 +61,8 @@ _PARTS = {
         calibration : {"auto", "coupling", "temperature"}, default="auto"
             How pairs of classes give probabilities: by LIBSVM's coupling of a sigmoid for each, or
             by one temperature for all, which stays sharp with many classes. From ten classes,
-            "auto" takes the temperature if its held-out log loss is clearly lower.
+            "auto" takes the temperature if its held-out log loss is clearly lower, or the classes
+            are too small to tell.
     """,
     "attributes": """
         support_ : array of shape (n_SV,)

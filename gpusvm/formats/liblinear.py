@@ -132,17 +132,18 @@ def _linear_form(fitted: FittedModel) -> LinearModel:
     model = fitted.model
     if fitted.rule == "multilabel":
         raise cannot_hold("liblinear", "a multilabel classifier")
+    if fitted.rule == "regression" and model.n_outputs != 1:
+        raise cannot_hold("liblinear", f"a regressor with {model.n_outputs} targets")
     if fitted.multinomial and model.n_outputs > 1:
         what = "a multinomial model, as it would turn the softmax into one-vs-rest sigmoids"
         raise cannot_hold("liblinear", what, "format='native', or fit with solver='liblinear'")
     if fitted.sigmoids is not None and fitted.estimator == "LogisticRegression":
         raise cannot_hold("liblinear", "a multinomial model of two classes")
     if fitted.has_probabilities and fitted.estimator != "LogisticRegression":
-        raise cannot_hold("liblinear", "calibrated probabilities", "format='libsvm'")
+        holder = "native" if fitted.sigmoids is not None and model.n_outputs > 1 else "libsvm"
+        raise cannot_hold("liblinear", "calibrated probabilities", f"format={holder!r}")
     if fitted.rule == "one-vs-one" and model.n_outputs != 1:
         raise cannot_hold("liblinear", "a one-vs-one classifier", "format='libsvm'")
-    if fitted.rule == "regression" and model.n_outputs != 1:
-        raise cannot_hold("liblinear", f"a regressor with {model.n_outputs} targets")
     if isinstance(model, KernelModel):
         if model.kernel.name != "linear":
             raise cannot_hold("liblinear", f"the {model.kernel.name} kernel", "format='libsvm'")

@@ -163,7 +163,8 @@ def _as_pairs(fitted: FittedModel) -> FittedModel:
 
 def write(fitted: FittedModel, stream: Any) -> None:
     if not isinstance(fitted.model, KernelModel):
-        linear = hasattr(fitted.model, "weights")
+        several = fitted.rule in ("multilabel", "regression") and fitted.model.n_outputs > 1
+        linear = hasattr(fitted.model, "weights") and not several
         way_out = f"format={'liblinear' if linear else 'native'!r}"
         raise cannot_hold("libsvm", "a model without support vectors", way_out)
     kernel = fitted.model.kernel

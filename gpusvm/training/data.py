@@ -81,6 +81,13 @@ class TrainingData:
         """
         assert self.classes is not None and self.y is not None
         if self.is_multilabel:
+            keys = () if isinstance(self.class_weight, str) else self.class_weight or ()
+            if strays := [key for key in keys if key not in (0, 1)]:
+                raise ValueError(
+                    f"class_weight has the keys {strays}, but with a multilabel y it takes only 0 "
+                    "and 1: the weights of the rows without and with a label, for every label. To "
+                    "weigh each label by its frequency, use class_weight='balanced'."
+                )
             return np.stack([head.class_factors(balance_weights) for head in self.heads()])
         weight = self.weight if balance_weights else None
         return resolve_class_weight(self.class_weight, self.classes, self.y, weight)

@@ -105,7 +105,7 @@ def batch_losses(
 def _batches(count: int, design: Design) -> list[np.ndarray]:
     batches = math.ceil(count * max(design.n_rows, design.width) / design.batch_entries)
     # Two problems at least, so that coordinate descent has work for a second thread.
-    return np.array_split(np.arange(count), max(1, min(batches, count // 2)))
+    return np.array_split(np.arange(count), max(1, min(batches, count // 2))) if count else []
 
 
 def named_loss(design: Design, settings: LinearSettings, target: Array, cost: Array) -> Loss:

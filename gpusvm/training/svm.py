@@ -123,7 +123,7 @@ def _calibrated_pairs(data: TrainingData, whole: Trial, factors: np.ndarray) -> 
     weight = np.concatenate([share[share > 0] for share in shares])
     codes = data.y[np.concatenate(tests)]
     fitted = replace(fitted, platt=pair_sigmoids(table, codes, weight, fitted.model.intercept))  # type: ignore[union-attr]
-    if not (judged or settings.calibration == "temperature"):
+    if not (chooses or settings.calibration == "temperature"):
         return fitted
     tempered = replace(fitted, temperature=fit_temperature(table, codes, weight, edges[-2]))
     if judged and not is_better(tempered, *map(np.concatenate, zip(*judged, strict=True))):

@@ -18,7 +18,7 @@ _FITTED_VALUES, _JUDGED_ROWS, _JUDGED_VALUES = 1 << 20, 2000, 1 << 22
 
 def judged_rows(test: np.ndarray, n_classes: int) -> np.ndarray:
     """Those of a fold's held-out rows whose pair values decide the choice."""
-    count = min(_JUDGED_ROWS, max(2 * _JUDGED_VALUES // n_classes**2, 20)) // N_FOLDS
+    count = min(_JUDGED_ROWS, max(2 * _JUDGED_VALUES // n_classes**2, 25)) // N_FOLDS
     return np.sort(np.random.default_rng(0).permutation(test)[:count])
 
 
@@ -53,9 +53,12 @@ def fit_temperature(table: np.ndarray, codes: np.ndarray, weight: np.ndarray, he
 def is_better(
     tempered: FittedModel, values: np.ndarray, codes: np.ndarray, weight: np.ndarray
 ) -> bool:
-    """Whether its log loss on these pair values is two standard errors below coupling's."""
-    if len(codes) < 10:  # too few for a standard error
-        return False
+    """Whether its log loss on these pair values is two standard errors below coupling's.
+
+    Too few rows to tell mean that most classes are tiny, which is where coupling is flattest.
+    """
+    if len(codes) < 20:
+        return True
     both, host = (tempered, replace(tempered, temperature=None)), cpu_backend()
     ours, theirs = (x.probabilities(values, host)[np.arange(len(codes)), codes] for x in both)
     gains = np.log(ours.clip(1e-15) / theirs.clip(1e-15))

@@ -284,6 +284,21 @@ def test_other_matrices_are_refused(spoil, message):
         SVC().fit(X, spoil(Y))
 
 
+@pytest.mark.parametrize("kind", [SVC, LogisticRegression, LSSVMClassifier])
+def test_class_weights_by_label_number_are_refused(kind):
+    X, _, Y, _ = problem()
+    with pytest.raises(ValueError, match=r"keys \[2\].*only 0 and 1"):
+        kind(class_weight={0: 1, 1: 2, 2: 5}).fit(X, Y)
+
+
+def test_the_least_c_for_labels_is_the_least_of_any_that_varies():
+    X, _, Y, _ = problem()
+    expected = min(sklearn.svm.l1_min_c(X, column) for column in Y.T)
+    assert gpusvm.l1_min_c(X, np.column_stack([Y, 0 * Y[:, 0]])) == pytest.approx(expected)
+    with pytest.raises(ValueError, match="Ill-posed"):
+        gpusvm.l1_min_c(X, 0 * Y)
+
+
 def test_an_infeasible_nu_names_the_label_or_class():
     X, _, Y, _ = problem(100)
     with pytest.raises(ValueError, match=r"label 2 \(20 rows\) and the rest.*nu <= 0.4,"):

@@ -91,11 +91,10 @@ def test_weights_count_as_rows_and_a_class_without_any_is_ruled_out():
     assert_allclose(np.delete(found, 2, axis=1), expected, atol=1e-4)
 
 
-def test_classes_too_small_to_hold_out_still_get_probabilities():
-    X, y, Z, t = clusters(12, 0.3, 2)
-    assert SVC(probability=True).fit(X, y).temperature_ is None
-    found = SVC(probability=True, calibration="temperature").fit(X, y).predict_proba(Z)
-    assert_array_equal(found.argmax(axis=1), t)
+@pytest.mark.parametrize("n_rows", [2, 4])
+def test_classes_too_small_to_hold_out_stay_sharp_too(n_rows):
+    X, y, Z, t = clusters(30, 0.3, n_rows)
+    assert log_loss(t, SVC(probability=True).fit(X, y).predict_proba(Z)) < 0.2
 
 
 def test_a_search_scores_the_tempered_probabilities():
