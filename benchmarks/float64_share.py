@@ -35,6 +35,7 @@ from gpusvm.backends.cuda.modules import Module
 from gpusvm.backends.cuda.operands import FLOAT32, FLOAT64, NUMBERS, PAIR, Method
 from gpusvm.backends.cuda.rounds import PROBLEM
 from gpusvm.backends.cuda.tiles import Tiles
+from gpusvm.backends.protocol import KERNEL_NAMES
 
 # An L4: operations a second, where a multiply-add is one; bytes a second; seconds for a launch.
 RATES = {"float64": 0.237e12, "float32": 15.15e12, "tensor": 60.5e12}
@@ -98,7 +99,8 @@ def count_tiles(ledger: Ledger, tiles: Tiles, x: Any, rows: Any, columns: Any, n
     kind, each = "float64" if real == FLOAT64 else "float32", MULTIPLY_ADD[real]
     if method == Method.SPARSE:
         steps = sum(side.data.size / (side._arrays[0].size - 1) for side in (x, tiles._y))
-        work[kind] += entries * steps * MERGE_STEP[real]
+        is_distance = KERNEL_NAMES[tiles._variant.formula[0]] in ("rbf", "laplacian", "chi2")
+        work[kind] += entries * steps * (MERGE_STEP[real] - (not is_distance))  # no subtraction
         work["float32"] += entries * steps * MERGE_INTEGERS
     elif method.on_halves:
         products = 3 if method == Method.SPLIT_HALVES else 1

@@ -86,7 +86,7 @@ class Tiles:
         variant = with_tiling(
             variant, wide, groups, tuning, GpuLimits(backend.arch, backend.shared_limit)
         )
-        tiling = variant.tiling
+        self._variant, tiling = variant, variant.tiling
         self._rows, self._threads = 32 * tiling.warps, 32 * (tiling.warps + tiling.copy_warps)
         self._shared = variant.shared_bytes()
         self._module = backend.module("tiles.cu", **variant.macros())
