@@ -172,7 +172,7 @@ class _Account:
         self.cost, self._rows = backend.rounded_cost(vectors, columns), 0
         bound_work = (5 + 2 * segments + model.n_outputs / 4) * backend.array_cost
         self._saving, side = work * (1 - self.cost) - bound_work, min(d, m / segments)
-        self._set_up = (100 * segments + 600) * backend.float32_from + 2 * PROBE_ROWS * work
+        self._set_up = (100 * segments + 1500) * backend.float32_from + 2 * PROBE_ROWS * work
         self._set_up += 12 * m * (d + columns + 8) * backend.array_cost
         if d > backend.narrow_features:  # the spectral norms, and ||f||
             self._set_up += side * (m * d + 2 * segments * side**2) + m * work * self.cost
