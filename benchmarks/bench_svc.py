@@ -42,8 +42,20 @@ def tiny_case(name, setup, *args):
 
 IRIS, LETTER = Fit("SVC", "iris"), Fit("SVC", "letter", {"C": 1})
 
+# Classes that overlap more than nu allows, many free variables, and very many pairs of classes.
+HARD = [
+    Fit("NuSVC", "overlap-5000x2:2"),
+    Fit("NuSVC", "overlap-3000x8:2"),
+    Fit("NuSVR", "overlap-3000x5", {"C": 100}),
+    Fit("SVC", "3000x300", {"C": 10}),
+    Fit("SVC", "embeddings-3000x64:300"),
+]
+
 test_fit = compare([fit_case("fit", data, C, peer=2.5) for data in NARROW + WIDE for C in (1, 10)])
 test_generated = compare([fit_case("generated", data, 1) for data in GENERATED])
+test_hard = compare(
+    [Case("hard", str(fit), fit_job, (fit,), PREDICTION_PEERS, targets={"peer": 2}) for fit in HARD]
+)
 test_decision_function = compare(
     [decision_case(data, peer=4) for data in NARROW + GENERATED]
     + [decision_case(data, peer=2, gemm=0.8) for data in WIDE]

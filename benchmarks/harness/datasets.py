@@ -50,7 +50,7 @@ def load(name: str, settings: Settings) -> Data:
     rows, _, features = stem.partition("x")
     if rows.isdigit() and features.isdigit():
         return _generate(int(rows), int(features), int(variant or 2), settings)
-    if made := re.fullmatch(r"(embeddings|table|text)-(\d+)x(\d+)", stem):
+    if made := re.fullmatch(r"(embeddings|overlap|table|text)-(\d+)x(\d+)", stem):
         shape = settings.size(int(made[2])), settings.size(int(made[3]), 70)
         X, y = getattr(synthetic, made[1])(*shape, settings.size(int(variant or 0), 4), settings)
         X, y = _place(X, settings), settings.xp.asarray(y)

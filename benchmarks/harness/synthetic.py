@@ -27,6 +27,14 @@ def embeddings(n_rows: int, n_features: int, n_classes: int, settings: Settings)
     return X, cluster if n_classes else target
 
 
+def overlap(n_rows: int, n_features: int, n_classes: int, settings: Settings) -> tuple[Any, Any]:
+    """Normal columns. The target is the first in much noise: no model gets over 69% of signs."""
+    normal = _normal(settings)
+    X = normal(n_rows, n_features)
+    target = X[:, 0] + 1.5 * normal(n_rows)
+    return X, (target > 0).astype("int64") if n_classes else target
+
+
 def table(n_rows: int, n_features: int, n_classes: int, settings: Settings) -> tuple[Any, Any]:
     """Independent normal columns, of which four set the target. Its sign gives two classes."""
     normal = _normal(settings)

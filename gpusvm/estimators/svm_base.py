@@ -102,8 +102,9 @@ class BaseSVM(KernelMachine):
             return (
                 f"With nu={vars(self)['nu']:g} the margin between two classes is "
                 f"{np.abs(history['margin']).min():.3g}, too close to zero to scale decision "
-                "values by: the classes overlap more than nu allows. Raise nu, change the kernel, "
-                "or use SVC."
+                "values by at the precision reached: the classes overlap about as much as nu "
+                "allows, or more. Raise nu, change the kernel or use SVC. A lower tol searches "
+                "further for a margin."
             )
         return None
 

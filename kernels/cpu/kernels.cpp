@@ -40,6 +40,7 @@ RoundPlan read_plan(nb::handle plan) {
           number("relaxation"),
           number("active_set"),
           number("rank"),
+          !plan.attr("cache").equal(nb::str("none")),
           plan.attr("cache").equal(nb::str("any rows")),
           number("read_cost"),
           number("store_cost"),

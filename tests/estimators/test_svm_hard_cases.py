@@ -441,11 +441,18 @@ def overlapping(n_rows, n_features, noise):
 
 
 def test_nu_svc_gives_up_on_a_margin_that_sinks_with_the_gap():
-    X, y = overlapping(2000, 2, 1.5)
+    X, y = overlapping(2500, 3, 1.5)
     plain = NuSVC(max_iter=10**9)  # a cap switches the search off
     with pytest.warns(ConvergenceWarning, match="Raise nu"):
         model, _ = NuSVC().fit(X, y), plain.fit(X, y)
-    assert model.fit_status_ == 0 and model.n_iter_ < 3 * plain.n_iter_ + 7000
+    assert model.fit_status_ == 0 and model.n_iter_ < 4 * plain.n_iter_
+
+
+def test_nu_svc_finds_a_small_problems_margin_far_below_tol():
+    X, y = overlapping(1000, 4, 1.0)
+    model, exact = (NuSVC(nu=0.25, tol=tol, gamma=0.25).fit(X, y) for tol in (1e-3, 1e-10))
+    assert kkt_gap(exact, X, y) < 2e-10 and np.abs(exact.dual_coef_).max() > 1e4
+    assert_allclose(model.decision_function(X), exact.decision_function(X), 0.01, 0.02)
 
 
 @pytest.mark.parametrize(("noise", "gamma"), [(1.5, 0.1), (0.3, 1e-4)])

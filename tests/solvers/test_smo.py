@@ -395,6 +395,9 @@ def changed_plan(**changes):
         {"whole_variables": 0, "working_set": 32, "subsample_from": 100},
         {"whole_variables": 0, "single_rows": False, "cache": "reused rows", "collapse": False},
         {"whole_variables": 0, "single_rows": False, "cache": "any rows", "mirror": True},
+        {"whole_variables": 0, "working_set": 16, "largest_set": 64, "whole_bytes": 0},
+        {"whole_variables": 0, "working_set": 16, "whole_free_share": 0.02, "relaxation": 1.9},
+        {"float32_trial": np.array([30, 10**6])},
         {"active_set": 0.0, "newton_after": np.array([50, 50])},
         {"float64": np.array([True, False])},
         {"plain_recheck_up_to": 0},
@@ -407,6 +410,21 @@ def test_every_plan_meets_the_gap(kernel, changes):
     problems = [classification(y, 30.0, 0.3), regression(X[:200, 0] ** 2, 3.0, 0.3)]
     found = solve(problems, Kernel(kernel), X, planner=changed_plan(**changes))
     assert_solved(problems, Kernel(kernel), X, found)
+
+
+@pytest.mark.parametrize("contradicted", [0, 40])
+def test_wide_rows_try_float32_whatever_c(contradicted):
+    """Near-copies with the other label put coefficients at C, where float32 fails."""
+    (X, y), plans = blobs(400, features=250, separation=1.0), []
+    X[:contradicted], y[:contradicted] = X[360:][:contradicted] + 1e-5, 1 - y[360:][:contradicted]
+
+    def planner(shape, costs):
+        plans.append(plan_smo(shape, costs))
+        return plans[-1]
+
+    problems = [classification(y, 1e6, 1 / 250)]
+    assert_solved(problems, Kernel("rbf"), X, solve(problems, Kernel("rbf"), X, planner=planner))
+    assert plans[0].float32_trial.all() and not plans[0].float64.any()
 
 
 def test_the_plan_in_use_is_the_one_explained():

@@ -62,7 +62,8 @@ class CpuDualSource(StoredRows):
         if min(n_bytes, 8 * self._n_rows**2) > _ALWAYS_CACHED:
             # The cache changes no bit of the result, so free memory may have a say. Each thread
             # also holds a working set's kernel matrix and its factor.
-            working = 16 * plan.whole_variables**2 * self._module.max_threads()
+            each = 8 * plan.whole_variables**2
+            working = (each + max(each, plan.whole_bytes)) * self._module.max_threads()
             n_bytes = min(n_bytes, max(free_memory() - working, 0) // 2)
         self._source.set_plan(plan, n_bytes)
 

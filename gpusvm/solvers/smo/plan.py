@@ -88,10 +88,12 @@ class SmoPlan(NamedTuple):
     def margin_steps(self, n_iter: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """The further steps that nu-SVC may take for a narrow margin, having met `tol` in `n_iter`.
 
-        The error falls by a like factor with each step, so as many again go from 1e-3 to about
-        1e-6. Small problems, and those that met `tol` at once, get a few milliseconds.
+        Twice as many go from 1e-3 to 1e-6 or less, unless the margin is that small too. Then the
+        active set still finishes a whole problem, in three to six times as many; a larger one may
+        take a hundred times. Problems that met `tol` at once get a few milliseconds.
         """
-        return 3 * n_iter // 2 + 2 * sizes + 5_000_000 // np.maximum(sizes, 50)
+        factor = np.where(sizes <= self.rounds.whole_variables, 8, 2)
+        return factor * n_iter + 2 * sizes + 5_000_000 // np.maximum(sizes, 50)
 
     def __str__(self) -> str:
         rounds, count = self.rounds, len(self.float64)
@@ -222,6 +224,7 @@ def _plan_rounds(shape: SmoShape, costs: SmoCosts, entry_cost: float) -> RoundPl
         whole_variables=costs.whole_problem,
         whole_rows=costs.whole_problem if single_rows or shape.sparse else 2 * working_set,
         working_set=working_set,
+        # Rounds pass over the free variables many times, and fewer the more of them a set holds.
         largest_set=2 * working_set,
         set_free_share=0.75,
         whole_free_share=0.35,

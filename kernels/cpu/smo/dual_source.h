@@ -20,7 +20,9 @@ class DualSource {
     store_.with_rows(accuracy, [&](const auto& rows) {
       // Only a start comes before the first rounds, and they will want its rows.
       if (!opened_for_ && !products.empty()) open_for_start(job, rows, products);
-      ragged_products(job, formula_, rows, shared(rows), products);
+      // Reading stored rows is quicker still, except in a recheck, which seldom has any.
+      const bool symmetric = accuracy != kSingle || !plan_.caches;
+      ragged_products(job, formula_, rows, shared(rows), products, symmetric);
     });
     if (job.stopped()) forget();
   }
@@ -62,7 +64,7 @@ class DualSource {
     }
     if ((n_converted_ += Index(used.size())) >= n) return false;
     KernelCache<double> none;
-    ragged_products(job, formula_, store_.some_doubles(list_of(used)), none, products);
+    ragged_products(job, formula_, store_.some_doubles(list_of(used)), none, products, true);
     return true;
   }
 

@@ -10,7 +10,7 @@ struct RoundPlan {
   double set_free_share, whole_free_share, whole_bytes, round_share;
   bool single_rows, collapse;
   double relaxation, active_set, rank;
-  bool caches_any_row;
+  bool caches, caches_any_row;
   double read_cost, store_cost, shared_if_fits, shared_if_uses;
   bool mirror;
   double shrink_rows, shrink_share, shrink_work, shrink_variable_work;

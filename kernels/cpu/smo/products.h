@@ -75,8 +75,8 @@ class TiledProduct {
     totals_.resize(round_up(lanes_.size(), W));
   }
 
-  // If most rows are columns too, as in a recheck of the free variables, puts those first on both
-  // sides, so that each pair of them is computed once. `place` is scratch, all -1, for each row.
+  // If many rows are columns too, as in a start or a recheck, puts those first on both sides, so
+  // that each pair of them is computed once. `place` is scratch, all -1, for each row.
   bool use_symmetry(Index group, std::vector<std::int32_t>& place) {
     const Index n = Index(lanes_.size());
     if (n < 2 * group) return false;
@@ -86,7 +86,7 @@ class TiledProduct {
       if (place[columns_[j]] >= 0) is_column[place[columns_[j]]] = true;
     }
     const Index both = std::count(is_column.begin(), is_column.end(), true) / group * group;
-    if (2 * both > n) reorder(is_column, both, place);
+    if (3 * both > n) reorder(is_column, both, place);
     for (const std::int32_t row : lanes_) place[row] = -1;
     // Each strip of groups has sums of its own, added up in order, whatever thread made them.
     mirrored_.assign(std::min(n_both_ / group, kStrips), std::vector<double>(n_both_));
@@ -150,21 +150,28 @@ class TiledProduct {
                  const ConvertedRows<T>& rows, Workspace<T>& room) {
     const PanelGroup<T> group(rows, *rows.matrix, list_of(lanes_).part(first, count), room);
     const Index begin = mirrored ? first : 0;
-    T weights[kTileRows];
+    T weights[kTileRows], own[kGroup * W];
+    if (mirrored) std::copy_n(weights_ + first, count, own);
+    Vec<T> across[kTileRows];
     for (Index j = begin; j < columns_.count; j += kTileRows) {
       if ((j - begin) % 4096 == 0 && job.stopped()) return;
       const RowList ids = columns_.part(j, kTileRows);
       std::copy_n(weights_ + j, ids.count, weights);
+      const Index from = std::max<Index>(first + count - j, 0);
+      const Index to = mirrored ? std::min(ids.count, n_both_ - j) : 0;
       group.for_tiles(formula, rows, ids, room, [&](int p, const Tile<T>& tile) {
         const Index lane = first + p * W;
         add_weighted(weights, ids.count, [&](Index r) { return tile.values[r]; }, &totals_[lane]);
-        if constexpr (sizeof(T) == 8) {
-          const Index end = mirrored ? std::min(j + ids.count, n_both_) : 0;
-          for (Index k = std::max(j, first + count); k < end; ++k) {
-            mirrored[k] += dot(tile.values[k - j], weights_ + lane, W);
+        for (Index r = from; r < to; ++r) {
+          Vec<T> sum = p ? across[r] : Vec<T>(0);
+#pragma GCC unroll 3
+          for (int at = 0; at < W; at += kLanes<T>) {
+            sum = xsimd::fma(load(tile.values[r] + at), load(own + p * W + at), sum);
           }
+          across[r] = sum;
         }
       });
+      for (Index r = from; r < to; ++r) mirrored[j + r] += xsimd::reduce_add(across[r]);
     }
   }
 
@@ -188,7 +195,8 @@ void charge_products(Team& team, const ConvertedRows<T>& rows, KernelCache<T>& c
 
 template <typename T>
 void ragged_products(Job& job, const Formula& formula, const ConvertedRows<T>& rows,
-                     KernelCache<T>& cache, const std::vector<RaggedProduct>& products) {
+                     KernelCache<T>& cache, const std::vector<RaggedProduct>& products,
+                     bool symmetric) {
   Team team(job, max_threads());
   if (formula.kind == kPrecomputed) {
     for (const RaggedProduct& product : products) look_up_product(team, *rows.matrix, product);
@@ -204,7 +212,6 @@ void ragged_products(Job& job, const Formula& formula, const ConvertedRows<T>& r
     return;
   }
   charge_products(team, rows, cache, products);
-  const bool symmetric = sizeof(T) == 8;
   std::vector<std::int32_t> place(symmetric ? rows.matrix->n_rows : 0, -1);
   std::deque<TiledProduct<T>> tiled;
   std::vector<std::pair<TiledProduct<T>*, Index>> tasks;

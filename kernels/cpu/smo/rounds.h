@@ -34,7 +34,6 @@ class Rounds {
     Index steps = 0;
     bool loaded = false;
     for (double work = 0; work < kWorkPerCall && !team_.job.stopped();) {
-      // Rounds must pass over the free variables many times, and fewer the more a set holds.
       const Index n_free = whole_ ? 0 : problem.count_free();
       whole_ |= n_free > plan_.whole_free_share * n && n * n * sizeof(T) <= plan_.whole_bytes;
       if (!whole_) {
