@@ -12,7 +12,8 @@ from ..backends.protocol import Kernel
 from ..models.fitted import RULES, FittedModel
 from ..solvers.smo import SmoSettings
 from ..training.forms import FORMS, SvmSettings
-from ..training.svm import check_feasible, svm_weights, train_svm, why_unconverged
+from ..training.svm import svm_weights, train_svm, why_unconverged
+from ..training.svm_checks import check_feasible
 from ..training.svm_paths import svm_folds
 from .job import Job
 from .options import Options, warn

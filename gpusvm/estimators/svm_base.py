@@ -17,7 +17,8 @@ from ..training.cross_validation import FoldFits
 from ..training.data import TrainingData
 from ..training.forms import FORMS, SvmSettings
 from ..training.progress import ProgressBar
-from ..training.svm import check_feasible, svm_weights, why_unconverged
+from ..training.svm import svm_weights, why_unconverged
+from ..training.svm_checks import check_feasible
 from ..training.svm_paths import svm_folds
 from .kernel_machine import KernelMachine
 from .parameters import BOOLEAN, NON_NEGATIVE, POSITIVE, VERBOSE, Integer, Number

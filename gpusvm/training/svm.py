@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends import cpu_backend, require_memory
-from ..models.arrays import CHUNK_ENTRIES, take_rows
+from ..models.arrays import take_rows
 from ..models.fitted import FittedModel
 from ..models.kernel import KernelModel
 from ..solvers.smo import DualSolutions, Ending
@@ -20,22 +18,19 @@ from .cross_validation import held_out_weights
 from .data import TrainingData
 from .forms import (
     FORMS,
-    GROUPED_CLASSES,
     ClassPairs,
     Formulation,
     Start,
     SvmFit,
     SvmSettings,
-    pairs_by_class,
 )
 from .gamma import with_gamma
+from .own_values import own_values
 from .points import SortedRows
 from .problems import RaggedBatch, by_group, joined, solve_in_batches
+from .svm_checks import check_feasible, check_memory
 from .svm_heads import Heads, columns_of, formulate
 from .temperature import AUTO_CLASSES, fit_temperature, is_better, judged_rows
-
-# Host memory for one variable: its layout, its problem, its solution and its coefficient.
-BYTES_PER_VARIABLE = 96
 
 
 class Trial(NamedTuple):
@@ -90,12 +85,12 @@ def _calibrated_heads(data: TrainingData, whole: Trial, factors: np.ndarray) -> 
     folds = [_folds(data, own, settings, x) for own, x in zip(rows.outputs, by_head, strict=True)]
     parts = [form for forms, _ in folds for form in forms]
     fit, *others = solve_trials([whole, Trial(Heads(rows, parts), settings)] if parts else [whole])
-    held = iter(_own_values(others[0].model, rows, np.arange(data.n_rows)).T if parts else ())
+    held = iter(own_values(others[0].model, rows, np.arange(data.n_rows)).T if parts else ())
     few = np.flatnonzero(sum(shares[-1] for _, shares in folds))
-    own_values, terms = _own_values(fit.model, rows, few), []
+    of_few, terms = own_values(fit.model, rows, few), []
     for j, (head, (_, shares)) in enumerate(zip(rows.outputs, folds, strict=True)):
         tests = [share.nonzero()[0] for share in shares]
-        values = [next(held)[test] for test in tests[:-1]] + [own_values[shares[-1][few] > 0, j]]
+        values = [next(held)[test] for test in tests[:-1]] + [of_few[shares[-1][few] > 0, j]]
         positive = head.y[np.concatenate(tests), None] > 0  # type: ignore[index]
         weight = np.concatenate([share[share > 0] for share in shares])
         terms.append(class_sigmoids(np.concatenate(values)[:, None], positive, weight))
@@ -114,7 +109,7 @@ def _calibrated_pairs(data: TrainingData, whole: Trial, factors: np.ndarray) -> 
     for fold, test in enumerate(tests):
         fitted = None  # a fold's model is as large as the whole one
         fitted = svm_model(data, next(fits), factors)
-        table[edges[fold] : edges[fold + 1]] = _own_values(fitted.model, rows, test)
+        table[edges[fold] : edges[fold + 1]] = own_values(fitted.model, rows, test)
         if chooses and fold < len(forms):
             some = judged_rows(test, data.n_classes)
             values = fitted.model.values(take_rows(rows.X, some, rows.backend), rows.backend)
@@ -244,94 +239,4 @@ def _guesses(trials: Sequence[Trial]) -> dict[int, np.ndarray]:
                 thinned, settings._replace(tol=max(settings.tol, PILOT_TOL), smo=brief)
             )
     fits = zip(pilots, solve_trials(list(pilots.values())) if pilots else (), strict=True)
-    return {i: _own_values(fit.model, rows, trials[i].form.guessed_rows, True) for i, fit in fits}
-
-
-def _own_values(model: Any, data: SortedRows, rows: np.ndarray, rough: bool = False) -> np.ndarray:
-    """Decision values of training rows, on the host; for a classifier, of each row's own pairs."""
-    backend, xp, k = data.backend, data.backend.xp, data.n_classes
-    model = model.for_width(data.X.shape[1])
-    table = np.empty((len(rows), k - 1 if k else model.n_outputs))
-    rough = rough and isinstance(model, KernelModel) and model.vectors is not None
-    step = max(CHUNK_ENTRIES // data.X.shape[1], 1024)
-    step = min(step, max(CHUNK_ENTRIES // model.n_outputs, 8))
-    for begin in range(0, len(rows), step):
-        part = rows[begin : begin + step]
-        X = take_rows(data.X, part, backend)
-        values = model.values_in(X.dtype, X, backend) if rough else model.values(X, backend)
-        if k > 2:
-            own = pairs_by_class(k)[data.y[part]]  # type: ignore[index]
-            own += np.arange(len(part))[:, None] * model.n_outputs
-            values = xp.take(xp.reshape(values, (-1,)), backend.asarray(own.ravel()))
-        table[begin : begin + step] = backend.to_host(values).reshape(len(part), -1)
-    return table
-
-
-def variable_bytes(data: TrainingData) -> int:
-    """The host memory for the variables of one fit. A target has two a row; a head, its points."""
-    each = 2 * data.n_heads or max(data.n_classes - 1, 2)
-    count = (data.n_rows + data.n_classes) * each
-    if data.n_heads or data.n_classes < GROUPED_CLASSES:
-        return BYTES_PER_VARIABLE * count
-    # Pairs go in groups, which leaves the coefficients and each pair's account.
-    in_groups = 24 * count + 48 * data.n_classes**2 + 8 * data.backend.chunk_bytes
-    return min(BYTES_PER_VARIABLE * count, in_groups)
-
-
-def check_memory(data: TrainingData, n_fits: int) -> None:
-    """Refuse many outputs or pairs of classes whose variables alone would not fit."""
-    n_rows, n_classes, n_bytes = data.n_rows, data.n_classes, n_fits * variable_bytes(data)
-    if n_bytes > 1 << 26 and data.n_heads:
-        what = f"Training {data.n_heads:,} outputs on {n_rows:,} rows"
-        remedy = "Fit fewer outputs at a time, or use a linear model or an LS-SVM."
-        require_memory(cpu_backend(), n_bytes, what, remedy)
-    elif n_bytes > 1 << 26 and n_classes:
-        require_memory(
-            cpu_backend(),
-            n_bytes,
-            f"One-vs-one training of {n_classes:,} classes on {n_rows:,} rows",
-            "Use fewer classes or rows, or a one-vs-rest model such as LinearSVC. If the target "
-            "is a quantity, use SVR.",
-        )
-
-
-def check_feasible(data: TrainingData, weight: np.ndarray | None, settings: SvmSettings) -> None:
-    """Refuse a problem that has no solution, before any kernel value is computed."""
-    if settings.form == "nu_svr" and math.isinf(settings.C):
-        raise ValueError("C=inf leaves nu-SVR without a solution. Use a finite C, or SVR.")
-    y, classes = data.y, data.classes
-    if classes is None or (weight is None and settings.form == "c_svc"):
-        return
-    assert y is not None
-    if data.is_multilabel and weight is not None and not weight.any():
-        raise ValueError("Every row has zero weight once class_weight is applied.")
-    any_weight = None if weight is None else weight.reshape(len(y), -1).max(axis=1)
-    if not data.is_multilabel and np.count_nonzero(np.bincount(y, any_weight)) < 2:
-        consequence = ", so the specified nu is infeasible" if settings.form == "nu_svc" else ""
-        raise ValueError(
-            "Invalid input - all samples with positive weights belong to the same class"
-            f"{consequence}. At least two classes need a positive sample_weight and class_weight."
-        )
-    if settings.form != "nu_svc":
-        return
-    names, unit = classes.tolist(), "rows" if weight is None else "in weight"
-    if data.n_heads:
-        heads = zip(data.heads(), columns_of(weight, data.n_heads), strict=True)
-        sides = np.array([np.bincount(head.y, own, minlength=2) for head, own in heads])  # type: ignore[arg-type]
-        limits = np.where(sides.all(axis=1), sides.min(axis=1) / sides.sum(axis=1).clip(1e-300), 1)
-        (rest, own), limit = sides[worst := limits.argmin()], 2 * limits[worst]
-        kind = "label" if data.is_multilabel else "class"
-        whom = f"{kind} {names[worst]!r} ({own:g} {unit}) and the rest ({rest:g} {unit})"
-    else:
-        totals = np.bincount(y, weight, minlength=len(classes))
-        small, large = np.where(totals > 0, totals, np.inf).argmin(), totals.argmax()
-        limit = 2 * totals[small] / (totals[small] + totals[large])
-        whom = f"classes {names[large]!r} ({totals[large]:g} {unit}) and "
-        whom += f"{names[small]!r} ({totals[small]:g} {unit})"
-    if settings.nu > limit * (1 + 1e-12):
-        digits = 2 - math.floor(math.log10(limit))
-        raise ValueError(
-            f"The specified nu is infeasible: nu={settings.nu:g} for {whom} exceeds "
-            f"twice the smaller class's share. "
-            f"Use nu <= {math.floor(limit * 10**digits) / 10**digits:g}, or SVC."
-        )
+    return {i: own_values(fit.model, rows, trials[i].form.guessed_rows, True) for i, fit in fits}

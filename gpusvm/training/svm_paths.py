@@ -18,7 +18,8 @@ from .data import TrainingData
 from .forms import Formulation, Start, SvmSettings
 from .gamma import with_gamma
 from .points import SortedRows
-from .svm import Trial, check_memory, solve_trials, svm_model, svm_weights, variable_bytes
+from .svm import Trial, solve_trials, svm_model, svm_weights
+from .svm_checks import check_memory, variable_bytes
 from .svm_heads import formulate
 
 # For the problems and models of one batch, and again for a stored kernel matrix; less if a quarter

@@ -5,8 +5,10 @@ import pickle
 
 import numpy as np
 import pytest
+import scipy.sparse
 from helpers import blobs, to_host
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
 from sklearn.metrics import log_loss
 
 import gpusvm
@@ -95,6 +97,18 @@ def test_weights_count_as_rows_and_a_class_without_any_is_ruled_out():
 def test_classes_too_small_to_hold_out_stay_sharp_too(n_rows):
     X, y, Z, t = clusters(30, 0.3, n_rows)
     assert log_loss(t, SVC(probability=True).fit(X, y).predict_proba(Z)) < 0.2
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix])
+def test_held_out_values_class_by_class_are_those_of_all_pairs(form, monkeypatch):
+    X, y, _, _ = clusters(12, 1.0)
+    weight = (y != 3) * ((y != 11) | (np.arange(len(y)) < 30))  # an absent class, and a small one
+    model = SVC(probability=True, calibration="temperature")
+    expected = clone(model).fit(form(X), y, sample_weight=weight)
+    monkeypatch.setattr("gpusvm.training.own_values._CLASS_BY_CLASS_FROM", 3)
+    model.fit(form(X), y, sample_weight=weight)
+    assert_allclose([model.probA_, model.probB_], [expected.probA_, expected.probB_], atol=1e-8)
+    assert model.temperature_ == pytest.approx(expected.temperature_)
 
 
 def test_a_search_scores_the_tempered_probabilities():
