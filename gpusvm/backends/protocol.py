@@ -27,6 +27,9 @@ DType = Any  # NumPy's, or one of the backend's `xp`
 # The number of some values, their mean, and the sum of their squared distances from it.
 Moments = tuple[int, float, float]
 
+# Float64 is slow where it costs more than this many float32 operations, as on a T4 or an L4.
+SLOW_FLOAT64 = 4.0
+
 # In the order of KernelKind in kernels/common/formulas.h.
 KERNEL_NAMES = ("linear", "poly", "rbf", "sigmoid", "laplacian", "chi2", "precomputed")
 
@@ -126,7 +129,7 @@ class SmoCosts(NamedTuple):
     separable_from: float = math.inf  # values in a row from which it is tried beyond that too
     # Multiply-adds in float64 from which two float32 products are a cheap way to avoid them.
     costly_recheck: float = math.inf
-    slow_float64: bool = False  # over four times as slow as float32
+    quick_float32: bool = False  # float32 products beat float64's fourfold, as on any tensor cores
     cheap_rank: int = 0  # up to which a Newton solve costs only a few pair steps a variable
 
 
@@ -352,6 +355,11 @@ class Backend(Protocol):
     # `terms` may be None. A single column gives two: for minus its log odds, and for them.
     log_sigmoids: Callable[[Array, Array | None], Array] | None = None
     stream_rows: RowStreamer | None = None
+
+    @property
+    def slow_float64(self) -> bool:
+        """Whether float64 is worth several float32 operations to avoid."""
+        return self.float64_cost > SLOW_FLOAT64
 
     @property
     def array_cost(self) -> float:

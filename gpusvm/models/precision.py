@@ -195,7 +195,7 @@ def float32_pass(model: Any, X: Matrix, backend: Backend) -> Float32Pass | None:
     if isinstance(model, KernelModel) and model.vectors is not None:
         return model.cached(("float32", backend), _kernel_pass, model, backend)
     if isinstance(model, LinearModel) and not is_sparse(X):
-        if backend.float64_cost > 4:
+        if backend.slow_float64:
             pays = model.n_outputs >= (SLOW_LINEAR_OUTPUTS if narrow else LINEAR_OUTPUTS)
         else:
             pays = narrow and model.n_outputs >= LINEAR_OUTPUTS and n_features >= LINEAR_FEATURES
@@ -322,7 +322,7 @@ def answer(
     if X.dtype == xp.float32:
         direct = labels and _is_slight(model, X.shape[0] / LABEL_CHECK, backend)
     else:
-        direct = backend.float64_cost <= 4 and not (labels and X.shape[0] >= rounded.LEAST_ROWS)
+        direct = not backend.slow_float64 and not (labels and X.shape[0] >= rounded.LEAST_ROWS)
     if direct:
         return rule(model.values(X, backend), backend)
     with np.errstate(all="ignore"):  # what overflows float32 is in doubt
@@ -351,7 +351,7 @@ def _float32_for(model: Any, rule: Rule, X: Matrix, backend: Backend) -> Float32
 
 
 def _paired_for(model: Any, rule: Rule, X: Matrix, backend: Backend) -> Float32Pass | None:
-    if backend.float64_cost <= 4 or not isinstance(model, KernelModel) or model.vectors is None:
+    if not backend.slow_float64 or not isinstance(model, KernelModel) or model.vectors is None:
         return None
     if X.shape[0] * model.work_per_row * backend.float64_cost <= PAIRED_WORK * backend.float32_from:
         return None

@@ -137,7 +137,7 @@ def test_a_gpu_is_planned_for_by_its_own_float64_rate(backend, put, capsys):
 
     model = LSSVMClassifier(verbose=True, **RBF).fit(put(X), y)
 
-    bits = 32 if backend.float64_cost > 4 else 64
+    bits = 32 if backend.slow_float64 else 64
     assert f"dual: cholesky in float{bits}" in capsys.readouterr().err
     values = to_host(model.decision_function(put(X[:9])))
     assert_allclose(values, predictions(X, signs(y), 1.0, X[:9], RBF)[:, 0], atol=1e-5)

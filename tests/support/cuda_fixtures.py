@@ -55,7 +55,7 @@ def hopper(cuda):
 @pytest.fixture
 def slow_float64(cuda):
     """A backend that takes its float64 to be as slow as a notebook's."""
-    cuda.slow_float64 = True
+    cuda.float64_cost = 64.0
     return cuda
 
 

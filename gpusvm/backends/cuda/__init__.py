@@ -54,8 +54,6 @@ class CudaBackend(Backend):
         self.multiprocessors: int = attributes["MultiProcessorCount"]
         self.shared_limit: int = attributes["MaxSharedMemoryPerBlockOptin"]
         self.float64_cost = float(attributes["SingleToDoublePrecisionPerfRatio"])
-        # From here on, several float32 instructions are quicker than one of float64.
-        self.slow_float64 = self.float64_cost >= 16
         # Older compilers refuse sm_90a beside the sm_90 that CuPy asks for.
         self.has_warpgroups = self.arch == 90 and cupy.cuda.nvrtc.getVersion() >= (12, 9)
         self.tuning = Tuning()

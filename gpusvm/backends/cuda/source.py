@@ -62,7 +62,7 @@ def smo_costs(tuning: Tuning) -> SmoCosts:
         sum_error=36.0,  # runs of 128 terms
         float32_error=0.03,
         costly_recheck=2e10,
-        slow_float64=True,
+        quick_float32=True,
     )
 
 

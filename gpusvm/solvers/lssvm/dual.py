@@ -46,7 +46,7 @@ def solve_dual(
     budget = Budget.of(settings.max_iter, system.K.n, settings.progress)
     solutions, iterated = [], None
     if checks_in_pairs(
-        attempts[0], system.K.kernel, system.backend.float64_cost, settings.wants_loo
+        attempts[0], system.K.kernel, system.backend.slow_float64, settings.wants_loo
     ):
         system = system.with_slack(settings.tol)
     for attempt in attempts:

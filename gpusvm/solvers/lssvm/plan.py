@@ -33,7 +33,7 @@ from dataclasses import dataclass, fields, replace
 
 from ...backends.linalg import DenseCosts
 from ...backends.memory import format_bytes
-from ...backends.protocol import Array, Kernel, Matrix
+from ...backends.protocol import SLOW_FLOAT64, Array, Kernel, Matrix
 from .panels import Progress, panel_bytes
 from .system import is_definite
 
@@ -71,8 +71,6 @@ SAMPLE_PASSES = 0.7
 LEAST_PASSES = 20
 # Separate fits that cost as much as one band reduction, without and with leave-one-out residuals.
 BAND_FITS, BAND_LOO_FITS = 12, 6
-# Float64 is slow where it costs more than this many float32 operations, as on a T4 or an L4.
-SLOW_FLOAT64 = 4.0
 # Flops of slow float64 that take a few milliseconds, like the launches of a refinement (estimated).
 FEW_SLOW_FLOPS = 1e9
 # Features, from which slow float64 sums of their products outweigh a few passes (estimated).
@@ -232,9 +230,9 @@ def _slow_entries(shape: LssvmShape, costs: DenseCosts) -> bool:
     return _slow(costs) and shape.kernel.name not in ("linear", "precomputed")
 
 
-def checks_in_pairs(first: Attempt, kernel: Kernel, float64_cost: float, loo: bool) -> bool:
+def checks_in_pairs(first: Attempt, kernel: Kernel, slow_float64: bool, loo: bool) -> bool:
     """Whether the residuals of a float32 method may come from entries in pairs of floats."""
-    return first.bits == 32 and kernel.name == "rbf" and float64_cost > SLOW_FLOAT64 and not loo
+    return first.bits == 32 and kernel.name == "rbf" and slow_float64 and not loo
 
 
 def _entry_flops(shape: LssvmShape, costs: DenseCosts) -> float:

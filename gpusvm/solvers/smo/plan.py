@@ -135,7 +135,7 @@ def plan_smo(shape: SmoShape, costs: SmoCosts) -> SmoPlan:
     # The tighter bound takes two float32 products. The CPU must read those from its cache, which
     # at the default size holds the rows in use of up to about 20,000.
     in_cache = rounds.cache == "any rows" and shape.n_rows <= 20_000
-    tightens = in_cache or costs.slow_float64
+    tightens = in_cache or costs.quick_float32
     # Below 6,000 variables the rounds that a subsample saves cost less than its calls. While most
     # rows fit in the cache, those rounds cost little, and it would compute entries twice.
     subsample_from = 9000 if rounds.cache == "any rows" and costs.keeps_rows else 6000
@@ -150,7 +150,7 @@ def plan_smo(shape: SmoShape, costs: SmoCosts) -> SmoPlan:
         # Few cheap entries take less time than the bounds that would spare some of them.
         plain_recheck_up_to=costs.whole_problem if rounds.cache == "none" else 0,
         tighten_from=costs.costly_recheck / shape.row_values if tightens else math.inf,
-        tighten_trial=0 if costs.slow_float64 else 24,
+        tighten_trial=0 if costs.quick_float32 else 24,
     )
 
 

@@ -130,7 +130,7 @@ def check_paired(backend, X, Y, V, ends, gamma):
 
 @pytest.mark.parametrize("form", ["dense", "sparse"])
 def test_pairs_keep_float64s_promise(every_gpu, form):
-    every_gpu.slow_float64 = True
+    every_gpu.float64_cost = 64.0
     X, Y = (draw(n, 19) + 1e6 if form == "dense" else sparse_draw(n) for n in (131, 77))
     error = check_paired(every_gpu, X, Y, draw(77, 1), [0, 0, 9, 77], 0.05)
     assert error.max() < 1e-11
@@ -215,7 +215,7 @@ def test_pairs_are_not_offered_out_of_their_range(slow_float64, kernel):
 def paired_rows(monkeypatch):
     """Sends any batch down the chain of a notebook's GPU, and lists the rows that pairs get."""
     backend, calls, scored = select_backend("cuda"), [], precision._PairedPass.scored
-    for name, value in {"slow_float64": True, "float64_cost": 64.0, "float32_from": 0.0}.items():
+    for name, value in {"float64_cost": 64.0, "float32_from": 0.0}.items():
         monkeypatch.setattr(backend, name, value)
     monkeypatch.setattr(
         precision._PairedPass, "scored", lambda self, X: calls.append(len(X)) or scored(self, X)
