@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -51,6 +52,29 @@ def _label(table: Table, word: str | None, likely: Sequence[str]) -> str | None:
     return found[0]
 
 
+@contextlib.contextmanager
+def _label_file(options: Options) -> Iterator[tuple[Table, str]]:
+    """The table of --label-file, and its column of labels."""
+    with opening_data(source(options.label_file)) as table:
+        if isinstance(table, Reader):
+            raise FormatError("a label file must be .npy or Parquet", table.name)
+        plain = [name for name, column in table.columns.items() if not column.is_index]
+        likely = [name for name in plain if name.lower() in LABEL_NAMES] or plain
+        if (label := _label(table, options.label, likely)) is None:
+            cause = "the command takes one label a row, so add --label with one of its columns"
+            raise FormatError(f"{cause}, {listed(likely)}", table.name)
+        yield table, label
+
+
+def _name_in_label_file(options: Options) -> str | None:
+    """Data that has a column of this name has a copy of its labels."""
+    path = options.label_file
+    if path is None or not (os.path.isfile(path) or os.path.isdir(path)):  # a pipe reads only once
+        return options.label
+    with _label_file(options) as (table, label):
+        return label if table.has_names else None
+
+
 def _is_key(table: Table, name: str) -> bool:
     """Whether a column is named as a key is, and its first values are all different."""
     column = table.columns[name]
@@ -81,6 +105,8 @@ class TableRows:
     ) -> Self:
         """The features are those of --columns, or else all that have no other role."""
         others = {label, *_all_named(table, options.drop, "--drop")}
+        if table.has_names and options.label_file:
+            others.add(_name_in_label_file(options))
         if options.columns:
             chosen = dict.fromkeys(_all_named(table, options.columns, "--columns"))
             features = [name for name in chosen if name not in others]
@@ -158,8 +184,10 @@ class TableRows:
         if (found := len(self.names)) == width:
             return
         columns = f" ({listed(self.selection.features)})" if self.table.has_names else ""
-        cause = f"it has {found} features{columns}, but the {owner} {width}"
-        if found > width:
+        cause = f"it has {found} feature{'s' * (found != 1)}{columns}, but the {owner} {width}"
+        if found == 1 and not self.table.has_names:
+            cause += "; a 1-D array is read as one column, so save a single row as x[None]"
+        elif found > width:
             cause += "; name the labels with --label, and other columns with --drop"
         elif self.table.has_names:
             cause += "; list the features with --columns"
@@ -174,16 +202,10 @@ class TableRows:
             yield from table.batches(self.selection)
             return
         own = Selection(self.selection.features, None, self.selection.kept)
-        with opening_data(source(path)) as other:
-            if isinstance(other, Reader):
-                raise FormatError("a label file must be .npy or Parquet", other.name)
+        with _label_file(self._options) as (other, label):
             if other.n_rows != table.n_rows:
                 sizes = f"{other.n_rows:,} labels, but {table.name} has {table.n_rows:,} rows"
                 raise FormatError(f"it has {sizes}", other.name)
-            plain = [name for name, column in other.columns.items() if not column.is_index]
-            likely = [name for name in plain if name.lower() in LABEL_NAMES] or plain
-            if (label := _label(other, self._options.label, likely)) is None:
-                raise FormatError(f"add --label with one of its columns, {listed(likely)}", path)
             yield from with_labels(table.batches(own), other.batches(Selection(label=label)))
 
     def whole(self, takes_negative: bool) -> tuple[np.ndarray, np.ndarray | None]:

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from ..formats.models import FORMATS, SUFFIXES, format_of, read_model, write_model
 from ..models.fitted import with_n_features
-from .options import Options, Parser, UsageError, refuse_overwrite, sink, source, whole
+from .options import (
+    Options,
+    Parser,
+    UsageError,
+    refuse_data_name,
+    refuse_overwrite,
+    sink,
+    source,
+    whole,
+)
 
 
 def add_options(parser: Parser) -> None:
@@ -24,6 +33,7 @@ def run(options: Options) -> None:
     if not format_name:
         raise UsageError(f"add --format and one of {', '.join(FORMATS)}")
     refuse_overwrite(options.output_file, options.model_file)
+    refuse_data_name(options.output_file)
     fitted, _ = read_model(source(options.model_file))
     if options.features:
         fitted = with_n_features(fitted, options.features)

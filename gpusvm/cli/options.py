@@ -54,6 +54,7 @@ POSITIVE_OR_INF = number("a positive number", lambda x: x > 0)
 NON_NEGATIVE = number("a number from 0", lambda x: 0 <= x < math.inf)
 FRACTION = number("above 0 and at most 1", lambda x: 0 < x <= 1)
 SWITCH = code((0, 1))
+OTHER_TABLES = ".npz", ".feather", ".arrow", ".orc", ".h5", ".hdf5", ".xlsx", ".pkl", ".pickle"
 DATA_HELP = "LIBSVM text, .npy, Parquet, or a folder of parts; '-' reads standard input"
 LABEL_HELP = """the labels in a .npy or Parquet file: a name, or a position such as 0 or -1
 (default: a column named label or target)"""
@@ -90,9 +91,13 @@ def refuse_column_options(options: Options) -> None:
             raise UsageError(f"--{flag} is for .npy and Parquet data, but this is LIBSVM text")
 
 
-def refuse_lost_columns(options: Options) -> None:
+def check_output_kind(options: Options) -> None:
     from ..formats.data_files import kind_of_name
 
+    if options.output_file.lower().endswith(OTHER_TABLES):
+        raise UsageError(
+            f"cannot write {options.output_file}: name it .npy or .parquet, or as text"
+        )
     if options.keep and kind_of_name(options.output_file) != "parquet":
         raise UsageError("--keep needs an output file whose name ends in .parquet")
 
@@ -211,6 +216,15 @@ class Parser(argparse.ArgumentParser):
         return options
 
 
+def refuse_data_name(model_file: str) -> None:
+    """In ``train X.npy y.npy``, the model would replace the labels."""
+    from ..formats.data_files import kind_of_name
+
+    if kind_of_name(model_file):
+        cure = "name the model otherwise, and give a file of labels with --label-file"
+        raise UsageError(f"the model would be written to {model_file}, a data file's name; {cure}")
+
+
 def model_path(options: Options) -> Any:
     """Where a training command writes its model."""
     data = options.training_set_file
@@ -218,6 +232,7 @@ def model_path(options: Options) -> Any:
         raise UsageError("name a model file when the data comes from standard input")
     path = options.model_file or f"{os.path.basename(os.path.abspath(data))}.model"
     refuse_overwrite(path, data, options.label_file)
+    refuse_data_name(path)
     if not os.path.isdir(os.path.dirname(path) or "."):
         raise UsageError(f"cannot write {path}: its folder does not exist")
     if path != "-" and os.path.isdir(path):

@@ -26,6 +26,7 @@ def plain_labels(labels: np.ndarray) -> np.ndarray:
 
 def _word(label: Any) -> bytes:
     """A string that is not one word is quoted."""
+    label = int(label) if isinstance(label, bool) else label  # as in the rows
     is_odd = isinstance(label, str) and (label.split() != [label] or label[0] == '"')
     return (json.dumps(label) if is_odd else str(label)).encode(errors="backslashreplace")
 

@@ -24,10 +24,10 @@ from .options import (
     Options,
     Parser,
     UsageError,
+    check_output_kind,
     is_stream,
     printer,
     refuse_column_options,
-    refuse_lost_columns,
     refuse_overwrite,
     source,
     warn,
@@ -67,19 +67,21 @@ def _pieces(answers: Answers, block: Block) -> Iterator[Piece]:
         raise
 
 
-def _score(scores: RunningScores, labels: np.ndarray | None, piece: Piece, block: Block) -> bool:
-    """Add the rows that have a label. False if theirs and the model's cannot be compared."""
+def _score(scores: RunningScores, labels: np.ndarray | None, piece: Piece, block: Block) -> str:
+    """Add the rows that have a label. Returns why theirs cannot be compared, if so."""
     predicted: Any = piece.numbers if labels is None else piece.winners
-    if block.true is None or predicted.size > len(predicted):  # a file has one label a row
-        return True
+    if block.true is None:
+        return ""
+    if predicted.size > len(predicted):
+        return f"the model has {predicted.shape[1]} outputs, and the command reads one label a row"
     predicted = predicted.ravel() if labels is None else labels[predicted.ravel()]
     true = block.true[piece.rows]
     if block.labelled is not None:
         predicted, true = predicted[block.labelled[piece.rows]], true[block.labelled[piece.rows]]
     if (true.dtype.kind == "U") != (predicted.dtype.kind == "U"):
-        return not len(true)
+        return "only one of the model and the file has strings for labels" if len(true) else ""
     scores.add(predicted, true)
-    return True
+    return ""
 
 
 def _predict(
@@ -97,12 +99,12 @@ def _predict(
         Answers(fitted, options, backend, n_rows),
         RunningScores(fitted.labels is None),
     )
-    labels, comparable = None if fitted.labels is None else plain_labels(fitted.labels), True
+    labels, obstacle = None if fitted.labels is None else plain_labels(fitted.labels), ""
 
     def finish(piece: Piece, block: Block) -> None:
-        nonlocal comparable
+        nonlocal obstacle
         write(piece, {name: values[piece.rows] for name, values in block.kept.items()})
-        comparable &= _score(scores, labels, piece, block)
+        obstacle = _score(scores, labels, piece, block) or obstacle
 
     with output(answers, options.output_file) as write, contextlib.ExitStack() as stack:
         deliver: Callable[..., None] = finish
@@ -115,14 +117,14 @@ def _predict(
         for block in blocks:
             for piece in _pieces(answers, block):
                 deliver(piece, block)
-    if not (comparable or isinstance(data, Reader)):
-        warn("no score, since only one of the model and the file has strings for labels")
+    if obstacle and not isinstance(data, Reader):  # where labels may be mere placeholders
+        warn(f"no score, since {obstacle}")
     return scores
 
 
 def run(options: Options) -> None:
     refuse_overwrite(options.output_file, options.test_file, options.model_file, options.label_file)
-    refuse_lost_columns(options)
+    check_output_kind(options)
     backend = select_backend(options.device)
     small = SMALL_IN_A_COMMAND if backend.on_host else SMALL
     fitted, format_name = read_model(options.model_file, small)

@@ -21,8 +21,8 @@ from .options import (
     Options,
     Parser,
     UsageError,
+    check_output_kind,
     refuse_column_options,
-    refuse_lost_columns,
     refuse_overwrite,
     sink,
     source,
@@ -55,7 +55,7 @@ def run(options: Options) -> None:
     inputs = options.data_filename, options.restore_filename, options.label_file
     refuse_overwrite(options.save_filename, *inputs)
     refuse_overwrite(options.output_file, *inputs)
-    refuse_lost_columns(options)
+    check_output_kind(options)
     ranges = read_ranges(options.restore_filename) if options.restore_filename else None
     must_look = ranges is None or bool(options.label_limits and not ranges.label)
     with contextlib.ExitStack() as stack:

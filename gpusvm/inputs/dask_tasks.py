@@ -109,13 +109,11 @@ def _snapshot(function: Callable[..., Any]) -> Delayed:
     return _literal(Recipe(pickle.loads, payload), name)
 
 
-def _allow_transfers() -> None:
+def _allow_transfers(in_task: bool = False) -> None:
     if "distributed" in sys.modules:
-        from . import dask_transfers
+        from .dask_transfers import prepare
 
-        dask_transfers.prepare_process()
-        if client := current_client():
-            dask_transfers.prepare_cluster(client)
+        prepare(None if in_task else current_client())
 
 
 def frame_dtype(X: Any) -> np.dtype:
@@ -145,17 +143,16 @@ def row_blocks(X: Any, name: str = "X") -> dask.array.Array:
 
 
 def _apply(block: Any, function: Recipe, empty: Array) -> Array:
-    if "distributed" in sys.modules:  # the cluster may have started after the call
-        from .dask_transfers import prepare_process
-
-        prepare_process()
+    _allow_transfers(in_task=True)  # the cluster may have started after the call
     return function.made()(block) if block.shape[0] else empty
 
 
 def _labelled(values: Array, rows: Any) -> Any:
     """A series or a frame, of the library and with the index of `rows`."""
-    kind = rows._constructor_sliced if values.ndim == 1 else rows._constructor
-    return kind(values, index=rows.index)
+    if values.ndim == 1:
+        return rows._constructor_sliced(values, index=rows.index)
+    names = list(map(str, range(values.shape[1])))  # Parquet takes only strings
+    return rows._constructor(values, index=rows.index, columns=names)
 
 
 def _apply_to_partition(rows: Any, function: Recipe, dtype: np.dtype, empty: Any) -> Any:

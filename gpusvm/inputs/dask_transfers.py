@@ -19,7 +19,7 @@ _prepared_clients: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @functools.cache
-def prepare_process() -> None:
+def _prepare_process() -> None:
     if importlib.util.find_spec("rmm") is None:
         for package in "cupy", "cupyx":
             dask_serialize.register_lazy(package, lambda: None)
@@ -29,12 +29,12 @@ class _Preparation(WorkerPlugin):
     name, idempotent = "gpusvm-cupy-transfers", True
 
     def setup(self, worker: Any) -> None:
-        prepare_process()
+        _prepare_process()
 
 
-def prepare_cluster(client: Any) -> None:
-    """Prepare this process and every worker, including those that join later."""
-    prepare_process()
-    if client not in _prepared_clients and not client.asynchronous:
+def prepare(client: Any) -> None:
+    """Prepare this process and any client's workers, including those that join later."""
+    _prepare_process()
+    if client and client not in _prepared_clients and not client.asynchronous:
         client.register_plugin(_Preparation())
         _prepared_clients.add(client)

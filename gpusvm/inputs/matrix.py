@@ -112,7 +112,7 @@ class InputMatrix:
             raise TypeError(
                 f"{self.name} is a Dask {type(X).__name__}, but is needed here in one place. Call "
                 "compute() on it, or on a sample of it. Estimators predict on Dask arrays and "
-                "data frames."
+                "data frames: for one column, pass frame[[name]]."
             )
         framed = any(is_frame(X, library) for library in ("pandas", "polars", "cudf"))
         if framed:

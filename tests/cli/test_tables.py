@@ -18,9 +18,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import dump_svmlight_file
 
 import gpusvm
+from gpusvm.backends import cpu_backend
 from gpusvm.cli import main, overlap
 from gpusvm.formats import npy, tables
-from gpusvm.models import precision
+from gpusvm.models.rounded import RoundedPass
 
 pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")
@@ -317,6 +318,7 @@ def test_a_multilabel_model_writes_a_mark_for_each_label(run):
     LABELLED.to_parquet("data")
     run("predict data model out.npy")
     assert "Accuracy" not in run("predict -b 1 data model out.parquet")
+    assert "no score, since the model has 2 outputs" in run.errors
     run("predict --decision-values data model out")
     found, marks = pd.read_parquet("out.parquet"), model.predict(FRAME)
     assert np.load("out.npy").tolist() == np.stack(found.prediction).tolist() == marks.tolist()
@@ -351,17 +353,55 @@ def test_a_text_model_takes_another_width_only_when_told(run):
 
 def test_a_files_first_batch_is_scored_as_part_of_all_its_rows(run, monkeypatch):
     """So a long file takes the 16-bit pass from its start, though no batch repays setting it up."""
-    passes, real = [], precision.rounded_pass
-    monkeypatch.setattr(precision, "rounded_pass", lambda *a: passes.append(real(*a)) or passes[-1])
-    for module in tables, npy:
-        monkeypatch.setattr(module, "BATCH_BYTES", 1 << 19)
+    if cpu_backend().rounded(1.0, np.ones((1, 128))) is None:
+        pytest.skip("this processor has no int16 pass")
     rng = np.random.default_rng(0)
     rows = (rng.normal(size=(30_000, 4)) @ rng.normal(size=(4, 128))).astype(np.float32)
     gpusvm.save(model := gpusvm.SVC().fit(rows[:500], rows[:500, 0] ** 2 > 2), "model")
     save(rows)
+    counts, scored = [], RoundedPass.scored
+    monkeypatch.setattr(
+        RoundedPass, "scored", lambda own, X: counts.append(len(X)) or scored(own, X)
+    )
+    monkeypatch.setattr(type(cpu_backend()), "array_cost", 40.0)  # as with few threads
+    for module in tables, npy:
+        monkeypatch.setattr(module, "BATCH_BYTES", 1 << 19)
     run("predict data model out.npy")
-    assert len(passes) > 20 and passes[0] is not None
+    assert sum(counts) >= len(rows) - 200  # the last batch is too short for it
     assert_array_equal(np.load("out.npy"), model.decision_function(rows.astype(float)) > 0)
+
+
+@pytest.mark.parametrize("option", ["", "--label kind"])
+def test_a_copy_of_the_label_files_column_is_no_feature(run, option):
+    FRAME.assign(kind=y).to_parquet("data")
+    pd.DataFrame({"kind": y}).to_parquet("y")
+    run(f"train {option} --label-file y data model")
+    assert gpusvm.load("model").feature_names_in_.tolist() == NAMES
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train -s 2 X.npy y.npy",
+        "train-linear --label 0 X.npy y.npy",
+        "convert --format native plain y.npy",
+        "predict X.npy plain out.npz",
+        "scale -o out.feather X.npy",
+    ],
+)
+def test_no_file_gets_a_content_that_its_name_belies(run, line):
+    save(X, "X.npy")
+    save(y, "y.npy")
+    run(line, status=1)
+    assert "name" in run.errors and not list(Path().glob("out*"))
+    assert_array_equal(np.load("y.npy"), y)
+
+
+def test_text_spells_boolean_labels_alike_in_its_header_and_rows(run):
+    FRAME.assign(label=y > 0).to_parquet("data")
+    run("train -b 1 -g 0.01 data model")
+    header, *lines = map(str.split, run("predict -q -b 1 data model -").splitlines())
+    assert set(header[1:]) == {line[0] for line in lines} == {"0", "1"}
 
 
 def test_float32_rows_get_the_labels_of_float64(run):
@@ -475,7 +515,7 @@ FAULTS = [
     (lambda: save(X[:, :0]), PREDICT, "holds nothing"),
     (lambda: save(X.reshape(-1, 2, 2)), PREDICT, "X.reshape(len(X), -1)"),
     (lambda: save(X.T), PREDICT, "150 features, but the model has 4"),
-    (lambda: save(X[0]), PREDICT, "1 features, but the model has 4"),
+    (lambda: save(X[0]), PREDICT, "1 feature, but the model has 4; a 1-D array"),
     (lambda: save(X + 1j), PREDICT, "holds complex128"),
     (lambda: save(X), TRAIN, "--label 0 or --label -1, or --label-file"),
     (lambda: (save(X), save(y[1:], "y")), "train --label-file y data", "149 labels, but data has"),

@@ -32,6 +32,7 @@ def test_results_are_the_local_ones_under_the_frames_index(estimator, y, methods
         found, expected = result.compute(), getattr(model, name)(ROWS[kept])
         assert isinstance(result, dd.Series if expected.ndim == 1 else dd.DataFrame)
         assert found.index.equals(ROWS.index[kept]) and np.all(found.dtypes == result.dtypes)
+        assert expected.ndim == 1 or [*found] == [*result.columns] == [*"012"[: expected.shape[1]]]
         (assert_allclose if expected.dtype == float else assert_array_equal)(found, expected)
 
 
