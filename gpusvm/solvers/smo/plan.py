@@ -203,8 +203,8 @@ def _needs_float64(shape: SmoShape, costs: SmoCosts) -> tuple[np.ndarray, np.nda
     risky = ~(shape.float32_error <= costs.float32_error)
     # That error is of a coefficient at its bound. Wide rows are mostly separable, and then none
     # comes near a large C. Their entries are also where float32 saves most.
-    wide = shape.row_values > costs.separable_from
-    wide &= shape.kernel.max_rank(shape.n_features) >= shape.sizes
+    full_rank = shape.sizes <= shape.kernel.max_rank(shape.n_features)
+    wide = full_rank & (shape.row_values > costs.separable_from)
     on_trial = risky & wide & ~small & (shape.float32_error < math.inf)
     return small | (risky & ~on_trial), on_trial
 
