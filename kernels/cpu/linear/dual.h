@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "cpu/linear/free_set.h"
+#include "cpu/linear/products.h"
 
 namespace gpusvm::linear {
 
@@ -44,6 +45,9 @@ class Pace {
 };
 
 struct PlainRule {
+  // Whether a visit may skip parts of its coordinate, except in a sweep that is to be whole.
+  static constexpr bool kShrinksWithin = false;
+  void before_sweep(bool) {}
   template <typename Item>
   void after_sweep(Job&, Item*, Index, Index) {}
 };
@@ -59,11 +63,13 @@ Outcome sweep(Job& job, std::vector<Item>& items, Rule& rule, double tol, double
   Shuffler shuffler(seed);
   Index active = count;
   double visits = 0, slack = kInfinity, recheck_at = 0;
+  bool recheck = true;
   std::uint32_t ticks = 0;
   Pace pace;
   if (count == 0) return {0, true};
   while (visits + active <= max_passes * count) {
-    const bool whole = active == count;
+    const bool whole = Rule::kShrinksWithin ? recheck : active == count;
+    rule.before_sweep(whole);
     Violations seen;
     shuffler.shuffle(items, active);
     visits += std::max(active, count / 1000);
@@ -82,7 +88,8 @@ Outcome sweep(Job& job, std::vector<Item>& items, Rule& rule, double tol, double
     // Looking at every coordinate again after each tenfold gain avoids polishing the answer to
     // a problem from which the wrong ones were dropped.
     if (whole) recheck_at = std::max(tol, 0.1 * error);
-    active = error <= recheck_at ? count : kept;
+    recheck = error <= recheck_at;
+    active = recheck ? count : kept;
     slack = seen.largest();
   }
   return {visits / count, false};
@@ -92,7 +99,7 @@ Outcome sweep(Job& job, std::vector<Item>& items, Rule& rule, double tol, double
 // Squared losses have ridge = 1 / (2 cost); the others have |beta| <= cost. In classification
 // beta has the sign of the target, which is +-1.
 template <typename X>
-struct PiecewiseRule {
+struct PiecewiseRule : PlainRule {
   struct Item {
     Index row;
     double beta, target, limit, inverse;  // `limit` is the ridge, or the bound on |beta|
@@ -221,17 +228,34 @@ template <typename X>
 class ClassWeights {
  public:
   ClassWeights(const X& x, Index classes, double* W)
-      : x_(x), classes_(classes), W_(W), mixed_(X::kDense ? 0 : x.width() * classes + kSide) {
+      : x_(x),
+        classes_(classes),
+        W_(W),
+        mixed_(X::kDense ? 0 : x.width() * classes + kSide),
+        row_(X::kDense ? x.n_columns + 1 : 0, x.bias) {
     exchange([](double& given, double& mixed) { mixed = given; });
   }
   ~ClassWeights() {
     exchange([](double& given, double& mixed) { given = mixed; });
   }
 
-  // `scores` has room for a vector beyond the classes.
-  void dots(Index row, double* scores) const {
+  // The scores of the `count` listed classes, in their order. Both arrays have room for a vector
+  // beyond the classes, and the list holds classes there too.
+  void dots(Index row, const Index* listed, Index count, double* scores) {
     if constexpr (X::kDense) {
-      for (Index m = 0; m < classes_; ++m) scores[m] = x_.dot(row, W_ + m * x_.width());
+      std::copy_n(x_.row(row), x_.n_columns, row_.begin());
+      const Design<DenseRows<double>> weights{{W_, classes_, x_.width()}, 0};
+      for (Index s = 0; s < count; s += 4) {
+        double four[1][4];
+        FourRows(weights, listed + s).dots(row_.data(), four);
+        std::copy_n(four[0], 4, scores + s);
+      }
+    } else if (count * kSide < classes_) {
+      for (Index s = 0; s < count; ++s) {
+        const auto at = [w = &mixed_[listed[s]], step = classes_](Index j) { return w[j * step]; };
+        scores[s] = x_.sum(row, [&](Index j, double value) { return value * at(j); });
+        if (x_.bias != 0) scores[s] += x_.bias * at(x_.n_columns);
+      }
     } else {
       for (Index m = 0; m < classes_; m += kSide) {
         const auto at = [w = &mixed_[m], this](Index j) { return load(w + j * classes_); };
@@ -239,6 +263,7 @@ class ClassWeights {
         if (x_.bias != 0) sum += x_.bias * at(x_.n_columns);
         sum.store_unaligned(scores + m);
       }
+      for (Index s = 0; s < count; ++s) scores[s] = scores[listed[s]];
     }
   }
 
@@ -264,11 +289,12 @@ class ClassWeights {
   const X& x_;
   Index classes_;
   double* W_;
-  std::vector<double> mixed_;
+  std::vector<double> mixed_, row_;
 };
 
 // A row's variables are beta = cost * onehot(label) - share, where the shares are not negative
 // and add up to the cost. They are solved for together, by projection onto that simplex.
+// Between whole sweeps, a row leaves out the classes that score far below those with a share.
 template <typename X>
 class CrammerSingerRule : public PlainRule {
  public:
@@ -283,53 +309,64 @@ class CrammerSingerRule : public PlainRule {
         classes_(classes),
         shares_(shares),
         W_(x, classes, W),
-        score_(classes + kLanes<double>),
+        near_(x.n_rows * classes, true),
+        listed_(classes + 4),
+        score_(classes + 4 + kLanes<double>),
         point_(classes) {}
 
   void prefetch(const Item& near, const Item& far) const {
     x_.prefetch(near.row), x_.prefetch_offset(far.row);
+    prefetch_array(&near_[near.row * classes_], classes_);
     prefetch_line(shares_ + near.row * classes_);
   }
   bool steady() const { return false; }
+
   double error(const Violations& seen) const { return seen.highest; }
+  void before_sweep(bool whole) { complete_ = whole; }
+  static constexpr bool kShrinksWithin = true;
 
   bool visit(const Item& it, double slack, Violations& seen) {
     double* share = shares_ + it.row * classes_;
+    char* near = &near_[it.row * classes_];
+    Index count = 0, used = 0;
+    for (Index m = 0; m < classes_; ++m) listed_[count] = m, count += complete_ | near[m];
+    std::fill_n(&listed_[count], 4, listed_[0]);
+    W_.dots(it.row, listed_.data(), count, score_.data());
     double top = -kInfinity, top_unused = -kInfinity, lowest_used = kInfinity;
-    Index used = 0;
-    W_.dots(it.row, score_.data());
-    for (Index m = 0; m < classes_; ++m) {
-      score_[m] += m != it.label;
-      top = std::max(top, score_[m]);
-      if (share[m] > 0) {
-        lowest_used = std::min(lowest_used, score_[m]), ++used;
+    for (Index s = 0; s < count; ++s) {
+      score_[s] += listed_[s] != it.label;
+      top = std::max(top, score_[s]);
+      if (share[listed_[s]] > 0) {
+        lowest_used = std::min(lowest_used, score_[s]), ++used;
       } else {
-        top_unused = std::max(top_unused, score_[m]);
+        top_unused = std::max(top_unused, score_[s]);
       }
     }
+    for (Index s = 0; s < count; ++s) near[listed_[s]] = score_[s] >= lowest_used - 0.2 * slack;
     if (top <= lowest_used) return used > 1 || lowest_used - top_unused <= slack;
     seen.add(top - lowest_used);
-    for (Index m = 0; m < classes_; ++m) {
-      point_[m] = share[m] + (score_[m] - top) / std::max(it.norm2, 1e-200);
+    for (Index s = 0; s < count; ++s) {
+      point_[s] = share[listed_[s]] + (score_[s] - top) / std::max(it.norm2, 1e-200);
     }
-    const double level = simplex_level(it.cost);
-    for (Index m = 0; m < classes_; ++m) {
-      const double moved = std::max(point_[m] - level, 0.0);
+    const double level = simplex_level(it.cost, count);
+    for (Index s = 0; s < count; ++s) {
+      const Index m = listed_[s];
+      const double moved = std::max(point_[s] - level, 0.0);
       if (moved != share[m]) W_.add(it.row, share[m] - moved, m);
-      share[m] = moved;
+      share[m] = moved, near[m] |= moved > 0;
     }
     return true;
   }
 
  private:
-  // The level above which the points add up to `total` (Michelot, 1986).
-  double simplex_level(double total) const {
-    double level = *std::max_element(point_.begin(), point_.end()) - 2 * total;
-    for (Index before = classes_ + 1;;) {
+  // The level above which the first `size` points add up to `total` (Michelot, 1986).
+  double simplex_level(double total, Index size) const {
+    double level = *std::max_element(point_.begin(), point_.begin() + size) - 2 * total;
+    for (Index before = size + 1;;) {
       double sum = 0;
       Index count = 0;
-      for (const double point : point_) {
-        if (point > level) sum += point, ++count;
+      for (Index s = 0; s < size; ++s) {
+        if (point_[s] > level) sum += point_[s], ++count;
       }
       if (count >= before || count == 0) return level;
       level = (sum - total) / count, before = count;
@@ -339,7 +376,10 @@ class CrammerSingerRule : public PlainRule {
   const X& x_;
   Index classes_;
   double* shares_;
+  bool complete_ = true;
   ClassWeights<X> W_;
+  std::vector<char> near_;
+  std::vector<Index> listed_;
   std::vector<double> score_, point_;
 };
 

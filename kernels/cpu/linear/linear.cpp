@@ -93,7 +93,7 @@ void dual_sweeps(const Matrix& matrix, int kind, bool squared, double epsilon, I
       if (max_passes.data()[k] < 1) return Outcome{0, false};
       return kind == kLogistic
                  ? solve(LogisticRule<X>{{}, x, w})
-                 : solve(PiecewiseRule<X>{x, w, squared, kind == kRegression, epsilon, plan});
+                 : solve(PiecewiseRule<X>{{}, x, w, squared, kind == kRegression, epsilon, plan});
     });
   });
 }

@@ -13,7 +13,7 @@ namespace gpusvm::linear {
 // A row's variables are beta = cost * (onehot(label) - share). At the optimum the shares are its
 // probabilities.
 template <typename X>
-class SoftmaxRule {
+class SoftmaxRule : public PlainRule {
  public:
   struct Item {
     Index row;
