@@ -13,12 +13,13 @@ import warnings
 import numpy as np
 import scipy.sparse
 import scipy.special
+from sklearn.preprocessing import normalize
 
 from .harness import Case, compare, datasets
 from .harness.cases import OURS, Job
 
 TOL = 1e-4
-GENERATED = "500000x100000:text"
+GENERATED, TOPICS = "500000x100000:text", "10000x50000:100 topics"
 
 # The estimator, its parameters, and LIBLINEAR's solver types for tall and for wide data, which
 # are those that scikit-learn would choose.
@@ -67,6 +68,17 @@ def generate_text(n_rows, n_features, words=50):
     X.data /= np.repeat(np.sqrt(np.add.reduceat(X.data**2, X.indptr[:-1])), np.diff(X.indptr))
     margins = X @ rng.standard_normal(n_features)
     return X, (margins + 0.3 * rng.standard_normal(n_rows) > np.median(margins)).astype(float)
+
+
+def generate_topics(n_rows, n_features, n_classes):
+    """Such rows, with ten more words from the 200 of their class."""
+    rng, y = np.random.default_rng(1), np.arange(n_rows) % n_classes
+    ranks = (200 ** rng.random((n_rows, 10))).astype(int) - 1
+    words = rng.integers(n_features, size=(n_classes, 200), dtype=np.int32)[y[:, None], ranks]
+    parts = np.full(words.size, 0.2), words.ravel(), np.arange(n_rows + 1, dtype=np.int32) * 10
+    own = scipy.sparse.csr_matrix(parts, (n_rows, n_features))
+    own.sum_duplicates()
+    return normalize(generate_text(n_rows, n_features)[0] + own), y
 
 
 def objective(name, X, y, W, C):
@@ -126,7 +138,10 @@ def estimator_maker(contender, name, y, **params):
 
 
 def setup(contender, settings, data, name):
-    if data == GENERATED:
+    if data == TOPICS:
+        X, y = generate_topics(*map(settings.size, (10_000, 50_000)), settings.size(100, 4))
+        X = X.astype(settings.dtype, copy=False)
+    elif data == GENERATED:
         X, y = generate_text(settings.size(500_000), settings.size(100_000))
         X = X.astype(settings.dtype, copy=False)
     else:
@@ -230,5 +245,13 @@ test_fit = compare(
         )
         for data, names in SETS.items()
         for name in names
+    ]
+)
+test_many_classes = compare(
+    [
+        Case(
+            "many classes", f"{data} {name}", setup, (data, name), ("sklearn",), targets={"peer": 2}
+        )
+        for data, name in [(TOPICS, "squared_hinge"), ("embeddings-4000x384:200", "crammer_singer")]
     ]
 )

@@ -78,3 +78,28 @@ test_lssvm = compare(
         case("1000000x32", ITERATIVE, targets={"seconds": 12}, device="cuda", allowance=35),
     ]
 )
+
+
+def targets_job(contender, settings, n_targets):
+    X = datasets.load("embeddings-3000x384:20", settings).X
+    Y = settings.xp.tanh(X @ datasets.normal((X.shape[1], settings.size(n_targets)), settings))
+    if contender == OURS:
+        from gpusvm import LSSVMRegressor as estimator
+    else:
+        from sklearn.kernel_ridge import KernelRidge as estimator
+    return Job(lambda: estimator(kernel="rbf", gamma=1.0).fit(X, Y))
+
+
+test_many_targets = compare(
+    [
+        Case(
+            "lssvm targets",
+            f"{count} targets",
+            targets_job,
+            (count,),
+            ("sklearn",),
+            targets={"peer": 2},
+        )
+        for count in (50, 500)
+    ]
+)

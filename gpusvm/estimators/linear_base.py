@@ -122,12 +122,13 @@ class LinearEstimator(Estimator):
 
     def _hold_model(self, fitted: FittedModel) -> None:
         model: Any = fitted.model
-        fitted = dataclasses.replace(fitted, history={})
+        is_new, fitted = "solutions" in fitted.history, dataclasses.replace(fitted, history={})
         hollow = type(model)(np.zeros((1, model.n_outputs)), np.zeros(model.n_outputs))
         super()._hold_model(
             dataclasses.replace(fitted, model=hollow, n_features=fitted.n_features and 1)
         )
-        self.coef_ = self._export(_copy(self._coef_of(model)))
+        coef = self._coef_of(model)
+        self.coef_ = self._export(coef if is_new and type(coef) is np.ndarray else _copy(coef))
         has_intercept = self.fit_intercept or fitted.multinomial or to_numpy(model.intercept).any()
         self.intercept_ = self._export(_copy(model.intercept)) if has_intercept else 0.0
         # JAX's copy of the weights may be narrower than the model's, and cannot be edited.

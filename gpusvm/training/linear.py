@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -86,20 +87,21 @@ def train_linear(
     total_weight = float(totals[totals > 0].min())
     solutions: list[LinearSolution] = []
     for problem in _problems(data, columns, settings, factors):
-        W, duals = None, None
+        W, duals, first = None, None, sum(each.W.shape[0] for each in solutions)
+        outputs = slice(first, first + problem.shape.batch)
         if earlier and settings.multinomial:
-            first = sum(each.W.shape[0] for each in solutions)
-            outputs = slice(first, first + problem.loss.target.shape[0])
             W = columns.weights_of(earlier.model, problem.design, outputs)
         elif earlier and "solutions" in earlier.history:
             start = earlier.history["solutions"][len(solutions)]
             shrunk = min(1.0, settings.C / earlier.history["C"])
-            W, duals = start.W, None if start.duals is None else start.duals * shrunk
+            W = data.backend.contiguous(start.W, start.W.dtype)
+            duals = None if start.duals is None else start.duals * shrunk
         control = _control(problem, settings, total_weight, warm=W is not None and duals is None)
         if settings.explain and not solutions:
             settings.explain(str(control.plan))
-        solutions.append(solve_linear(problem, control, W, duals))
-    model = columns.model_of([each.W for each in solutions])
+        solution = solve_linear(problem, control, W, duals)
+        solutions.append(replace(solution, W=columns.keep(solution.W, outputs)))
+    model = columns.model_of()
 
     history: dict[str, Any] = {"solutions": solutions, "C": settings.C}
     for key, idle in ("n_iter", 0), ("converged", True), ("objective", 0.0):
@@ -171,14 +173,26 @@ class _SolvedColumns:
             W[:, -1] = intercept / design.bias
         return design.backend.asarray(self.change.to_changed(W, design.bias))
 
-    def model_of(self, batches: list[Array]) -> LinearModel:
+    @cached_property
+    def _solved(self) -> Array:
+        """A column for each output, as in the model. Constant labels all take a last one."""
+        backend = self.rows.backend
+        count = self.shape[0] if self.varied is None else len(self.varied) + 1
+        shape = self.rows.shape[1] + bool(self.bias), count
+        return backend.xp.zeros(shape, dtype=backend.xp.float64, device=backend.device)
+
+    def keep(self, W: Array, outputs: slice) -> Array:
+        """Store a batch's weights for the model, and return a view of them there."""
+        self._solved[:, outputs] = W.T
+        return self._solved[:, outputs].T
+
+    def model_of(self) -> LinearModel:
         backend, n_features = self.rows.backend, self.rows.shape[1]
         xp = backend.xp
-        if self.varied is not None:  # the constant labels all take a last row of zeros
-            batches = [*batches, backend.asarray(np.zeros((1, n_features + bool(self.bias))))]
+        if self.varied is not None:
             source = np.full(self.shape[0], len(self.varied))
             source[self.varied] = np.arange(len(self.varied))
-        W = self.change.from_changed(xp.concat(batches), self.bias, backend)
+        W = self.change.from_changed(self._solved.T, self.bias, backend)
         W = W if self.varied is None else xp.take(W, backend.asarray(source), axis=0)
         coef, intercept = W[:, :n_features], self.bias * xp.sum(W[:, n_features:], axis=1)
         if self.varied is not None:
@@ -186,7 +200,9 @@ class _SolvedColumns:
         if self.used is not None:
             solved, coef = coef, xp.zeros(self.shape, dtype=xp.float64, device=backend.device)
             coef[:, self.used] = solved[:, : self.used.size]
-        return LinearModel(coef.T.copy() if type(coef) is np.ndarray else coef.T, intercept)
+        return LinearModel(
+            np.ascontiguousarray(coef.T) if type(coef) is np.ndarray else coef.T, intercept
+        )
 
 
 def _problems(

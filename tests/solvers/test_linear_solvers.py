@@ -356,6 +356,15 @@ def test_sweeps_alone_find_a_hard_margin_at_a_huge_c(solver):
     )
 
 
+@pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_matrix])
+@pytest.mark.parametrize("classes", [7, 41])
+def test_sweeps_that_leave_distant_classes_out_reach_the_joint_optimum(classes, layout):
+    X, y = blobs(205, classes, features=250, separation=0.5)
+    X /= np.linalg.norm(X, axis=1, keepdims=True)
+    fit = train(4, layout(X), y, tol=1e-4, plan={"systems": None, "dual_sweeps": 500})
+    assert_no_worse(4, X, y, fit, liblinear(4, X, y, "-e 1e-5"))
+
+
 @pytest.mark.parametrize("scales", [[1], [1, 10, 100, 1000]])
 @pytest.mark.parametrize("centred", [False, True])
 def test_rows_around_the_origin_give_a_one_class_model_of_zero(put, scales, centred):

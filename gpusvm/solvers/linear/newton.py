@@ -68,7 +68,7 @@ class _Damping:
     def adapt(self, length: np.ndarray, gain: np.ndarray, running: np.ndarray) -> None:
         """After a step of this `length`, which predicted a `gain` as a share of the objective."""
         blocked = (length < 0.5) & (gain > 1e-10)
-        factor = np.where(blocked, 3 / np.maximum(length, 0.01), np.minimum(gain, 0.2))
+        factor = np.where(blocked, 3 / np.maximum(length, 0.01), np.minimum(gain**1.5, 0.2))
         self._used = np.where(running, self._share, self._used)
         onset = blocked & (length < 0.2) & (self._used <= self.LEAST)
         share = np.where(onset, 0.01 * gain, self._used * factor)
@@ -131,11 +131,19 @@ def minimise(
         if max_gradient is not None and problem.l2:
             accuracy = _last_accuracy(problem, state, size, max_gradient, accuracy)
         accuracy *= 0.5 ** np.minimum(np.maximum(tightenings - 2, 0), 12)
-        downhill = downhill if running.all() else downhill * design.column(running)
         ridge = damping.added_to(penalised)
         if problem.free_bias and problem.loss.family != "logistic":
             ridge = ridge + (1.0 - problem.penalised) * _bias_ridge(problem, point.curvature)
-        step, shift, decrement = system.step(point.curvature, ridge, downhill, accuracy, running)
+        # Once the rows are separated, longer weights alone take away the loss that is left.
+        outward = np.zeros(problem.count) if problem.l2 else problem.dots(downhill, W)
+        separated = running & (outward > 2 * np.abs(loss))
+        step, shift, decrement = 0.0, 0.0, np.zeros(problem.count)
+        if (solved := running & ~separated).any():
+            downhill = downhill if solved.all() else downhill * design.column(solved)
+            step, shift, decrement = system.step(point.curvature, ridge, downhill, accuracy, solved)
+        if separated.any():
+            step, shift = step + design.column(separated) * W, shift + design.column(separated) * Z
+            decrement = np.where(separated, outward, decrement)
         require_finite(decrement)
         # Under the other losses, `system` compares the old curvature with the new.
         spare = point if problem.loss.family == "logistic" else None

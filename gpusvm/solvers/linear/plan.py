@@ -259,8 +259,12 @@ def _softmax_sweeps(shape: LinearShape, costs: LinearCosts) -> tuple[int, float]
     several = shape.coupled or (shape.batch == 1 and costs.sparse)
     if not (costs.sweeps and shape.l2 and own_loss and several and shape.order >= 200):
         return 0, 0.0
-    # On tall rows, Newton's method has the sampled factor, and no long vectors.
-    return 40, 40.0 if shape.n_rows < 4 * shape.width else 6.0
+    if shape.n_rows < 4 * shape.width:
+        return 40, 40.0
+    # On tall rows, Newton's method has the sampled factor, and no long vectors. A visit to a row
+    # also has a fixed cost, which it takes several classes to repay.
+    repaid = shape.batch >= 5 and shape.batch * costs.product > 200 * shape.n_rows
+    return (20, 6.0) if repaid else (0, 0.0)
 
 
 def _free_set(shape: LinearShape, costs: LinearCosts) -> FreeSetPlan:

@@ -271,8 +271,7 @@ def _keeping_float64(
         pays = matrix <= costs.workspace and (attempt.method, attempt.bits) != ("stored_cg", 64)
     else:
         costly = _product_flops(replace(shape, outputs=1), costs, False) > COSTLY_ENTRY * n * n
-        factors = (attempt.method, attempt.bits) == ("cholesky", 64)
-        pays = costly and factors and 16 * n * n < costs.workspace
+        pays = costly and attempt.method == "cholesky" and 16 * n * n < costs.workspace
     kept = replace(attempt, keep_float64=True, n_bytes=attempt.n_bytes + matrix)
     return kept if pays and kept.n_bytes <= room else attempt
 
