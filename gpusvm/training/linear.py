@@ -97,6 +97,7 @@ def train_linear(
             W = data.backend.contiguous(start.W, start.W.dtype)
             duals = None if start.duals is None else start.duals * shrunk
         control = _control(problem, settings, total_weight, warm=W is not None and duals is None)
+        control = replace(control, column_noise=columns.change.noise)
         if settings.explain and not solutions:
             settings.explain(str(control.plan))
         solution = solve_linear(problem, control, W, duals)

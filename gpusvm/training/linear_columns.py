@@ -8,6 +8,7 @@ import numpy as np
 
 from ..backends import cpu_backend, is_sparse
 from ..backends.linear import Design
+from ..backends.precision import EPS64
 from ..backends.protocol import Array, Backend
 from ..inputs.matrix import InputMatrix
 from ..solvers.linear.plan import DEPENDENT_SHARES, centring_ratio, dependence_sample
@@ -19,12 +20,13 @@ class ColumnChange(NamedTuple):
     """Each row loses `offsets`. Then each of `columns` loses the decision values of a row of `mix`.
 
     A free intercept absorbs the first change, and unpenalised weights absorb the second. `mix` is
-    zero in those columns. All three are on the host.
+    zero in those columns. All are on the host.
     """
 
     offsets: np.ndarray = np.zeros(1)
     columns: np.ndarray = np.zeros(0, int)
     mix: np.ndarray = np.zeros((0, 0))
+    noise: np.ndarray | None = None  # the typical rounding error that is left in each column
 
     def applied(self, design: Design) -> Design:
         design = design.shifted(self.offsets) if self.offsets.any() else design
@@ -78,8 +80,10 @@ def _sample_moments(rows: InputMatrix) -> list[Any]:
     return [sample.n_rows, *(backend.to_host(each)[0] for each in sums)]
 
 
-def _nearly_dependent(A: np.ndarray, has_bias: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The columns that the others almost give, but not to within rounding, and how they do."""
+def _nearly_dependent(
+    A: np.ndarray, has_bias: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The columns that the others almost give, but not to within rounding; `mix`; and `noise`."""
     from scipy.linalg import lapack, solve_triangular
 
     norms = np.linalg.norm(A, axis=0)
@@ -95,6 +99,10 @@ def _nearly_dependent(A: np.ndarray, has_bias: bool) -> tuple[np.ndarray, np.nda
             half = solve_triangular(U, linalg.multiply(A.T, left)[basis], trans="T")
             mix[basis] += solve_triangular(U, half)
             left = A[:, rest] - linalg.multiply(A, mix)
-    near = np.linalg.norm(left, axis=0) > least * np.linalg.norm(mix, axis=0)
-    kept = np.flatnonzero(near)[np.argsort(rest[near])]
-    return rest[kept].astype(int), (mix[:, kept] * scales[:, None] / scales[rest[kept]]).T.copy()
+    sizes = np.linalg.norm(mix, axis=0)
+    kept = np.flatnonzero(np.linalg.norm(left, axis=0) > least * sizes)
+    kept = kept[np.argsort(rest[kept])]
+    columns, noise = rest[kept].astype(int), np.zeros(len(scales))
+    noise[columns] = EPS64 * sizes[kept] * norms[columns] / len(A) ** 0.5
+    mix = mix[:, kept] * scales[:, None] / scales[columns]
+    return columns, mix.T.copy(), noise if len(kept) else None

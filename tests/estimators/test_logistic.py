@@ -157,6 +157,17 @@ def test_meter_readings_among_other_columns_need_no_penalty(put, seed, layout):
     assert objective_of(model, X, y) < least_log_loss(X, y) * (1 + 1e-4) + 1e-4
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_running_totals_of_rare_amounts_fit_as_well_as_the_amounts(seed):
+    rng = np.random.default_rng(seed)
+    amounts = rng.normal(size=(90, 12)) * (rng.random((90, 12)) < np.geomspace(0.02, 1, 12))
+    y = np.argmax(amounts @ rng.normal(size=(12, 3)) / 2 + rng.gumbel(size=(90, 3)), axis=1)
+    amounts = np.c_[rng.uniform(1e7, 2e7, 90), amounts]
+    totals = np.cumsum(amounts, axis=1)  # whose rounding errors a fit could chase for ever
+    model = LogisticRegression(C=math.inf).fit(totals, y)
+    assert objective_of(model, totals, y) < least_log_loss(amounts, y) * (1 + 1e-4) + 1e-4
+
+
 @pytest.mark.parametrize("source", ["generated", "segment"])
 def test_the_order_of_nearly_separable_rows_does_not_change_an_unpenalised_fit(source):
     if source == "segment":

@@ -85,11 +85,13 @@ def minimise(
     scale: np.ndarray,
     max_gradient: float | None = None,
     point: LossPoint | None = None,
+    column_noise: np.ndarray | None = None,
 ) -> NewtonState:
     """Step until `done`, until rounding hides all progress, or for `budget` steps.
 
     `scale` is the least size that the objective counts as having. `point` is the loss at Z, and
     is overwritten. `max_gradient` is the bound that `done` puts on each entry, if it has one.
+    `column_noise` is that of `LinearControl`, for a problem with no penalty.
     """
     design, penalised = problem.design, problem.l2 * problem.penalised
     point = point or problem.loss.at(Z)
@@ -98,6 +100,7 @@ def minimise(
     predicted, idle = np.full(problem.count, np.inf), np.zeros(problem.count, int)
     n_iter, converged = np.zeros(problem.count, int), np.zeros(problem.count, bool)
     first_norm, tightenings = None, np.zeros(problem.count, int)
+    length = np.ones(problem.count)
     damping = _Damping(problem, W, system.plan.damped_reach)
     while True:
         of_penalty = (
@@ -108,8 +111,10 @@ def minimise(
         require_finite(objective, norm)
         size = np.maximum(np.abs(objective), scale)
         excess = norm**2 / 2
-        if not problem.l2:  # the loss is never negative
-            excess = np.minimum(damping.trusted(predicted), objective)
+        if not problem.l2:
+            # Long steps chase weights that have no finite optimum, which can hide further gains.
+            # But the loss is never negative.
+            excess = np.minimum(damping.trusted(predicted) * (1 + 30 * (length > 1.2)), objective)
         elif problem.free_bias:
             of_bias = design.xp.abs(downhill[:, -1]) * (design.xp.abs(W[:, -1]) + 1 / design.bias)
             excess += np.minimum(damping.trusted(predicted), problem.totals(of_bias))
@@ -151,6 +156,14 @@ def minimise(
         del state, point, spare, shift
         along = problem.dots(of_penalty, step), problem.dots(step, penalised * step)
         length, loss = search_line(line, loss, *along, decrement, 1e-13 * size)
+        if column_noise is not None:
+            # Near the end, a step that gains no more than rounding could is taken back.
+            noise = design.xp.abs(step) * design.backend.asarray(column_noise)
+            error = length * problem.totals(design.xp.sum(noise, axis=1)) * objective
+            if (chasing := solved & (predicted < 1e-3 * size) & (objective - loss < error)).any():
+                length, loss = length * ~chasing, np.where(chasing, objective, loss)
+                line.move(length, np.flatnonzero(chasing).tolist())
+                converged |= chasing
         W, Z, point = W + design.column(length) * step, line.Z, line.point
         del line
         before, objective = objective, problem.penalty(W) + loss
@@ -230,6 +243,15 @@ def solve_smooth(
 
     system = NewtonSystem(problem, control.plan)
     end = minimise(
-        problem, W, Z, done, budget, system, negligible, control.max_gradient, points.pop()
+        problem,
+        W,
+        Z,
+        done,
+        budget,
+        system,
+        negligible,
+        control.max_gradient,
+        points.pop(),
+        control.column_noise,
     )
     return LinearSolution(end.W, None, end.objective, end.n_iter, end.converged)

@@ -143,6 +143,7 @@ class LinearControl:
     seed: int = 0
     progress: Callable[[float], None] | None = None  # gets the objectives' sum at each iteration
     max_gradient: float | None = None  # scikit-learn's bound on each entry, which replaces `tol`
+    column_noise: np.ndarray | None = None  # the typical rounding error in each column of X
 
     def report(self, objective: np.ndarray) -> None:
         if self.progress is not None:
