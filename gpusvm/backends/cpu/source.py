@@ -26,7 +26,7 @@ SMO_COSTS = SmoCosts(
     sum_error=10.0,  # two runs of 32 terms
     float32_error=0.3,
     separable_from=200,
-    costly_recheck=2e7,
+    costly_recheck=6e7,
     cheap_rank=200,
 )
 # The extension's ways to compute kernel values: Accuracy in kernels/cpu/core/rows.h.

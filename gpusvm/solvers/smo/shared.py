@@ -41,7 +41,8 @@ class SharedProducts:
         def pays(own: np.ndarray, n_shared: int) -> bool:
             return shares_entries(self._kernel, entries[own], n_shared, row_values)
 
-        groups = [gamma == each for each in np.unique(gamma) if precise and self._is_exact(each)]
+        gammas = np.unique(gamma) if precise and len(gamma) > 1 else ()
+        groups = [gamma == each for each in gammas if self._is_exact(each)]
         groups = [own for own in groups if pays(own, n_columns[own].max())]
         if not groups:
             return self._source.product(rows, n_rows, columns, n_columns, weights, gamma, precise)
