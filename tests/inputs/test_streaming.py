@@ -150,6 +150,7 @@ def test_a_batch_larger_than_the_memory_allowed_is_scored(cupy, monkeypatch):
 def test_threads_share_a_model_from_its_first_call(put, small_chunks):
     model, reference = (SVC(probability=True, random_state=0).fit(X, CODES) for _ in range(2))
     given, together = put(Z), threading.Barrier(6)
+    to_host(given)  # the threads' streams do not wait for this one's upload
     methods = ["predict", "decision_function", "predict_proba"] * 2
 
     def call(method):
