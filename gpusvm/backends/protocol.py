@@ -113,6 +113,7 @@ class SmoCosts(NamedTuple):
     newton_steps: int  # pair steps that take as long as a small Newton solve on the host
     round_share: float = 0.1  # of its starting gap, at which a round's further steps are wasted
     # Which of "single rows", "active set" and "collapse" the rounds offer; see `RoundPlan`.
+    # With "refine", the source is a `RefiningSource`.
     methods: frozenset[str] = frozenset()
     # In the unit of `DualSource.entry_cost`: reading a stored entry, and the costs above which
     # storing pays for an entry that is read often, and for any entry.
@@ -227,6 +228,22 @@ class DualSource(Protocol):
         amount of work, and should when shrinking would pay. When it does depends on the problems
         alone, never on the clock or on free memory. A problem above its `tol` takes at least one
         step unless none is allowed or none can change a coefficient. Ctrl-C ends it promptly.
+        """
+
+
+class RefiningSource(DualSource, Protocol):
+    def refined_product(
+        self,
+        rows: Array,
+        n_rows: np.ndarray,
+        columns: Array,
+        n_columns: np.ndarray,
+        weights: Array,
+        gamma: np.ndarray,
+    ) -> tuple[Array, Array]:
+        """`product` from float32 entries less most of their error, and a bound on what is left.
+
+        Only for RBF, and if not `sparse`. The bound needs entries that err by at most 1%.
         """
 
 

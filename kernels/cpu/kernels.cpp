@@ -147,6 +147,23 @@ void bind_kernels(nb::module_ module) {
     run_released([&](Job& job) { self.multiply(job, Accuracy(accuracy), products); });
   });
 
+  source.def("refine", [](DualSource& self, Array<const std::int32_t, 2> rows,
+                          Array<const Index, 1> n_rows, Array<const std::int32_t, 2> columns,
+                          Array<const Index, 1> n_columns, Array<const double, 2> weights,
+                          Array<const double, 1> gamma, Array<const double, 2> units,
+                          Array<double, 2> out, Array<double, 2> bounds) {
+    require(self.can_refine(), "only RBF products of dense rows can be refined");
+    run_released([&](Job& job) {
+      for (std::size_t p = 0, at = 0; p < rows.shape(0) && !job.stopped();
+           ++p, at += rows.shape(1)) {
+        self.refine(job,
+                    {problem_rows(rows, p, n_rows(p)), problem_rows(columns, p, n_columns(p)),
+                     weights.data() + p * weights.shape(1), gamma(p), out.data() + at},
+                    {units(p, 0), units(p, 1)}, bounds.data() + at);
+      }
+    });
+  });
+
   source.def("advance", [](DualSource& self, int accuracy, Array<const std::int32_t, 2> rows,
                            Array<const double, 2> lower, Array<const double, 2> upper,
                            Array<double, 2> coef, Array<double, 2> gradient,

@@ -17,7 +17,7 @@ SMO_COSTS = SmoCosts(
     costly_working_set=384,
     whole_problem=2048,
     newton_steps=200_000,
-    methods=frozenset({"single rows", "active set", "collapse"}),
+    methods=frozenset({"single rows", "active set", "collapse", "refine"}),
     read_cost=16,
     store_reused_from=64,
     store_any_from=128,
@@ -98,6 +98,24 @@ class CpuDualSource(StoredRows):
         accuracy = self._accuracy(gamma, precise)
         self._source.product(accuracy, rows, n_rows, columns, n_columns, weights, gamma, out)
         return out
+
+    def refined_product(
+        self,
+        rows: Array,
+        n_rows: np.ndarray,
+        columns: Array,
+        n_columns: np.ndarray,
+        weights: Array,
+        gamma: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        base = precision.entry_error(self._kernel, 0.0, self.depth)
+        at_one = precision.entry_error(Kernel("rbf", 1.0), 1.0, self.depth)
+        # Doubled, as this bound has no other slack: rows of equal values err 1.7 times as much.
+        slope = 2 * (at_one - base) * gamma
+        units = np.column_stack([np.full(len(gamma), base + SMO_COSTS.sum_error), slope])
+        out, bounds = np.zeros((2, *rows.shape))
+        self._source.refine(rows, n_rows, columns, n_columns, weights, gamma, units, out, bounds)
+        return out, bounds
 
     def advance(self, duals: Duals, limits: AdvanceLimits) -> np.ndarray:
         steps = np.zeros(len(duals.sizes), np.int64)

@@ -124,9 +124,15 @@ class VariableSubset:
         self, weights: Array, duals: Duals, source: DualSource | SharedProducts, precise: bool
     ) -> Array:
         """``K @ weights`` at the chosen variables, laid out as by `take`. Zero weights are free."""
+        return source.product(*self.operands(weights, duals), precise)
+
+    def operands(
+        self, weights: Array, duals: Duals
+    ) -> tuple[Array, np.ndarray, Array, np.ndarray, Array, np.ndarray]:
+        """That product's arguments, up to its gamma."""
         nonzero = only(self.counts > 0, weights != 0, self._backend)
         columns = VariableSubset(nonzero, self._backend, self.problems)
-        return source.product(
+        return (
             self.take(duals.rows), self.sizes, columns.take(duals.rows), columns.sizes,
-            columns.take(weights), duals.gamma[self.problems], precise,
+            columns.take(weights), duals.gamma[self.problems],
         )  # fmt: skip

@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import itertools
 import math
+from typing import cast
 
 import numpy as np
 
 from ...backends import precision
 from ...backends.precision import EPS32, EPS64
-from ...backends.protocol import Array, Backend, Duals, DualSource, Kernel, Matrix
+from ...backends.protocol import Array, Backend, Duals, DualSource, Kernel, Matrix, RefiningSource
 from .batch import KktGaps, VariableSubset, fetch, only, variables_of
 from .duals import DualBatch, overflow_error
 from .plan import SmoPlan
@@ -140,14 +141,13 @@ class GradientErrors:
             if not (among := counts > 0).any():
                 break
             costly = (counts * duals.sizes > plan.tighten_from) & (self._eps == EPS32)
+            costly &= EPS32 * self._units < 0.01  # else an entry says little about its own error
             if not attempt and costly.any() and self._kernel.name == "rbf":
-                if plan.tighten_trial:
-                    limit = (width - gaps.gap) / 2
-                    costly &= self._would_tighten(
-                        duals, in_doubt, costly, limit, plan.tighten_trial
-                    )
-                self._tighten(duals, only(costly, in_doubt, backend))
-                in_doubt = only(~costly, in_doubt, backend)
+                limit, trial = (width - gaps.gap) / 2, plan.tighten_trial
+                for refine in (False, True) if plan.refine else (False,):
+                    taken = self._would_tighten(duals, in_doubt, costly, limit, trial, refine)
+                    self._tighten(duals, only(taken, in_doubt, backend), refine)
+                    in_doubt, costly = only(~taken, in_doubt, backend), costly & ~taken
             self._make_exact(duals, in_doubt)
             gaps = KktGaps(duals, self._source, backend)
         return gaps
@@ -231,23 +231,40 @@ class GradientErrors:
             weights = support.put(weights, self._r(support) * xp.abs(support.take(duals.coef)))
         return EPS32 * self._r(subset) * subset.times(weights, duals, self._source, False)
 
+    def _refined(self, duals: Duals, subset: VariableSubset) -> tuple[Array, Array]:
+        """Such gradients, less their linear term, and a bound that wide rows make far smaller."""
+        source = cast(RefiningSource, self._source)
+        return source.refined_product(*subset.operands(duals.coef, duals))
+
     def _would_tighten(
-        self, duals: Duals, chosen: Array, among: np.ndarray, limit: np.ndarray, count: int
+        self,
+        duals: Duals,
+        chosen: Array,
+        among: np.ndarray,
+        limit: np.ndarray,
+        count: int,
+        refine: bool,
     ) -> np.ndarray:
         """The problems in which that bound is within `limit` for half of the first few `chosen`."""
+        if not count or not among.any():
+            return among
         backend, xp = self._backend, self._backend.xp
         rank = xp.cumulative_sum(xp.astype(chosen, xp.int32), axis=1)
         few = VariableSubset(only(among, chosen & (rank <= count), backend), backend)
-        above = backend.to_host(self._fresh_errors(duals, few)) > limit[few.problems, None]
+        errors = self._refined(duals, few)[1] if refine else self._fresh_errors(duals, few)
+        above = backend.to_host(errors) > limit[few.problems, None]
         within = np.zeros(len(among), bool)
         within[few.problems] = 2 * above.sum(axis=1) <= few.sizes
         return within
 
-    def _tighten(self, duals: Duals, chosen: Array) -> None:
+    def _tighten(self, duals: Duals, chosen: Array, refine: bool) -> None:
         """Compute these gradients afresh in float32, and give them that bound."""
         subset = VariableSubset(chosen, self._backend)
         if len(subset.problems):
-            errors = self._fresh_errors(duals, subset)
-            fresh = subset.times(duals.coef, duals, self._source, False)
+            if refine:
+                fresh, errors = self._refined(duals, subset)
+            else:
+                errors = self._fresh_errors(duals, subset)
+                fresh = subset.times(duals.coef, duals, self._source, False)
             duals.gradient = subset.put(duals.gradient, fresh + subset.take(self._batch.linear))
             self._removed = subset.put(self._removed, self._accrued(subset) - errors)

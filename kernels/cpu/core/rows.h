@@ -174,6 +174,11 @@ class RowStore {
     body(std::as_const(rows));
   }
 
+  const ConvertedRows<float>& single() {
+    std::call_once(single_once_, [&] { convert(single_, false, all()); });
+    return single_;
+  }
+
   // Whether rows for kDouble would still take a dense copy of the whole matrix.
   bool lacks_dense_doubles() const {
     return !sparse && kind != kPrecomputed && !doubled_ &&
@@ -266,11 +271,6 @@ class RowStore {
     }
     row_cost = 1 + 2 * starts_[n] / std::max<Index>(n, 1), longest_row = 0;
     for (Index i = 0; i < n; ++i) longest_row = std::max(longest_row, starts_[i + 1] - starts_[i]);
-  }
-
-  const ConvertedRows<float>& single() {
-    std::call_once(single_once_, [&] { convert(single_, false, all()); });
-    return single_;
   }
 
   template <typename T>

@@ -1,6 +1,7 @@
 // Training rows with their stored kernel values, and the sharing of problems among threads.
 #pragma once
 
+#include "cpu/smo/refined_product.h"
 #include "cpu/smo/rounds.h"
 
 namespace gpusvm {
@@ -25,6 +26,16 @@ class DualSource {
       ragged_products(job, formula_, rows, shared(rows), products, symmetric);
     });
     if (job.stopped()) forget();
+  }
+
+  bool can_refine() const { return formula_.kind == kRbf && !store_.sparse; }
+
+  void refine(Job& job, const RaggedProduct& product, EntryError error, double* bounds) {
+    const ConvertedRows<float>& rows = store_.single();
+    Team team(job, max_threads());
+    const KernelCache<float>& cache = shared(rows);
+    RefinedProduct(product, error, store_, rows)
+        .run(team, formula_, cache.serves(product.gamma, rows) ? &cache : nullptr, bounds);
   }
 
   void advance(Job& job, Accuracy accuracy, const std::vector<DualProblem>& problems,
