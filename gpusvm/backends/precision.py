@@ -34,6 +34,12 @@ def worst_depth_in_runs(n_features: int) -> int:
     return max(4 * min(n_features, RUN) + max(n_features - RUN, 0) // 4, (n_features // 128) ** 2)
 
 
+def bounding_depth(n_features: int) -> int:
+    """The same for a bound with no other slack: a run of n equal terms can err by n / 4 units."""
+    run = min(n_features, RUN)
+    return worst_depth_in_runs(n_features) + max(run * run // 4 - 4 * run, 0)
+
+
 def largest_entry(kernel: Kernel, radius2: float) -> float:
     """A bound on ``|K|`` for rows whose squared norms are at most `radius2`."""
     if kernel.name in ("linear", "precomputed"):

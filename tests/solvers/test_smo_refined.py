@@ -48,6 +48,21 @@ def test_errors_are_within_their_bounds(form, width):
         assert (np.abs(out - exact) <= bounds + 1e-15 * np.abs(weights).sum()).all()
 
 
+@pytest.mark.parametrize("d", [8, 24, 48, 64, 128, 784])
+def test_the_plain_bound_holds_for_each_entry_of_rows_whose_features_are_equal(d):
+    rng, n = np.random.default_rng(d), 200
+    for width in [0.3, 1, 3, 8] * 3:
+        values = rng.uniform(-1, 1, n) * rng.uniform(1, 2)
+        kernel = Kernel("rbf", width / d / values.var() / 3)
+        source = CpuDualSource(kernel, np.repeat(values[:, None], d, axis=1), 0)
+        ids, ones = np.arange(n, dtype=np.int32), np.ones(n, np.int64)
+        lists = np.tile(ids, (n, 1)), n * ones, ids[:, None], ones
+        found = source.product(*lists, np.ones((n, 1)), kernel.gamma * ones, False)
+        exact = np.exp(-kernel.gamma * d * (values[:, None] - values) ** 2)
+        r = np.sqrt(entry_error(kernel, source.row_norms(), source.depth) + SMO_COSTS.sum_error)
+        assert (np.abs(found - exact) <= EPS32 * r * r[:, None]).all()
+
+
 @pytest.mark.parametrize("width", [1, 100])
 def test_wide_rows_have_bounds_far_below_the_plain_one(width):
     rng = np.random.default_rng(0)

@@ -42,7 +42,7 @@ class CpuDualSource(StoredRows):
         # These kernels measure a row by the sum of its absolute values.
         self._power = 2 if kernel.name in ("laplacian", "chi2") else 1
         self.radius2: float = self._store.radius**self._power
-        self.depth = precision.worst_depth_in_runs(self._store.longest_row)
+        self.depth = precision.bounding_depth(self._store.longest_row)
         self.sparse: bool = self._store.sparse
         self._n_rows, self._cache_bytes = X.shape[0], cache_bytes
         self._source = self._module.DualSource(self._formula, self._store)
@@ -110,8 +110,7 @@ class CpuDualSource(StoredRows):
     ) -> tuple[np.ndarray, np.ndarray]:
         base = precision.entry_error(self._kernel, 0.0, self.depth)
         at_one = precision.entry_error(Kernel("rbf", 1.0), 1.0, self.depth)
-        # Doubled, as this bound has no other slack: rows of equal values err 1.7 times as much.
-        slope = 2 * (at_one - base) * gamma
+        slope = (at_one - base) * gamma
         units = np.column_stack([np.full(len(gamma), base + SMO_COSTS.sum_error), slope])
         out, bounds = np.zeros((2, *rows.shape))
         self._source.refine(rows, n_rows, columns, n_columns, weights, gamma, units, out, bounds)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import cupy
 import numpy as np
 
-from ..precision import worst_depth_in_runs
+from ..precision import bounding_depth
 from ..protocol import AdvanceLimits, Array, Duals, Kernel, KktExtremes, Matrix, RoundPlan, SmoCosts
 from .operands import (
     CHUNK_BYTES,
@@ -86,7 +86,7 @@ class CudaDualSource:
         self.has_float32 = self._vectors.has_float32 if self._vectors else backend.slow_float64
         self.depth = 1
         if self._vectors is not None and self.has_float32:
-            in_runs = 0 if self.sparse else worst_depth_in_runs(X.shape[1])
+            in_runs = 0 if self.sparse else bounding_depth(X.shape[1])
             self.depth = max(self._vectors.float32_depth, in_runs)
 
     def row_norms(self) -> Array:
