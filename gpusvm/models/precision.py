@@ -33,6 +33,8 @@ PROBABILITY_ERROR, VALUE_ERROR = 1e-4, 1e-3
 # Beyond this share of the margin, times the cost of float64, an error leaves so many labels in
 # doubt that the float32 pass costs more than it saves.
 LABEL_ERROR_LIMIT = 0.3
+# The bound for labels has this factor for rows whose features are all equal, and so round alike.
+EQUAL_FEATURES = 1.7
 # Checking labels takes this many times as long as checking values.
 LABEL_CHECK = 3
 # Float64 rows need a float32 copy of the model too. So many, over the cost of float64, repay it.
@@ -184,7 +186,9 @@ def _kernel_pass(model: KernelModel, backend: Backend) -> Float32Pass:
     # class's sum is rounded before the pair's two cancel.
     independent = unit * (np.sqrt(model.output_sums(terms * terms)) / 4 + net)
     independent += EPS32 * mass / 2 if model.sums_by_class else 0.0
-    return Float32Pass(model, backend, (unit + 2 * EPS32) * mass, independent, size)
+    return Float32Pass(
+        model, backend, (EQUAL_FEATURES * unit + 2 * EPS32) * mass, independent, size
+    )
 
 
 def float32_pass(model: Any, X: Matrix, backend: Backend) -> Float32Pass | None:

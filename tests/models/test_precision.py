@@ -124,6 +124,19 @@ def test_a_shrunken_bound_gets_labels_wrong(monkeypatch):
     assert (model.predict(Z) != model.predict(Z.astype(float))).any()
 
 
+@pytest.mark.parametrize("width", [64, 128])
+def test_the_labels_bound_holds_for_one_term_of_rows_with_equal_features(put, backend, width):
+    rng = np.random.default_rng(width)
+    for reach in np.linspace(2.5, 4.1, 6):  # gamma times the squared radius
+        vectors = np.outer([1.0, -1.0], np.ones(width)) * rng.uniform(1, 2)
+        gamma, coef = reach / (vectors[0] @ vectors[0]), np.array([[1.0], [1e-9]])
+        model = KernelModel(Kernel("rbf", gamma), vectors, coef, np.zeros(1))
+        Z = (vectors[:1] * rng.uniform(0.95, 1, (500, 1))).astype(np.float32)
+        values = to_host(model.values_in(backend.xp.float32, put(Z), backend))
+        error = np.abs(values - kernel_oracle(Z, vectors, "rbf", gamma) @ coef)
+        assert error.max() <= precision.float32_pass(model, put(Z), backend).worst
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_the_bounds_hold_where_roundings_line_up(put, backend, seed):
     """Two tight clusters of opposite sign, far from the centre, some with all features equal."""
