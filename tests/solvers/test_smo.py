@@ -230,11 +230,16 @@ def test_a_tolerance_below_rounding_ends_unconverged_at_the_optimum(put):
     assert true_gap(problems[0], Kernel("rbf"), X, found.coef[0]) < 1e-11
 
 
-def test_an_unbounded_problem_ends_unconverged():
-    X, y = blobs(40, features=2, separation=0.1)
-    found = solve([classification(y, np.inf, 1.0)], Kernel("linear"), X)
-    assert not found.converged.any()
-    assert np.isfinite(found.coef).all()
+@pytest.mark.parametrize("seed", range(6))
+def test_an_unbounded_problem_ends_unconverged_or_names_the_cause(seed):
+    """Rounding decides whether the coefficients stall or overflow."""
+    X, y = blobs(40, features=2, separation=0.1, seed=seed)
+    try:
+        found = solve([classification(y, np.inf, 1.0)], Kernel("linear"), X)
+    except ValueError as error:
+        assert "use a finite C" in str(error)
+    else:
+        assert not found.converged.any() and np.isfinite(found.coef).all()
 
 
 def test_overflow_is_named(put):

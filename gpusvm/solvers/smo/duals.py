@@ -90,7 +90,12 @@ class DualSolutions:
         return self.ending == Ending.CONVERGED
 
 
-def overflow_error() -> ValueError:
+def overflow_error(hard_margin: bool = False) -> ValueError:
+    if hard_margin:
+        return ValueError(
+            "The dual coefficients grow without limit. With C=inf there is no solution unless the "
+            "kernel can fit every row: use a finite C."
+        )
     return ValueError(
         "Kernel values overflow, so the dual coefficients are not finite. The input has very large "
         "values: scale the features (with StandardScaler, say), or lower gamma, degree or C."

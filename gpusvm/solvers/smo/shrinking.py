@@ -37,7 +37,7 @@ class Descent:
             spent += steps
             gaps = KktGaps(duals, self.source, self.backend)
             if not (gaps.gap < np.inf).all():
-                raise overflow_error()
+                raise overflow_error(float(self.backend.xp.max(duals.upper)) == np.inf)
             if self.progress is not None:
                 self.progress(max(float(gaps.gap.max()), 0.0), hidden + self._nonzeros(duals))
             running = (gaps.gap > tol) & (steps > 0) & (spent < budget)
