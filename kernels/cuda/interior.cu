@@ -50,7 +50,7 @@ __device__ __forceinline__ Side step_of(Side at, double gradient, double barrier
           (barrier + at.upper * move) * above - at.upper};
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     interior_point(const double* __restrict__ columns, long long n_rows, long long n_columns,
                    const double* __restrict__ targets, const double* __restrict__ costs,
                    long long n_sides, double epsilon, Row* scratch, double* W, double* duals) {
