@@ -4,19 +4,89 @@ project(gpusvm LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(OpenMP)
+set(GPUSVM_LEVELS native CACHE STRING
+    "Instruction sets to build: native (this processor's best), all, or some of baseline,avx2,avx512")
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 
 function(python_package_dir name variable)
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c
             "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
     OUTPUT_VARIABLE dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  file(TO_CMAKE_PATH "${dir}" dir)
   set(${variable} "${dir}" PARENT_SCOPE)
 endfunction()
 python_package_dir(nanobind NANOBIND_PACKAGE)
 python_package_dir(pythran XSIMD_INCLUDE)
-find_package(nanobind CONFIG REQUIRED PATHS "${NANOBIND_PACKAGE}/cmake" NO_DEFAULT_PATH)
+find_package(nanobind CONFIG REQUIRED PATHS "${NANOBIND_PACKAGE}/cmake"
+             NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH)
+
+# --- The compiler's options ---
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
+  set(COMMON_FLAGS /fp:contract /permissive- /utf-8)
+  set(EXACT_FLAGS /fp:strict)
+  set(SIMD_PRAGMA_FLAGS /openmp:experimental)
+  set(FLAGS_avx2 /arch:AVX2)
+  set(FLAGS_avx512 /arch:AVX512)
+else()
+  set(COMMON_FLAGS -fno-math-errno -ffp-contract=fast)
+  set(EXACT_FLAGS -ffp-contract=off)
+  set(SIMD_PRAGMA_FLAGS -fopenmp-simd)
+  set(FLAGS_avx2 -mavx2 -mfma)
+  set(FLAGS_avx512 -mavx512f -mavx512cd -mavx512dq -mavx512bw -mavx512vl -mfma
+                   -mprefer-vector-width=512)
+  if(MSVC) # clang-cl
+    foreach(flags COMMON_FLAGS EXACT_FLAGS SIMD_PRAGMA_FLAGS FLAGS_avx2 FLAGS_avx512)
+      list(TRANSFORM ${flags} PREPEND /clang:)
+    endforeach()
+  elseif(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # GCC spills wide vectors to Windows' stack as if it were aligned for them (its bug 54412).
+    list(APPEND COMMON_FLAGS -Wa,-muse-unaligned-vector-move)
+  endif()
+endif()
+
+# OpenMP only supplies the limit on threads. On macOS a second copy of its library ends the process.
+if(NOT APPLE)
+  find_package(OpenMP)
+endif()
+
+# --- The instruction sets ---
+
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" TARGET_IS_X86_64)
+set(known_levels baseline)
+if(TARGET_IS_X86_64 OR CMAKE_CXX_COMPILER_ARCHITECTURE_ID STREQUAL "x64")
+  list(APPEND known_levels avx2 avx512)
+endif()
+
+set(running_levels "")
+if(NOT CMAKE_CROSSCOMPILING)
+  try_run(probe_status probe_compiled "${CMAKE_BINARY_DIR}/probe"
+          "${CMAKE_SOURCE_DIR}/kernels/cpu/core/print_levels.cpp"
+          CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${XSIMD_INCLUDE}" RUN_OUTPUT_VARIABLE printed)
+  if(probe_compiled AND probe_status EQUAL 0)
+    string(REGEX MATCHALL "[a-z0-9]+" running_levels "${printed}")
+  endif()
+endif()
+
+if(GPUSVM_LEVELS STREQUAL "native" AND running_levels)
+  list(GET running_levels -1 levels)
+elseif(GPUSVM_LEVELS MATCHES "^(native|all)$")
+  set(levels ${known_levels})
+else()
+  string(REPLACE "," ";" levels "${GPUSVM_LEVELS}")
+  set(unknown ${levels})
+  list(REMOVE_ITEM unknown ${known_levels})
+  if(unknown OR NOT levels)
+    list(JOIN known_levels "," known)
+    message(FATAL_ERROR "GPUSVM_LEVELS is '${GPUSVM_LEVELS}'. Use native, all, or some of ${known}.")
+  endif()
+endif()
+message(STATUS "Building gpusvm for: ${levels}")
+
+# --- The modules ---
 
 # Everything built lands in a package of its own, gpusvm_native, so that a checkout on the import
 # path, which hides an installed gpusvm, still finds it.
@@ -25,14 +95,33 @@ function(native_module name)
   target_include_directories(${name} PRIVATE kernels)
   target_include_directories(${name} SYSTEM PRIVATE "${XSIMD_INCLUDE}")
   target_compile_definitions(${name} PRIVATE MODULE_NAME=${name})
-  target_compile_options(${name} PRIVATE -fno-math-errno -ffp-contract=fast)
+  target_compile_options(${name} PRIVATE ${COMMON_FLAGS})
   if(OpenMP_CXX_FOUND)
     target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
+  else()
+    target_compile_options(${name} PRIVATE ${SIMD_PRAGMA_FLAGS})
   endif()
   install(TARGETS ${name} LIBRARY DESTINATION gpusvm_native)
 endfunction()
 
-# Type stubs come from importing a module, so only one that runs on any processor can yield them.
+native_module(processor kernels/cpu/core/processor.cpp)
+
+# One module for each instruction set; a process imports only one of them, and so has one thread
+# pool. Separate libraries keep the linker from sharing an inline function between two sets.
+foreach(level IN LISTS levels)
+  native_module(cpu_${level} kernels/cpu/module.cpp kernels/cpu/kernels.cpp
+                kernels/cpu/core/blas.cpp kernels/cpu/tiles/cosine.cpp kernels/cpu/tiles/coupling.cpp
+                kernels/cpu/tiles/affine.cpp kernels/cpu/tiles/rounded.cpp kernels/cpu/tiles/votes.cpp
+                kernels/cpu/linear/linear.cpp kernels/cpu/lssvm/matvec.cpp kernels/text/rows.cpp)
+  target_compile_options(cpu_${level} PRIVATE ${FLAGS_${level}})
+endforeach()
+# Numbers must be read and written alike under every instruction set.
+set_source_files_properties(kernels/text/rows.cpp PROPERTIES COMPILE_OPTIONS ${EXACT_FLAGS})
+
+install(DIRECTORY kernels/common kernels/cuda DESTINATION gpusvm_native)
+
+# --- Type stubs ---
+
 function(write_stubs name)
   add_custom_command(
     TARGET ${name} POST_BUILD
@@ -40,31 +129,15 @@ function(write_stubs name)
             --import $<TARGET_FILE_DIR:${name}> --module ${name} --output-dir stubs)
 endfunction()
 
-# One module for each instruction set; a process imports only one of them, and so has one thread
-# pool. Separate libraries keep the linker from sharing an inline function between two sets.
-function(cpu_module level)
-  native_module(cpu_${level} kernels/cpu/module.cpp kernels/cpu/kernels.cpp
-                kernels/cpu/core/blas.cpp kernels/cpu/tiles/cosine.cpp kernels/cpu/tiles/coupling.cpp
-                kernels/cpu/tiles/affine.cpp kernels/cpu/tiles/rounded.cpp kernels/cpu/tiles/votes.cpp
-                kernels/cpu/linear/linear.cpp kernels/cpu/lssvm/matvec.cpp kernels/text/rows.cpp)
-  target_compile_options(cpu_${level} PRIVATE ${ARGN})
-  install(DIRECTORY ${CMAKE_BINARY_DIR}/stubs/cpu_baseline/ DESTINATION gpusvm_native/cpu_${level}
-          PATTERN __init__.pyi EXCLUDE) # it would import the parts from outside the package
-endfunction()
-
-native_module(processor kernels/cpu/core/processor.cpp)
-write_stubs(processor)
-install(FILES ${CMAKE_BINARY_DIR}/stubs/processor.pyi DESTINATION gpusvm_native)
-
-cpu_module(baseline)
-write_stubs(cpu_baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  cpu_module(avx2 -mavx2 -mfma)
-  cpu_module(avx512 -mavx512f -mavx512cd -mavx512dq -mavx512bw -mavx512vl -mfma
-             -mprefer-vector-width=512)
+# They come from importing a module, so a build for another processor has none.
+list(GET levels 0 described)
+if(described IN_LIST running_levels)
+  write_stubs(processor)
+  write_stubs(cpu_${described})
+  install(FILES gpusvm/py.typed "${CMAKE_BINARY_DIR}/stubs/processor.pyi" DESTINATION gpusvm_native)
+  foreach(level IN LISTS levels)
+    install(DIRECTORY "${CMAKE_BINARY_DIR}/stubs/cpu_${described}/"
+            DESTINATION gpusvm_native/cpu_${level}
+            PATTERN __init__.pyi EXCLUDE) # it would import the parts from outside the package
+  endforeach()
 endif()
-# Numbers must be read and written alike under every instruction set.
-set_source_files_properties(kernels/text/rows.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
-
-install(FILES gpusvm/py.typed DESTINATION gpusvm_native)
-install(DIRECTORY kernels/common kernels/cuda DESTINATION gpusvm_native)
