@@ -36,6 +36,7 @@ def library(request, monkeypatch):
         yield jax.numpy
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name,parameters",
     [

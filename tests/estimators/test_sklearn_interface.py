@@ -48,6 +48,7 @@ def test_estimator_checks(estimator, check):
     check(estimator)
 
 
+@pytest.mark.slow
 def test_scikit_learns_own_svm_tests_pass(tmp_path):
     pytest.importorskip("sklearn.svm.tests")
     root = Path(__file__).parents[2]

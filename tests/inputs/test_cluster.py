@@ -21,6 +21,7 @@ from gpusvm import SVC, LogisticRegression, LSSVMClassifier, SVMSearchCV
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
 distributed = pytest.importorskip("distributed")
+pytestmark = pytest.mark.slow
 
 X, y = blobs(1600, classes=3)
 SMALL = X[:150], y[:150]

@@ -26,6 +26,7 @@ def on_threads(tmp_path):
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FRAMES)
 @pytest.mark.parametrize("estimator", REGRESSORS)
 def test_fit_and_score_keep_the_rows_of_a_shuffled_frame_aligned(name, estimator):
@@ -44,6 +45,7 @@ def test_targets_may_be_columns_of_the_frame_and_labels_may_be_strings():
     assert model.score(X, rows.label) > 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", REGRESSORS)
 def test_unseeded_random_blocks_are_drawn_once_for_all_passes(estimator, tmp_path):
     rows = random_rows()
@@ -124,6 +126,7 @@ def test_a_block_that_changes_in_a_later_pass_stops_the_fit():
         LogisticRegression().fit(X, rows[:, 0] > 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeded", [True, False])
 def test_a_fit_without_a_cluster_holds_few_blocks_at_a_time(seeded):
     def draw(block_id):

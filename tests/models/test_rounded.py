@@ -96,6 +96,7 @@ def test_the_rough_exponential_keeps_its_error():
     assert 0.7 * EXP_ERROR < np.abs(sums / np.exp(-X * X) - 1).max() < EXP_ERROR
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 1), (400, 7), (60, 300), (500, 200)])
 def test_the_spectral_norm_is_bounded_closely(shape):
     rng = np.random.default_rng(0)

@@ -99,6 +99,7 @@ def run_benchmarks(*options, path=None):
     return subprocess.run(command, cwd=ROOT, env=os.environ | first, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_gpu_run_measures_our_targets_first_and_the_peers_last():
     listed = run_benchmarks("--small", "--collect-only").stdout.splitlines()
     entries = [line for line in listed if "::" in line]
@@ -141,6 +142,7 @@ def endless_job(contender, settings):
     return harness.Job(lambda: time.sleep(1e6), lambda _: {"process": os.getpid()})
 
 
+@pytest.mark.slow
 def test_our_process_outlives_a_stopped_job():
     case = harness.Case("fit", "endless", endless_job)
     settings = harness.Settings("cpu", "float64", None, (), ROOT, small=True)

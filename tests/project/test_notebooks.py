@@ -36,6 +36,7 @@ def test_notebook_is_valid_holds_no_outputs_and_links_to_files(path):
             assert [link for link in links if not (path.parent / link).exists()] == []
 
 
+@pytest.mark.slow
 @each_notebook
 @pytest.mark.parametrize("card", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_notebook_runs_without_warnings(path, card, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from helpers import ROOT
 import gpusvm
 
 
+@pytest.mark.slow
 def test_a_type_checker_sees_every_name_and_parameter(tmp_path):
     pytest.importorskip("mypy")
     lines = [

@@ -292,6 +292,7 @@ def test_the_gap_of_a_capped_problem_is_not_mere_rounding():
         assert true_gap(problems[0], kernel, X, found.coef[0]) <= 1.1 * found.gap[0] + 1e-8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
 def test_shared_kernel_rows_change_no_bit(seed):
     """Rows are stored whole, in part, or not at all; alone, they are added as they are needed."""
