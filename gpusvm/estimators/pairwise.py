@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from array_api_compat import is_torch_array
 
 from ..backends import is_sparse, require_memory
 from ..backends.protocol import KERNEL_NAMES, Array, Kernel, Matrix
-from ..inputs.arrays import detached, is_foreign
+from ..inputs.arrays import carries_gradient, detached, is_foreign
 from ..inputs.matrix import InputMatrix
 from ..training.gamma import resolve_gamma
 from .parameters import DEVICE, GAMMA, Integer, Number, Options, check_parameters
@@ -22,10 +24,8 @@ _CONSTRAINTS = {
 }
 
 
-def _operands(owner: str, X: Any, Y: Any, **parameters: Any) -> tuple[InputMatrix, InputMatrix]:
-    check_parameters(owner, parameters, _CONSTRAINTS)
-    kernel = parameters["kernel"]
-    left = InputMatrix(X, parameters["device"], kernel=kernel)
+def _operands(X: Any, Y: Any, kernel: str, device: str) -> tuple[InputMatrix, InputMatrix]:
+    left = InputMatrix(X, device, kernel=kernel)
     if Y is None or Y is X:
         return left, left
     right = InputMatrix(Y, name="Y", kernel=kernel, backend=left.backend)
@@ -37,10 +37,69 @@ def _operands(owner: str, X: Any, Y: Any, **parameters: Any) -> tuple[InputMatri
     return left, right
 
 
-def _resolve(
-    Y: Matrix, rows: InputMatrix, name: str, gamma: Any, degree: int, coef0: float
-) -> Kernel:
-    return Kernel(name, resolve_gamma(gamma, name, Y, rows.backend), int(degree), float(coef0))
+def _matrix(left: InputMatrix, right: InputMatrix, resolve: Callable[[Matrix], Kernel]) -> Array:
+    backend, n, m = left.backend, left.shape[0], right.shape[0]
+    require_memory(
+        left.home,
+        n * m * left.dtype.itemsize,
+        f"A kernel matrix of {n:,} x {m:,} {left.dtype} values",
+        "Use kernel_matmul, which never stores it, or pass fewer rows at a time.",
+    )
+    with left.kind.computing(backend):
+        columns = right.whole()
+        kernel, dtype = resolve(columns), getattr(backend.xp, left.dtype.name)
+        if backend is left.home:
+            return left.kind.restore(backend.kernel_block(kernel, left.whole(), columns, dtype))
+        return left.map(lambda rows, _: backend.kernel_block(kernel, rows, columns, dtype), m)
+
+
+def _product(
+    left: InputMatrix, right: InputMatrix, V: Any, resolve: Callable[[Matrix], Kernel]
+) -> Array:
+    backend = left.backend
+    V = detached(V) if is_sparse(V) or is_foreign(V) else np.asanyarray(V)
+    is_vector = V.ndim == 1
+    if V.ndim not in (1, 2) or V.shape[0] != right.shape[0]:
+        raise ValueError(
+            f"V has shape {tuple(V.shape)}, but needs an entry or a row for each of Y's "
+            f"{right.shape[0]} rows."
+        )
+    with left.kind.computing(backend):
+        if is_sparse(V):
+            V = V.toarray()
+        if is_vector:
+            V = V[:, None]
+        weights = InputMatrix(V, name="V", backend=backend).whole()
+        columns = right.whole()
+        expansion = backend.expansion(resolve(columns), columns, weights)
+        if is_vector:
+            return left.map(lambda rows, _: expansion(rows)[:, 0], 1)
+        return left.map(lambda rows, _: expansion(rows), weights.shape[1])
+
+
+def _values(
+    X: Any, Y: Any, *V: Any, kernel: str, gamma: Any, degree: int, coef0: float, device: str
+) -> Array:
+    """K, or ``K @ V`` if there is a V, with no gradient."""
+    left, right = _operands(X, Y, kernel, device)
+
+    def resolve(columns: Matrix) -> Kernel:
+        number = resolve_gamma(gamma, kernel, columns, left.backend)
+        return Kernel(kernel, number, int(degree), float(coef0))
+
+    return _product(left, right, V[0], resolve) if V else _matrix(left, right, resolve)
+
+
+def _compute(owner: str, *arrays: Any, **parameters: Any) -> Array:
+    tensors = {name: x for name in ("gamma", "coef0") if is_torch_array(x := parameters[name])}
+    # A tensor of several values is left for the check to refuse.
+    numbers = {name: x.item() for name, x in tensors.items() if x.numel() == 1}
+    check_parameters(owner, parameters | numbers, _CONSTRAINTS)
+    if not (tensors or any(map(carries_gradient, arrays))):
+        return _values(*arrays, **parameters)
+    from .gradients import differentiable  # it imports PyTorch
+
+    return differentiable(_values, *arrays, **parameters)
 
 
 def kernel_matrix(
@@ -48,12 +107,14 @@ def kernel_matrix(
     Y: Any = None,
     *,
     kernel: str = "rbf",
-    gamma: float | str = "auto",
+    gamma: float | str | Array = "auto",
     degree: int = 3,
-    coef0: float = 0.0,
+    coef0: float | Array = 0.0,
     device: str = "auto",
 ) -> Array:
     """Compute the kernel between every row of X and every row of Y.
+
+    PyTorch's gradients flow to X, Y, `gamma` and `coef0`. The last two may be tensors of one value.
 
     Parameters
     ----------
@@ -75,7 +136,7 @@ def kernel_matrix(
     Returns
     -------
     array of shape (n, m)
-        Dense, with X's array type, device and floating dtype.
+        Dense, with X's array type, device and floating dtype; a tensor if it has a gradient.
 
     See Also
     --------
@@ -87,23 +148,8 @@ def kernel_matrix(
     >>> kernel_matrix([[1.0, 2.0]], [[3.0, 4.0], [0.0, 1.0]], kernel="linear")
     array([[11.,  2.]])
     """
-    left, right = _operands(
-        "kernel_matrix", X, Y, kernel=kernel, gamma=gamma, degree=degree, coef0=coef0, device=device
-    )
-    backend, n, m = left.backend, left.shape[0], right.shape[0]
-    require_memory(
-        left.home,
-        n * m * left.dtype.itemsize,
-        f"A kernel matrix of {n:,} x {m:,} {left.dtype} values",
-        "Use kernel_matmul, which never stores it, or pass fewer rows at a time.",
-    )
-    with left.kind.computing(backend):
-        columns = right.whole()
-        resolved = _resolve(columns, left, kernel, gamma, degree, coef0)
-        dtype = getattr(backend.xp, left.dtype.name)
-        if backend is left.home:
-            return left.kind.restore(backend.kernel_block(resolved, left.whole(), columns, dtype))
-        return left.map(lambda rows, _: backend.kernel_block(resolved, rows, columns, dtype), m)
+    parameters = {"kernel": kernel, "gamma": gamma, "degree": degree, "coef0": coef0}
+    return _compute("kernel_matrix", X, Y, **parameters, device=device)
 
 
 def kernel_matmul(
@@ -112,12 +158,14 @@ def kernel_matmul(
     V: Any,
     *,
     kernel: str = "rbf",
-    gamma: float | str = "auto",
+    gamma: float | str | Array = "auto",
     degree: int = 3,
-    coef0: float = 0.0,
+    coef0: float | Array = 0.0,
     device: str = "auto",
 ) -> Array:
     """Compute ``kernel_matrix(X, Y) @ V`` without ever storing the kernel matrix.
+
+    PyTorch's gradients flow to X, Y, V, `gamma` and `coef0`, and do not store it either.
 
     Parameters
     ----------
@@ -131,8 +179,8 @@ def kernel_matmul(
     Returns
     -------
     array of shape (n,) or (n, k)
-        With X's array type, device and floating dtype. The error is at most 1e-9 (float64) or
-        1e-5 (float32) of ``sum |V| * max K``.
+        With X's array type, device and floating dtype; a tensor if it has a gradient. The error is
+        at most 1e-9 (float64) or 1e-5 (float32) of ``sum |V| * max K``.
 
     Examples
     --------
@@ -140,26 +188,5 @@ def kernel_matmul(
     >>> kernel_matmul([[1.0, 2.0]], [[3.0, 4.0], [0.0, 1.0]], [1.0, -1.0], kernel="linear")
     array([9.])
     """
-    left, right = _operands(
-        "kernel_matmul", X, Y, kernel=kernel, gamma=gamma, degree=degree, coef0=coef0, device=device
-    )
-    backend = left.backend
-    V = detached(V) if is_sparse(V) or is_foreign(V) else np.asanyarray(V)
-    is_vector = V.ndim == 1
-    if V.ndim not in (1, 2) or V.shape[0] != right.shape[0]:
-        raise ValueError(
-            f"V has shape {tuple(V.shape)}, but needs an entry or a row for each of Y's "
-            f"{right.shape[0]} rows."
-        )
-    with left.kind.computing(backend):
-        if is_sparse(V):
-            V = V.toarray()
-        if is_vector:
-            V = V[:, None]
-        weights = InputMatrix(V, name="V", backend=backend).whole()
-        columns = right.whole()
-        resolved = _resolve(columns, left, kernel, gamma, degree, coef0)
-        expansion = backend.expansion(resolved, columns, weights)
-        if is_vector:
-            return left.map(lambda rows, _: expansion(rows)[:, 0], 1)
-        return left.map(lambda rows, _: expansion(rows), weights.shape[1])
+    parameters = {"kernel": kernel, "gamma": gamma, "degree": degree, "coef0": coef0}
+    return _compute("kernel_matmul", X, Y, V, **parameters, device=device)

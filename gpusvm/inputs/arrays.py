@@ -88,6 +88,14 @@ def floating_dtype(dtype: np.dtype) -> np.dtype:
     return FLOAT32 if narrow else FLOAT64
 
 
+def carries_gradient(values: Any) -> bool:
+    """Whether `values` is a tensor that PyTorch differentiates, in reverse or in forward mode."""
+    if not compat.is_torch_array(values):
+        return False
+    dual = sys.modules["torch"].autograd.forward_ad.unpack_dual
+    return values.requires_grad or dual(values).tangent is not None
+
+
 def detached(values: Array) -> Array:
     """Another library's array as plain values on one device, with no gradient or labels."""
     if is_cudf(values):
@@ -107,7 +115,7 @@ def detached(values: Array) -> Array:
         if isinstance(values, jax.core.Tracer):
             raise TypeError(
                 "A traced JAX array has no values to read. Call gpusvm outside jit, grad and vmap, "
-                "or through jax.pure_callback."
+                "or through jax.pure_callback. Gradients flow only through PyTorch tensors."
             )
         if len(values.devices()) > 1:
             values = jax.device_put(values, min(values.devices(), key=lambda device: device.id))

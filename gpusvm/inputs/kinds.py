@@ -196,6 +196,12 @@ def _bridged_kind(values: Array) -> ArrayKind | None:
     return None
 
 
+def kind_of(values: Array) -> ArrayKind:
+    """That of an array-API library's array, whose values it does not read."""
+    native = _NativeJax if compat.is_jax_array(values) else native_to
+    return _bridged_kind(values) or native(backend_of(values))
+
+
 def unwrap(values: Any) -> tuple[Any, ArrayKind]:
     """`values` as an array of a backend, and the kind that it was.
 
@@ -207,8 +213,7 @@ def unwrap(values: Any) -> tuple[Any, ArrayKind]:
     given, values = values, detached(values)
     if values is not given and compat.is_cupy_array(values):
         return values, _Lent(backend_of(values))
-    native = _NativeJax if compat.is_jax_array(values) else native_to
-    kind = _bridged_kind(values) or native(backend_of(values))
+    kind = kind_of(values)
     return (values if is_exotic(values) else kind.borrow(values)), kind
 
 

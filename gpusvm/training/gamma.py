@@ -94,11 +94,15 @@ def variance(X: Matrix | InputMatrix, backend: Backend) -> float:
     return squares / total
 
 
+def median_rows(n_rows: int) -> np.ndarray:
+    """The rows among which "median" measures distances."""
+    return np.sort(np.random.default_rng(0).choice(n_rows, min(n_rows, MEDIAN_ROWS), replace=False))
+
+
 def _median(kernel: str, X: Matrix | InputMatrix, backend: Backend) -> float:
     rows = X if isinstance(X, InputMatrix) else InputMatrix(X, backend=backend)
-    n_rows, xp = rows.shape[0], backend.xp
-    size = min(n_rows, MEDIAN_ROWS)
-    sample = rows.take(np.sort(np.random.default_rng(0).choice(n_rows, size, replace=False)))
+    sample, xp = rows.take(median_rows(rows.shape[0])), backend.xp
+    size = sample.shape[0]
     name = kernel if kernel in ("laplacian", "chi2") else "rbf"
     scale = _scale(sample, backend)
     # A kernel value falls as the distance grows, so any backend's kernel_block can rank distances.
