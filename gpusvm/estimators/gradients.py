@@ -131,10 +131,8 @@ class _Backward:
 
     def gradients(self) -> tuple[Any, ...]:
         kernel = self.call.kernel
-        method = _Backward._by_differences if kernel in DISTANCES else _Backward._of_dots
-        dtype = self.X.dtype
-        if kernel == "rbf":
-            method, dtype = self._rbf_method()
+        other = _Backward._by_differences if kernel in DISTANCES else _Backward._of_dots
+        method, dtype = self._rbf_method() if kernel == "rbf" else (other, self.X.dtype)
         X, Y, V, G = (x if x is None else x.to(dtype) for x in (self.X, self.Y, self.V, self.G))
         found = method(replace(self, X=X, Y=Y, V=V, G=G))  # type: ignore[arg-type]
         factor = 1.0 if kernel == "linear" else self.gamma
@@ -151,6 +149,8 @@ class _Backward:
             if radius2 < safe_radius2(kernel, 1, dtype == torch.float32):
                 return _Backward._by_products, dtype
         return _Backward._by_differences, widest
+
+    # Each method gives, for each side, the rows' gradient over gamma, and those of gamma and coef0.
 
     def _of_dots(self) -> Sides:
         def finish(rows: Tensor, sums: Tensor) -> tuple[Tensor, ...]:
@@ -169,9 +169,9 @@ class _Backward:
 
         def finish(rows: Tensor, sums: Tensor) -> tuple[Any, ...]:
             others, total, norms = sums[:, :width], sums[:, width, None], sums[:, width + 1 :]
-            pull = others - total * rows
-            dgamma = (rows * (pull + others)).sum() - norms.sum() if self.wants_gamma else None
-            return 2 * pull, dgamma, sums.new_zeros(())
+            toward = others - total * rows
+            dgamma = (rows * (toward + others)).sum() - norms.sum() if self.wants_gamma else None
+            return 2 * toward, dgamma, sums.new_zeros(())
 
         centre, width = self.Y.detach().mean(0), self.Y.shape[1]
         rows = self.X - centre, self.Y - centre
@@ -183,6 +183,7 @@ class _Backward:
 
         def sums(S: Tensor, rows: slice, columns: slice) -> Sides:
             gap, other = _halves(kernel, left[:, rows, None], right[:, None, columns])
+            # By x and by y, a term's derivatives are +-sign(gap), +-2 gap, or +-2 q - q^2 for chi2.
             odd = S * other
             even = odd * other if kernel == "chi2" else None
             distances = (odd * gap).sum(0, keepdim=True) if self.wants_gamma else None

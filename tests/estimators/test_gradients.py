@@ -1,4 +1,4 @@
-"""PyTorch's gradients through the kernel functions, against finite differences and plain PyTorch."""
+"""PyTorch's gradients through the kernel functions, against differences and plain PyTorch."""
 
 import functools
 
@@ -41,7 +41,9 @@ def leaves(*values, dtype=torch.float64, device="cpu"):
 
 
 def arguments(x, y, columns, gamma=0.7):
-    weights = [] if columns is None else [np.random.default_rng(1).normal(size=(y.shape[0], *columns))]
+    weights = (
+        [] if columns is None else [np.random.default_rng(1).normal(size=(y.shape[0], *columns))]
+    )
     return x, y, gamma, 0.3, *weights
 
 
