@@ -1,4 +1,7 @@
 cmake_minimum_required(VERSION 3.19)
+if(CMAKE_GENERATOR MATCHES "^Visual Studio" AND NOT CMAKE_GENERATOR_TOOLSET)
+  set(CMAKE_GENERATOR_TOOLSET ClangCL)
+endif()
 project(gpusvm LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 17)
@@ -25,31 +28,26 @@ find_package(nanobind CONFIG REQUIRED PATHS "${NANOBIND_PACKAGE}/cmake"
 # --- The compiler's options ---
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
-  set(COMMON_FLAGS /fp:contract /permissive- /utf-8)
-  set(EXACT_FLAGS /fp:strict)
-  set(SIMD_PRAGMA_FLAGS /openmp:experimental)
-  set(FLAGS_avx2 /arch:AVX2)
-  set(FLAGS_avx512 /arch:AVX512)
-else()
-  set(COMMON_FLAGS -fno-math-errno -ffp-contract=fast)
-  set(EXACT_FLAGS -ffp-contract=off)
-  set(SIMD_PRAGMA_FLAGS -fopenmp-simd)
-  set(FLAGS_avx2 -mavx2 -mfma)
-  set(FLAGS_avx512 -mavx512f -mavx512cd -mavx512dq -mavx512bw -mavx512vl -mfma
-                   -mprefer-vector-width=512)
-  if(MSVC) # clang-cl
-    foreach(flags COMMON_FLAGS EXACT_FLAGS SIMD_PRAGMA_FLAGS FLAGS_avx2 FLAGS_avx512)
-      list(TRANSFORM ${flags} PREPEND /clang:)
-    endforeach()
-  elseif(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  message(FATAL_ERROR "gpusvm uses vector extensions that MSVC's cl lacks. Add 'C++ Clang tools for "
+                      "Windows' in the Visual Studio Installer, and set CXX=clang-cl.")
+endif()
+
+# -fopenmp-simd only vectorises the loops that ask for it, and needs no library.
+set(COMMON_FLAGS -fno-math-errno -ffp-contract=fast -fopenmp-simd)
+set(EXACT_FLAGS -ffp-contract=off)
+set(FLAGS_avx2 -mavx2 -mfma)
+set(FLAGS_avx512 -mavx512f -mavx512cd -mavx512dq -mavx512bw -mavx512vl -mfma
+                 -mprefer-vector-width=512)
+if(MSVC) # clang-cl
+  foreach(flags COMMON_FLAGS EXACT_FLAGS FLAGS_avx2 FLAGS_avx512)
+    list(TRANSFORM ${flags} PREPEND /clang:)
+  endforeach()
+elseif(MINGW)
+  add_link_options(-static) # Python does not look for the compiler's libraries on the PATH
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     # GCC spills wide vectors to Windows' stack as if it were aligned for them (its bug 54412).
     list(APPEND COMMON_FLAGS -Wa,-muse-unaligned-vector-move)
   endif()
-endif()
-
-# OpenMP only supplies the limit on threads. On macOS a second copy of its library ends the process.
-if(NOT APPLE)
-  find_package(OpenMP)
 endif()
 
 # --- The instruction sets ---
@@ -96,11 +94,6 @@ function(native_module name)
   target_include_directories(${name} SYSTEM PRIVATE "${XSIMD_INCLUDE}")
   target_compile_definitions(${name} PRIVATE MODULE_NAME=${name})
   target_compile_options(${name} PRIVATE ${COMMON_FLAGS})
-  if(OpenMP_CXX_FOUND)
-    target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
-  else()
-    target_compile_options(${name} PRIVATE ${SIMD_PRAGMA_FLAGS})
-  endif()
   install(TARGETS ${name} LIBRARY DESTINATION gpusvm_native)
 endfunction()
 

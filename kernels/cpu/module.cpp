@@ -2,6 +2,8 @@
 // becomes a submodule. They are linked into one library so that they share its thread pool.
 #include <nanobind/nanobind.h>
 
+#include "cpu/core/pool.h"
+
 namespace nb = nanobind;
 
 void bind_kernels(nb::module_);
@@ -17,6 +19,9 @@ void bind_text(nb::module_);
 
 NB_MODULE(MODULE_NAME, module) {
   nb::set_leak_warnings(false);  // a daemon thread may hold a model until the process ends
+  module.def("obey", [](nb::capsule limit) {
+    gpusvm::thread_limit = reinterpret_cast<int (*)()>(limit.data());
+  });
   bind_kernels(module.def_submodule("kernels"));
   bind_blas(module.def_submodule("blas"));
   bind_cosine(module.def_submodule("cosine"));

@@ -10,6 +10,15 @@
 #include <utility>
 #include <vector>
 
+#ifndef __cpp_lib_to_chars
+#include <clocale>
+#include <cstdlib>
+#include <string>
+#ifdef __APPLE__
+#include <xlocale.h>
+#endif
+#endif
+
 namespace gpusvm::text {
 
 // One less than INT32_MAX, so that the count of columns fits 32 bits even with index 0.
@@ -33,6 +42,31 @@ struct ParsedRows {
 inline bool is_blank(char c) { return c == ' ' || c == '\t'; }
 inline bool is_break(char c) { return c == '\n' || c == '\r'; }
 inline bool ends_token(char c) { return is_blank(c) || is_break(c) || c == '#'; }
+
+// Reads the number at `first`, and returns its end; null if there is none. Underflow gives zero,
+// and overflow infinity.
+inline const char* read_double(const char* first, const char* last, double& value) {
+#ifdef __cpp_lib_to_chars
+  const auto parsed = std::from_chars(first, last, value);
+  if (parsed.ec == std::errc::result_out_of_range) {
+    // A wider type tells underflow from overflow; beyond that, the exponent's sign.
+    long double wide = std::find(first + 1, parsed.ptr, '-') == parsed.ptr;
+    std::from_chars(first, parsed.ptr, wide);
+    value = std::abs(wide) < 1 ? 0 : HUGE_VAL;
+  }
+  return parsed.ptr == first ? nullptr : parsed.ptr;
+#else
+  // Apple's library has from_chars only for integers. strtod would also take hexadecimal numbers,
+  // white space and a second plus sign.
+  static const locale_t kPlain = newlocale(LC_ALL_MASK, "C", nullptr);
+  const std::string token(first, std::find_if(first, last, ends_token));
+  const auto is_foreign = [](char c) { return c == 'x' || c == 'X' || c == '\v' || c == '\f'; };
+  if (token[0] == '+' || std::any_of(token.begin(), token.end(), is_foreign)) return nullptr;
+  char* end;
+  value = strtod_l(token.c_str(), &end, kPlain);
+  return end == token.c_str() ? nullptr : first + (end - token.c_str());
+#endif
+}
 
 class Parser {
  public:
@@ -69,16 +103,9 @@ class Parser {
 
   bool read_number(double& value, const char* cause) {
     if (end_ - at_ > 1 && at_[0] == '+' && at_[1] != '-') ++at_;
-    auto parsed = std::from_chars(at_, end_, value);
-    if (parsed.ec == std::errc::result_out_of_range) {
-      // Underflow is zero. A wider type tells it from overflow; beyond that, the exponent's sign.
-      long double wide = std::find(at_ + 1, parsed.ptr, '-') == parsed.ptr;
-      std::from_chars(at_, parsed.ptr, wide);
-      value = std::abs(wide) < 1 ? 0 : HUGE_VAL;
-    } else if (parsed.ec != std::errc()) {
-      return fail(cause);
-    }
-    at_ = parsed.ptr;
+    const char* const next = read_double(at_, end_, value);
+    if (!next) return fail(cause);
+    at_ = next;
     return at_ == end_ || ends_token(*at_) || fail(cause);
   }
 

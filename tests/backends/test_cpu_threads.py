@@ -8,6 +8,7 @@ import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import joblib
 import numpy as np
@@ -19,21 +20,47 @@ from threadpoolctl import ThreadpoolController, threadpool_info, threadpool_limi
 from gpusvm import SVC, LSSVMClassifier, kernel_matmul
 from gpusvm.backends import native
 from gpusvm.backends.cpu import CpuBackend
+from gpusvm.backends.cpu import linalg as cpu_linalg
 
 X, y = blobs(5000, features=8)
+needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
 
 
 def fitted_coefficients(_=None):
     return SVC().fit(X, y).dual_coef_
 
 
-def test_threadpoolctl_sets_the_thread_count():
-    module = native.load("kernels")
-    if not any(pool["user_api"] == "openmp" for pool in threadpool_info()):
-        pytest.skip("built without OpenMP")
-    for limit in (1, 3):
-        with threadpool_limits(limit):
-            assert module.max_threads() == limit
+def max_threads():
+    return native.load("kernels").max_threads()
+
+
+@pytest.mark.parametrize("user_api", [None, "openmp"])
+def test_threadpoolctl_sets_the_thread_count_of_the_calling_thread(user_api):
+    before = max_threads()
+    for limit in (1, before + 1):
+        with threadpool_limits(limit, user_api), ThreadPoolExecutor(1) as other:
+            assert max_threads() == limit
+            assert other.submit(max_threads).result() == before
+    assert max_threads() == before
+
+
+def test_joblib_sets_the_thread_count_of_its_workers():
+    with joblib.parallel_config("loky", inner_max_num_threads=5):
+        code = "__import__('gpusvm.backends.native').backends.native.load('kernels').max_threads()"
+        assert joblib.Parallel(2)([joblib.delayed(eval)(code)]) == [5]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs an affinity mask")
+def test_the_default_thread_count_is_that_of_the_allowed_cores():
+    code = """if True:
+        import os
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        from gpusvm.backends import native
+        print(native.load("kernels").max_threads())
+    """
+    environment = os.environ | {"OMP_NUM_THREADS": "many"}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    assert done.stdout.strip() == b"1", done.stderr
 
 
 def test_a_process_allowed_four_threads_starts_three_for_all_features():
@@ -87,6 +114,14 @@ def test_a_product_is_right_however_it_is_shared_out(shape, threads):
         assert_array_equal(out[:, :3], 1)
 
 
+def test_a_product_is_right_with_a_blas_that_keeps_its_own_threads(monkeypatch):
+    """As Apple's Accelerate does, which threadpoolctl does not list."""
+    monkeypatch.setattr(ThreadpoolController, "select", lambda *_, **__: Mock(lib_controllers=[]))
+    monkeypatch.setattr(cpu_linalg, "_ONE_THREAD", cpu_linalg._hold_openblas())
+    A = np.random.default_rng(0).normal(size=(300, 200))
+    assert_allclose(CpuBackend().linalg.multiply(A, A.T), A @ A.T, atol=1e-10)
+
+
 def test_blas_gets_its_threads_back_after_concurrent_fits_and_errors(held_blas):
     def fit(_):
         return LSSVMClassifier(leave_one_out=True).fit(X[:600], y[:600]).loo_residuals_
@@ -106,6 +141,7 @@ def test_a_thread_count_that_is_set_meanwhile_stays(held_blas):
     assert blas_threads() == {2}
 
 
+@needs_fork
 def test_a_child_forked_during_a_product_has_its_blas_threads(held_blas):
     with held_blas.one_thread, warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -129,6 +165,7 @@ def test_concurrent_fits_give_the_same_bits():
             assert_array_equal(coefficients, fitted_coefficients())
 
 
+@needs_fork
 def test_a_forked_child_can_fit_after_its_parent():
     expected = fitted_coefficients()
     with warnings.catch_warnings():
@@ -146,7 +183,7 @@ def test_joblib_workers_give_the_same_bits():
 def test_a_long_native_call_lets_other_threads_run_and_ends_on_a_signal():
     """The call would take hours, and the thread that interrupts it needs the GIL."""
     rows = np.random.default_rng(0).normal(size=(3_000_000, 2))
-    timer = threading.Timer(0.7, os.kill, (os.getpid(), signal.SIGINT))
+    timer = threading.Timer(0.7, signal.raise_signal, [signal.SIGINT])
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -165,9 +202,7 @@ def test_a_signal_ends_the_wait_for_a_large_eigendecomposition(monkeypatch):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            threading.Timer(
-                0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)
-            ).start()
+            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
             linalg.eigh(np.eye(2))
     finally:
         released.set()

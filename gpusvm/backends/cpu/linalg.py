@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import os
-from concurrent.futures import ThreadPoolExecutor
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,8 @@ def _hold_openblas() -> Any:
             name = next(name for name in library.check_symbols if hasattr(library.dynlib, name))
             functions = (library.dynlib[each] for each in (name, name.replace("_get_", "_set_")))
             context.add_library(*(ctypes.cast(each, ctypes.c_void_p).value for each in functions))
-    os.register_at_fork(after_in_child=context.reset)
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=context.reset)
     return context
 
 
@@ -136,7 +138,10 @@ class CpuLinalg(Linalg):
         # Ctrl-C cannot end the call, but it can end the wait. Only NumPy's releases the GIL.
         pool = ThreadPoolExecutor(1)
         try:
-            return pool.submit(np.linalg.eigh, A).result()
+            future = pool.submit(np.linalg.eigh, A)
+            while not future.done():
+                wait([future], timeout=0.1)  # on Windows, Ctrl-C is seen only between waits
+            return future.result()
         finally:
             pool.shutdown(wait=False)
 

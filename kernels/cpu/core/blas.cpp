@@ -72,11 +72,15 @@ class OneBlasThread {
 
 // OpenBLAS maps a buffer of 32 or 128 MB for each concurrent call, and ends the process if that
 // fails. So under a limit on the address space, calls overlap only if there is ample room.
-bool has_room_for(Index calls) {
+bool has_room_for([[maybe_unused]] Index calls) {
+#ifdef __linux__
   const std::size_t bytes = calls * (Index(160) << 20);
   void* const probe = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   return probe != MAP_FAILED && munmap(probe, bytes) == 0;
+#else
+  return true;  // no other system enforces such a limit
+#endif
 }
 
 using Triple = std::array<Index, 3>;  // rows, columns and depth of a product

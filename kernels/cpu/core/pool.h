@@ -1,11 +1,9 @@
 // Worker threads that lend a hand when they can.
 //
-// OpenMP's limit is obeyed, so threadpoolctl and joblib control the thread count, but its teams are
-// not used. A team waits for every member, which on a busy machine costs a scheduler tick for each
-// of SMO's thousands of short loops, and GNU's hangs in a forked child.
+// OpenMP is not used. Its teams wait for every member, which on a busy machine costs a scheduler
+// tick for each of SMO's thousands of short loops. GNU's hang in a forked child, and on macOS a
+// second copy of its library ends the process.
 #pragma once
-
-#include <pthread.h>
 
 #include <atomic>
 #include <chrono>
@@ -15,8 +13,8 @@
 #include <system_error>
 #include <thread>
 
-#ifdef _OPENMP
-#include <omp.h>
+#ifndef _WIN32
+#include <pthread.h>
 #endif
 
 namespace gpusvm {
@@ -25,20 +23,19 @@ using Clock = std::chrono::steady_clock;
 
 inline thread_local bool in_parallel_loop = false;
 
-inline int max_threads() {
-  if (in_parallel_loop) return 1;
-#ifdef _OPENMP
-  return omp_get_max_threads();
-#else
-  return std::max(1, int(std::thread::hardware_concurrency()));
-#endif
-}
+// The calling thread's limit, which processor.cpp keeps. backends/native.py connects the two.
+inline int (*thread_limit)() = [] { return 1; };
+
+inline int max_threads() { return in_parallel_loop ? 1 : thread_limit(); }
 
 class Pool {
  public:
   // Never destroyed, so that exit need not join the workers. A forked child starts a new one.
   static Pool& instance() {
-    static Pool* pool = (pthread_atfork(nullptr, nullptr, [] { pool = new Pool; }), new Pool);
+    static Pool* pool = new Pool;
+#ifndef _WIN32
+    [[maybe_unused]] static int once = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+#endif
     return *pool;
   }
 

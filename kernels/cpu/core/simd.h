@@ -1,8 +1,6 @@
 // Vector types, the elementary functions the formulas need, and aligned storage.
 #pragma once
 
-#include <sys/mman.h>
-
 #include <array>
 #include <cstdio>
 #include <cstdlib>
@@ -10,6 +8,10 @@
 #include <memory>
 #include <new>
 #include <xsimd/xsimd.hpp>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 #include "common/formulas.h"
 #include "cpu/core/threads.h"
@@ -189,9 +191,12 @@ class Buffer {
     const Index bytes = count * Index(sizeof(T)),
                 alignment = bytes >= 2 * kHugePage ? kHugePage : 64;
     values_.reset(), capacity_ = 0;
-    values_.reset(static_cast<T*>(std::aligned_alloc(alignment, round_up(bytes, alignment))));
-    if (!values_) throw OutOfMemory(bytes);
-#ifdef MADV_HUGEPAGE
+    // Windows has no aligned_alloc.
+    char* const block = static_cast<char*>(std::malloc(round_up(bytes, alignment) + alignment));
+    if (!block) throw OutOfMemory(bytes);
+    const std::size_t skipped = -reinterpret_cast<std::uintptr_t>(block) % alignment;
+    values_ = {reinterpret_cast<T*>(block + skipped), Free{skipped}};
+#ifdef __linux__
     if (alignment == kHugePage) madvise(data(), round_up(bytes, alignment), MADV_HUGEPAGE);
 #endif
     capacity_ = count;
@@ -212,7 +217,8 @@ class Buffer {
 
  private:
   struct Free {
-    void operator()(T* values) const { std::free(values); }
+    std::size_t skipped;  // bytes between the start of the block and the values
+    void operator()(T* values) const { std::free(reinterpret_cast<char*>(values) - skipped); }
   };
   std::unique_ptr<T, Free> values_;
   Index capacity_ = 0;

@@ -102,7 +102,9 @@ GPUSVM_INLINE void add_products(const float* lines, const float* points, Index c
 using Words = Vec<std::uint32_t>;
 
 // Under AVX-512 they are faster only with VNNI, and are not offered without it.
-inline bool has_integer_points() { return !kVnni || __builtin_cpu_supports("avx512vnni"); }
+inline bool has_integer_points() {
+  return !kVnni || xsimd::available_architectures().avx512vnni_bw;
+}
 
 // sum + the dot product of each lane's two pairs of int16, modulo 2^32. As intrinsics, GCC 12 would
 // copy every sum between registers in each step.
