@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import errno
 import gc
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -56,24 +58,32 @@ def _one_line(error: BaseException) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
+def _is_closed_pipe(error: BaseException) -> bool:
+    """Whether the output's reader has left, as `head` does. Windows reports an invalid argument."""
+    is_invalid = isinstance(error, OSError) and error.errno == errno.EINVAL and not error.filename
+    return isinstance(error, BrokenPipeError) or (is_invalid and sys.platform == "win32")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
     if arguments is None:
         # Run as a program, collect garbage rarely: it would take a fifth of a short run.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+            sys.stdout.reconfigure(errors="backslashreplace")  # Windows' pipes lack most letters
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = lambda message, *_, **__: warn(_one_line(message))
             _run(list(sys.argv[1:] if arguments is None else arguments))
-    except BrokenPipeError:
-        # The reader closed the pipe, as `head` does. Keep Python's last flush from failing too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except KeyboardInterrupt:
         return 130
     except (ValueError, OSError, MemoryError, ImportError, RuntimeError) as error:
+        if _is_closed_pipe(error):
+            # Keep Python's last flush from failing too.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
         print(f"gpusvm: error: {_one_line(error)}", file=sys.stderr)
         return 1
     return 0

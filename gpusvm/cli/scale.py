@@ -100,8 +100,6 @@ class _TextPasses:
         if self._file is None:
             yield from data_blocks(self._reader, block_bytes=BLOCK_BYTES)
             return
-        if not isinstance(self._file, str):
-            self._file.seek(0)
         with reading(self._file) as reader:
             reader.name = self._reader.name
             yield from data_blocks(reader, block_bytes=BLOCK_BYTES)

@@ -112,8 +112,7 @@ def opening_data(file: Any) -> Iterator[Table | Reader]:
             if not (kind := _kind_of_start(reader.peek(8))):
                 yield reader
                 return
-            copy = stack.enter_context(seekable_copy(reader))
-            parts = [_part(kind, f"/dev/fd/{copy.fileno()}", name)]
+            parts = [_part(kind, stack.enter_context(seekable_copy(reader)), name)]
         from .tables import Table
 
         yield Table(name, parts)

@@ -22,7 +22,7 @@ COMPRESSORS = {".gz": "gzip", ".bz2": "bz2"}
 MAX_HEADER_LINES = 1000
 MAX_HEADER_LINE_BYTES = 1 << 28
 # These end a process without unwinding it. Only the main thread may catch them.
-STOP_SIGNALS = signal.SIGTERM, signal.SIGHUP
+STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP", "SIGBREAK")]
 
 _scratch_files: set[str] = set()
 
@@ -124,14 +124,15 @@ def reading(file: Any) -> Iterator[Reader]:
 
 
 @contextlib.contextmanager
-def seekable_copy(reader: Reader) -> Iterator[IO[bytes]]:
-    """The rest of a stream, in a temporary file that has no name."""
+def seekable_copy(reader: Reader) -> Iterator[str]:
+    """The path of a temporary file that holds the rest of a stream."""
     import tempfile
 
-    with tempfile.TemporaryFile() as copy:
+    with contextlib.ExitStack() as stack:
+        copy, scratch = _new_file(stack, tempfile.gettempdir(), 0o600)
         copy.writelines(iter(lambda: reader.read(1 << 20), b""))
-        copy.seek(0)
-        yield copy
+        copy.flush()
+        yield scratch or f"/proc/self/fd/{copy.fileno()}"
 
 
 @contextlib.contextmanager
@@ -158,42 +159,53 @@ def _replacing(path: str) -> Iterator[IO[bytes]]:
         old = None
     # Pipes and devices cannot be replaced, and /dev/stdout may lead to a file open elsewhere.
     if old and (not stat.S_ISREG(old.st_mode) or path.startswith(("/dev/std", "/dev/fd/"))):
-        with open(path, "ab") as stream:
-            yield stream
+        with open(path, "ab") as device:
+            yield device
         return
     if old and not os.access(path, os.W_OK):
         raise PermissionError(13, os.strerror(13), path)
     target = os.path.realpath(path)
     folder, mode = os.path.dirname(target), stat.S_IMODE(old.st_mode) if old else 0o666
     with contextlib.ExitStack() as stack:
-        scratch = None
-        if (descriptor := _unnamed_file(folder, mode)) is None:
-            scratch = stack.enter_context(_scratch_path(folder))
-            try:
-                descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-            except OSError as error:
-                raise OSError(error.errno, error.strerror, path) from None
-        with open(descriptor, "wb") as stream:
-            if old:
-                os.fchmod(descriptor, mode)
-            yield stream
-            stream.flush()
-            os.fsync(descriptor)
-            if scratch is None:
-                with contextlib.suppress(FileExistsError):
-                    _link(descriptor, target)
-                    return
-                # A link replaces nothing, so the file has another name for an instant.
-                _link(descriptor, scratch := stack.enter_context(_scratch_path(folder)))
+        with _errors_naming(path):
+            stream, scratch = _new_file(stack, folder, mode)
+        descriptor = stream.fileno()
+        if old:
+            os.chmod(scratch or descriptor, mode)
+        yield stream
+        stream.flush()
+        os.fsync(descriptor)
+        if scratch is None:
+            with contextlib.suppress(FileExistsError):
+                _link(descriptor, target)
+                return
+            # A link replaces nothing, so the file has another name for an instant.
+            _link(descriptor, scratch := stack.enter_context(_scratch_path(folder)))
+        stream.close()  # Windows renames no open file
+        with _errors_naming(path):
             os.replace(scratch, target)
 
 
-def _unnamed_file(folder: str, mode: int) -> int | None:
-    """A file that vanishes with the process, however that ends, if the system has such files."""
+@contextlib.contextmanager
+def _errors_naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+
+
+def _new_file(stack: contextlib.ExitStack, folder: str, mode: int) -> tuple[IO[bytes], str | None]:
+    """An empty file that lasts as long as `stack`, and its path.
+
+    Where the system allows, it has none, so that it vanishes with the process however that ends.
+    """
     if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
-            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, mode)
-    return None
+            descriptor = os.open(folder, os.O_TMPFILE | os.O_WRONLY, mode)
+            return stack.enter_context(os.fdopen(descriptor, "wb")), None
+    scratch = stack.enter_context(_scratch_path(folder))
+    descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    return stack.enter_context(os.fdopen(descriptor, "wb")), scratch
 
 
 def _link(descriptor: int, path: str) -> None:

@@ -4,7 +4,6 @@ import gzip
 import io
 import re
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +20,7 @@ from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
 import gpusvm
 from gpusvm.cli import COMMANDS, blocks, main, scale
+from gpusvm.formats.files import STOP_SIGNALS
 from gpusvm.formats.rows import data_blocks
 
 NUMBER = r"-?\d+\.?\d*(?:e[-+]\d+)?"
@@ -317,7 +317,8 @@ def test_the_suffix_of_the_output_decides_its_format(run, command):
     assert "format: native" in run("info m.c")
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows ends a process without a signal")
+@pytest.mark.parametrize("stop", STOP_SIGNALS)
 def test_a_stopped_command_leaves_the_old_output_and_no_scratch_file(run, stop):
     Path("model").write_bytes(SMALL)
     Path("out").write_text("old")

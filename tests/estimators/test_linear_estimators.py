@@ -1,7 +1,6 @@
 """LinearSVC, LinearSVR, LogisticRegression and l1_min_c, as users meet them."""
 
 import inspect
-import os
 import pickle
 import signal
 import threading
@@ -350,7 +349,7 @@ def test_an_interrupt_leaves_the_earlier_model(solver):
     model = make(solver).fit(X[:9, :4], np.arange(9) % 3)
     before = model.coef_.copy()
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    timer = threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT))
+    timer = threading.Timer(0.1, signal.raise_signal, [signal.SIGINT])
     try:
         with pytest.raises(KeyboardInterrupt), warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)

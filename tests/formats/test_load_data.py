@@ -177,6 +177,7 @@ def test_written_numbers_round_trip_and_match_printf():
     assert printed == b"".join(b"%.17g %g\n" % (a, b) for a, b in X[:, :2])
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX modes and links")
 @pytest.mark.parametrize("has_unnamed_files", [True, False])
 def test_a_failed_write_leaves_the_old_file_and_a_good_one_keeps_its_mode(
     tmp_path, monkeypatch, has_unnamed_files
@@ -199,8 +200,9 @@ def test_a_failed_write_leaves_the_old_file_and_a_good_one_keeps_its_mode(
 
 
 @pytest.mark.skipif(not hasattr(os, "O_TMPFILE"), reason="the system has no unnamed files")
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("stop", ["SIGTERM", "SIGKILL"])
 def test_a_signal_during_another_threads_write_leaves_nothing(tmp_path, stop):
+    stop = signal.Signals[stop]
     script = f"""if True:
         import os, sys, threading
         from gpusvm.formats.files import writing

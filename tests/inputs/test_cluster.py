@@ -2,11 +2,11 @@
 
 import os
 import pickle
-import signal
 from unittest import mock
 
 import joblib
 import numpy as np
+import psutil
 import pytest
 from dask_frames import FRAMES, REGRESSORS, assert_exact, random_rows, split
 from helpers import blobs
@@ -100,7 +100,7 @@ def test_prediction_survives_the_death_of_a_worker(client, tmp_path):
     def fatal_once(block, block_id):
         if block_id[0] == 5 and not (tmp_path / "died").exists():
             (tmp_path / "died").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
+            psutil.Process().kill()
         return block
 
     model = SVC().fit(*SMALL)
@@ -137,7 +137,7 @@ class Killer(distributed.SchedulerPlugin):
             self.countdown -= 1
             if self.countdown == 0:
                 for pid in self.workers.values() if self.both else [self.workers[worker]]:
-                    os.kill(pid, signal.SIGKILL)
+                    psutil.Process(pid).kill()
 
 
 @pytest.mark.parametrize(
@@ -249,7 +249,7 @@ def test_a_search_survives_the_death_of_a_worker(client, tmp_path):
     def scoring(model, X, y):
         if model.C == 10 and not (tmp_path / "died").exists():
             (tmp_path / "died").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
+            psutil.Process().kill()
         return model.score(X, y)
 
     with joblib.parallel_config(backend="dask"):
