@@ -13,6 +13,7 @@ from matplotlib.axis import Axis, XAxis
 from matplotlib.image import AxesImage
 from matplotlib.patches import Rectangle
 from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import LeaveOneOut
 
 from ..estimators.parameters import check_parameters
 from . import style
@@ -32,7 +33,7 @@ def search_heatmap(
     colorbar: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw a search's mean test scores over two parameters, and frame the best.
+    """Draw a search's cross-validated scores over two parameters, and frame the best.
 
     Where other parameters vary too, a cell shows the best of its candidates. The lowest quarter
     of the distinct scores shares the darkest colour, so that the good ones can be told apart.
@@ -113,7 +114,10 @@ def _scores(search: Any, metric: str | None) -> tuple[np.ndarray, int, str]:
         raise ValueError("No candidate has a finite score, so there is nothing to draw.")
     decided = hasattr(search, "best_index_") and (len(metrics) == 1 or metric == refit)
     best = search.best_index_ if decided else np.nanargmax(scores)
-    return scores, int(best), f"Mean test {scoring if named else metric}"
+    cv = getattr(search, "cv", None)
+    is_loo = cv == "loo" if isinstance(cv, str) else isinstance(cv, LeaveOneOut)
+    kind = "Leave-one-out" if is_loo else "Mean test"
+    return scores, int(best), f"{kind} {scoring if named else metric}"
 
 
 def _axes_of(candidates: list[dict], x: Any, y: Any) -> tuple[str | None, str | None, str]:

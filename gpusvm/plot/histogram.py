@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle, StepPatch
 from matplotlib.ticker import FuncFormatter
 
 from ..estimators.kernel_machine import count_samples
@@ -16,6 +17,9 @@ from .data import host_targets
 from .model import CONSTRAINTS, DrawnModel
 
 BETWEEN_CAPTIONS = (0.08, 0.92)  # of the axes' height
+# In units of the lower half's peak: a bar that is a spike, and the height that it is cut off at.
+SPIKE, CUT_HEIGHT = 2.0, 1.25
+TAIL_SHARE = 0.02  # of a histogram's rows at each end, which may lie far from the others
 
 
 class _Half(NamedTuple):
@@ -42,6 +46,9 @@ def decision_values(
     The halves of a model that generalises mirror each other. Two classes get a histogram each.
     More classes share one, of the true class's lead over its closest rival. A regressor's shows
     the residuals. The arrays come in the order that ``train_test_split`` returns them.
+
+    So that nothing flattens the rest, a spike is cut off and marked with its share of the rows,
+    and a few far values are counted in the end bars, as the axis then says.
 
     Parameters
     ----------
@@ -82,24 +89,28 @@ def decision_values(
             "Give both y_train and y_test. Only a model of one or two classes can do with neither."
         )
     halves = [_half(drawn, X_train, y_train, "train"), _half(drawn, X_test, y_test, "test")]
-    edges = _edges(np.concatenate([half.values for half in halves]), bins)
+    low, high, n_far = _extent(halves)
+    edges = _edges(low, high, bins)
     by_class = drawn.has_one_value and y_train is not None
 
     ax = style.axes(ax)
     entries: list[style.Entry] = []
+    histograms: dict[str, list[StepPatch]] = {"train": [], "test": []}
     for group, name in enumerate(drawn.class_names() if by_class else ["All rows"]):
         index = drawn.style_index(group) if by_class else 0
         colour = style.colour(index)
-        for half, sign, gid in zip(halves, (1, -1), ("train", "test"), strict=True):
-            values = half.values[half.groups == group]
+        for half, sign, gid in zip(halves, (1, -1), histograms, strict=True):
+            values = half.values[half.groups == group].clip(low, high)
             shares = sign * np.histogram(values, edges)[0] / max(len(values), 1)
             bars = ax.stairs(shares, edges, fill=True, gid=f"{gid} {group}")
             bars.set(hatch="////" * index, facecolor=(colour, 0.4), edgecolor=colour, linewidth=1)
+            histograms[gid].append(bars)
         entries.append((bars, name))
     entries += _reference_lines(ax, drawn)
-    _label_halves(ax, halves)
+    _label_halves(ax, halves, _cut_spikes(ax, **histograms))
     name = "Decision value" if drawn.has_one_value else "Lead of the true class over its rivals"
     name = "Target less prediction" if drawn.is_regressor else name
+    name += f"\n(end bars include {n_far:,} farther out)" if n_far else ""
     style.label_axes(ax, name, "Share of the class's rows" if by_class else "Share of the rows")
     if legend:
         style.add_legend(ax, entries)
@@ -126,9 +137,22 @@ def _half(drawn: DrawnModel, X: Any, y: Any, which: str) -> _Half:
     return _Half(drawn.leads(X)[np.arange(n_rows), codes], groups, caption)
 
 
-def _edges(values: np.ndarray, bins: int) -> np.ndarray:
+def _extent(halves: list[_Half]) -> tuple[float, float, int]:
+    """The range to draw, which holds zero, and the number of far values that it leaves out."""
+    ends = [
+        np.quantile(values[groups == group], [TAIL_SHARE, 1 - TAIL_SHARE], method="nearest")
+        for values, groups, _ in halves
+        for group in np.unique(groups)
+    ]
+    low, high = np.min(ends, initial=0), np.max(ends, initial=0)
+    reach = (high - low) / 2 or np.inf
+    values = np.concatenate([half.values for half in halves])
+    near = values[(low - reach <= values) & (values <= high + reach)]
+    return float(near.min(initial=0)), float(near.max(initial=0)), len(values) - len(near)
+
+
+def _edges(low: float, high: float, bins: int) -> np.ndarray:
     """Even bins with an edge at zero, so that no bar holds rows from both sides of it."""
-    low, high = min(float(values.min()), 0.0), max(float(values.max()), 0.0)
     width = (high - low or 1.0) / max(bins - 1, 1) * (1 + 1e-6)
     first = np.floor(low / width)
     return width * np.arange(first, max(first + bins, np.floor(high / width) + 1) + 1)
@@ -148,12 +172,34 @@ def _reference_lines(ax: Axes, drawn: DrawnModel) -> list[style.Entry]:
     return entries
 
 
-def _label_halves(ax: Axes, halves: list[_Half]) -> None:
+def _cut_spikes(ax: Axes, train: list[StepPatch], test: list[StepPatch]) -> float:
+    """Cut off the bars that would flatten the other half, and return the height that is left."""
+    lower, higher = sorted(
+        max(np.abs(bars.get_data()[0]).max() for bars in half) for half in (train, test)
+    )
+    if higher <= SPIKE * lower:
+        return higher
+    height = CUT_HEIGHT * lower
+    for bars in train + test:
+        bars.set_clip_path(
+            Rectangle((0, -height), 1, 2 * height, transform=ax.get_yaxis_transform())
+        )
+        shares, edges, _ = bars.get_data()
+        is_cut = np.abs(shares) > height
+        # Neighbours share one mark, as theirs would overlap.
+        for start, stop in np.flatnonzero(np.diff(is_cut, prepend=0, append=0)).reshape(-1, 2):
+            share, middle = shares[start:stop].sum(), edges[[start, stop]].mean()
+            mark = ax.text(middle, np.sign(share) * height * 0.93, "", ha="center", va="center")
+            mark.set(fontsize="small", bbox={"color": ax.get_facecolor(), "pad": 1}, gid="cut")
+            style.as_text(mark, f"{'↑' if share > 0 else '↓'}{abs(share):.0%}")
+    return height
+
+
+def _label_halves(ax: Axes, halves: list[_Half], tallest: float) -> None:
     """Give both halves one scale, and a caption each."""
-    height = 1.22 * np.abs(ax.dataLim.intervaly).max()
-    ax.set_ylim(-height, height)
+    ax.set_ylim(-1.22 * tallest, 1.22 * tallest)
     ax.axhline(0, color=style.line_colour(), linewidth=0.8)
-    ax.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{abs(share):g}"))
+    ax.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * abs(share):g}%"))
     for half, (place, align) in zip(halves, [(0.975, "top"), (0.025, "bottom")], strict=True):
         text = ax.text(0.02, place, "", transform=ax.transAxes, va=align)
         style.as_text(text, half.caption)

@@ -10,7 +10,7 @@ from helpers import blobs
 from numpy.testing import assert_allclose
 from sklearn.exceptions import FitFailedWarning, NotFittedError
 from sklearn.feature_extraction.text import CountVectorizer
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, LeaveOneOut
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -146,6 +146,42 @@ def test_one_class_and_regression_histograms_hold_every_row(bins):
     assert_histogram(decision_values(model, X, Z, y, z, bins=bins), "test 0", z - model.predict(Z))
 
 
+def test_a_spike_is_cut_off_and_marked_so_that_the_test_rows_show():
+    Z, z = blobs(600, seed=1)
+    model = gpusvm.LSSVMClassifier(C=1e8, gamma=1).fit(X, y)  # every training value is -1 or 1
+
+    ax = decision_values(model, X, Z, y, z)
+
+    for code in 0, 1:
+        assert_histogram(ax, f"train {code}", model.decision_function(X[y == code]))
+        peak = abs(artists(ax, f"test {code}")[0].get_data().values).max()
+        assert peak < 0.25 and peak / ax.get_ylim()[1] > 0.4
+    cuts = artists(ax, "cut")
+    assert [cut.get_text() for cut in cuts] == ["↑100%", "↑100%"]
+    assert_allclose([cut.get_position()[0] for cut in cuts], [-1, 1], atol=0.1)
+    assert not artists(decision_values(gpusvm.LinearSVC().fit(X, y), X, Z, y, z), "cut")
+
+
+def test_far_values_join_the_end_bars_and_the_axis_says_so():
+    Z, z = blobs(200, seed=1)
+    model, target = SVR().fit(X, y), z + np.r_[1e6, -1e4, np.zeros(198)]
+
+    ax = decision_values(model, X, Z, y, target)
+
+    usual = np.r_[y - model.predict(X), (z - model.predict(Z))[2:]]
+    assert_histogram(ax, "test 0", np.clip(target - model.predict(Z), usual.min(), usual.max()))
+    assert np.ptp(ax.get_xlim()) < 1.2 * np.ptp(usual)
+    assert "include 2 farther out" in ax.get_xlabel()
+
+
+def test_a_rare_class_is_not_taken_for_far_values():
+    rows, labels = np.r_[np.linspace(0, 0.1, 200), 9, 10][:, None], np.arange(202) >= 200
+    model = gpusvm.LinearSVC().fit(rows, labels)
+    ax = decision_values(model, rows, rows[:200], labels, labels[:200])
+    assert_histogram(ax, "train 1", model.decision_function(rows[200:]))
+    assert ax.get_xlabel() == "Decision value"
+
+
 def test_histograms_take_whatever_the_model_takes():
     texts, labels = ["win cash", "cash now", "see you", "see mum"], ["spam", "spam", "ham", "ham"]
     model = make_pipeline(CountVectorizer(), SVC()).fit(texts, labels)
@@ -193,6 +229,12 @@ def test_cells_show_the_best_over_other_parameters_for_the_chosen_metric():
     assert expected[best_cell(ax)[::-1]] == expected.max()
     assert ticks(ax.xaxis) == ["$2^{-9}$", "$2^{-1}$"]
     assert "Mean test $ lost, in $, best over epsilon" in words(ax)
+
+
+@pytest.mark.parametrize(("kind", "cv"), [(SVMSearchCV, "loo"), (GridSearchCV, LeaveOneOut())])
+def test_leave_one_out_scores_are_not_called_test_scores(kind, cv):
+    search = kind(gpusvm.LSSVMClassifier(), {"C": [1, 10]}, cv=cv, scoring="accuracy")
+    assert "Leave-one-out accuracy" in words(search_heatmap(search.fit(X[:12], y[:12])))
 
 
 def test_failed_untried_and_worded_candidates_are_told_apart():
