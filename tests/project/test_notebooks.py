@@ -12,7 +12,7 @@ NOTEBOOKS = sorted((Path(__file__).resolve().parents[2] / "examples").glob("*.ip
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 # Small enough for a slow device. It follows the cell that is tagged "parameters".
-SMALL = "n_train, n_rows = 200, 200"
+SMALL = "n_train, step = 200, 32"
 HIDE_CUPY = """
 import sys
 
@@ -51,7 +51,7 @@ def test_notebook_runs_without_warnings(path, card, tmp_path, monkeypatch):
         cells.insert(tagged[0] + 1, new_cell(SMALL))
     else:
         cells.insert(0, new_cell(HIDE_CUPY))
-    cells.append(new_cell(f"assert has_card == {card}"))
+    cells.append(new_cell(f"assert has_gpu == {card}"))
     # The user's own kernels, profiles and choice of display stay out of it.
     for name in "JUPYTER_DATA_DIR", "IPYTHONDIR":
         monkeypatch.setenv(name, str(tmp_path))
@@ -61,5 +61,4 @@ def test_notebook_runs_without_warnings(path, card, tmp_path, monkeypatch):
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []
-    draws = any("plot." in cell.source for cell in cells if cell.cell_type == "code")
-    assert any("image/png" in output.get("data", {}) for output in outputs) == draws
+    assert any("image/png" in output.get("data", {}) for output in outputs)
