@@ -76,7 +76,7 @@ _PARTS = {
         intercept_ : array of shape (n_classes * (n_classes - 1) / 2,) or (n_outputs,)
             The constants in the decision function. An output is a target, a label, or a class
             against the rest.
-        coef_ : array or sparse matrix of shape (len(intercept_), n_features)
+        coef_ : array or sparse matrix of shape (n_intercepts, n_features)
             The weights of the features, for the linear kernel only.
         n_iter_ : int, or array shaped as ``intercept_`` for a classifier or several targets
             The solver's pair steps. The CPU's active-set work counts as the steps it is worth.

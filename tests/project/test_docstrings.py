@@ -4,6 +4,7 @@ import doctest
 import importlib
 import inspect
 import re
+from pathlib import Path
 
 import numpy
 import pytest
@@ -88,3 +89,8 @@ def test_examples_give_what_they_show(name, tmp_path, monkeypatch):
     )
     report = []
     assert runner.run(test, out=report.append).failed == 0, "".join(report)
+
+
+def test_the_api_reference_lists_every_public_name():
+    page = (Path(__file__).resolve().parents[2] / "docs/api.rst").read_text("utf-8")
+    assert sorted(re.findall(r"(?m)^   ([\w.]+)$", page)) == sorted(PUBLIC)
