@@ -86,10 +86,17 @@ message(STATUS "Building gpusvm for: ${levels}")
 
 # --- The modules ---
 
+# A stable-ABI wheel leaves the part of nanobind that depends on Python's version to a package.
+if(SKBUILD_SABI_VERSION)
+  set(NANOBIND_MODE BACKEND_MODULE nanobind_backend)
+else()
+  set(NANOBIND_MODE NB_DOMAIN gpusvm)
+endif()
+
 # Everything built lands in a package of its own, gpusvm_native, so that a checkout on the import
 # path, which hides an installed gpusvm, still finds it.
 function(native_module name)
-  nanobind_add_module(${name} NOMINSIZE NB_DOMAIN gpusvm ${ARGN})
+  nanobind_add_module(${name} NOMINSIZE ${NANOBIND_MODE} ${ARGN})
   target_include_directories(${name} PRIVATE kernels)
   target_include_directories(${name} SYSTEM PRIVATE "${XSIMD_INCLUDE}")
   target_compile_definitions(${name} PRIVATE MODULE_NAME=${name})
@@ -102,14 +109,17 @@ native_module(processor kernels/cpu/core/processor.cpp)
 # One module for each instruction set; a process imports only one of them, and so has one thread
 # pool. Separate libraries keep the linker from sharing an inline function between two sets.
 foreach(level IN LISTS levels)
-  native_module(cpu_${level} kernels/cpu/module.cpp kernels/cpu/kernels.cpp
+  native_module(cpu_${level} kernels/cpu/kernels.cpp kernels/cpu/linear/linear.cpp # the slowest first
                 kernels/cpu/core/blas.cpp kernels/cpu/tiles/cosine.cpp kernels/cpu/tiles/coupling.cpp
                 kernels/cpu/tiles/affine.cpp kernels/cpu/tiles/rounded.cpp kernels/cpu/tiles/votes.cpp
-                kernels/cpu/linear/linear.cpp kernels/cpu/lssvm/matvec.cpp kernels/text/rows.cpp)
+                kernels/cpu/module.cpp kernels/cpu/lssvm/matvec.cpp kernels/text/rows.cpp)
   target_compile_options(cpu_${level} PRIVATE ${FLAGS_${level}})
+  target_precompile_headers(cpu_${level} PRIVATE <nanobind/ndarray.h> <nanobind/stl/vector.h>
+                            kernels/cpu/core/simd.h)
 endforeach()
 # Numbers must be read and written alike under every instruction set.
-set_source_files_properties(kernels/text/rows.cpp PROPERTIES COMPILE_OPTIONS ${EXACT_FLAGS})
+set_source_files_properties(kernels/text/rows.cpp PROPERTIES COMPILE_OPTIONS ${EXACT_FLAGS}
+                            SKIP_PRECOMPILE_HEADERS ON)
 
 install(DIRECTORY kernels/common kernels/cuda DESTINATION gpusvm_native)
 

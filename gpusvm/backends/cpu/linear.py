@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..csr import INT32_MAX
 from ..linear import Design
 from ..linear_protocol import LinearCosts, LossLine, LossPoint, RowSystems, SmoothLoss, Sweeper
 from ..native import load
@@ -25,10 +26,12 @@ def native_view(
 
     Dense rows have no `columns`, and their `offsets`, if any, pick some of them.
     """
-    arrays = [np.ascontiguousarray(values), None, offsets]
-    if columns is not None:
-        index = np.promote_types(columns.dtype, offsets.dtype)
-        arrays[1:] = (np.ascontiguousarray(part, index) for part in (columns, offsets))
+    arrays = [np.ascontiguousarray(values), columns, offsets]
+    if columns is not None and shape[1] > INT32_MAX:
+        raise ValueError(
+            f"The sparse X has {shape[1]:,} rows or features, and linear models take at most "
+            f"{INT32_MAX:,}. Drop empty columns, or hash the features into fewer."
+        )
     return load("linear").matrix(*arrays, *shape, bias), arrays
 
 

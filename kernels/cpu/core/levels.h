@@ -3,7 +3,7 @@
 
 #include <string>
 #include <vector>
-#include <xsimd/xsimd.hpp>
+#include <xsimd/config/xsimd_cpuid.hpp>
 
 namespace gpusvm {
 

@@ -166,12 +166,15 @@ class RowStore {
   // Calls body(rows) with the rows that give this accuracy.
   template <typename Body>
   void with_rows(Accuracy accuracy, Body&& body) {
-    if (accuracy == kSingle) return body(single());
+    accuracy == kSingle ? body(single()) : body(doubles(accuracy));
+  }
+
+  GPUSVM_OUTLINE const ConvertedRows<double>& doubles(Accuracy accuracy) {
     const bool direct = accuracy == kDirect && (kind == kRbf || (sparse && absolute_norm(kind)));
     ConvertedRows<double>& rows = double_[direct];
     std::call_once(double_once_[direct],
                    [&] { convert(rows, direct, all()), doubled_ = doubled_ || !direct; });
-    body(std::as_const(rows));
+    return rows;
   }
 
   const ConvertedRows<float>& single() {

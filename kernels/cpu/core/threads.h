@@ -10,6 +10,7 @@
 #include <exception>
 #include <thread>
 
+#include "cpu/core/callback.h"
 #include "cpu/core/pool.h"
 
 namespace gpusvm {
@@ -50,8 +51,7 @@ class Job {
   }
 
   // Calls body(task, thread) for each task in [0, count), on at most `threads` threads.
-  template <typename Body>
-  void parallel_for(Index count, int threads, Body&& body) {
+  GPUSVM_OUTLINE void parallel_for(Index count, int threads, Callback<void(Index, int)> body) {
     threads = int(std::min<Index>({threads, max_threads(), count}));
     if (threads <= 1) {
       for (Index task = 0; task < count && !stopped(); ++task) body(task, 0);
@@ -90,8 +90,7 @@ class Job {
 };
 
 // Calls body(job) with the GIL released.
-template <typename Body>
-void run_released(Body&& body) {
+GPUSVM_OUTLINE void run_released(Callback<void(Job&)> body) {
   PyThreadState* const released = PyEval_SaveThread();
   Job job(released);
   try {

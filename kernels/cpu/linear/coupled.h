@@ -48,9 +48,9 @@ void coupled_normal(Job& job, const Design<DenseRows<Real>>& x, Index classes, c
 }
 
 // Sparse rows get copies of V and out with the classes side by side.
-template <typename Real, typename Int>
-void coupled_normal(Job& job, const Design<SparseRows<Real, Int>>& x, Index classes,
-                    const double* D, const double* V, double* out) {
+template <typename Real>
+void coupled_normal(Job& job, const Design<SparseRows<Real>>& x, Index classes, const double* D,
+                    const double* V, double* out) {
   const Index n = x.n_rows, width = x.width(), side = round_up(classes, 4);
   const Buffer<double> given(width * side), result(width * side);
   for (Index j = 0; j < width; ++j) {

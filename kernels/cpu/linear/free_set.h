@@ -21,21 +21,13 @@ struct FreeSetPlan {
   }
 };
 
-// Lowers gradient'd + |X'd|^2 / 2 over the box, and adds d to the values and X'd to w. Each Newton
-// step ends at the first bound, whose variable then leaves. Returns the cost, at most about
-// `budget`.
-template <typename X>
-double solve_free_set(Job& job, const X& x, const FreeSetPlan& plan,
-                      std::vector<FreeVariable>& free, double* w, double budget) {
+// Lowers gradient'd + d'Kd / 2 over the box, and adds d to the values. Each Newton step ends at the
+// first bound, whose variable then leaves. Returns the cost, K's included: at most about `budget`.
+GPUSVM_OUTLINE double step_to_bounds(Job& job, const std::vector<double>& K,
+                                     const FreeSetPlan& plan, std::vector<FreeVariable>& free,
+                                     double budget) {
   const Index size = free.size();
-  std::vector<double> K(size * size), dense(x.width()), start(size), ridge, step;
-  for (Index a = 0; a < size; ++a) {
-    x.add(free[a].row, 1, dense.data());
-    for (Index b = 0; b <= a; ++b)
-      K[a * size + b] = K[b * size + a] = x.dot(free[b].row, dense.data());
-    x.add(free[a].row, -1, dense.data());
-    start[a] = *free[a].value;
-  }
+  std::vector<double> ridge, step;
   std::vector<Index> left(size);
   std::iota(left.begin(), left.end(), 0);
   double spent = plan.products(size);
@@ -64,6 +56,23 @@ double solve_free_set(Job& job, const X& x, const FreeSetPlan& plan,
     if (blocking < 0) break;
     left.erase(left.begin() + blocking);
   }
+  return spent;
+}
+
+// The same for K = X X', and adds X'd to w.
+template <typename X>
+GPUSVM_OUTLINE double solve_free_set(Job& job, const X& x, const FreeSetPlan& plan,
+                                     std::vector<FreeVariable>& free, double* w, double budget) {
+  const Index size = free.size();
+  std::vector<double> K(size * size), dense(x.width()), start(size);
+  for (Index a = 0; a < size; ++a) {
+    x.add(free[a].row, 1, dense.data());
+    for (Index b = 0; b <= a; ++b)
+      K[a * size + b] = K[b * size + a] = x.dot(free[b].row, dense.data());
+    x.add(free[a].row, -1, dense.data());
+    start[a] = *free[a].value;
+  }
+  const double spent = step_to_bounds(job, K, plan, free, budget);
   for (Index a = 0; a < size; ++a) x.add(free[a].row, *free[a].value - start[a], w);
   return spent;
 }

@@ -6,14 +6,14 @@
 namespace gpusvm::linear {
 
 // Adds the listed rows' weighted outer products to the lower triangle of `gram`.
-template <typename Real, typename Int>
-void add_outer(Job&, const Design<SparseRows<Real, Int>>& x, const Index* rows, Index count,
+template <typename Real>
+void add_outer(Job&, const Design<SparseRows<Real>>& x, const Index* rows, Index count,
                const double* d, double* gram) {
   const Index p = x.width();
   for (Index r = 0; r < count; ++r) {
     const Index i = rows[r], size = x.offsets[i + 1] - x.offsets[i];
     const Real* value = x.values + x.offsets[i];
-    const Int* column = x.columns + x.offsets[i];
+    const std::int32_t* column = x.columns + x.offsets[i];
     Index a = 0;
     for (; a + 1 < size; a += 2) {  // two lines of the triangle share their loads
       double *first = gram + column[a] * p, *second = gram + column[a + 1] * p;
@@ -89,7 +89,7 @@ void add_outer(Job& job, const Design<DenseRows<Real>>& x, const Index* rows, In
 template <typename X>
 void gram(Job& job, const X& x, Index problems, const double* D, double* out) {
   const Index p = x.width(), per_row = x.entries() / x.n_rows + 1;
-  const Index used = problems * x.n_rows - std::count(D, D + problems * x.n_rows, 0.0);
+  const Index used = problems * x.n_rows - count_zeros(D, problems * x.n_rows);
   const Index work = used / problems * per_row * (per_row + 1) / 2;
   sum_rows(job, x.n_rows, problems, p * p, work, 0, out,
            [&](Index k, Index, Index begin, Index end, double* sum) {

@@ -29,12 +29,14 @@ using Untyped = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
 
 enum Kind { kMargin, kRegression, kLogistic, kCrammerSinger, kMultinomial };  // as in Python
 
-// Views arrays that the Python owner keeps alive.
+// Views values that the Python owner keeps alive.
 struct Matrix {
-  std::variant<Design<DenseRows<float>>, Design<DenseRows<double>>,
-               Design<SparseRows<float, std::int32_t>>, Design<SparseRows<double, std::int32_t>>,
-               Design<SparseRows<float, std::int64_t>>, Design<SparseRows<double, std::int64_t>>>
+  std::variant<Design<DenseRows<float>>, Design<DenseRows<double>>, Design<SparseRows<float>>,
+               Design<SparseRows<double>>>
       design;
+  // These are copies if they came with other types. Each type of index costs seconds to compile.
+  std::optional<Input<std::int32_t>> columns;
+  std::optional<Input<Index>> offsets;
 
   template <typename Body>
   void run(Body&& body) const {
@@ -43,34 +45,20 @@ struct Matrix {
 };
 
 // Without `columns` the rows are dense, and any `offsets` pick some of them.
-template <typename Real>
-Matrix view(const Real* values, const std::optional<Untyped>& columns,
-            const std::optional<Untyped>& offsets, Index n_rows, Index n_columns, double bias) {
-  if (!columns) {
-    const auto* picked = offsets ? static_cast<const Index*>(offsets->data()) : nullptr;
-    return {Design<DenseRows<Real>>{{values, n_rows, n_columns, picked}, bias}};
-  }
-  const auto sparse = [&](auto zero) -> Matrix {
-    using Int = decltype(zero);
-    return {
-        Design<SparseRows<Real, Int>>{{values, static_cast<const Int*>(columns->data()),
-                                       static_cast<const Int*>(offsets->data()), n_rows, n_columns},
-                                      bias}};
+Matrix matrix(Untyped values, std::optional<Input<std::int32_t>> columns,
+              std::optional<Input<Index>> offsets, Index n_rows, Index n_columns, double bias) {
+  const Index* starts = offsets ? offsets->data() : nullptr;
+  const auto view = [&](auto zero) -> decltype(Matrix::design) {
+    using Real = decltype(zero);
+    const Real* data = static_cast<const Real*>(values.data());
+    if (!columns) return Design<DenseRows<Real>>{{data, n_rows, n_columns, starts}, bias};
+    return Design<SparseRows<Real>>{{data, columns->data(), starts, n_rows, n_columns}, bias};
   };
-  return columns->itemsize() == 4 ? sparse(std::int32_t{}) : sparse(std::int64_t{});
-}
-
-Matrix matrix(Untyped values, std::optional<Untyped> columns, std::optional<Untyped> offsets,
-              Index n_rows, Index n_columns, double bias) {
-  const void* data = values.data();
-  return values.itemsize() == 4
-             ? view(static_cast<const float*>(data), columns, offsets, n_rows, n_columns, bias)
-             : view(static_cast<const double*>(data), columns, offsets, n_rows, n_columns, bias);
+  return {values.itemsize() == 4 ? view(0.0f) : view(0.0), columns, offsets};
 }
 
 // Runs solve(problem) for each row of `outcomes` on its own thread, and stores how it ended.
-template <typename Solve>
-void each_problem(Job& job, Out& outcomes, Solve&& solve) {
+GPUSVM_OUTLINE void each_problem(Job& job, Out& outcomes, Callback<Outcome(Index)> solve) {
   job.parallel_for(outcomes.shape(0), max_threads(), [&](Index k, int) {
     const Outcome outcome = solve(k);
     outcomes.data()[2 * k] = outcome.passes, outcomes.data()[2 * k + 1] = outcome.converged;

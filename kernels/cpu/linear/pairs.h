@@ -8,12 +8,36 @@
 
 namespace gpusvm::linear {
 
+using Ranked = std::pair<double, Index>;  // a gradient and its row
+
+// Lists the active rows that can take weight and those that can give it, and drops the others.
+// Returns how many of each list come first, the worst violator leading.
+GPUSVM_OUTLINE Index rank_violators(const double* cost, const double* beta, double lowest,
+                                    double highest, std::vector<Ranked>& active,
+                                    std::vector<Ranked>& takers, std::vector<Ranked>& givers) {
+  takers.clear(), givers.clear();
+  Index kept = 0;
+  for (const auto [gradient, i] : active) {
+    const bool takes = beta[i] < cost[i] && gradient < highest;
+    const bool gives = beta[i] > 0 && gradient > lowest;
+    if (takes) takers.push_back({gradient, i});
+    if (gives) givers.push_back({-gradient, i});
+    if (takes || gives) active[kept++].second = i;
+  }
+  active.resize(kept);
+  const Index pairs = std::min<Index>({kept / 8 + 1, Index(takers.size()), Index(givers.size())});
+  for (auto* side : {&takers, &givers}) {
+    std::nth_element(side->begin(), side->begin() + pairs - 1, side->end());
+    std::sort(side->begin(), side->begin() + pairs);
+  }
+  return pairs;
+}
+
 // Each pass computes the gradients, and then moves weight between the worst violators, pair by
 // pair.
 template <typename X>
 Outcome sweep_pairs(Job& job, const X& x, const double* cost, double* beta, double* w, double tol,
                     double max_passes) {
-  using Ranked = std::pair<double, Index>;
   std::vector<Ranked> active, takers, givers;
   std::vector<double> scratch(x.width());
   double visits = 0, recheck_at = 0;
@@ -42,21 +66,7 @@ Outcome sweep_pairs(Job& job, const X& x, const double* cost, double* beta, doub
     if (whole) recheck_at = std::max(tol, 0.01 * error);
     if ((whole = !(error > recheck_at))) continue;
 
-    takers.clear(), givers.clear();
-    Index kept = 0;
-    for (const auto [gradient, i] : active) {
-      const bool takes = beta[i] < cost[i] && gradient < highest;
-      const bool gives = beta[i] > 0 && gradient > lowest;
-      if (takes) takers.push_back({gradient, i});
-      if (gives) givers.push_back({-gradient, i});
-      if (takes || gives) active[kept++].second = i;
-    }
-    active.resize(kept);
-    const Index pairs = std::min<Index>({kept / 8 + 1, Index(takers.size()), Index(givers.size())});
-    for (auto* side : {&takers, &givers}) {
-      std::nth_element(side->begin(), side->begin() + pairs - 1, side->end());
-      std::sort(side->begin(), side->begin() + pairs);
-    }
+    const Index pairs = rank_violators(cost, beta, lowest, highest, active, takers, givers);
     for (Index p = 0; p < pairs && takers[p].first < -givers[p].first; ++p) {
       const Index i = takers[p].second, j = givers[p].second;
       const double slope = x.dot(j, w) - x.dot(i, w);

@@ -26,9 +26,9 @@ inline Index chunk_count(Index work, Index limit) {
 
 // Calls body(first problem, count, first row, end row, chunk) over all problems and rows. With
 // `tile` rows at a time if that is not zero, one thread takes every problem through the same tile.
-template <typename Body>
-void each_block(Job& job, Index n_rows, Index problems, Index chunks, Index tile, bool threaded,
-                Body&& body) {
+GPUSVM_OUTLINE void each_block(Job& job, Index n_rows, Index problems, Index chunks, Index tile,
+                               bool threaded,
+                               Callback<void(Index, Index, Index, Index, Index)> body) {
   const Index groups = tile ? 1 : problems, together = problems / groups;
   const Index step = tile && problems > 1 ? tile : kRowsPerCheck;
   job.parallel_for(chunks * groups, threaded ? max_threads() : 1, [&](Index task, int) {
@@ -46,9 +46,9 @@ Index tile_rows(const X& x) {
 
 // out[k] = the sum of what body(first problem, count, first row, end row, partial) adds to
 // `size` doubles for each of its problems.
-template <typename Body>
-void sum_rows(Job& job, Index n_rows, Index problems, Index size, Index work, Index tile,
-              double* out, Body&& body) {
+GPUSVM_OUTLINE void sum_rows(Job& job, Index n_rows, Index problems, Index size, Index work,
+                             Index tile, double* out,
+                             Callback<void(Index, Index, Index, Index, double*)> body) {
   const Index total = problems * size, stride = total + 16;  // no cache line is shared
   const Index affordable = std::max<Index>(kPartialLimit / total, problems > 1 && !tile ? 1 : 2);
   const Index chunks = chunk_count(work, std::min(affordable, work / (16 * size)));
@@ -142,7 +142,7 @@ class FourRows {
 
 // Lists the rows in [begin, end) whose multiplier is not zero, without a branch. The multipliers
 // start at row `begin`.
-inline Index list_rows(const double* multiplier, Index begin, Index end, Index* rows) {
+GPUSVM_OUTLINE Index list_rows(const double* multiplier, Index begin, Index end, Index* rows) {
   Index count = 0;
   for (Index i = begin; i < end; ++i) {
     rows[count] = i;
@@ -160,7 +160,7 @@ void each_group(const X&, const double* multipliers, Index stride, Index problem
   Index rows[kRowsPerCheck], zeros = 0;
   if constexpr (X::kDense) {
     for (Index k = 0; multipliers && problems > 1 && k < problems; ++k) {
-      zeros += std::count(multipliers + k * stride, multipliers + k * stride + end - begin, 0.0);
+      zeros += count_zeros(multipliers + k * stride, end - begin);
     }
     if (!multipliers || (problems > 1 && 2 * zeros < problems * (end - begin))) {
       std::iota(rows, rows + end - begin, begin);
@@ -177,8 +177,8 @@ void each_group(const X&, const double* multipliers, Index stride, Index problem
 // Rows [begin, end) of out = W X', for `count` problems whose results are `stride` apart. `out`
 // starts at row `begin`. Where `wanted` is given and zero, the result may be zero instead.
 template <typename X>
-void forward_block(const X& x, Index count, Index begin, Index end, const double* W,
-                   const double* wanted, double* out, Index stride) {
+GPUSVM_OUTLINE void forward_block(const X& x, Index count, Index begin, Index end, const double* W,
+                                  const double* wanted, double* out, Index stride) {
   if (!X::kDense && !wanted) {
     for (Index i = begin; i < end; ++i) out[i - begin] = x.dot(i, W);
     return;
@@ -229,8 +229,8 @@ void forward(Job& job, const X& x, Index problems, const double* W, const double
 // Adds the share of rows [begin, end) in U X or, given V, in (U * (V X')) X to `sums`. U starts at
 // row `begin`, and its `count` problems are `stride` apart.
 template <typename X>
-void backward_block(const X& x, Index count, Index begin, Index end, const double* U, Index stride,
-                    const double* V, double* sums) {
+GPUSVM_OUTLINE void backward_block(const X& x, Index count, Index begin, Index end, const double* U,
+                                   Index stride, const double* V, double* sums) {
   const Index width = x.width();
   if constexpr (X::kDense) {
     if (ShortRows::suit(x, count, U, end - begin)) {
@@ -338,26 +338,25 @@ void sparse_times(Job& job, const X& x, bool transposed, Index count, const doub
 // out = D (X * X), the diagonal of X' diag(D) X.
 template <typename X>
 void squares(Job& job, const X& x, Index problems, const double* D, double* out) {
-  sum_rows(
-      job, x.n_rows, problems, x.width(), x.entries() + x.n_rows, tile_rows(x), out,
-      [&](Index first, Index count, Index begin, Index end, double* sums) {
-        const double* own = D + first * x.n_rows + begin;
-        // Dense problems share a tile of squares, unless they skip most of its rows.
-        if (X::kDense && count >= 4 && 2 * std::count(own, own + end - begin, 0.0) < end - begin) {
-          const Index d = x.n_columns, size = end - begin;
-          const Buffer<double> tile(size * d);
-          for (Index i = 0; i < size; ++i)
-            x.each(begin + i, [to = &tile[i * d]](Index j, double v) { to[j] = v * v; });
-          const Design<DenseRows<double>> squared{{tile.data(), size, d}, x.bias * x.bias};
-          return backward_block(squared, count, 0, size, own, x.n_rows, nullptr, sums);
-        }
-        for (Index k = 0, rows[kRowsPerCheck]; k < count; ++k) {
-          const double* d = D + (first + k) * x.n_rows;
-          const Index listed = list_rows(d + begin, begin, end, rows);
-          for (Index r = 0; r < listed; ++r)
-            x.add_squares(rows[r], d[rows[r]], sums + k * x.width());
-        }
-      });
+  sum_rows(job, x.n_rows, problems, x.width(), x.entries() + x.n_rows, tile_rows(x), out,
+           [&](Index first, Index count, Index begin, Index end, double* sums) {
+             const double* own = D + first * x.n_rows + begin;
+             // Dense problems share a tile of squares, unless they skip most of its rows.
+             if (X::kDense && count >= 4 && 2 * count_zeros(own, end - begin) < end - begin) {
+               const Index d = x.n_columns, size = end - begin;
+               const Buffer<double> tile(size * d);
+               for (Index i = 0; i < size; ++i)
+                 x.each(begin + i, [to = &tile[i * d]](Index j, double v) { to[j] = v * v; });
+               const Design<DenseRows<double>> squared{{tile.data(), size, d}, x.bias * x.bias};
+               return backward_block(squared, count, 0, size, own, x.n_rows, nullptr, sums);
+             }
+             for (Index k = 0, rows[kRowsPerCheck]; k < count; ++k) {
+               const double* d = D + (first + k) * x.n_rows;
+               const Index listed = list_rows(d + begin, begin, end, rows);
+               for (Index r = 0; r < listed; ++r)
+                 x.add_squares(rows[r], d[rows[r]], sums + k * x.width());
+             }
+           });
 }
 
 }  // namespace gpusvm::linear

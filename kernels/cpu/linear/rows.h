@@ -24,6 +24,10 @@ inline void prefetch_array(const T* first, Index count) {
   prefetch_line(bytes + size);
 }
 
+GPUSVM_OUTLINE Index count_zeros(const double* values, Index count) {
+  return std::count(values, values + count, 0.0);
+}
+
 template <typename Real>
 struct DenseRows {
   static constexpr bool kDense = true;
@@ -59,12 +63,12 @@ struct DenseRows {
   }
 };
 
-template <typename Real, typename Int>
+template <typename Real>
 struct SparseRows {
   static constexpr bool kDense = false;
   const Real* values;
-  const Int* columns;
-  const Int* offsets;
+  const std::int32_t* columns;
+  const Index* offsets;
   Index n_rows, n_columns;
 
   Index entries() const { return offsets[n_rows]; }
@@ -125,7 +129,7 @@ class Shuffler {
   explicit Shuffler(std::uint64_t seed) : state_(seed) {}
 
   template <typename T>
-  void shuffle(std::vector<T>& items, Index count) {
+  GPUSVM_OUTLINE void shuffle(std::vector<T>& items, Index count) {
     for (Index i = count - 1; i > 0; --i) std::swap(items[i], items[below(i + 1)]);
   }
 

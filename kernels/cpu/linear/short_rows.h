@@ -27,12 +27,13 @@ class ShortRows {
   template <typename X>
   static bool suit(const X& x, Index problems, const double* multipliers, Index count) {
     return x.width() <= kMaxWidth && problems >= 4 &&
-           (!multipliers || 2 * std::count(multipliers, multipliers + count, 0.0) < count);
+           (!multipliers || 2 * count_zeros(multipliers, count) < count);
   }
 
   // Calls body(strip, first row, count) over the rows [begin, end).
-  template <typename X, typename Body>
-  static void each(const X& x, Index problems, Index begin, Index end, Body&& body) {
+  template <typename X>
+  static GPUSVM_OUTLINE void each(const X& x, Index problems, Index begin, Index end,
+                                  Callback<void(ShortRows&, Index, Index)> body) {
     for (ShortRows strip(x.width(), problems); begin < end; begin += kRows) {
       const Index count = std::min(kRows, end - begin);
       if (count < kRows) std::fill(strip.data_.begin(), strip.data_.end(), 0.0);
@@ -49,28 +50,29 @@ class ShortRows {
   double* values(Index problem) { return column(width_ + problem); }
 
   // A problem's values = a, times b if that is given.
-  void set(Index problem, const double* a, const double* b, Index count) {
+  GPUSVM_OUTLINE void set(Index problem, const double* a, const double* b, Index count) {
     double* to = values(problem);
 #pragma omp simd
     for (Index i = 0; i < count; ++i) to[i] = b ? a[i] * b[i] : a[i];
   }
 
   // values = W X'.
-  void forward(const double* W) {
+  GPUSVM_OUTLINE void forward(const double* W) {
     in_pieces<kMostProblems>(0, problems_, [&](Index k, auto size) {
+      constexpr Index P = size;
       for (Index i = 0; i < kRows; i += 4 * kStep) {
-        Vec<double> sums[size][4];
-        for (Index p = 0; p < size(); ++p) std::fill_n(sums[p], 4, Vec<double>(0.0));
+        Vec<double> sums[P][4];
+        for (Index p = 0; p < P; ++p) std::fill_n(sums[p], 4, Vec<double>(0.0));
         for (Index j = 0; j < width_; ++j) {
 #pragma GCC unroll 4
-          for (Index p = 0; p < size(); ++p) {
+          for (Index p = 0; p < P; ++p) {
             const Vec<double> w(W[(k + p) * width_ + j]);
             for (int r = 0; r < 4; ++r)
               sums[p][r] = xsimd::fma(load(column(j) + i + r * kStep), w, sums[p][r]);
           }
         }
 #pragma GCC unroll 4
-        for (Index p = 0; p < size(); ++p) {
+        for (Index p = 0; p < P; ++p) {
           for (int r = 0; r < 4; ++r) sums[p][r].store_aligned(values(k + p) + i + r * kStep);
         }
       }
@@ -78,7 +80,7 @@ class ShortRows {
   }
 
   // out += values X.
-  void backward(double* out) {
+  GPUSVM_OUTLINE void backward(double* out) {
     in_pieces<kMostProblems>(0, problems_, [&](Index k, auto size) {
       in_pieces<4>(0, width_, [&](Index j, auto columns) { add<size, columns>(k, j, out); });
     });

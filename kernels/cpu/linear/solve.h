@@ -18,23 +18,14 @@ class Cholesky {
   template <typename Entry>
   Cholesky(Job& job, Index order, Entry&& entry, const double* ridge)
       : order_(order), panels_(ceil_div(order, kHeight)), inverse_(panels_ * kHeight) {
-    factor_.reserve(kHeight * kHeight * panels_ * (panels_ + 1) / 2);
-    for (Index first = 0; first < panels_ && !job.stopped(); first += kBand) {
-      const Index last = std::min(first + kBand, panels_);
-      const auto fill = [&](Index own) {
-        for (Index other = first; other < std::min(last, own + 1); ++other) {
-          fill_block(entry, own, other, ridge);
-        }
-      };
-      for (Index own = first; own < last; ++own) fill(own);
-      const bool threaded = (panels_ - last) * (last + 2) * kHeight * kHeight > 16384;
-      job.parallel_for(panels_ - last, threaded ? max_threads() : 1,
-                       [&](Index task, int) { fill(last + task); });
-    }
+    factorise(job, ridge, [&](Index j, Index top, Index count, double* out) {
+#pragma omp simd
+      for (Index r = 0; r < count; ++r) out[r] = entry(j, top + r);
+    });
   }
 
   // Overwrites b with the solution.
-  void solve(double* b) {
+  GPUSVM_OUTLINE void solve(double* b) {
     std::vector<double> x(b, b + order_);
     x.resize(inverse_.size());
     for (Index top = 0; top < order_; top += kHeight) {
@@ -80,23 +71,38 @@ class Cholesky {
 
   double* panel(Index k) { return factor_.data() + kHeight * kHeight * k * (k + 1) / 2; }
 
+  // column(j, top, count, out) writes `count` entries of column j, from row `top` on.
+  using Column = Callback<void(Index, Index, Index, double*)>;
+
+  GPUSVM_OUTLINE void factorise(Job& job, const double* ridge, Column column) {
+    factor_.reserve(kHeight * kHeight * panels_ * (panels_ + 1) / 2);
+    for (Index first = 0; first < panels_ && !job.stopped(); first += kBand) {
+      const Index last = std::min(first + kBand, panels_);
+      const auto fill = [&](Index own) {
+        for (Index other = first; other < std::min(last, own + 1); ++other) {
+          fill_block(column, own, other, ridge);
+        }
+      };
+      for (Index own = first; own < last; ++own) fill(own);
+      const bool threaded = (panels_ - last) * (last + 2) * kHeight * kHeight > 16384;
+      job.parallel_for(panels_ - last, threaded ? max_threads() : 1,
+                       [&](Index task, int) { fill(last + task); });
+    }
+  }
+
   // The rows of one panel, in the columns that match the rows of another.
-  template <typename Entry>
-  void fill_block(Entry& entry, Index own, Index other, const double* ridge) {
+  void fill_block(Column column, Index own, Index other, const double* ridge) {
     double* const L = panel(own);
     const Index top = own * kHeight, left = other * kHeight, end = std::min(left + kHeight, order_);
     const Index height = std::min(kHeight, order_ - top);
     std::fill_n(L + left * kHeight, kHeight * kHeight, 0.0);
-    for (Index j = left; j < end; ++j) {
-#pragma omp simd
-      for (Index r = 0; r < height; ++r) L[j * kHeight + r] = entry(j, top + r);
-    }
+    for (Index j = left; j < end; ++j) column(j, top, height, L + j * kHeight);
     eliminate(L, 0, other, own == other ? ridge : nullptr);
   }
 
   // Finishes the columns of L that match panel `other`; those before `start` are zero. A `ridge`
   // marks the block on the diagonal, where the pivots are found.
-  void eliminate(double* L, Index start, Index other, const double* ridge) {
+  GPUSVM_OUTLINE void eliminate(double* L, Index start, Index other, const double* ridge) {
     const Index top = other * kHeight, end = std::min(top + kHeight, order_);
     for (Index j = top; j < end; j += kWidth) {
       const double* across = panel(other) + (j - top);

@@ -87,7 +87,7 @@ class Subproblem : public SetVariables {
   }
 
   template <typename Row>
-  Index take_pair_steps(double tol, Index max_steps, double factor, Row&& row) {
+  GPUSVM_OUTLINE Index take_pair_steps(double tol, Index max_steps, double factor, Row&& row) {
     for (Index i = 0; i < ends[1]; ++i) set_masks(i);
     const int n_ranges = ends[0] < ends[1] ? 2 : 1;
     const Index begins[2] = {0, ends[0]};
