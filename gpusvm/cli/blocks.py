@@ -8,18 +8,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ..backends import is_sparse
 from ..backends.protocol import Matrix
 from ..formats.files import FormatError, Reader
 from ..formats.rows import ParsedRows, data_blocks
 from ..models.fitted import FittedModel
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
+from ..models.steps import Scaling
 from ..models.widths import DISTANCE_POWERS
 from .numbering import Numbering, seen_columns
 from .options import Options
 
 if TYPE_CHECKING:
     from ..formats.tables import Table
+
+# Sparse rows that a scaler fills in are made dense this many entries at a time.
+DENSE_ENTRIES = 1 << 20
 
 
 class Block(NamedTuple):
@@ -40,7 +45,7 @@ def _known_features(
         raise rows.error(f"the model needs kernel values up to index {width - 1 + first}", 0)
     known = (rows.indices >= first) & (rows.indices - first < width)
     unknown = ~known & (rows.values != 0)
-    if not isinstance(model, KernelModel | LinearModel):
+    if fitted.scalers or not isinstance(model, KernelModel | LinearModel):
         rows.refuse(unknown, f"is beyond the model's {width} features")
     if not (isinstance(model, KernelModel) and kernel in DISTANCE_POWERS and unknown.any()):
         return rows.where(known), None
@@ -60,9 +65,15 @@ def text_blocks(
     if fitted.kernel_name == "precomputed" and given is None:
         given = own  # index 0 holds a row's serial number
     numbering = Numbering(seen_columns(fitted), own, given, fitted)
+    scaling = Scaling(fitted.scalers, np.float64)
     for rows in data_blocks(reader):
         known, factors = _known_features(fitted, rows, first := numbering.first_index(rows))
-        yield Block(known.to_matrix(first, width, small), rows.leading[:, 0], None, factors)
+        X, true = known.to_matrix(first, width, small), rows.leading[:, 0]
+        if is_sparse(X) and not scaling.keeps_zeros:
+            for start in range(0, len(rows), step := max(1, DENSE_ENTRIES // width)):
+                yield Block(scaling(X[start : start + step]), true[start : start + step])
+        else:
+            yield Block(scaling(X), true, None, factors)
         small -= len(rows) * width  # the limit counts over all blocks
 
 
@@ -73,7 +84,9 @@ def table_blocks(table: Table, fitted: FittedModel, options: Options) -> Generat
         table, options, fitted.feature_names, fitted.details.get("label_column")
     )
     rows.require_width(fitted.width, is_certain=fitted.n_features is not None)
+    scaling = Scaling(fitted.scalers, rows.dtype)
+    takes_negative = fitted.kernel_name != "chi2" or bool(scaling.operations)
     for batch in rows.batches():
         kept = dict(zip(rows.selection.kept, batch.kept, strict=True))
-        check = partial(batch.check, rows.names, takes_negative=fitted.kernel_name != "chi2")
-        yield Block(batch.X, batch.labels, batch.labelled, None, kept, check)
+        check = partial(batch.check, rows.names, takes_negative)
+        yield Block(scaling(batch.X), batch.labels, batch.labelled, None, kept, check)

@@ -19,7 +19,8 @@ from .options import (
 def add_options(parser: Parser) -> None:
     text = f"one of {', '.join(FORMATS)}\n(default: by the suffix, {', '.join(SUFFIXES)})"
     parser.option("--format", "format", str, None, text, choices=FORMATS)
-    text = "onnx and c: float32 or float64, for rows and scores (default float64)"
+    text = "onnx and c: float32 or float64, for rows and scores\n"
+    text += "(default: for onnx that of the training rows, for c float64)"
     parser.option("--dtype", "dtype", str, None, text, choices=("float32", "float64"))
     parser.option("--name", "name", str, None, "c: prefix of the public names (default model)")
     text = "the width of rows, which LIBSVM and LIBLINEAR models do not state"

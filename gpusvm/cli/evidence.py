@@ -14,6 +14,7 @@ from ..backends import cpu_backend
 from ..formats.rows import SMALL_IN_A_COMMAND, ParsedRows
 from ..models.approximate import TableModel
 from ..models.fitted import FittedModel
+from ..models.steps import Scaling
 
 SAMPLE_ROWS, SAMPLE_VECTORS = 200, 1000
 # A value's kind is its sign and binary exponent. Entries are counted by column and kind.
@@ -37,9 +38,12 @@ def _sample(rows: ParsedRows) -> ParsedRows:
 
 
 def sampled_vectors(fitted: FittedModel) -> ParsedRows | None:
-    """Some of the model's support vectors, with features counted from 0, if it has several."""
+    """Some of the model's support vectors, with features counted from 0, if it has several.
+
+    Scaled ones say nothing about a file's values.
+    """
     vectors = getattr(fitted.model, "vectors", None)
-    if vectors is None or vectors.shape[0] < 2:
+    if vectors is None or vectors.shape[0] < 2 or fitted.scalers:
         return None
     vectors = vectors[:: -(-vectors.shape[0] // SAMPLE_VECTORS)]
     return ParsedRows.of_matrix(np.empty((vectors.shape[0], 0)), vectors, first_index=0)
@@ -83,7 +87,7 @@ def _of_labels(rows: ParsedRows, fitted: FittedModel) -> float:
     def unexplained(first: int) -> float:
         known = rows.where((rows.indices >= first) & (rows.indices - first < fitted.width))
         X = known.to_matrix(first, fitted.width, SMALL_IN_A_COMMAND)
-        found: Any = fitted.model.values(X, backend)
+        found: Any = fitted.model.values(Scaling(fitted.scalers, X.dtype)(X), backend)
         wanted = true if labels is None else true == labels
         if labels is not None and len(labels) == 2:
             found, wanted = fitted.value_rule(found, backend).reshape(-1, 1), wanted[:, 1:]

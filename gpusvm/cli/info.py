@@ -26,6 +26,10 @@ def run(options: Options) -> None:
     fitted, format_name = read_model(source(options.model_file))
     model, shown = fitted.model, ("kernel", "gamma", "degree", "coef0")
     facts: dict[str, Any] = {"format": format_name, "estimator": fitted.estimator}
+    if fitted.pipeline:
+        steps = [(step.name, step.kind) for step in fitted.pipeline.leaves()]
+        steps[-1] = steps[-1][0], fitted.estimator
+        facts["steps"] = ", ".join(f"{name!r} ({kind})" for name, kind in steps)
     if isinstance(model, KernelModel):
         facts["kernel"] = model.kernel.name
         facts |= {k: getattr(model.kernel, k) for k in KERNEL_PARAMETERS.get(model.kernel.name, ())}
@@ -36,6 +40,8 @@ def run(options: Options) -> None:
         facts["table cells"] = len(model.table)
     facts["features"] = fitted.n_features or f"any number, of which it uses {fitted.width}"
     facts["first index"] = fitted.first_index
+    if "input_dtype" in fitted.details:
+        facts["input dtype"] = fitted.input_dtype
     if fitted.feature_names is not None:
         facts["feature names"] = _listed(fitted.feature_names)
     if fitted.classes is not None:

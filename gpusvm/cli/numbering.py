@@ -17,6 +17,7 @@ from ..formats.liblinear import is_from_arrays
 from ..formats.rows import ParsedRows, distinct
 from ..models.fitted import FittedModel
 from ..models.linear import LinearModel
+from ..models.steps import Scaling
 from .evidence import evidence_for_zero, sampled_vectors
 
 SAMPLE_ENTRIES = 20_000
@@ -34,6 +35,8 @@ DOUBT = (
 def seen_columns(fitted: FittedModel) -> np.ndarray:
     """The ascending columns that the model shows were not always zero. Empty if it cannot tell."""
     model, parameters = fitted.model, fitted.parameters
+    if not Scaling(fitted.scalers, np.float64).keeps_zeros:
+        return np.empty(0, np.int64)
     if (vectors := getattr(model, "vectors", None)) is not None:
         if is_sparse(vectors):
             return distinct(vectors.indices[vectors.data != 0])

@@ -14,13 +14,15 @@ from ..inputs.arrays import to_numpy
 from ..models.fitted import FittedModel, with_n_features
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
+from ..models.steps import Scaling
 from ..training import compression
 from ..training.imitation import Imitation
-from .base import Estimator
+from .conversion import own_last_step
 from .lookup import estimator_of, fitted_of
 from .parameters import NONE, Constraints, Integer, Number, Options, check_parameters
+from .pipelines import transformed, with_last_step, with_steps
 
-T = TypeVar("T", bound=Estimator)
+T = TypeVar("T")
 
 DEFAULT_AGREEMENT = 0.99
 _ALLOWED: Constraints = {
@@ -48,9 +50,9 @@ def compress(
     Parameters
     ----------
     model : fitted estimator
-        It is not changed.
+        Or a Pipeline that ends in one; a search stands for its best estimator. It is not changed.
     X : array or sparse matrix of shape (n_samples, n_features)
-        Rows like those that will be predicted. They need no labels.
+        Rows like those that will be predicted. They need no labels. A Pipeline takes them raw.
     method : {"prune", "fourier", "table"}, default="prune"
         "prune" keeps some support vectors and refits their coefficients and the intercept.
         "fourier" replaces an RBF or laplacian kernel with random cosine features. "table" stores
@@ -62,6 +64,7 @@ def compress(
         Find the smallest model that reaches this agreement. Without `size`, the default is 0.99.
     levels : sequence of arrays, optional
         For "table", the values that each feature can take. The default is those that occur in X.
+        A Pipeline takes them raw, and only if its other steps are scalers.
     validation_fraction : float, default=0.2
         The share of each class's rows that is held out of the fit, to measure agreement on.
     random_state : int, default=0
@@ -70,11 +73,12 @@ def compress(
     Returns
     -------
     estimator
-        A fitted estimator of the model's class. Its ``agreement_`` is the share of rows that keep
-        their label, in the class where that is lowest. It is lower still if probabilities move: at
-        0.99, by at most 0.01 on average in each class, and 0.05 in any row. For a regressor it is
-        R² against the model's predictions, for the worst target. With several labels, the rows
-        with and without each one count as classes.
+        A fitted gpusvm estimator of the model's class, or a copy of the Pipeline that ends in one.
+        The estimator's ``agreement_`` is the share of rows that keep their label, in the class
+        where that is lowest. It is lower still if probabilities move: at 0.99, by at most 0.01 on
+        average in each class, and 0.05 in any row. For a regressor it is R² against the model's
+        predictions, for the worst target. With several labels, the rows with and without each one
+        count as classes.
 
     Examples
     --------
@@ -87,9 +91,9 @@ def compress(
     (20, True)
     """
     check_parameters("compress", locals(), _ALLOWED)
-    original = fitted_of(model)
+    original = fitted_of(last := own_last_step(model))
     _check_method(original, method, size is not None or agreement is not None, levels is not None)
-    rows = model._query(X)
+    rows = last._query(transformed(model, X))
     if rows.shape[0] < 2:
         raise ValueError("compress needs at least two rows: one to fit, and one to hold out.")
     backend = rows.backend if rows.backend.has_float64 else cpu_backend()
@@ -100,6 +104,8 @@ def compress(
         task = Imitation(original, X, backend, validation_fraction, random_state, method != "table")
         if method == "table":
             axes = compression.observed_levels(X) if levels is None else _axes(levels, X.shape[1])
+            if levels is not None:
+                axes = _scaled_axes(axes, original, model, X.dtype)
             small: Any = compression.tabulate(task, axes)
             reached = task.agreement(small)
         else:
@@ -108,9 +114,11 @@ def compress(
     details = {key: value for key, value in original.details.items() if key in kept}
     if original.rule == "one-class" and hasattr(original.model, "intercept") and method == "table":
         details["offset"] = -float(original.model.intercept[0])  # a table has no intercept
-    details["agreement"] = reached
+    # Scaled rows lie on a table's grid only in the dtype that its levels were scaled in.
+    dtype = X.dtype if method == "table" and last is not model else original.input_dtype
+    details |= {"agreement": reached, "input_dtype": dtype.name}
     compressed = replace(original, model=small, details=details, history={})
-    return estimator_of(compressed).set_params(device=model.device)
+    return with_last_step(model, estimator_of(compressed).set_params(device=last.device))
 
 
 def _check_method(original: FittedModel, method: str, has_size: bool, has_levels: bool) -> None:
@@ -142,6 +150,23 @@ def _axes(levels: Sequence[Any], n_features: int) -> list[np.ndarray]:
     if len(axes) != n_features or not all(len(axis) and np.isfinite(axis).all() for axis in axes):
         raise ValueError(f"levels must list some finite values for each of {n_features} features.")
     return axes
+
+
+def _scaled_axes(
+    axes: list[np.ndarray], original: FittedModel, model: Any, dtype: np.dtype
+) -> list[np.ndarray]:
+    """The levels as a Pipeline's last step receives them."""
+    try:
+        scalers = with_steps(original, model).scalers
+    except ValueError as error:
+        raise ValueError(
+            "levels needs a Pipeline whose other steps are all scikit-learn's own scalers. Leave "
+            "it out, and pass an X in which every level occurs."
+        ) from error
+    if not scalers:
+        return axes
+    grid = np.column_stack([np.resize(axis, max(map(len, axes))) for axis in axes])
+    return _axes(list(Scaling(scalers, dtype)(grid.astype(dtype)).T), len(axes))
 
 
 def _shrink(

@@ -26,6 +26,7 @@ from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
 from .base import DETAILS
 from .lookup import estimator_of, fitted_of, public_class
+from .pipelines import last_step, with_last_step
 
 COUNTERPARTS = {name: getattr(sklearn.svm, name) for name in RULES if hasattr(sklearn.svm, name)}
 COUNTERPARTS["LogisticRegression"] = sklearn.linear_model.LogisticRegression
@@ -54,13 +55,14 @@ def from_sklearn(estimator: Any) -> Any:
     Parameters
     ----------
     estimator : fitted estimator
-        Any estimator of ``sklearn.svm``, or a ``LogisticRegression``. It is not changed,
-        and the result shares no array with it.
+        Any estimator of ``sklearn.svm``, a ``LogisticRegression``, or a Pipeline that ends in one.
+        A search stands for its best estimator. It is not changed, and the result shares no array
+        with it.
 
     Returns
     -------
     estimator
-        Of the gpusvm class of the same name.
+        Of the gpusvm class of the same name, or a copy of the Pipeline that ends in it.
 
     Examples
     --------
@@ -69,12 +71,25 @@ def from_sklearn(estimator: Any) -> Any:
     >>> gpusvm.from_sklearn(theirs).predict([[0.9]]).tolist()
     ['yes']
     """
+    return with_last_step(estimator, _converted(last_step(estimator)))
+
+
+def _is_counterpart(estimator: Any) -> bool:
+    """A subclass is none, as it may predict in some other way."""
+    return type(estimator) is COUNTERPARTS.get(type(estimator).__name__)
+
+
+def own_last_step(model: Any) -> Any:
+    """The last step, converted if it is one of scikit-learn's."""
+    return _converted(last) if _is_counterpart(last := last_step(model)) else last
+
+
+def _converted(estimator: Any) -> Any:
     name = type(estimator).__name__
-    # A subclass may predict in some other way.
-    if type(estimator) is not COUNTERPARTS.get(name):
+    if not _is_counterpart(estimator):
         raise TypeError(
             f"Cannot convert a {type(estimator).__module__}.{name}. Pass one of scikit-learn's own "
-            f"{', '.join(COUNTERPARTS)}; of a pipeline or a search, the fitted model inside it."
+            f"{', '.join(COUNTERPARTS)}, or a Pipeline or a search that ends in one."
         )
     check_is_fitted(estimator)
     state = vars(estimator)
@@ -149,8 +164,9 @@ def to_sklearn(
     Parameters
     ----------
     model : fitted estimator
-        One with a counterpart in ``sklearn.svm``, or a `LogisticRegression`. It is not changed,
-        and the result shares no array with it.
+        One with a counterpart in ``sklearn.svm``, a `LogisticRegression`, or a Pipeline that ends
+        in one. A search stands for its best estimator. It is not changed, and the result shares no
+        array with it.
     allow_other_ties : bool, default=False
         A model from a LIBSVM or LIBLINEAR file gives a tie to the class that the file lists first,
         and scikit-learn to the lowest. Where those differ, the model is refused unless this is set.
@@ -162,7 +178,7 @@ def to_sklearn(
     Returns
     -------
     estimator
-        Of the scikit-learn class of the same name.
+        Of the scikit-learn class of the same name, or a copy of the Pipeline that ends in it.
 
     Raises
     ------
@@ -176,12 +192,15 @@ def to_sklearn(
     >>> gpusvm.to_sklearn(ours).predict([[0.9]]).tolist()
     ['yes']
     """
-    fitted = with_default_ties(fitted_of(model, allow_callable=True))
+    if _is_counterpart(last := last_step(model)):
+        check_is_fitted(last)
+        return with_last_step(model, copy.deepcopy(last))
+    fitted = with_default_ties(fitted_of(last, allow_callable=True))
     _check_convertible(fitted, allow_other_ties, allow_rough_probabilities)
     kind = COUNTERPARTS[fitted.estimator]
     parameters = _shared_parameters(fitted.parameters, kind)
     state = {f"{k}_": copy.copy(v) for k, v in fitted.details.items() if k in DETAILS[:4]}
-    function = getattr(model, "_function", None)
+    function = getattr(last, "_function", None)
     if function is None:
         state["n_features_in_"] = fitted.width
     if fitted.classes is not None:
@@ -199,7 +218,7 @@ def to_sklearn(
     else:
         assert isinstance(plain, KernelModel)
         if function is not None:
-            state[TRAINING_ROWS] = copy.deepcopy(fetched(model._training_rows))
+            state[TRAINING_ROWS] = copy.deepcopy(fetched(last._training_rows))
             fitted = replace(fitted, n_features=fitted.details["shape_fit"][0])
         state = _libsvm_state(fitted, plain) | state
         kernel = plain.kernel
@@ -211,7 +230,7 @@ def to_sklearn(
             del parameters["probability"]
     converted = kind(**parameters)
     vars(converted).update(state)
-    return converted
+    return with_last_step(model, converted)
 
 
 def _logistic_parameters(fitted: FittedModel) -> dict[str, Any]:

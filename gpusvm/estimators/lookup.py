@@ -16,15 +16,10 @@ def public_class(name: str) -> Any:
 def fitted_of(estimator: Any, allow_callable: bool = False) -> FittedModel:
     """A fitted estimator's model on the host, sharing arrays with it."""
     if not isinstance(estimator, Estimator):
-        kind, advice = type(estimator), f"These are {', '.join(RULES)}."
-        if hasattr(estimator, "best_estimator_"):
-            advice = "Pass its best_estimator_."
-        elif hasattr(estimator, "steps"):
-            advice = "Pass its last step, and keep the others some other way."
-        elif kind.__module__.startswith("sklearn.svm"):
-            advice = "Convert it with gpusvm.from_sklearn first."
         raise TypeError(
-            f"Expected one of gpusvm's fitted estimators, got {kind.__name__}. {advice}"
+            f"Expected one of gpusvm's fitted estimators, got {type(estimator).__name__}. These "
+            f"are {', '.join(RULES)}. scikit-learn's own of those names will do too, and so will "
+            "a Pipeline or a search that ends in either."
         )
     if getattr(estimator, "_function", None) is not None and not allow_callable:
         raise ValueError(

@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 from ..formats.files import File, FormatError, name_of
 from ..formats.models import format_of, read_model, write_model
 from ..models.fitted import with_n_features
-from .lookup import estimator_of, fitted_of
+from .lookup import fitted_of
+from .pipelines import rebuilt, samplers, with_steps
 
 
 def save(
     model: Any, path: File, format: str | None = None, *, dtype: Any = None, name: str | None = None
 ) -> None:
-    """Write a fitted estimator to a file.
+    """Write a fitted estimator or Pipeline to a file.
 
     Parameters
     ----------
-    model : fitted gpusvm estimator
+    model : fitted estimator
+        One of gpusvm's, one that `from_sklearn` converts, or a Pipeline that ends in either. Its
+        other steps may be scikit-learn's ``StandardScaler``, ``MinMaxScaler``, ``MaxAbsScaler``
+        and ``RobustScaler``. A search stands for its best estimator.
     path : path or file object
         A path is replaced only once the whole model is written. A suffix of ``.gz`` or ``.bz2``
         compresses it.
     format : {"native", "libsvm", "liblinear", "onnx", "c"}, optional
         "native" holds the whole estimator. "libsvm" and "liblinear" are the text files of those
-        tools. "onnx" and "c" are for prediction elsewhere, and cannot be loaded back. By
-        default a suffix of ``.libsvm``, ``.liblinear``, ``.onnx`` or ``.c`` decides, and any
-        other name is "native".
+        tools, which hold no scalers. "onnx" and "c" are for prediction elsewhere, and cannot be
+        loaded back. By default a suffix of ``.libsvm``, ``.liblinear``, ``.onnx`` or ``.c``
+        decides, and any other name is "native".
     dtype : {numpy.float64, numpy.float32}, optional
-        For "onnx" and "c", the type of rows and scores. The default is float64.
+        For "onnx" and "c", the type of rows and scores. By default, "onnx" has that of the
+        training rows, and "c" has float64.
     name : str, optional
         For "c", the prefix of the public names. The default is "model".
 
@@ -45,8 +51,17 @@ def save(
     >>> gpusvm.load(io.BytesIO(file.getvalue())).predict([[0.9]]).tolist()
     ['yes']
     """
+    from .conversion import own_last_step  # it imports sklearn.svm, which `load` does without
+
     format = format_of(path) or "native" if format is None else format
-    write_model(fitted_of(model), path, format, dtype=dtype, name=name)
+    fitted = with_steps(fitted_of(own_last_step(model)), model)
+    if format == "native" and (names := samplers(model)):
+        warnings.warn(
+            f"The file cannot hold the samplers {names}, and has 'passthrough' in their place. "
+            "Predictions are the same, but a refit of the loaded Pipeline would not resample.",
+            stacklevel=2,
+        )
+    write_model(fitted, path, format, dtype=dtype, name=name)
 
 
 def load(path: File, *, n_features: int | None = None) -> Any:
@@ -65,6 +80,7 @@ def load(path: File, *, n_features: int | None = None) -> Any:
     Returns
     -------
     estimator
+        A Pipeline, if one was saved.
 
     Raises
     ------
@@ -82,6 +98,6 @@ def load(path: File, *, n_features: int | None = None) -> Any:
     if n_features is not None:
         fitted = with_n_features(fitted, n_features)
     try:
-        return estimator_of(fitted)
+        return rebuilt(fitted)
     except ValueError as error:
         raise FormatError(str(error), name_of(path)) from error

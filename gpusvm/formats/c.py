@@ -12,6 +12,7 @@ import numpy as np
 from ..models.approximate import TableModel
 from ..models.fitted import FittedModel
 from ..models.probability import MOST_ODDS, N_DENSITY_MARKS, density_levels
+from ..models.steps import Scaling
 from .export import checked_dtype, export_labels, terms_of
 from .rows import ParsedRows
 
@@ -30,6 +31,10 @@ OPENING = """\
 
 """
 PER_LINE = 6
+# Up to this many features, a scaled copy of the row goes on the stack: 32 KB of doubles. A wider
+# row has each feature scaled whenever it is read.
+MAX_COPIED_FEATURES = 4096
+SYMBOLS = {"subtract": "-", "divide": "/", "multiply": "*", "add": "+"}
 
 
 def _string(text: str) -> str:
@@ -90,6 +95,20 @@ def _model_constants(fitted: FittedModel) -> tuple[dict[str, Any], dict[str, Any
     return macros, arrays
 
 
+def _scaling_function(scaling: Scaling) -> Iterator[bytes]:
+    """The `scaled` of predict.c, after its constants."""
+    lines = []
+    for i, (name, operand) in enumerate(scaling.operations):
+        yield from _array(array := f"operands_{i}", operand.astype(np.float64))
+        if name == "clip":
+            lines.append(f"if (isfinite(x)) x = (REAL)fmin(fmax(x, {array}[0]), {array}[1]);")
+        else:
+            lines.append(f"x = (REAL)(x {SYMBOLS[name]} (double){array}[j]);")
+    yield b"\n/* Volatile, so that each result is rounded as it is in Python. */\n"
+    yield b"static REAL scaled(volatile REAL x, long j) {\n  (void)j;\n"
+    yield "".join(f"  {line}\n" for line in [*lines, "return x;"]).encode() + b"}\n"
+
+
 def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64, name: str = "model") -> None:
     real = "float" if checked_dtype(dtype) == np.float32 else "double"
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w{0,39}", name, re.ASCII)):
@@ -97,12 +116,15 @@ def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64, name: str =
     multilabel = fitted.rule == "multilabel"
     labels = np.arange(fitted.model.n_outputs) if multilabel else export_labels(fitted, "c")
     macros, arrays = _model_constants(fitted)
+    scaling = Scaling(fitted.scalers, dtype)
+    scaled = "INTO_A_COPY" if fitted.width <= MAX_COPIED_FEATURES else "WHEN_READ"
     n_classes = 0 if labels is None else len(labels)
     macros |= {
         "REAL": real,
         "PREDICT": f"{name}_predict",
         "RULE": fitted.rule.upper().replace("-", "_"),
         "N_FEATURES": fitted.width,
+        "SCALED": scaled if scaling.operations else "NEVER",
         "N_CLASSES": n_classes,
         "N_VALUES": fitted.model.n_outputs,
         "N_SCORES": n_classes if fitted.scores_by_votes else fitted.model.n_outputs,
@@ -144,4 +166,6 @@ def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64, name: str =
     for key, array in arrays.items():
         if array is not None:
             stream.write(b"".join(_array(key, array)))
+    if scaling.operations:
+        stream.write(b"".join(_scaling_function(scaling)))
     stream.write(resources.files(__package__).joinpath("predict.c").read_bytes())

@@ -18,6 +18,7 @@ from ..models.fitted import OTHER_RULES, RULES, FittedModel
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
 from ..models.probability import N_DENSITY_MARKS
+from ..models.steps import SCALERS, SKIPPED, Step
 
 INT32_MAX = 2**31 - 1
 FLOATS, INTEGERS = ("float64", "float32"), ("int64", "int32")
@@ -63,10 +64,58 @@ def check_model(fitted: FittedModel) -> None:
 
     fits = fitted.n_features in (None, fitted.width) and 0 < fitted.width <= INT32_MAX
     _require(fits, "n_features does not fit the model")
-    if (names := fitted.feature_names) is not None:
-        texts = isinstance(names, list) and all(isinstance(each, str) for each in names)
-        _require(texts and len(names) == fitted.n_features, "the feature names do not fit")
+    _check_names(fitted.feature_names, fitted.n_features)
     _check_decision_rule(fitted, n_classes)
+    if fitted.pipeline is not None:
+        check_pipeline(fitted)
+
+
+def _check_names(names: Any, n_features: int | None) -> None:
+    if names is not None:
+        texts = isinstance(names, list) and all(isinstance(each, str) for each in names)
+        _require(texts and len(names) == n_features, "the feature names do not fit")
+
+
+def check_pipeline(fitted: FittedModel) -> None:
+    """Raise ValueError unless the steps end in the model, and have its width."""
+    assert fitted.pipeline is not None
+    _require(fitted.pipeline.kind == "Pipeline", "the steps are not in a Pipeline")
+    _check_step(fitted.pipeline, fitted.n_features, is_last=True)
+
+
+def _check_step(step: Step, n_features: int | None, is_last: bool) -> None:
+    _require(isinstance(step.name, str), f"the name of the step {step.name!r} is not a string")
+    _require(
+        bool(step.steps) == (step.kind == "Pipeline"), "only a Pipeline has steps, and it must"
+    )
+    for inner in step.steps:
+        _check_step(inner, n_features, is_last and inner is step.steps[-1])
+    try:
+        is_known = step.kind in ("Pipeline", "model", *SCALERS, *SKIPPED)
+        _require(is_known, f"unknown kind {step.kind!r}; a later release may know it")
+        _require(step.steps or is_last == (step.kind == "model"), "the SVM must be the last step")
+        _check_names(step.feature_names, n_features)
+        if step.kind in SCALERS:
+            _check_scaler(step, n_features)
+    except (ValueError, KeyError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise ValueError(f"in the step {step.name!r}, {cause}") from error
+
+
+def _check_scaler(step: Step, n_features: int | None) -> None:
+    _require(n_features, "n_features is missing")
+    _require(step.output is None or isinstance(step.output, str), "bad output")
+    for key, value in step.attributes.items():
+        fits = value is None or (
+            isinstance(value, np.ndarray) and value.shape in ((), (n_features,))
+        )
+        _require(key in SCALERS[step.kind], f"there is no attribute {key}_")
+        _require(fits, f"{key}_ does not fit the model's {n_features} features")
+    for name, operand in step.arithmetic():
+        what, length = ("the range", 2) if name == "clip" else (f"what to {name}", n_features)
+        _check_array(operand, what, (length,), FLOATS + INTEGERS)
+        _require(name != "divide" or operand.all(), "a scale is zero")
+        _require(name != "clip" or operand[0] <= operand[1], "the range does not ascend")
 
 
 def _check_decision_rule(fitted: FittedModel, k: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from ..models.fitted import FittedModel
 from . import container, liblinear, libsvm, native
 from .files import File, FormatError, reading, suffix_of, writing
+from .header import cannot_hold
 from .rows import SMALL, foreign_content
 
 FORMATS = ("native", "libsvm", "liblinear", "onnx", "c")
@@ -49,6 +50,10 @@ def write_model(fitted: FittedModel, file: File, format: str, **options: Any) ->
     options = {key: value for key, value in options.items() if value is not None}
     for key in options.keys() - OPTIONS.get(format, ()):
         raise ValueError(f"The {format} format takes no {key}.")
+    if fitted.scalers and format in ("libsvm", "liblinear"):
+        steps = ", ".join(f"{step.name!r} ({step.kind})" for step in fitted.scalers)
+        way_out = "format='native', 'onnx' or 'c', or save the last step alone"
+        raise cannot_hold(format, f"a Pipeline's steps: {steps}", way_out)
     writer = importlib.import_module(f".{format}", __package__)
     with writing(file, text=format not in ("native", "onnx")) as stream:
         writer.write(fitted, stream, **options)

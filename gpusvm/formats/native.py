@@ -13,6 +13,7 @@ from ..models.arrays import is_sparse
 from ..models.fitted import FittedModel, Model
 from ..models.kernel import KernelModel
 from ..models.linear import LinearModel
+from ..models.steps import Step
 from ..models.widths import AnyWidthKernelModel, AnyWidthLinearModel
 from . import container
 from .checks import check_model
@@ -58,10 +59,37 @@ def _describe(model: Any) -> dict[str, Any]:
     return {"kind": kind, **entries}
 
 
+def _step_entries(step: Step) -> dict[str, Any]:
+    """Without the keys that have nothing to say."""
+    entries = {
+        "parameters": {key: encode(x, key) for key, x in sorted(step.parameters.items())},
+        "attributes": {key: encode(x, key) for key, x in step.attributes.items()},
+        "feature_names": step.feature_names,
+        "output": step.output,
+        "rounds_operands": step.rounds_operands,
+        "steps": list(map(_step_entries, step.steps)),
+    }
+    return {"kind": step.kind, "name": step.name} | {k: x for k, x in entries.items() if x}
+
+
+def _step(entries: dict[str, Any]) -> Step:
+    return Step(
+        entries["kind"],
+        entries["name"],
+        {key: decode(value) for key, value in entries.get("parameters", {}).items()},
+        {key: decode(value) for key, value in entries.get("attributes", {}).items()},
+        entries.get("feature_names"),
+        entries.get("output"),
+        entries.get("rounds_operands") is True,
+        tuple(map(_step, entries.get("steps", ()))),
+    )
+
+
 def to_document(fitted: FittedModel) -> dict[str, Any]:
     """A model on the host as JSON values and NumPy arrays, laid out as `VERSION` says."""
     plain = {key: _stored(key, getattr(fitted, key)) for key in PLAIN_KEYS}
-    optional = {"rule": fitted.other_rule, "temperature": fitted.temperature}
+    optional: dict[str, Any] = {"rule": fitted.other_rule, "temperature": fitted.temperature}
+    optional["pipeline"] = fitted.pipeline and _step_entries(fitted.pipeline)
     plain |= {key: value for key, value in optional.items() if value is not None}
     return plain | {
         "model": _describe(fitted.model),
@@ -109,6 +137,7 @@ def _fitted_model(document: dict[str, Any]) -> FittedModel:
         couples_two=document["couples_two"] is True,
         other_rule=document.get("rule"),
         temperature=document.get("temperature"),
+        pipeline=_step(document["pipeline"]) if "pipeline" in document else None,
         multinomial=document["multinomial"] is True,
         parameters={key: decode(value) for key, value in document["parameters"].items()},
         details={key: decode(value) for key, value in document["details"].items()},

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,12 +20,14 @@ from ..models.arrays import is_sparse
 from ..models.fitted import FittedModel
 from ..models.precision import VALUE_ERROR, float32_pass
 from ..models.probability import MIN_PROBABILITY, MOST_ODDS, Tempered, density_levels
+from ..models.steps import Scaling
 from .export import Terms, checked_dtype, export_labels, terms_of
 from .header import cannot_hold
 from .onnx_graph import Graph, Value, declare
 
 # A protocol buffer cannot exceed 2 GiB.
 MAX_BYTES = 2_000_000_000
+OPERATORS = {"subtract": "Sub", "divide": "Div", "multiply": "Mul", "add": "Add"}
 
 
 def _may_expand(terms: Terms, vectors: np.ndarray, single: bool = False) -> bool:
@@ -159,7 +161,8 @@ def _coupled(g: Graph, values: Value, fitted: FittedModel) -> Value:
         p = g.loop(k, [p, Qp, pQp], update)[0]
         return g.ReduceSum(running, keepdims=0) > 0.0, [p / p.sum(1, keep=True)]
 
-    return g.loop(max(100, k), [diagonal * 0.0 + 1 / k], sweep)[0]
+    # The start depends on Q, as skl2onnx orders nodes without looking into a loop's body.
+    return g.loop(max(100, k), [Q.take(0, 1) * 0.0 + 1 / k], sweep)[0]
 
 
 def _probabilities(g: Graph, values: Value, fitted: FittedModel) -> Value:
@@ -245,25 +248,41 @@ def _require_room(n_numbers: int) -> None:
         raise cannot_hold("onnx", what, "compress, or format='c', which keeps vectors sparse")
 
 
-def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64) -> None:
-    dtype, labels = checked_dtype(dtype), export_labels(fitted, "onnx")
-    g, model, on_grid = Graph(), fitted.model, None
+def _scaled(g: Graph, X: Value, fitted: FittedModel, dtype: np.dtype) -> Value:
+    for name, operand in Scaling(fitted.scalers, dtype).operations:
+        if name == "clip":
+            X = g.Clip(X, *(g.constant(limit, dtype) for limit in operand))
+        elif operand.dtype == dtype:
+            X = g.node(OPERATORS[name], X, g.constant(operand, dtype))
+        else:
+            X = g.node(OPERATORS[name], X.cast(), g.constant(operand, np.float64)).cast(dtype)
+    return X
+
+
+class Output(NamedTuple):
+    value: Value
+    dtype: Any
+    columns: int | None = None  # None for a vector
+
+
+def graph_outputs(
+    g: Graph, X: Value, fitted: FittedModel, dtype: np.dtype, probabilities: bool = True
+) -> dict[str, Output]:
+    """Add the model to a graph: its label, scores and probabilities, as far as it has them."""
+    X, model, on_grid = _scaled(g, X, fitted, dtype), fitted.model, None
     if isinstance(model, TableModel):
-        values, on_grid = _looked_up(g, g.value("X"), model)
+        values, on_grid = _looked_up(g, X, model)
     else:
-        values = _weighted_sums(g, g.value("X"), fitted, dtype)
-    outputs, notes = [], {}
+        values = _weighted_sums(g, X, fitted, dtype)
 
-    def output(name: str, value: Value, dtype: Any, *shape: int) -> None:
-        if name != "label":
-            if on_grid is not None:
-                value = g.Where(g.Unsqueeze(on_grid, [1]) if shape else on_grid, value, np.nan)
-            value = value.cast(dtype)
-        (named,) = g.Identity(value, outputs=[g.value(name)])
-        outputs.append(declare(named, dtype, ["rows", *shape]))
+    def numbers(value: Value, columns: int | None = None) -> Output:
+        if on_grid is not None:
+            value = g.Where(g.Unsqueeze(on_grid, [1]) if columns else on_grid, value, np.nan)
+        return Output(value.cast(dtype), dtype, columns)
 
-    scores, n_scores = values, fitted.model.n_outputs
-    each_label = [n_scores] if fitted.rule == "multilabel" else []
+    outputs, labels = {}, export_labels(fitted, "onnx")
+    scores, n_scores = values, model.n_outputs
+    each_label = n_scores if fitted.rule == "multilabel" else None
     if labels is not None:
         order = fitted.listed_order
         if each_label:
@@ -275,21 +294,30 @@ def write(fitted: FittedModel, stream: Any, dtype: Any = np.float64) -> None:
             winners = (values > 0.0 if order[0] == 1 else values >= 0.0).cast(np.int64).take(0, 1)
         else:
             winners = _first_largest(g, values, order)
-        classes = list(range(n_scores)) if each_label else labels.tolist()
-        notes["classes"], listed = json.dumps(classes), labels
+        listed = labels
         if on_grid is not None:
             known = g.Unsqueeze(on_grid, [1]) if each_label else on_grid
             winners = g.Where(known, winners, len(labels))
             listed = np.append(labels, _no_label(labels))
         kind = object if labels.dtype.kind == "U" else labels.dtype
-        output("label", g.Gather(g.constant(listed, kind), winners), kind, *each_label)
-    if n_scores == 1:
-        output("scores", scores.take(0, 1), dtype)
-    else:
-        output("scores", scores, dtype, n_scores)
-    if labels is not None and fitted.has_probabilities:
-        output("probabilities", _probabilities(g, values, fitted), dtype, len(classes))
+        outputs["label"] = Output(g.Gather(g.constant(listed, kind), winners), kind, each_label)
+    outputs["scores"] = numbers(scores.take(0, 1)) if n_scores == 1 else numbers(scores, n_scores)
+    if probabilities and labels is not None and fitted.has_probabilities:
+        chances = _probabilities(g, values, fitted)
+        outputs["probabilities"] = numbers(chances, each_label or len(labels))
+    return outputs
+
+
+def write(fitted: FittedModel, stream: Any, dtype: Any = None) -> None:
+    dtype = fitted.input_dtype if dtype is None else checked_dtype(dtype)
+    g, declared, notes = Graph(), [], {}
+    for name, (value, kind, columns) in graph_outputs(g, g.value("X"), fitted, dtype).items():
+        (named,) = g.Identity(value, outputs=[g.value(name)])
+        declared.append(declare(named, kind, ["rows", columns] if columns else ["rows"]))
+    if (labels := export_labels(fitted, "onnx")) is not None:
+        classes = np.arange(fitted.model.n_outputs) if fitted.rule == "multilabel" else labels
+        notes["classes"] = json.dumps(classes.tolist())
     if fitted.feature_names is not None:
         notes["feature_names"] = json.dumps(fitted.feature_names)
     rows = declare(g.value("X"), dtype, ["rows", fitted.width])
-    stream.write(g.serialized(fitted.estimator, [rows], outputs, notes))
+    stream.write(g.serialized(fitted.estimator, [rows], declared, notes))

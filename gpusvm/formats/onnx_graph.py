@@ -15,6 +15,8 @@ except ImportError as error:
     raise ImportError("The onnx format needs the onnx package: install gpusvm[onnx].") from error
 
 OPSET, IR_VERSION = 17, 8
+# The first opsets in which ReduceSum and ReduceMax take their axes as an input.
+OLDEST_OPSET, MAX_TAKES_AXES = 13, 18
 
 
 def _operator(kind: str, swap: bool = False) -> Callable[[Value, Any], Value]:
@@ -43,6 +45,8 @@ class Value:
         return self.graph.ReduceSum(self, [axis], keepdims=int(keep))
 
     def max(self, axis: int, keep: bool = False) -> Value:
+        if self.graph.opset >= MAX_TAKES_AXES:
+            return self.graph.ReduceMax(self, [axis], keepdims=int(keep))
         return self.graph.ReduceMax(self, axes=[axis], keepdims=int(keep))
 
     def cast(self, dtype: Any = np.float64) -> Value:
@@ -60,11 +64,14 @@ def declare(value: Value, dtype: Any, shape: Sequence[int | str] | None = None) 
 class Graph:
     """``graph.Exp(x)`` adds a node. Floating constants become `real`, and whole ones int64."""
 
-    def __init__(self) -> None:
+    def __init__(self, opset: int = OPSET, prefix: str = "t") -> None:
+        if opset < OLDEST_OPSET:
+            raise ValueError(f"gpusvm's graphs need opset {OLDEST_OPSET} or later, not {opset}.")
+        self.opset = opset
         self.real: Any = np.float64
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
-        self._names: Iterator[str] = (f"t{i}" for i in itertools.count())
+        self._names: Iterator[str] = (f"{prefix}{i}" for i in itertools.count())
 
     def __getattr__(self, kind: str) -> Callable[..., Any]:
         return functools.partial(self.node, kind)
@@ -105,7 +112,7 @@ class Graph:
     def serialized(self, name: str, inputs: list[Any], outputs: list[Any], notes: Any) -> bytes:
         model = helper.make_model(
             helper.make_graph(self.nodes, name, inputs, outputs, self.constants),
-            opset_imports=[helper.make_opsetid("", OPSET)],
+            opset_imports=[helper.make_opsetid("", self.opset)],
             ir_version=IR_VERSION,
             producer_name="gpusvm",
         )

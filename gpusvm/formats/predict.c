@@ -15,6 +15,16 @@
 #define FOURIER 8
 #define TABLE 9
 
+#define NEVER 1
+#define INTO_A_COPY 2
+#define WHEN_READ 3
+
+#if SCALED == WHEN_READ
+#define FEATURE(j) scaled(x[j], j)
+#else
+#define FEATURE(j) x[j]
+#endif
+
 /* A model is a weighted sum of N_TERMS functions of x, or a table. */
 
 #if TERM == RBF || TERM == LAPLACIAN || TERM == CHI2
@@ -37,24 +47,24 @@ static double term(const REAL* x, double from_origin, long i) {
   long at = starts[i];
   if (GAMMA * from_origin < 1e4) {
     for (; at < starts[i + 1]; ++at) {
-      distance += apart(x[columns[at]], vectors[at]) - apart(x[columns[at]], 0);
+      distance += apart(FEATURE(columns[at]), vectors[at]) - apart(FEATURE(columns[at]), 0);
     }
     return exp(-GAMMA * (distance + from_origin));
   }
   /* Far from the origin, that subtraction would cancel too many digits. */
   for (j = 0; j < N_FEATURES; ++j) {
-    distance += apart(x[j], at < starts[i + 1] && columns[at] == j ? vectors[at++] : 0);
+    distance += apart(FEATURE(j), at < starts[i + 1] && columns[at] == j ? vectors[at++] : 0);
   }
 #else
   (void)from_origin;
-  for (j = 0; j < N_FEATURES; ++j) distance += apart(x[j], vectors[i * N_FEATURES + j]);
+  for (j = 0; j < N_FEATURES; ++j) distance += apart(FEATURE(j), vectors[i * N_FEATURES + j]);
 #endif
   return exp(-GAMMA * distance);
 }
 
 #elif TERM == PRECOMPUTED
 
-#define term(x, unused, i) ((void)unused, (double)x[columns[i]])
+#define term(x, unused, i) ((void)unused, (double)FEATURE(columns[i]))
 
 #elif TERM != TABLE
 
@@ -62,9 +72,9 @@ static double term(const REAL* x, double unused, long i) {
   double dot = 0;
   (void)unused;
 #if SPARSE
-  for (long j = starts[i]; j < starts[i + 1]; ++j) dot += (double)x[columns[j]] * vectors[j];
+  for (long j = starts[i]; j < starts[i + 1]; ++j) dot += (double)FEATURE(columns[j]) * vectors[j];
 #else
-  for (long j = 0; j < N_FEATURES; ++j) dot += (double)x[j] * vectors[i * N_FEATURES + j];
+  for (long j = 0; j < N_FEATURES; ++j) dot += (double)FEATURE(j) * vectors[i * N_FEATURES + j];
 #endif
 #if TERM == FOURIER
   return cos(dot + phases[i]);
@@ -88,7 +98,7 @@ static long pair(long i, long j) {
 static int find_values(const REAL* x, double* values) {
   long i, j;
   for (j = 0; j < N_FEATURES; ++j) {
-    if (!isfinite(x[j]) || (TERM == CHI2 && x[j] < 0)) return 0;
+    if (!isfinite(FEATURE(j)) || (TERM == CHI2 && FEATURE(j) < 0)) return 0;
   }
 #if TERM == TABLE
   long cell = 0;
@@ -96,20 +106,20 @@ static int find_values(const REAL* x, double* values) {
     long low = starts[j], high = starts[j + 1] - 1;
     while (low < high) {
       i = low + (high - low) / 2;
-      if (levels[i] < (float)x[j]) {
+      if (levels[i] < (float)FEATURE(j)) {
         low = i + 1;
       } else {
         high = i;
       }
     }
-    if (levels[low] != (float)x[j]) return 0;
+    if (levels[low] != (float)FEATURE(j)) return 0;
     cell = cell * (starts[j + 1] - starts[j]) + low - starts[j];
   }
   for (j = 0; j < N_VALUES; ++j) values[j] = table[cell * N_VALUES + j];
 #else
   double from_origin = 0;
 #if SPARSE && (TERM == RBF || TERM == LAPLACIAN || TERM == CHI2)
-  for (j = 0; j < N_FEATURES; ++j) from_origin += apart(x[j], 0);
+  for (j = 0; j < N_FEATURES; ++j) from_origin += apart(FEATURE(j), 0);
 #endif
   for (j = 0; j < N_VALUES; ++j) values[j] = intercept[j];
 #if LAYOUT_BY_CLASS
@@ -235,6 +245,11 @@ static void find_probabilities(double* values, REAL* probabilities) {
 int PREDICT(const REAL* x, REAL* scores, REAL* probabilities) {
   double values[N_VALUES];
   long i, best = 0;
+#if SCALED == INTO_A_COPY
+  REAL copy[N_FEATURES];
+  for (i = 0; i < N_FEATURES; ++i) copy[i] = scaled(x[i], i);
+  x = copy;
+#endif
   if (!find_values(x, values)) return -1;
 
 #if RULE == ONE_VS_ONE

@@ -18,6 +18,7 @@ from .multilabel import EachLabel, LabelProbabilities
 from .one_vs_rest import BestClass, OnlyClass
 from .precision import LabelRule, ProbabilityRule, Rule, Values, answer
 from .probability import Certainty, Density, Platt, Sigmoids, Softmax, Tempered
+from .steps import SCALERS, Step
 from .voting import BestScore, OneVsOne, VoteScores, plain_voting
 from .widths import resized
 
@@ -69,6 +70,8 @@ class FittedModel:
     multinomial: bool = False  # probabilities are the softmax of several values, not their sigmoids
     other_rule: str | None = None  # a key of OTHER_RULES; a multilabel model's classes are outputs
     temperature: float | None = None  # replaces the coupling of `platt`; see `Tempered`
+    # The steps of a file's Pipeline, which rows pass first. An estimator's own model has none.
+    pipeline: Step | None = None
     # What the solver reported, for warnings and warm starts. Files do not keep it.
     history: dict[str, Any] = field(default_factory=dict)
 
@@ -104,6 +107,16 @@ class FittedModel:
             return model.vectors.shape[1]
         used = len(model.coef) if model.indices is None else model.indices.max(initial=0) + 1
         return self.n_features or int(used)
+
+    @cached_property
+    def scalers(self) -> list[Step]:
+        steps = self.pipeline.leaves() if self.pipeline else ()
+        return [step for step in steps if step.kind in SCALERS]
+
+    @property
+    def input_dtype(self) -> np.dtype:
+        """That of the training rows, as far as it is known."""
+        return np.dtype("float32" if self.details.get("input_dtype") == "float32" else "float64")
 
     @property
     def has_probabilities(self) -> bool:

@@ -122,4 +122,5 @@ class TrainingData:
     ) -> FittedModel:
         """The fitted model of that estimator, with this data's classes and width."""
         more = {"n_features": self.X.shape[1], "other_rule": self.other_rule} | more
-        return FittedModel(estimator, model, self.classes, details=self.details | details, **more)
+        details = self.details | details | {"input_dtype": self.X.dtype.name}
+        return FittedModel(estimator, model, self.classes, details=details, **more)

@@ -137,8 +137,8 @@ def test_conversions_that_would_change_predictions_are_refused():
         gpusvm.to_sklearn(model)
     assert gpusvm.to_sklearn(model, allow_other_ties=True).predict([[1.0]]) == 1
     X, y = blobs(classes=3)
-    with pytest.raises(TypeError, match="Pipeline"):
-        gpusvm.from_sklearn(make_pipeline(sklearn.svm.SVC()).fit(X, y))
+    with pytest.raises(TypeError, match="RidgeClassifier"):
+        gpusvm.from_sklearn(make_pipeline(sklearn.linear_model.RidgeClassifier()).fit(X, y))
     with pytest.raises(ValueError, match="not fitted"):
         gpusvm.from_sklearn(sklearn.svm.SVC())
 

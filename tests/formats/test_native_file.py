@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import sklearn.svm
 from helpers import blobs, to_dense
 from model_zoo import ZOO, assert_same_outputs, dataset, fitted, outputs
 from mutations import mutants
 from numpy.testing import assert_array_equal
 from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import RidgeClassifier
 
 import gpusvm
 from gpusvm.formats.container import VERSION
@@ -128,7 +128,7 @@ def test_what_cannot_be_saved_is_named_and_nothing_is_written(tmp_path):
     for model, error, cause in [
         (gpusvm.SVC(kernel=lambda A, B: A @ B.T).fit(X, y), ValueError, "callable kernel"),
         (gpusvm.SVC(), NotFittedError, "not fitted"),
-        (sklearn.svm.SVC().fit(X, y), TypeError, "from_sklearn"),
+        (RidgeClassifier().fit(X, y), TypeError, "got RidgeClassifier"),
     ]:
         with pytest.raises(error, match=cause):
             gpusvm.save(model, path)
@@ -162,7 +162,7 @@ def test_every_estimator_has_a_saved_file_of_every_version(version):
     versions = {path.stem: path.read_bytes()[8] for path in folder.glob("*.gpusvm")}
     assert versions == dict.fromkeys(records(folder), version)
     estimators = {record["estimator"] for record in records(folder).values()}
-    assert estimators == {each[0] for each in ZOO.values()}
+    assert estimators - {"Pipeline"} == {each[0] for each in ZOO.values()}
 
 
 def test_logistic_regression_of_version_1_keeps_liblinears_objective():

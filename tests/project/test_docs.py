@@ -17,6 +17,7 @@ from helpers import blobs, require_cuda
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OPTIONAL = {"dask", "distributed", "jax", "matplotlib", "onnx", "onnxruntime", "pandas", "torch"}
+OPTIONAL |= {"skl2onnx", "skops"}
 
 BLOCK = re.compile(
     r"^(?P<excuse> *<!-- not run: \S.*-->\n+)?"
