@@ -39,6 +39,7 @@ from ..training.data import TrainingData
 from ..training.progress import ProgressBar, counting_rows, progress_bar
 from . import pickles
 from .folds import Folds, fitted_copies
+from .onnx_registry import known_to_skl2onnx
 from .parameters import DEVICE, Constraints, check_parameters
 from .targets import Labels, check_targets, check_weights, encode_labels
 
@@ -92,6 +93,8 @@ class Estimator(BaseEstimator):
         super().__init_subclass__(**options)
         if cls.__module__.startswith(f"{__package__}.") and cls.__name__ in RULES:
             cls._public_name = cls.__name__
+        if hasattr(cls, "_public_name"):
+            known_to_skl2onnx(cls)
 
     # What each family supplies
 

@@ -21,6 +21,7 @@ from sklearn.utils.metadata_routing import process_routing
 from ..estimators import parameters as allowed
 from ..estimators.base import aligned_on_host
 from ..estimators.kernel_machine import count_samples
+from ..estimators.onnx_registry import known_to_skl2onnx
 from ..inputs.arrays import from_cuda_interface, is_dask, is_foreign, to_numpy
 from ..training.progress import progress_bar
 from .fits import RESPONSES, Data, Fold, Parameters, configured, fit_all
@@ -52,6 +53,7 @@ _OPTIONAL_RESULTS = (
 )
 
 
+@known_to_skl2onnx
 class SVMSearchCV(GridSearchCV):
     """Search a grid of parameters by cross-validation, for the price of a few fits.
 
