@@ -13,6 +13,7 @@ import gpusvm
 
 ROOT = Path(gpusvm.__file__).parent
 DEPTH = {
+    "accel": 0,
     "cli": 0,
     "plot": 0,
     "selftest": 1,
@@ -93,7 +94,7 @@ def test_no_imports_form_a_circle():
 
 
 def test_scikit_learn_stays_at_the_surface():
-    assert not importers("sklearn", allowed=["estimators", "search", "plot", "selftest"])
+    assert not importers("sklearn", allowed=["accel", "estimators", "search", "plot", "selftest"])
 
 
 def test_only_the_cuda_backend_imports_cupy():
