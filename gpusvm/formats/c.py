@@ -34,6 +34,8 @@ PER_LINE = 6
 # Up to this many features, a scaled copy of the row goes on the stack: 32 KB of doubles. A wider
 # row has each feature scaled whenever it is read.
 MAX_COPIED_FEATURES = 4096
+# Dense vectors are stored in blocks of up to this many. See `sum_of_shares` in predict.c.
+MAX_BLOCK = 32
 SYMBOLS = {"subtract": "-", "divide": "/", "multiply": "*", "add": "+"}
 
 
@@ -75,8 +77,11 @@ def _model_constants(fitted: FittedModel) -> tuple[dict[str, Any], dict[str, Any
     terms = terms_of(model)
     vectors: Any = terms.vectors
     arrays = {key: getattr(terms, key) for key in ("coef", "intercept", "segments", "phases")}
+    block = 1
     if isinstance(vectors, np.ndarray) and np.count_nonzero(vectors) * 3 > vectors.size:
-        arrays["vectors"] = vectors
+        block = min(len(vectors), MAX_BLOCK)
+        padded = np.pad(vectors, [(0, -len(vectors) % block), (0, 0)])
+        arrays["vectors"] = padded.reshape(-1, block, vectors.shape[1]).transpose(0, 2, 1)
     elif vectors is not None:
         rows = ParsedRows.of_matrix(np.empty((vectors.shape[0], 0)), vectors, first_index=0)
         arrays |= {"starts": rows.indptr, "columns": rows.indices, "vectors": rows.values}
@@ -88,6 +93,7 @@ def _model_constants(fitted: FittedModel) -> tuple[dict[str, Any], dict[str, Any
         "COEF0": f"({float(terms.kernel.coef0)!r})",
         "DEGREE": int(terms.kernel.degree),
         "N_TERMS": len(terms.intercept if terms.coef is None else terms.coef),
+        "BLOCK": block,
         "SPARSE": "starts" in arrays,
         "LAYOUT_BY_CLASS": terms.segments is not None,
         "LAYOUT_DIRECT": terms.coef is None,

@@ -27,60 +27,75 @@
 
 /* A model is a weighted sum of N_TERMS functions of x, or a table. */
 
-#if TERM == RBF || TERM == LAPLACIAN || TERM == CHI2
+#define OF_DISTANCE (TERM == RBF || TERM == LAPLACIAN || TERM == CHI2)
 
-static double apart(double a, double b) {
+#if TERM == PRECOMPUTED
+
+#define term(x, sums, i) ((void)sums, (double)FEATURE(columns[i]))
+
+#elif TERM != TABLE
+
+/* One feature's share of a distance or a dot product. */
+static inline double share(double a, double b) {
 #if TERM == RBF
   return (a - b) * (a - b);
 #elif TERM == LAPLACIAN
   return fabs(a - b);
-#else
+#elif TERM == CHI2
   return a + b > 0 ? (a - b) * ((a - b) / (a + b)) : 0;
+#else
+  return a * b;
 #endif
 }
 
-/* `from_origin` is the distance of x from a vector of zeros. */
-static double term(const REAL* x, double from_origin, long i) {
-  double distance = 0;
-  long j;
 #if SPARSE
+
+/* sums[0] is that of x and a vector of zeros. */
+static double sum_of_shares(const REAL* x, const double* sums, long i) {
+  double sum = 0;
   long at = starts[i];
-  if (GAMMA * from_origin < 1e4) {
+  if (!OF_DISTANCE || GAMMA * sums[0] < 1e4) {
     for (; at < starts[i + 1]; ++at) {
-      distance += apart(FEATURE(columns[at]), vectors[at]) - apart(FEATURE(columns[at]), 0);
+      const double feature = FEATURE(columns[at]);
+      sum += share(feature, vectors[at]) - (OF_DISTANCE ? share(feature, 0) : 0);
     }
-    return exp(-GAMMA * (distance + from_origin));
+    return sum + sums[0];
   }
   /* Far from the origin, that subtraction would cancel too many digits. */
-  for (j = 0; j < N_FEATURES; ++j) {
-    distance += apart(FEATURE(j), at < starts[i + 1] && columns[at] == j ? vectors[at++] : 0);
+  for (long j = 0; j < N_FEATURES; ++j) {
+    sum += share(FEATURE(j), at < starts[i + 1] && columns[at] == j ? vectors[at++] : 0);
   }
-#else
-  (void)from_origin;
-  for (j = 0; j < N_FEATURES; ++j) distance += apart(FEATURE(j), vectors[i * N_FEATURES + j]);
-#endif
-  return exp(-GAMMA * distance);
+  return sum;
 }
 
-#elif TERM == PRECOMPUTED
-
-#define term(x, unused, i) ((void)unused, (double)FEATURE(columns[i]))
-
-#elif TERM != TABLE
-
-static double term(const REAL* x, double unused, long i) {
-  double dot = 0;
-  (void)unused;
-#if SPARSE
-  for (long j = starts[i]; j < starts[i + 1]; ++j) dot += (double)FEATURE(columns[j]) * vectors[j];
 #else
-  for (long j = 0; j < N_FEATURES; ++j) dot += (double)FEATURE(j) * vectors[i * N_FEATURES + j];
+
+/* BLOCK vectors are stored together, a feature at a time, so that their sums run side by side in
+ * SIMD lanes. The first of a block fills `sums` for the others, so i must count up from 0. */
+static double sum_of_shares(const REAL* x, double* sums, long i) {
+  if (i % BLOCK == 0) {
+    double found[BLOCK] = {0};
+    for (long j = 0; j < N_FEATURES; ++j) {
+      const double feature = FEATURE(j);
+      const long at = i * N_FEATURES + j * BLOCK;
+      for (int k = 0; k < BLOCK; ++k) found[k] += share(feature, vectors[at + k]);
+    }
+    for (int k = 0; k < BLOCK; ++k) sums[k] = found[k];
+  }
+  return sums[i % BLOCK];
+}
+
 #endif
-#if TERM == FOURIER
-  return cos(dot + phases[i]);
+
+static double term(const REAL* x, double* sums, long i) {
+  const double sum = sum_of_shares(x, sums, i);
+#if OF_DISTANCE
+  return exp(-GAMMA * sum);
+#elif TERM == FOURIER
+  return cos(sum + phases[i]);
 #else
-  const double inner = GAMMA * dot + COEF0;
-  return TERM == POLY ? pow(inner, DEGREE) : TERM == SIGMOID ? tanh(inner) : dot;
+  const double inner = GAMMA * sum + COEF0;
+  return TERM == POLY ? pow(inner, DEGREE) : TERM == SIGMOID ? tanh(inner) : sum;
 #endif
 }
 
@@ -117,25 +132,25 @@ static int find_values(const REAL* x, double* values) {
   }
   for (j = 0; j < N_VALUES; ++j) values[j] = table[cell * N_VALUES + j];
 #else
-  double from_origin = 0;
-#if SPARSE && (TERM == RBF || TERM == LAPLACIAN || TERM == CHI2)
-  for (j = 0; j < N_FEATURES; ++j) from_origin += apart(FEATURE(j), 0);
+  double sums[BLOCK] = {0};
+#if SPARSE && OF_DISTANCE
+  for (j = 0; j < N_FEATURES; ++j) sums[0] += share(FEATURE(j), 0);
 #endif
   for (j = 0; j < N_VALUES; ++j) values[j] = intercept[j];
 #if LAYOUT_BY_CLASS
   for (long own = 0; own < N_CLASSES; ++own) {
     for (i = segments[own]; i < segments[own + 1]; ++i) {
-      const double value = term(x, from_origin, i);
+      const double value = term(x, sums, i);
       for (j = 0; j < N_CLASSES - 1; ++j) {
         values[pair(own, j + (j >= own))] += value * coef[i * (N_CLASSES - 1) + j];
       }
     }
   }
 #elif LAYOUT_DIRECT
-  for (i = 0; i < N_TERMS; ++i) values[i] += term(x, from_origin, i);
+  for (i = 0; i < N_TERMS; ++i) values[i] += term(x, sums, i);
 #else
   for (i = 0; i < N_TERMS; ++i) {
-    const double value = term(x, from_origin, i);
+    const double value = term(x, sums, i);
     for (j = 0; j < N_VALUES; ++j) values[j] += value * coef[i * N_VALUES + j];
   }
 #endif
