@@ -54,7 +54,8 @@ def _fitted(scope: Any, model: Any) -> FittedModel:
 
 
 def _parse_search(scope: Any, model: Any, inputs: Any, custom_parsers: Any = None) -> Any:
-    scope.add_options(id(best := best_of(model)), scope.get_options(model) or None)
+    own = scope.get_options(best := best_of(model), fail=False) or {}
+    scope.add_options(id(best), scope.get_options(model) | own or None)
     return _parse._parse_sklearn(scope, best, inputs, custom_parsers)
 
 

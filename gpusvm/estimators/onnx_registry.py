@@ -29,7 +29,8 @@ class _Watcher:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != "skl2onnx":
             return None
-        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        others = (each for each in later if hasattr(each, "find_spec"))
         spec: Any = next(
             filter(None, (each.find_spec(name, path, target) for each in others)), None
         )

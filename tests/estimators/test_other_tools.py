@@ -149,6 +149,7 @@ def test_zipmap_takes_float64_rows_string_labels_and_a_search():
     assert_array_equal(found["output_label"], model.predict(X))
     chances = pd.DataFrame(found["output_probability"])[["no", "sí"]]
     assert_allclose(chances, model.predict_proba(X), atol=1e-6)
+    assert "probabilities" in run_converted(model, X, options={gpusvm.SVC: NO_ZIPMAP})
 
 
 def test_skl2onnx_converts_a_model_of_any_backend(put):
