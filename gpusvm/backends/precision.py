@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
-from .protocol import Kernel
+from .protocol import Array, Kernel
 
 EPS32, EPS64 = 2.0**-24, 2.0**-53
 # Half of what users are promised for one kernel entry, relative to the largest.
@@ -99,3 +100,22 @@ def float32_error(kernel: Kernel, radius2: float, n_features: int, sum_error: fl
         reach = 1.25 * radius2 + 0.4 / kernel.gamma
         error = min(EPS32 * entry_error(kernel, reach, n_features), error)
     return error + EPS32 * sum_error
+
+
+def squared_spectral_norm(A: Array, xp: Any, squarings: int = 3) -> float:
+    """A bound on it, for a float32 matrix whose Frobenius norm is one.
+
+    It is the Gram matrix's largest eigenvalue, which the Frobenius norms of its powers approach
+    from above. A product errs by at most its depth times eps times its factors' Frobenius norms.
+    """
+    A = A if A.shape[0] > A.shape[1] else A.T
+    norms, errors = [], []
+    for _ in range(squarings):
+        errors.append(A.shape[0] * EPS32)
+        A = A.T @ A
+        norms.append(float(xp.sum(xp.vecdot(A, A))) ** 0.5)
+        A /= norms[-1]
+    bound = 1.0
+    for norm, error in zip(norms[::-1], errors[::-1], strict=True):
+        bound = math.sqrt(bound * norm * (1 + A.shape[0] * EPS32) + error)
+    return bound**2

@@ -113,7 +113,7 @@ class SmoCosts(NamedTuple):
     newton_steps: int  # pair steps that take as long as a small Newton solve on the host
     round_share: float = 0.1  # of its starting gap, at which a round's further steps are wasted
     # Which of "single rows", "active set" and "collapse" the rounds offer; see `RoundPlan`.
-    # With "refine", the source is a `RefiningSource`.
+    # With "refine", the source is a `RefiningSource`, and with "round" a `RoundingSource`.
     methods: frozenset[str] = frozenset()
     # In the unit of `DualSource.entry_cost`: reading a stored entry, and the costs above which
     # storing pays for an entry that is read often, and for any entry.
@@ -244,6 +244,23 @@ class RefiningSource(DualSource, Protocol):
         """`product` from float32 entries less most of their error, and a bound on what is left.
 
         Only for RBF, and if not `sparse`. The bound needs entries that err by at most 1%.
+        """
+
+
+class RoundingSource(DualSource, Protocol):
+    def rounded(self) -> RoundedSource | None:
+        """The same rows rounded to 16 bits, if those are quicker. The two share one cache."""
+
+
+class RoundedSource(DualSource, Protocol):
+    """Unless a call is precise, its RBF entries K' are the float32 ones of the rounded rows."""
+
+    def rounding_error(
+        self, rows: Array, weights: Array, gamma: np.ndarray, norms: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each problem, a and b such that ``|(K - K') @ weights| <= a |x| + b`` at every row x.
+
+        `rows` and `weights` are laid out as in `Duals`. `norms` bounds ``sqrt(w @ K' @ w)``.
         """
 
 

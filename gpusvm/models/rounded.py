@@ -22,7 +22,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..backends.precision import EPS32
+from ..backends.precision import EPS32, squared_spectral_norm
 from ..backends.protocol import Array, Backend, Matrix, RoundedSums, RoundedVectors
 from ..backends.votes import slot_pairs
 from ..inputs.arrays import to_numpy
@@ -97,7 +97,7 @@ class RoundedPass:
         spectral = float(xp.sum(weights * lengths))  # so far, the Frobenius norm
         if spectral and self._is_wide:
             rests *= xp.sqrt(weights / spectral)[:, None]
-            spectral *= squared_spectral_norm(cast(rests, xp.float32, self.backend), self.backend)
+            spectral *= squared_spectral_norm(cast(rests, xp.float32, self.backend), xp)
         fourth = xp.sum(weights * xp.vecdot(points, points) ** 2)
         return coef, [float(xp.sum(weights)), float(fourth), spectral]
 
@@ -138,25 +138,6 @@ class RoundedPass:
         # ||f||^2 <= known + ||f|| unknown
         half = model.output_sums(unknown) / 2
         return float(np.max(half + (half**2 + model.output_sums(known)) ** 0.5))
-
-
-def squared_spectral_norm(A: Array, backend: Backend) -> float:
-    """A bound on it, for a float32 matrix whose Frobenius norm is one.
-
-    It is the Gram matrix's largest eigenvalue, which the Frobenius norms of its powers approach
-    from above. A product errs by at most its depth times eps times its factors' Frobenius norms.
-    """
-    xp, A = backend.xp, A if A.shape[0] > A.shape[1] else A.T
-    norms, errors = [], []
-    for _ in range(3):
-        errors.append(A.shape[0] * EPS32)
-        A = A.T @ A
-        norms.append(float(xp.sum(xp.vecdot(A, A))) ** 0.5)
-        A /= norms[-1]
-    bound = 1.0
-    for norm, error in zip(norms[::-1], errors[::-1], strict=True):
-        bound = math.sqrt(bound * norm * (1 + A.shape[0] * EPS32) + error)
-    return bound**2
 
 
 class _Account:

@@ -164,6 +164,21 @@ void bind_kernels(nb::module_ module) {
     });
   });
 
+  source.def_prop_ro("can_round", &DualSource::can_round);
+  source.def_prop_ro("farthest_moved",
+                     [](DualSource& self) { return self.rounded().farthest_moved; });
+  source.def("rests", [](DualSource& self, Array<const std::int32_t, 1> ids, Array<float, 2> rests,
+                         Array<double, 1> along) {
+    require(rests.shape(0) == ids.size() && along.size() == ids.size() &&
+                Index(rests.shape(1)) == self.n_features(),
+            "expected room for each rounded row");
+    std::vector<double> row;
+    std::vector<std::int16_t> point;
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      along(i) = self.rounded().rest(ids(i), row, point, &rests(i, 0));
+    }
+  });
+
   source.def("advance", [](DualSource& self, int accuracy, Array<const std::int32_t, 2> rows,
                            Array<const double, 2> lower, Array<const double, 2> upper,
                            Array<double, 2> coef, Array<double, 2> gradient,

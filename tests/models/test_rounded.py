@@ -102,7 +102,7 @@ def test_the_spectral_norm_is_bounded_closely(shape):
     rng = np.random.default_rng(0)
     for A in rng.normal(size=shape), np.ones(shape), np.eye(*shape):
         A = (A / np.linalg.norm(A)).astype(np.float32)
-        found = rounded.squared_spectral_norm(A, cpu_backend())
+        found = rounded.squared_spectral_norm(A, np)
         assert 1 - 1e-6 <= found / np.linalg.norm(A.astype(float), 2) ** 2 < 2.5
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -17,9 +19,9 @@ SMO_COSTS = SmoCosts(
     costly_working_set=384,
     whole_problem=2048,
     newton_steps=200_000,
-    methods=frozenset({"single rows", "active set", "collapse", "refine"}),
+    methods=frozenset({"single rows", "active set", "collapse", "refine", "round"}),
     read_cost=16,
-    store_reused_from=64,
+    store_reused_from=40,
     store_any_from=128,
     keeps_rows=True,
     shrink_work=1e8,
@@ -30,8 +32,11 @@ SMO_COSTS = SmoCosts(
     cheap_rank=200,
 )
 # The extension's ways to compute kernel values: Accuracy in kernels/cpu/core/rows.h.
-SINGLE, DOUBLE, DIRECT = range(3)
+ROUNDED, SINGLE, DOUBLE, DIRECT = range(-1, 3)
 _ALWAYS_CACHED = 32 << 20  # bytes that are taken without asking how many are free
+# The most values, and features, in a block of roundings. Its norm costs their product.
+_BLOCK_VALUES, _BLOCK_FEATURES = 1 << 22, 512
+_MARGIN = 1.01  # covers the rounding of that bound itself
 
 
 class CpuDualSource(StoredRows):
@@ -44,7 +49,7 @@ class CpuDualSource(StoredRows):
         self.radius2: float = self._store.radius**self._power
         self.depth = precision.bounding_depth(self._store.longest_row)
         self.sparse: bool = self._store.sparse
-        self._n_rows, self._cache_bytes = X.shape[0], cache_bytes
+        (self._n_rows, self._n_features), self._cache_bytes = X.shape, cache_bytes
         self._source = self._module.DualSource(self._formula, self._store)
 
     def row_norms(self) -> np.ndarray:
@@ -56,6 +61,9 @@ class CpuDualSource(StoredRows):
 
     def paired(self, gamma: np.ndarray) -> None:
         return None
+
+    def rounded(self) -> CpuRoundedSource | None:
+        return CpuRoundedSource(self) if self._source.can_round else None
 
     def set_plan(self, plan: RoundPlan) -> None:
         n_bytes = 0 if plan.cache == "none" else self._cache_bytes
@@ -124,3 +132,53 @@ class CpuDualSource(StoredRows):
             duals.sizes, duals.gamma, duals.per_sign, limits.tol, limits.max_steps, steps,
         )  # fmt: skip
         return steps
+
+
+class CpuRoundedSource(CpuDualSource):
+    def __init__(self, exact: CpuDualSource) -> None:
+        vars(self).update(vars(exact))
+
+    def _accuracy(self, gamma: np.ndarray, precise: bool) -> int:
+        return super()._accuracy(gamma, precise) if precise else ROUNDED
+
+    def rounding_error(
+        self, rows: Array, weights: Array, gamma: np.ndarray, norms: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each row y is its point plus a rest e, and the rests are the rows of E.
+
+        Rounding x moves the sum by at most ``norms * sqrt(2 gamma) |e|``, in the kernel's own
+        space. By Taylor's theorem, rounding y moves an entry k by ``2 gamma k (x - y).e``, to
+        within ``gamma |e|^2``. Write 2k as 1 + t, where ``|t| <= 1``. The sum of ``w t x.e`` is at
+        most ``|x| |w| ||E||``, and as rests point every way, that spectral norm is small.
+        """
+        from .linalg import CpuLinalg  # it imports SciPy, which most fits can do without
+
+        moved, spectral = self._source.farthest_moved, 0.0
+        slope, fixed = np.zeros(len(gamma)), norms * np.sqrt(2 * gamma) * moved
+        with CpuLinalg.one_thread:  # the bound's bits must not depend on the thread count
+            for _, rests, _ in self._rests(np.unique(rows[weights != 0])):
+                for block in np.array_split(rests, -(-rests.shape[1] // _BLOCK_FEATURES), axis=1):
+                    if size := float(np.einsum("ij,ij->i", block, block).sum(dtype=float)):
+                        unit = block / math.sqrt(size)
+                        spectral += size * precision.squared_spectral_norm(unit, np, 5)
+            for p in np.flatnonzero(weights.any(axis=1)):
+                used = weights[p] != 0
+                # Variables of one row share its rest, so their weights count as one.
+                ids, places = np.unique(rows[p, used], return_inverse=True)
+                w, total = np.bincount(places, weights[p, used]), np.zeros(self._n_features)
+                for part, rests, along in self._rests(ids):
+                    total += np.einsum("i,ij->j", w[part], rests)
+                    fixed[p] += gamma[p] * (abs(w[part] @ along) + np.abs(w[part] * along).sum())
+                fixed[p] += gamma[p] * moved**2 * np.abs(w).sum()
+                slope[p] = gamma[p] * moved * (np.linalg.norm(total) + math.sqrt(w @ w * spectral))
+        return _MARGIN * slope, _MARGIN * fixed
+
+    def _rests(self, ids: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """Parts of these rows, with their rests in units of `farthest_moved`, and each y.e."""
+        step = _BLOCK_VALUES // self._n_features
+        for start in range(0, len(ids), step):
+            part = slice(start, start + step)
+            along = np.empty(len(ids[part]))
+            rests = np.empty((len(along), self._n_features), np.float32)
+            self._source.rests(ids[part], rests, along)
+            yield part, rests, along

@@ -30,6 +30,8 @@ class SmoShape(NamedTuple):
     row_values: int  # stored in an average row
     sparse: bool  # the backend loops over the non-zeros
     entry_costs: tuple[float, float]  # in float32 and float64, in the unit of `SmoCosts`
+    radius2: float  # as in `DualSource`
+    gamma: np.ndarray
     # One coefficient's worst error in float32, as a share of the linear term; inf if out of range.
     float32_error: np.ndarray
     sizes: np.ndarray  # variables
@@ -66,6 +68,8 @@ class SmoPlan(NamedTuple):
     tighten_from: float
     tighten_trial: int
     refine: bool  # if it is, `RefiningSource.refined_product` gets the same trial
+    # Unless 0, the rounds use rows rounded to 16 bits, until so many rechecks have failed.
+    rounded: int = 0
     shrink: Stage = Stage(0.3, 0.003)
     after_subsample: Stage = Stage(0.15, 0.02)
     subsample_goal: float = 0.05  # share of the gap; the subsample only has to sort out easy rows
@@ -104,6 +108,7 @@ class SmoPlan(NamedTuple):
         methods = {
             "single kernel rows": rounds.single_rows,
             "collapsed linear updates": rounds.collapse,
+            "16-bit rows where the processor has them": self.rounded,
             "active set": rounds.active_set,
             "shrinking": self.shrink_share,
             f"a subsample first above {self.subsample_from} variables": (
@@ -136,10 +141,13 @@ def plan_smo(shape: SmoShape, costs: SmoCosts) -> SmoPlan:
     # The tighter bound takes two float32 products. The CPU must read those from its cache, which
     # at the default size holds the rows in use of up to about 20,000.
     in_cache = rounds.cache == "any rows" and shape.n_rows <= 20_000
-    tightens = in_cache or costs.quick_float32
+    rounded = not float64.any() and _rounds_rows(shape, costs)
+    tightens = (in_cache or costs.quick_float32) and not rounded
     # Below 6,000 variables the rounds that a subsample saves cost less than its calls. While most
     # rows fit in the cache, those rounds cost little, and it would compute entries twice.
-    subsample_from = 9000 if rounds.cache == "any rows" and costs.keeps_rows else 6000
+    subsample_from: float = 6000
+    if rounds.cache == "any rows" and costs.keeps_rows:
+        subsample_from = 9000 if shape.n_rows > 9000 else math.inf
     return SmoPlan(
         float64=float64,
         float32_trial=20 * shape.sizes * on_trial,
@@ -154,6 +162,7 @@ def plan_smo(shape: SmoShape, costs: SmoCosts) -> SmoPlan:
         tighten_trial=0 if costs.quick_float32 else 24,
         # At 300 to 800 features: 4 to 17 times quicker than float64 if cached, else no slower.
         refine="refine" in costs.methods and not shape.sparse,
+        rounded=3 * rounded,
     )
 
 
@@ -164,13 +173,16 @@ def keeps_rows(kernel: Kernel, X: Matrix, cache_bytes: int, costs: SmoCosts) -> 
     return (2 * X.nnz / X.shape[0] if is_sparse(X) else X.shape[1]) > costs.store_any_from
 
 
-def shares_entries(kernel: Kernel, entries: np.ndarray, n_rows: int, row_values: float) -> bool:
+def shares_entries(
+    kernel: Kernel, entries: np.ndarray, n_rows: int, row_values: float, refined: bool = False
+) -> bool:
     """Whether float64 products of so many entries each are quicker from one matrix of `n_rows`.
 
     Costs are in multiply-adds, and both ways may halve theirs by symmetry. A shared entry is also
     stored, and read twice for every product. Under 1e9, about 30 ms, there is nothing to gain.
+    With `refined`, the other way is a refined product of cached entries.
     """
-    apart = entries.sum() * (row_values + 12)
+    apart = entries.sum() * min(row_values + 12, 150 if refined else math.inf)
     shared = n_rows**2 * (1.3 * row_values + 60 + 2 * len(entries))
     return kernel.name not in ("linear", "precomputed") and apart > max(shared, 1e9)
 
@@ -210,6 +222,20 @@ def _needs_float64(shape: SmoShape, costs: SmoCosts) -> tuple[np.ndarray, np.nda
     wide = full_rank & (shape.row_values > costs.separable_from)
     on_trial = risky & wide & ~small & (shape.float32_error < math.inf)
     return small | (risky & ~on_trial), on_trial
+
+
+def _rounds_rows(shape: SmoShape, costs: SmoCosts) -> bool:
+    """Whether 16-bit rows pay. They halve the products' time, and widen the float64 recheck."""
+    if "round" not in costs.methods or shape.kernel.name != "rbf" or shape.sparse:
+        return False
+    # Where the default cache holds most of the matrix, it is computed only once, however many
+    # problems use it, and a recheck reads it. Pairs of classes come to twice its entries.
+    rows = np.minimum(shape.sizes, shape.n_rows)
+    uses = np.square(rows / shape.n_rows).sum()
+    large = shape.n_rows > (9000 if uses < 2.5 else 20_000) and rows.mean() >= 1500
+    # Otherwise the rounding leaves gaps that take many further rounds and rechecks to close.
+    mild = shape.float32_error.max() <= shape.tol.min() and shape.gamma.max() * shape.radius2 <= 30
+    return bool(large and mild and shape.n_features >= 64)
 
 
 def _plan_rounds(shape: SmoShape, costs: SmoCosts, entry_cost: float) -> RoundPlan:

@@ -3,7 +3,8 @@
 A kernel entry, and its part in a sum, errs by at most ``eps * r[i] * r[j]``, where a row's r
 follows from its norm and from `precision.entry_error`. The errors of different entries are never
 assumed to cancel, as those of equal or nearly equal rows do not. So gradient i errs by at most
-``eps * r[i] * sum_j r[j] * travel[j]``.
+``eps * r[i] * sum_j r[j] * travel[j]``. Rows that were rounded to 16 bits add to that sum, by
+`RoundedSource.rounding_error`.
 """
 
 from __future__ import annotations
@@ -16,7 +17,16 @@ import numpy as np
 
 from ...backends import precision
 from ...backends.precision import EPS32, EPS64
-from ...backends.protocol import Array, Backend, Duals, DualSource, Kernel, Matrix, RefiningSource
+from ...backends.protocol import (
+    Array,
+    Backend,
+    Duals,
+    DualSource,
+    Kernel,
+    Matrix,
+    RefiningSource,
+    RoundedSource,
+)
 from .batch import KktGaps, VariableSubset, fetch, only, variables_of
 from .duals import DualBatch, overflow_error
 from .plan import SmoPlan
@@ -112,6 +122,26 @@ class GradientErrors:
         self._added = EPS64 * self._linear * n_iter  # each update rounds the gradient it adds to
         self._worst = self._worst_before + self._eps * self._units * self._largest * travel
 
+    def charge_rounded_rows(
+        self, source: RoundedSource, duals: Duals, before: tuple[Array, Array], n_iter: np.ndarray
+    ) -> None:
+        """Add to the bounds the error of `source`, which alone made all changes since `before`.
+
+        That holds the coefficients and gradients. Their changes give the moves' norm under K'.
+        """
+        coef, gradient = before
+        backend, xp, moves = self._backend, self._backend.xp, duals.coef - coef
+        sums = [xp.sum(xp.abs(moves), axis=1), xp.sum(duals.travel, axis=1)]
+        squares, moved, travel = fetch(
+            [xp.vecdot(moves, duals.gradient - gradient), *sums], backend
+        )
+        squares += moved * (EPS32 * self._units * travel + EPS64 * self._linear * (n_iter + 1))
+        a, b = source.rounding_error(duals.rows, moves, duals.gamma, np.sqrt(np.abs(squares)))
+        # By Cauchy-Schwarz, a |x| + b is at most this times r.
+        base = self._unit_base + backend.smo_costs.sum_error
+        self._factor += np.sqrt(a**2 / self._unit_slope + b**2 / base)
+        self._worst_before += a * math.sqrt(source.radius2) + b
+
     def recheck_gaps(
         self, duals: Duals, gaps: KktGaps, among: np.ndarray, allowed: np.ndarray, plan: SmoPlan
     ) -> KktGaps:
@@ -142,7 +172,11 @@ class GradientErrors:
                 break
             costly = (counts * duals.sizes > plan.tighten_from) & (self._eps == EPS32)
             costly &= EPS32 * self._units < 0.01  # else an entry says little about its own error
-            if not attempt and costly.any() and self._kernel.name == "rbf":
+            tightens = not attempt and costly.any() and self._kernel.name == "rbf"
+            if tightens and plan.refine and len(counts) > 1:
+                support = backend.to_host(backend.xp.count_nonzero(duals.coef, axis=1))
+                tightens = not self._products().beats_refining(counts * support, duals.gamma)
+            if tightens:
                 limit, trial = (width - gaps.gap) / 2, plan.tighten_trial
                 for refine in (False, True) if plan.refine else (False,):
                     taken = self._would_tighten(duals, in_doubt, costly, limit, trial, refine)
@@ -207,10 +241,12 @@ class GradientErrors:
             & (errors > 1e-12 * accrued),
         )
 
+    def _products(self) -> SharedProducts:
+        return SharedProducts(self._recomputer, self._kernel, self._X, self._backend)
+
     def _recompute(self, duals: Duals, subset: VariableSubset) -> None:
         if len(subset.problems):
-            products = SharedProducts(self._recomputer, self._kernel, self._X, self._backend)
-            exact = subset.times(duals.coef, duals, products, precise=True)
+            exact = subset.times(duals.coef, duals, self._products(), precise=True)
             duals.gradient = subset.put(duals.gradient, exact + subset.take(self._batch.linear))
 
     def _make_exact(self, duals: Duals, chosen: Array) -> None:

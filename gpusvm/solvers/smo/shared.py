@@ -23,6 +23,12 @@ class SharedProducts:
 
     def __init__(self, source: DualSource, kernel: Kernel, X: Matrix, backend: Backend) -> None:
         self._source, self._kernel, self._X, self._backend = source, kernel, X, backend
+        self._row_values = X.nnz / X.shape[0] if is_sparse(X) else X.shape[1]
+
+    def beats_refining(self, entries: np.ndarray, gamma: np.ndarray) -> bool:
+        """Whether products of so many entries each are quicker here than as refined ones."""
+        pays = shares_entries(self._kernel, entries, self._X.shape[0], self._row_values, True)
+        return pays and bool((gamma == gamma[0]).all()) and self._is_exact(gamma[0])
 
     def product(
         self,
@@ -36,10 +42,9 @@ class SharedProducts:
     ) -> Array:
         """As `DualSource.product`."""
         backend, X, entries = self._backend, self._X, n_rows * n_columns
-        row_values = X.nnz / X.shape[0] if is_sparse(X) else X.shape[1]
 
         def pays(own: np.ndarray, n_shared: int) -> bool:
-            return shares_entries(self._kernel, entries[own], n_shared, row_values)
+            return shares_entries(self._kernel, entries[own], n_shared, self._row_values)
 
         gammas = np.unique(gamma) if precise and len(gamma) > 1 else ()
         groups = [gamma == each for each in gammas if self._is_exact(each)]

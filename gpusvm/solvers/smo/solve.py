@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
 from ...backends import is_sparse
-from ...backends.protocol import Backend, Duals, Kernel, Matrix
+from ...backends.protocol import Array, Backend, Duals, Kernel, Matrix, RoundingSource
 from .batch import KktGaps, VariableSubset, fetch, variables_of
 from .duals import DualBatch, DualSolutions, Ending, SmoSettings, overflow_error
 from .margins import MarginSearch
@@ -44,6 +45,8 @@ class _Solver:
         self.plan = self.make_plan()
         self.source.set_plan(self.plan.rounds)
         self.precise = self.plan.float64.copy()
+        self.rounded = cast(RoundingSource, self.source).rounded() if self.plan.rounded else None
+        self.before: tuple[Array, Array] = 0.0, batch.linear  # what its next error is measured from
         self.n_iter, self.idle_tries = np.zeros((2, count), np.int64)
         self.best = np.full((2, count), np.inf)  # objective and gap
 
@@ -61,7 +64,7 @@ class _Solver:
         )  # fmt: skip
         for precise, among in self.by_precision(np.full(count, start is not None)):
             subset = VariableSubset(variables_of(among, duals, backend), backend)
-            products = subset.times(coef, duals, self.source, precise)
+            products = subset.times(coef, duals, self.rounded or self.source, precise)
             duals.gradient = subset.put(duals.gradient, subset.take(batch.linear) + products)
 
     def make_plan(self) -> SmoPlan:
@@ -73,6 +76,8 @@ class _Solver:
             row_values=max(self.X.nnz // n_rows, 1) if is_sparse(self.X) else n_features,
             sparse=source.sparse,
             entry_costs=(source.entry_cost(False), source.entry_cost(True)),
+            radius2=source.radius2,
+            gamma=self.batch.gamma,
             float32_error=self.errors.float32_error,
             sizes=self.batch.sizes,
             tol=self.tol,
@@ -121,14 +126,19 @@ class _Solver:
             running &= ~(ending & (enough | last | (rechecks >= plan.most_rechecks)))
             if not np.count_nonzero(running):
                 return self.solutions(gaps)
+            if self.rounded and (slow.any() or rechecks.max() >= plan.rounded):
+                self.rounded, rechecks[:] = None, 0
             lost = on_trial & ~self.precise & ~revised
             switching = switching | lost | (rechecks == plan.float64_after)
             if np.count_nonzero(switching := switching & running & ~self.precise):
+                self.rounded = None
                 errors.recompute_all(self.duals, switching)
                 self.precise |= switching
             if np.count_nonzero(slow := slow & running & ~lost):
                 self.take_newton_steps(slow, target)
                 allowance = np.where(slow, np.minimum(2 * allowance, plan.step_limit), allowance)
+            if self.rounded:
+                self.before = self.duals.coef.copy(), self.duals.gradient.copy()
             steps = allowance if margins is None else np.minimum(allowance, margins.steps_left)
 
     def by_precision(self, among: np.ndarray) -> Iterator[tuple[bool, np.ndarray]]:
@@ -138,9 +148,10 @@ class _Solver:
 
     def descend(self, running: np.ndarray, target: np.ndarray, allowance: np.ndarray) -> KktGaps:
         """Run SMO until each running problem reaches its `target` or has had `allowance` steps."""
-        plan = self.plan
+        plan, rounded = self.plan, self.rounded
         for precise, among in self.by_precision(running):
-            descent = Descent(self.source, self.backend, plan, self.settings.progress, precise)
+            source = rounded or self.source
+            descent = Descent(source, self.backend, plan, self.settings.progress, precise)
             budget = among * np.minimum(allowance, plan.step_limit - self.n_iter)
             if self.duals.rows.shape[1] > plan.subsample_from:
                 steps = descent.start_from_subsample(
@@ -150,6 +161,8 @@ class _Solver:
                 budget -= steps
             steps, gaps = descent.run(self.duals, target, budget)
             self.n_iter += steps
+        if rounded:
+            self.errors.charge_rounded_rows(rounded, self.duals, self.before, self.n_iter)
         return gaps
 
     def objective(self) -> np.ndarray:

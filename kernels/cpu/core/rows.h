@@ -130,13 +130,17 @@ struct ConvertedRows {
   const Index* starts;
   Buffer<T> norms, storage;
   const BorrowedMatrix* matrix;
+  // Only for rounded points (tiles/points.h), whose values and features are words of two int16.
+  const float* steps = nullptr;
+  const std::uint32_t* crosses = nullptr;
 
   // Whether entries come from dense dot products.
   bool is_product() const { return !sparse && !direct && kind != kPrecomputed; }
 };
 
-// How kernel values are computed, from the cheapest way to the most accurate.
-enum Accuracy { kSingle, kDouble, kDirect };
+// How kernel values are computed, from the cheapest way to the most accurate. The first is for
+// training alone, and its rows are not a `RowStore`'s.
+enum Accuracy { kRounded = -1, kSingle, kDouble, kDirect };
 
 // One matrix, converted on first use for each accuracy. Sparsity is judged from the values, so a
 // dense array of mostly zeros takes the sparse loops and a full CSR matrix the dense ones.
@@ -211,6 +215,17 @@ class RowStore {
     return norm;
   }
 
+  // Calls body(begin, end) over ranges of n rows, in parallel.
+  template <typename Body>
+  void in_parts(Index n, Body&& body) const {
+    const Index step = 1 + (1 << 16) / (row_cost + 8);
+    Job(Job::kUninterrupted).parallel_for(ceil_div(n, step), max_threads(), [&](Index task, int) {
+      body(task * step, std::min(n, (task + 1) * step));
+    });
+  }
+
+  const double* centre() const { return centre_.data(); }  // of dense rows
+
   const BorrowedMatrix matrix;
   const int kind;
   bool sparse = false;
@@ -223,15 +238,6 @@ class RowStore {
   static constexpr Index kSampleRows = 512;
 
   RowList all() const { return {nullptr, 0, matrix.n_rows}; }
-
-  // Calls body(begin, end) over ranges of n rows, in parallel.
-  template <typename Body>
-  void in_parts(Index n, Body&& body) const {
-    const Index step = 1 + (1 << 16) / (row_cost + 8);
-    Job(Job::kUninterrupted).parallel_for(ceil_div(n, step), max_threads(), [&](Index task, int) {
-      body(task * step, std::min(n, (task + 1) * step));
-    });
-  }
 
   // The mean of a sample. Wide rows that lie about the origin anyway are spared the copy.
   void choose_centre() {

@@ -1,7 +1,10 @@
 // Training rows with their stored kernel values, and the sharing of problems among threads.
 #pragma once
 
+#include <stdexcept>
+
 #include "cpu/smo/refined_product.h"
+#include "cpu/smo/rounded_rows.h"
 #include "cpu/smo/rounds.h"
 
 namespace gpusvm {
@@ -18,17 +21,28 @@ class DualSource {
 
   void multiply(Job& job, Accuracy accuracy, const std::vector<RaggedProduct>& products) {
     if (accuracy == kDouble && multiply_on_some_rows(job, products)) return;
-    store_.with_rows(accuracy, [&](const auto& rows) {
+    with_rows(accuracy, [&](const auto& rows) {
       // Only a start comes before the first rounds, and they will want its rows.
       if (!opened_for_ && !products.empty()) open_for_start(job, rows, products);
       // Reading stored rows is quicker still, except in a recheck, which seldom has any.
-      const bool symmetric = accuracy != kSingle || !plan_.caches;
+      const bool symmetric = accuracy > kSingle || !plan_.caches;
       ragged_products(job, formula_, rows, shared(rows), products, symmetric);
     });
     if (job.stopped()) forget();
   }
 
   bool can_refine() const { return formula_.kind == kRbf && !store_.sparse; }
+
+  const RoundedRows& rounded() {
+    if (!can_round()) throw std::invalid_argument("these rows cannot be rounded to 16 bits");
+    if (!rounded_) rounded_ = std::make_unique<RoundedRows>(store_);
+    return *rounded_;
+  }
+  bool can_round() const {
+    return can_refine() && has_integer_points() && store_.radius > 1e-18 && store_.radius < 1e18 &&
+           n_features() <= 1 << 16;
+  }
+  Index n_features() const { return store_.matrix.n_features; }
 
   void refine(Job& job, const RaggedProduct& product, EntryError error, double* bounds) {
     const ConvertedRows<float>& rows = store_.single();
@@ -47,7 +61,7 @@ class DualSource {
     if (order.empty()) return;
     std::stable_sort(order.begin(), order.end(),
                      [&](Index a, Index b) { return problems[a].size() > problems[b].size(); });
-    store_.with_rows(accuracy, [&](const auto& rows) {
+    with_rows(accuracy, [&](const auto& rows) {
       open(rows, problems[order[0]].gamma);
       advance_all(job, rows, problems, order, steps);
     });
@@ -55,6 +69,11 @@ class DualSource {
   }
 
  private:
+  template <typename Body>
+  void with_rows(Accuracy accuracy, Body&& body) {
+    accuracy == kRounded ? body(rounded().rows) : store_.with_rows(accuracy, body);
+  }
+
   // A recheck in float64 touches few rows, so it converts only those, until that has cost as much
   // as converting all would. The bits are the same.
   bool multiply_on_some_rows(Job& job, std::vector<RaggedProduct> products) {
@@ -158,6 +177,7 @@ class DualSource {
   const Formula formula_;
   RoundPlan plan_{};
   RowStore& store_;
+  std::unique_ptr<RoundedRows> rounded_;
   Index cache_bytes_ = 0;
   const void* opened_for_ = nullptr;  // the converted rows, which stand for a precision
   double gamma_ = 0;

@@ -129,7 +129,7 @@ class Rounds {
     const Index size = Index(variables_.size());
     set_rows_.reset(list_of(set_ids_));
     if (formula_.kind == kPrecomputed) return;
-    single_rows_ = plan_.single_rows && PanelSet<T>::keeps(rows_, size);
+    single_rows_ = plan_.single_rows && !rows_.steps && PanelSet<T>::keeps(rows_, size);
     if (single_rows_) return set_lanes_.assign(rows_, list_of(set_ids_), team_.job, team_.size());
 
     if (whole_) update_.cache_all();

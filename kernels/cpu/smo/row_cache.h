@@ -185,10 +185,20 @@ class RowCache {
   std::vector<std::int32_t> order_, fresh_, fresh_ids_;
 };
 
+// Cached rows are cold, and their places too scattered for the processor to foresee.
 template <typename Stored, typename T>
 void gather(const Stored* __restrict row, const std::vector<std::int32_t>& places,
             T* __restrict out) {
-  for (const std::int32_t place : places) *out++ = T(row[place]);
+  constexpr Index kAhead = 96;
+  const std::int32_t* at = places.data();
+  const Index n = Index(places.size());
+  Index k = 0;
+  for (; k + kAhead + 4 <= n; k += 4) {
+    __builtin_prefetch(row + at[k + kAhead]), __builtin_prefetch(row + at[k + kAhead + 2]);
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) out[k + i] = T(row[at[k + i]]);
+  }
+  for (; k < n; ++k) out[k] = T(row[at[k]]);
 }
 
 // The processor cannot follow a tile's worth of rows at once, so ask for a later panel's stretch.

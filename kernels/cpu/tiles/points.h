@@ -13,8 +13,6 @@ constexpr float kOctave = 1 << 23;
 // Half the largest squared norm, at which gamma |x|^2 is 1,000.
 constexpr float kFarthest = 1000 * kLog2e * kOctave;
 
-constexpr bool kVnni = kLanes<float> == 16;
-
 // Products go by words of 32 bits: a float, or two integers.
 template <typename Point>
 using Word = std::conditional_t<std::is_integral_v<Point>, std::uint32_t, float>;
@@ -72,7 +70,7 @@ Rounding round_row(const BorrowedMatrix& matrix, Index row, const double* centre
 // What a point brings to every exponent.
 struct PointTerms {
   float step, offset;   // the offset is minus half the squared norm
-  std::uint32_t cross;  // see `add_products`
+  std::uint32_t cross;  // see `add_quads`
 };
 
 inline PointTerms terms_of(const float* point, Index count, float) {
@@ -97,39 +95,7 @@ GPUSVM_INLINE void add_products(const float* lines, const float* points, Index c
   } while (--count);
 }
 
-// NEON multiplies integers no faster than floats, so only x86 has points of int16.
 #ifdef __SSE2__
-using Words = Vec<std::uint32_t>;
-
-// Under AVX-512 they are faster only with VNNI, and are not offered without it.
-inline bool has_integer_points() {
-  return !kVnni || xsimd::available_architectures().avx512vnni_bw;
-}
-
-// sum + the dot product of each lane's two pairs of int16, modulo 2^32. As intrinsics, GCC 12 would
-// copy every sum between registers in each step.
-GPUSVM_INLINE Words add_pairs(Words sum, Words x, Words y) {
-  auto total = sum.data, product = x.data;
-#ifdef __AVX2__
-  if constexpr (kVnni) {
-    asm("vpdpwssd %2, %1, %0" : "+v"(total) : "v"(x.data), "v"(y.data));
-  } else {
-    asm("vpmaddwd %2, %1, %1; vpaddd %1, %0, %0" : "+v"(total), "+v"(product) : "v"(y.data));
-  }
-#else
-  total = _mm_add_epi32(total, _mm_madd_epi16(product, y));
-#endif
-  return total;
-}
-
-GPUSVM_INLINE Words add_halves(Words x, Words y) {
-  using xsimd::bitwise_cast;
-  return bitwise_cast<std::uint32_t>(bitwise_cast<std::int16_t>(x) + bitwise_cast<std::int16_t>(y));
-}
-
-// Without VNNI, Winograd's identity (1968) trades half of the multiplications for additions, which
-// more ports can do: x0 y0 + x1 y1 = (x0 + y1) (x1 + y0) - x0 x1 - y0 y1. The sums must then start
-// from the two points' `cross`, which holds the last two terms.
 GPUSVM_INLINE void add_products(const std::uint32_t* lines, const std::uint32_t* points,
                                 Index count, Words (&sums)[kPointRows][kVectors]) {
   constexpr int W = kWidth<float>, L = kLanes<float>;
@@ -139,22 +105,20 @@ GPUSVM_INLINE void add_products(const std::uint32_t* lines, const std::uint32_t*
       const Words y0(points[r]), y1(points[kPointRows + r]);
 #pragma GCC unroll 3
       for (int v = 0; v < kVectors; ++v) {
-        const Words x0 = load(lines + v * L), x1 = load(lines + W + v * L);
-        sums[r][v] = kVnni ? add_pairs(add_pairs(sums[r][v], x0, y0), x1, y1)
-                           : add_pairs(sums[r][v], add_halves(x0, y1), add_halves(x1, y0));
+        sums[r][v] = add_quads(sums[r][v], load(lines + v * L), load(lines + W + v * L), y0, y1);
       }
     }
     lines += 2 * W, points += 2 * kPointRows;
   } while (count -= 2);
 }
+#endif
 
 inline PointTerms terms_of(const std::int16_t* point, Index count, float step) {
   std::int32_t squares = 0, cross = 0;
   for (Index f = 0; f < count; ++f) squares += point[f] * point[f];
   for (Index f = 0; f < count; f += 4)
     cross -= point[f] * point[f + 2] + point[f + 1] * point[f + 3];
-  return {step, float(-0.5 * squares * step * step), std::uint32_t(cross)};
+  return {step, float(-0.5 * squares * step * step), std::uint32_t(kVnni ? 0 : cross)};
 }
-#endif
 
 }  // namespace gpusvm

@@ -5,6 +5,7 @@
 // An entry's bits do not depend on its place in the tile.
 #pragma once
 
+#include "cpu/tiles/integers.h"
 #include "cpu/tiles/panel.h"
 
 namespace gpusvm {
@@ -20,6 +21,12 @@ template <typename T>
 struct alignas(64) Tile {
   T values[kTileRows][kWidth<T>];
 };
+
+// Beside the kernels' kinds: the dot products of rounded points. Their words and sums are integers
+// held in the bits of floats, so that the same panels and tiles serve.
+constexpr int kWords = -1;
+
+GPUSVM_INLINE Words as_words(Vec<float> bits) { return xsimd::bitwise_cast<std::uint32_t>(bits); }
 
 // One feature's share of a product or, for a distance kernel `kind`, of a distance.
 template <int kind, typename V>
@@ -42,7 +49,7 @@ GPUSVM_INLINE void store_run(Vec<T> sum, bool first, T* out) {
 
 // One run of out[r] = sum over k of term(lines[k], rows[r][k]), for R rows at once, in registers.
 // Only the first N vectors of a line count; the others give zeros.
-template <int kind, int R, int N, typename T>
+template <int kind, int R, int N, typename T, std::enable_if_t<kind != kWords, int> = 0>
 GPUSVM_INLINE void dense_block(const T* lines, Index begin, Index end, const T* const* rows,
                                T* out) {
   Vec<T> sums[R][kVectors];
@@ -73,10 +80,49 @@ GPUSVM_INLINE void dense_block(const T* lines, Index begin, Index end, const T* 
   }
 }
 
+#ifdef __SSE2__
+// The same for words, of which a run has an even number.
+template <int kind, int R, int N, std::enable_if_t<kind == kWords, int> = 0>
+GPUSVM_INLINE void dense_block(const float* lines, Index begin, Index end, const float* const* rows,
+                               float* out) {
+  constexpr int W = kWidth<float>, L = kLanes<float>;
+  Words sums[R][kVectors];
+  const float* from[R];
+#pragma GCC unroll 8
+  for (int r = 0; r < R; ++r) {
+    from[r] = rows[r];
+#pragma GCC unroll 3
+    for (int v = 0; v < kVectors; ++v)
+      sums[r][v] = begin ? as_words(load(out + r * W + v * L)) : Words(0);
+  }
+  lines += begin * W;
+  Index k = begin;
+  do {
+#pragma GCC unroll 8
+    for (int r = 0; r < R; ++r) {
+      const Words y0 = as_words(from[r][k]), y1 = as_words(from[r][k + 1]);
+#pragma GCC unroll 3
+      for (int v = 0; v < N; ++v) {
+        const Words x0 = as_words(load(lines + v * L)), x1 = as_words(load(lines + W + v * L));
+        sums[r][v] = add_quads(sums[r][v], x0, x1, y0, y1);
+      }
+    }
+    lines += 2 * W;
+  } while ((k += 2) < end);
+#pragma GCC unroll 8
+  for (int r = 0; r < R; ++r) {
+#pragma GCC unroll 3
+    for (int v = 0; v < kVectors; ++v)
+      xsimd::bitwise_cast<float>(sums[r][v]).store_unaligned(out + r * W + v * L);
+  }
+}
+#endif
+
 // Adds the features from `begin`, a multiple of kRun, up to `depth`.
 template <int kind, typename T, int N = kVectors>
 void dense_sums(const T* lines, Index begin, Index depth, const T* const* rows, int count, T* out) {
-  constexpr int R = kind == kLinear ? kRegisterRows : kRegisterRows / 2, W = kWidth<T>;
+  constexpr int W = kWidth<T>;
+  constexpr int R = kind == kLinear || kind == kWords ? kRegisterRows : kRegisterRows / 2;
   for (Index k = begin; k == 0 || k < depth; k += kRun<T>) {
     const Index end = std::min(k + kRun<T>, depth);
     int r = 0;
@@ -93,11 +139,11 @@ void dense_sums(const T* lines, Index begin, Index depth, const T* const* rows, 
 }
 
 // `dense_sums` of products, for lines of which only so many vectors are in use.
-template <typename T>
+template <typename T, int kind = kLinear>
 auto linear_sums(Index vectors) {
-  return vectors > 2   ? dense_sums<kLinear, T>
-         : vectors > 1 ? dense_sums<kLinear, T, 2>
-                       : dense_sums<kLinear, T, 1>;
+  return vectors > 2   ? dense_sums<kind, T>
+         : vectors > 1 ? dense_sums<kind, T, 2>
+                       : dense_sums<kind, T, 1>;
 }
 
 template <typename T>
@@ -111,8 +157,14 @@ void dense_products(const Panel<T>& panel, const ConvertedRows<T>& rows, RowList
                     Index end, T* out) {
   const T* dense[kTileRows];
   locate_rows(rows, ids, dense);
-  linear_sums<T>(ceil_div(panel.ids.count, kLanes<T>))(panel.values, begin, end, dense,
-                                                       int(ids.count), out);
+  const Index vectors = ceil_div(panel.ids.count, kLanes<T>);
+  auto sums = linear_sums<T>(vectors);
+#ifdef __SSE2__
+  if constexpr (sizeof(T) == 4) {
+    if (rows.steps) sums = linear_sums<T, kWords>(vectors);
+  }
+#endif
+  sums(panel.values, begin, end, dense, int(ids.count), out);
 }
 
 // out = sum over k of values[k] * line(k), or for a distance kernel the lanes' distance from that
@@ -222,9 +274,30 @@ GPUSVM_INLINE void finish_lines(const Formula& formula, const ConvertedRows<T>& 
   }
 }
 
+// From the integer sums of rounded points to their dot products, alike for either order of the two.
+inline void scale_sums(RowList lanes, const ConvertedRows<float>& rows, RowList ids, float* out) {
+  constexpr int L = kLanes<float>;
+  float steps[kWidth<float>] = {};
+  std::uint32_t crosses[kWidth<float>] = {};
+  for (Index i = 0; i < lanes.count; ++i)
+    steps[i] = rows.steps[lanes[i]], crosses[i] = rows.crosses[lanes[i]];
+  for (Index r = 0; r < ids.count; ++r, out += kWidth<float>) {
+    const float step = rows.steps[ids[r]];
+    const std::uint32_t cross = rows.crosses[ids[r]];
+    map_tile(out, 1, [&](Vec<float> sum, Index, int v) __attribute__((always_inline)) {
+      const Words whole = as_words(sum) + load(crosses + v * L) + cross;
+      return xsimd::to_float(xsimd::bitwise_cast<std::int32_t>(whole)) *
+             (load(steps + v * L) * step);
+    });
+  }
+}
+
 template <typename T>
 void finish_tile(const Formula& formula, const Panel<T>& panel, const ConvertedRows<T>& rows,
                  RowList ids, T* out) {
+  if constexpr (sizeof(T) == 4) {
+    if (rows.steps) scale_sums(panel.ids, rows, ids, out);
+  }
   Vec<T> lanes[kVectors];
   T own[kTileRows];
   const auto norms = [&](T factor) __attribute__((always_inline)) {
