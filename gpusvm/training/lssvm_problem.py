@@ -12,6 +12,7 @@ import numpy as np
 
 from ..backends import is_sparse, require_memory, times
 from ..backends.csr import is_mostly_empty, with_empty_columns, without_empty_columns
+from ..backends.linalg import column_dots
 from ..backends.protocol import Array, Kernel, Matrix
 from ..inputs.arrays import to_numpy
 from ..inputs.matrix import InputMatrix
@@ -123,10 +124,11 @@ class LssvmProblem:
             )
         # Solvers get targets that are centred and of unit length.
         used = self.targets if self._all_used else self.targets[self._used]
-        size = np.abs(used).max(axis=0)
+        size = np.maximum(used.max(axis=0), -used.min(axis=0))
         size[size == 0] = 1.0
-        self._offset = size * (used / size).mean(axis=0)
-        length = size * np.linalg.norm((used - self._offset) / size, axis=0)
+        scaled = used / size
+        scaled -= (mean := scaled.mean(axis=0))
+        self._offset, length = size * mean, size * np.sqrt(column_dots(scaled, scaled, np))
         self._length = np.where(length > 0, length, 1.0)
 
     @np.errstate(all="ignore")  # what overflows fails the check of the residual
@@ -179,7 +181,9 @@ class LssvmProblem:
         return self._shape(None, sparse_entries=stored / rows.shape[0], empty_features=empty)
 
     def _unit_targets(self, rows: np.ndarray | slice) -> Array:
-        return self.backend.asarray((self.targets[rows] - self._offset) / self._length)
+        targets = self.targets[slice(None) if self._all_used else rows] - self._offset
+        targets /= self._length
+        return self.backend.asarray(targets)
 
     def _kernel_matrix(self, indices: np.ndarray) -> KernelMatrix:
         """That of these rows. It holds a copy of them, which the model may keep."""
@@ -207,7 +211,7 @@ class LssvmProblem:
             if plan.store_kernel:
                 whole = K.block(slice(0, K.n), slice(0, K.n), backend.xp.float64)
                 K = KernelMatrix(Kernel("precomputed"), whole, backend, K.tile)
-            if plan.band_reduction:
+            if plan.one_reduction:
                 reduction = BandReduction(self._system(1.0, K))
                 shared = reduction.solutions(Cs, settings.tol, settings.wants_loo)
 
@@ -264,13 +268,17 @@ class LssvmProblem:
             shape = self._shape(basis.K.X, centres=basis.size, float32=single, values_of_c=count)
             return self._plan(shape, basis.size)
 
-        if len(Cs) > 1 and (plan := plan_for(Cs[-1], len(Cs))).band_reduction:
-            data = self.rows, basis, self._unit_targets(slice(None)), self.weight
+        def basis_for(plan: LssvmPlan) -> Centres:
+            return basis.with_blocks() if plan.store_kernel else basis
+
+        if len(Cs) > 1 and (plan := plan_for(Cs[-1], len(Cs))).one_reduction:
+            data = self.rows, basis_for(plan), self._unit_targets(slice(None)), self.weight
             shared = solve_path_on_centres(*data, Cs, plan, self.settings)
 
         def fit(C: float, start: LssvmSolution | None) -> LssvmFit:
             if not (solution := shared.get(C)):
-                equations = self._equations(self.rows, basis, C, plan := plan_for(C, 1))
+                plan = plan_for(C, 1)
+                equations = self._equations(self.rows, basis_for(plan), C, plan)
                 solution = solve_on_centres(equations, plan.attempts, start)
             return self._result(solution, basis.K, indices)
 

@@ -59,7 +59,7 @@ def test_the_methods_follow_shape_and_memory(shape, free, expected):
 def test_values_of_c_share_a_reduction_only_if_it_pays_and_fits():
     def shares(count, free):
         shape = LssvmShape(RBF, 4000, 32, values_of_c=count)
-        return plan_for(shape, free, leave_one_out=True).band_reduction
+        return plan_for(shape, free, leave_one_out=True).one_reduction
 
     assert [shares(20, 1e9), shares(3, 1e9), shares(20, 2e8)] == [True, False, False]
 

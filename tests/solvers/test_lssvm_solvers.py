@@ -405,7 +405,7 @@ def test_one_decomposition_gives_every_c_its_leave_one_out_values(put, kernel):
     Cs = np.logspace(-2, 3, 6)
     model = LSSVMRegressor(leave_one_out=True, **KERNELS[kernel])
     alone = [model.set_params(C=C).fit(X, Y, weight).loo_residuals_ for C in Cs]
-    only_shared = LssvmPlan("dual", (), store_kernel=kernel == "rbf", band_reduction=True)
+    only_shared = LssvmPlan("dual", (), store_kernel=kernel == "rbf", one_reduction=True)
 
     fits = planned(put(X), Y, weight, KERNELS[kernel], only_shared, leave_one_out=True).path(Cs)
 

@@ -6,6 +6,7 @@ features are those in which P is close to a diagonal of `signs`. `Columns` descr
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable
 from functools import cached_property
@@ -89,7 +90,7 @@ class Centres:
     """
 
     def __init__(self, K: KernelMatrix, evaluate: Callable[[Matrix], Array] | None = None) -> None:
-        self.K, self.backend, self.size, self._evaluate = K, K.backend, K.n, evaluate
+        self.K, self.backend, self.size, self.evaluate = K, K.backend, K.n, evaluate
         xp = self.backend.xp
         self.definite = is_definite(K.kernel)
         # Distances survive the rounding to float32 only near the origin.
@@ -109,6 +110,12 @@ class Centres:
             # An indefinite matrix has no pivoted Cholesky factor to pick centres by.
             self._use(self._truncated_factor())
             self._singular = False
+
+    def with_blocks(self) -> Centres:
+        """The same basis, whose prepared rows are their kernel values in float64."""
+        backend, double, twin = self.backend, self.backend.xp.float64, copy.copy(self)
+        twin.evaluate = lambda X: backend.kernel_block(self.K.kernel, X, self.K.X, double)
+        return twin
 
     def _truncated_factor(self) -> TiledFactor:
         """That of a pseudo-inverse of K, without the eigenvalues that are too small."""
@@ -150,26 +157,26 @@ class Centres:
 
     def prepare(self, X: Matrix, dtype: Any) -> Matrix:
         xp = self.backend.xp
-        if self._evaluate:
-            return as_dtype(self._evaluate(X), xp.float64, self.backend)
+        if self.evaluate:
+            return as_dtype(self.evaluate(X), xp.float64, self.backend)
         if self._origin is not None:
             X = xp.astype(X, xp.float64, copy=False) - self._origin
         single = dtype == xp.float32 and fits_float32(X, xp)
         return as_dtype(X, xp.float32 if single else xp.float64, self.backend)
 
     def evaluator(self, coef: Array) -> Callable[[Matrix], Array]:
-        if self.K.given:
+        if self.evaluate:
             return lambda K: self.backend.linalg.multiply(K, coef)
         return self.backend.expansion(self.K.kernel, self._centres, coef)
 
     def transposed(self, X: Matrix, R: Array) -> Array:
-        if self.K.given:
+        if self.evaluate:
             return self.backend.linalg.multiply(X.T, R)
         centres = as_dtype(self._centres, X.dtype, self.backend)
         return self.backend.expansion(self.K.kernel, X, R)(centres)
 
     def whitened(self, X: Matrix) -> Array:
-        if self.K.given:
+        if self.evaluate:
             return self.whiten(X.T)
         root = self._root if X.dtype == self._root.dtype else self._single_root
         return root.forward(self.backend.kernel_block(self.K.kernel, self._centres, X, X.dtype))

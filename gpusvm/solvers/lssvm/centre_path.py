@@ -2,12 +2,11 @@
 
 Divided by C, the normal equations of every C differ only in the penalty's factor, ``1 / C``. So
 each C's outputs become further columns of one system, and every pass over the rows serves them all.
-One band reduction of the whitened equations gives each C's factor and leverages.
+One eigendecomposition of the whitened equations gives each C's inverse and leverages.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,10 +14,9 @@ import numpy as np
 
 from ...backends.protocol import Array
 from ...inputs.matrix import InputMatrix
-from .band import Band
 from .bases import Centres
 from .normal_equations import NormalEquations, solve_on_centres
-from .panels import LowerPanels, panel_width, spans
+from .panels import LowerPanels, spans
 from .plan import Attempt, LssvmPlan, LssvmSettings
 from .system import LssvmSolution
 
@@ -26,35 +24,31 @@ from .system import LssvmSolution
 _MOST_CONDITION = 1e11
 
 
-class _ShiftedFactors:
-    """As a `TiledFactor` of ``A + I / C``, for each C's own `width` columns."""
+class _ShiftedInverses:
+    """As a `TiledFactor` of ``A + ridge I``, for each column's own ridge."""
 
-    def __init__(self, band: Band, Cs: Sequence[float], width: int) -> None:
-        self.band, self.width, self.factors = band, width, [band.factor(1 / C) for C in Cs]
+    def __init__(self, A: LowerPanels, ridge: Array) -> None:
+        xp, self._linalg = A.backend.xp, A.backend.linalg
+        values, self._vectors = self._linalg.eigh(A.unpacked())
+        self._inverses = 1 / (xp.clip(values, 0.0, None)[:, None] + ridge)
 
     def solve(self, B: Array, signed: bool) -> Array:
         """A single column stands for the largest C."""
-        band, backend = self.band, self.band.backend
-        rotated = band.reflect(backend.linalg.copy(B, B.dtype), True)
-        own = zip(self.factors[-B.shape[1] :], spans(B.shape[1], self.width), strict=False)
-        parts = [factor.solve(rotated[:, span], signed) for factor, span in own]
-        return band.reflect(backend.linalg.copy(backend.xp.concat(parts, axis=1), B.dtype), False)
+        rotated = self._linalg.multiply(self._vectors.T, B) * self._inverses[:, -B.shape[1] :]
+        return self._linalg.multiply(self._vectors, rotated)
 
     def inverse_forms(self, B: Array) -> Array:
-        backend, rotated = self.band.backend, self.band.reflect(B, True)
-        forms = [each.inverse_forms(backend.linalg.copy(rotated, B.dtype)) for each in self.factors]
-        return backend.xp.stack([each for each in forms for _ in range(self.width)], axis=1)
+        rotated = self._linalg.multiply(B.T, self._vectors)
+        rotated *= rotated
+        return self._linalg.multiply(rotated, self._inverses)
 
 
 class _PathEquations(NormalEquations):
-    Cs: Sequence[float]
     ridge: Array  # 1 / C for each column
 
     def _factorize(self, gram: LowerPanels, attempt: Attempt) -> None:
-        tile, size = self.plan.tile, self.basis.size
-        band = Band(gram.narrowed(math.gcd(panel_width(size, tile), tile // 8)))
         self._scale = self.xp.ones_like(self._mean)
-        self._factor = _ShiftedFactors(band, self.Cs, self.targets.shape[1] // len(self.Cs))  # type: ignore[assignment]
+        self._factor = _ShiftedInverses(gram, self.ridge)  # type: ignore[assignment]
 
     def _penalty(self, coef: Array) -> Array:
         return self.basis.penalty(coef) * self.ridge
@@ -77,8 +71,7 @@ def solve_path_on_centres(
     # The largest C sets the scale, so that the rules on float32's range see its costs.
     repeated = xp.concat([targets] * len(Cs), axis=1)
     equations = _PathEquations(rows, basis, repeated, Cs[-1] * weight, plan, settings)
-    equations.Cs = [C / Cs[-1] for C in Cs]
-    equations.ridge = backend.asarray(np.repeat(1 / np.array(equations.Cs), width))
+    equations.ridge = backend.asarray(np.repeat(Cs[-1] / np.array(Cs), width))
     whole = solve_on_centres(equations, plan.attempts, None)
     if not whole.error <= settings.tol:
         return {}

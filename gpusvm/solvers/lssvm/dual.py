@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ...backends.arrays import FLOAT64
 from ...backends.linalg import ratio
 from ...backends.protocol import Array
 from ..conjugate_gradients import Operator
@@ -21,18 +22,22 @@ from .system import LOCAL_KERNELS, DualSystem, LssvmSolution, is_definite
 
 
 class Bordered:
-    """From a solver of ``H z = r``, one of ``H z + b = r`` with ``sum(z) = 0``."""
+    """From a solver of ``H z = r``, one of ``H z + b = r`` with ``sum(z) = 0``.
+
+    The solver returns a new array.
+    """
 
     def __init__(self, solve: Operator, system: DualSystem) -> None:
-        self._solve, self._xp = solve, system.backend.xp
+        self._solve, self._xp, self._backend = solve, system.backend.xp, system.backend
         self._along = solve(self._xp.ones_like(system.targets[:, :1]))
         self._share = ratio(self._along, self._xp.sum(self._along, axis=0), self._xp)
 
     def __call__(self, R: Array) -> Array:
-        Z = self._solve(R)
-        Z = Z - self._share * self._xp.sum(Z, axis=0)
-        # The first subtraction may cancel many digits.
-        return Z - self._share * self._xp.sum(Z, axis=0)
+        Z = self._backend.contiguous(self._solve(R), FLOAT64)
+        for _ in range(2):  # the first subtraction may cancel many digits
+            sums = self._xp.sum(Z, axis=0, keepdims=True)
+            self._backend.linalg.accumulate(Z, self._share, sums, -1.0)
+        return Z
 
     def diagonal(self, unbordered: Array) -> Array:
         """This operator's diagonal, given that of ``inv(H)``."""
@@ -85,7 +90,9 @@ def solve_by_factor(
 
     def correct(at: LssvmSolution) -> Array:
         budget.spent += 1
-        return bordered(at.residual / at.error) * at.error
+        step = bordered(at.residual / at.error)
+        step *= at.error
+        return step
 
     best = refine(system.zeros(), correct, system.assess, tol, budget)
     loo = None if diagonal is None else best.coef / bordered.diagonal(diagonal)

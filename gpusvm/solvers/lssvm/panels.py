@@ -83,14 +83,16 @@ class LowerPanels:
         panels = [self.backend.linalg.copy(panel, dtype) for panel in self.panels]
         return LowerPanels(panels, self.backend)
 
-    def narrowed(self, width: int) -> LowerPanels:
-        """The same matrix in panels of a width that divides this one's. It empties this one."""
-        panels = []
+    def unpacked(self) -> Array:
+        """The whole matrix. It empties this one."""
+        backend, n = self.backend, self.panels[0].shape[0]
+        whole = backend.xp.empty((n, n), dtype=self.panels[0].dtype, device=backend.device)
         while self.panels:
-            panel = self.panels.pop(0)
-            parts = (panel[span.start :, span] for span in spans(panel.shape[1], width))
-            panels += [self.backend.linalg.copy(part, part.dtype) for part in parts]
-        return LowerPanels(panels, self.backend)
+            panel = self.panels.pop()
+            start = n - panel.shape[0]
+            span = slice(start, start + panel.shape[1])
+            whole[span, start:], whole[start:, span] = panel.T, panel
+        return whole
 
     def shifted(self, diagonal: Array | float) -> LowerPanels:
         """Add a number or a vector to the diagonal, in place."""

@@ -10,11 +10,12 @@ from typing import Any, cast
 import numpy as np
 
 from ...backends import is_sparse, times
+from ...backends.arrays import FLOAT64
 from ...backends.protocol import Array, Matrix
 from ...inputs.matrix import InputMatrix
 from .bases import Basis, Centres, Columns
 from .panels import LowerPanels, Progress, TiledFactor, panel_width, spans
-from .plan import Attempt, LssvmPlan
+from .plan import Attempt, LssvmPlan, stored_entries
 from .system import float_type
 
 
@@ -38,7 +39,8 @@ class RowPasses:
         self._only_chunk: dict[Any, Matrix] = {}
         entries = self.plan.workspace // 128
         self._step = max(1, entries // (64 + (0 if rows.sparse else rows.shape[1])))
-        if isinstance(self.basis, Centres) and self.basis.K.given:
+        if isinstance(self.basis, Centres) and self.basis.evaluate:
+            entries = stored_entries(self.plan.workspace) if self.plan.store_kernel else entries
             self._step = max(1, entries // max(rows.shape[1], self.basis.size))
         elif rows.sparse and isinstance(self.basis, Columns):
             self._step = rows.shape[0]
@@ -128,11 +130,12 @@ class RowPasses:
 
     def forms(self, factor: TiledFactor, mean: Array, scale: Array) -> Array:
         """The inverse's quadratic form in each row's whitened, centred and scaled features."""
-        forms = [
-            factor.inverse_forms(self.backend.linalg.copy((F - mean) * scale, F.dtype))
-            for _, X in self._chunks(self.xp.float64)
-            for _, F in self._whitened(X)
-        ]
+        forms = []
+        for _, X in self._chunks(self.xp.float64):
+            for _, F in self._whitened(X):
+                F -= mean
+                F *= scale
+                forms.append(factor.inverse_forms(self.backend.contiguous(F, FLOAT64)))
         return self.xp.concat(forms)
 
 

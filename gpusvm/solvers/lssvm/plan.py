@@ -168,12 +168,11 @@ class LssvmPlan:
     attempts: tuple[Attempt, ...]
     workspace: int = 1 << 30  # bytes; a pass over the rows holds up to a quarter as many
     tile: int = 512  # the edge of the diagonal tiles of the normal equations
-    # For several values of C: keep the whole kernel matrix; solve them all from one reduction.
-    store_kernel: bool = False
-    band_reduction: bool = False
+    store_kernel: bool = False  # whole, for several values of C; or the rows' against the centres
+    one_reduction: bool = False  # serves every C: to a band in the dual, to a diagonal on centres
 
     def __str__(self) -> str:
-        shared = [name for name in ("store_kernel", "band_reduction") if getattr(self, name)]
+        shared = [name for name in ("store_kernel", "one_reduction") if getattr(self, name)]
         steps = "; if that falls short, ".join(map(str, self.attempts))
         return f"LS-SVM, {' with '.join([self.form, *shared])}: {steps}"
 
@@ -192,9 +191,11 @@ def plan_lssvm(
         form = "centres" if shape.centres else "primal"
         # Every C is then further outputs. A capped fit must stop where a fit on its own would.
         every = replace(shape, outputs=shape.outputs * shape.values_of_c)
-        band = shape.values_of_c > 1 and settings.max_iter < 0
-        band = band and _working_bytes(every, 6, 0) <= spare - workspace / 4
-        return LssvmPlan(form, tuple(attempts), workspace, costs.tile, band_reduction=band)
+        shared = shape.values_of_c > 1 and settings.max_iter < 0
+        # An eigendecomposition holds four whole matrices.
+        shared &= _working_bytes(every, 6, 0) + 32 * shape.centres**2 <= spare - workspace / 4
+        store = bool(shape.centres) and _stores_features(shape, costs, attempts[0], workspace)
+        return LssvmPlan(form, tuple(attempts), workspace, costs.tile, store, shared)
 
     n, attempts = shape.rows, _dual_attempts(shape, costs, room, settings)
     if settings.solver != "cg":
@@ -203,7 +204,7 @@ def plan_lssvm(
     costly = _entry_flops(shape, costs) > COSTLY_ENTRY or _slow_entries(shape, costs)
     store = shape.values_of_c > 2 and costly and 8 * n * n <= spare
     band = _band_pays(shape, costs, room - 8 * n * n * store, settings)
-    return LssvmPlan("dual", tuple(attempts), store_kernel=store, band_reduction=band)
+    return LssvmPlan("dual", tuple(attempts), store_kernel=store, one_reduction=band)
 
 
 def is_primal(shape: LssvmShape, costs: DenseCosts, settings: LssvmSettings) -> bool:
@@ -400,6 +401,19 @@ def _float32_first(
 def centre_bytes(centres: int, tile: int) -> float:
     """For factors of the centres' kernel matrix and normal equations, and float32 copies."""
     return 3 * panel_bytes(centres, 8, tile)
+
+
+def stored_entries(workspace: int) -> int:
+    """The kernel values against centres that may be kept: half of what a pass may hold."""
+    return workspace // 64
+
+
+def _stores_features(shape: LssvmShape, costs: DenseCosts, first: Attempt, workspace: int) -> bool:
+    """A direct fit on centres needs each kernel value four times, and leave-one-out six."""
+    fits = shape.rows * max(shape.centres, shape.features) <= stored_entries(workspace)
+    local = shape.sparse_entries is None and not shape.distributed
+    costly = _entry_flops(shape, costs) > COSTLY_ENTRY
+    return fits and local and costly and first.method == "normal_cholesky"
 
 
 def _centre_attempts(
