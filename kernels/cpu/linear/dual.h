@@ -131,7 +131,8 @@ struct PiecewiseRule : PlainRule {
                                                           : -gradient);
     const double size = side * it.beta, slope = side * gradient + epsilon;
     const double bound = squared ? kInfinity : it.limit;
-    if (size == 0 && slope >= 0) return slope <= slack;
+    // Under a squared loss margins move far less than the worst violation, so rows can go sooner.
+    if (size == 0 && slope >= 0) return slope <= (squared ? 0.03 * slack : slack);
     if (size == bound && slope <= 0) return -slope <= slack;
     seen.add(slope);
     double moved = size - slope * it.inverse;
