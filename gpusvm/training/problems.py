@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
@@ -29,6 +29,42 @@ class RaggedBatch(NamedTuple):
         """Of problems and of variables."""
         return len(self.sizes), len(self.rows)
 
+    def part(self, problems: np.ndarray | slice, variables: np.ndarray | slice) -> RaggedBatch:
+        return RaggedBatch._make(
+            [None if each is None else each[variables] for each in self[:4]]
+            + [each[problems] for each in self[4:]]
+        )
+
+
+Solver = Callable[[RaggedBatch], DualSolutions]
+
+
+class WideningBounds:
+    """Solves the same problems again and again, each time with bounds that are no narrower.
+
+    A solution with no variable at its outer bound stays one, with the very same KKT gap.
+    """
+
+    def __init__(self) -> None:
+        self._last: tuple[DualSolutions, np.ndarray] | None = None
+
+    def solve(self, problems: RaggedBatch, solver: Solver) -> DualSolutions:
+        sizes = problems.sizes
+        if self._last is None:
+            solved = solver(problems)
+        else:
+            earlier, unsolved = self._last
+            variables = unsolved.repeat(sizes)
+            found = vars(solver(problems.part(unsolved, variables)))
+            solved = DualSolutions(**{name: each.copy() for name, each in vars(earlier).items()})
+            solved.n_iter[:] = 0
+            for name, values in vars(solved).items():
+                values[variables if name == "coef" else unsolved] = found[name]
+        at_bound = np.abs(solved.coef) >= np.abs(problems.bound)
+        unsolved = np.logical_or.reduceat(at_bound, sizes.cumsum() - sizes) | ~solved.converged
+        self._last = None if unsolved.all() else (solved, unsolved)
+        return solved
+
 
 def ragged_range(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The ranges from each start, end to end."""
@@ -52,10 +88,7 @@ def solve_in_batches(
     for chosen in similar_batches(sizes) if len(sizes) else ():  # a fold may have only one class
         whole = isinstance(chosen, slice)
         variables = chosen if whole else ragged_range(offsets[chosen], sizes[chosen])
-        part = RaggedBatch._make(
-            [None if each is None else each[variables] for each in problems[:4]]
-            + [each[chosen] for each in problems[4:]]
-        )
+        part = problems.part(chosen, variables)
         if not whole and settings.source is None:
             settings = replace(
                 settings, source=backend.dual_source(kernel, X, settings.cache_bytes)

@@ -27,7 +27,7 @@ from .forms import (
 from .gamma import with_gamma
 from .own_values import own_values
 from .points import SortedRows
-from .problems import RaggedBatch, by_group, joined, solve_in_batches
+from .problems import RaggedBatch, WideningBounds, by_group, joined, solve_in_batches
 from .svm_checks import check_feasible, check_memory
 from .svm_heads import Heads, columns_of, formulate
 from .temperature import AUTO_CLASSES, fit_temperature, is_better, judged_rows
@@ -185,12 +185,15 @@ def _start(earlier: FittedModel | None, data: TrainingData) -> Start | None:
     return Start.of(earlier.model, earlier.history) if alike else None
 
 
-def solve_trials(trials: Sequence[Trial]) -> list[SvmFit]:
-    """Fit trials in one batch. They share their rows, form, `smo` and all of a kernel but gamma."""
-    return list(_fits(trials))
+def solve_trials(trials: Sequence[Trial], path: WideningBounds | None = None) -> list[SvmFit]:
+    """Fit trials in one batch. They share their rows, form, `smo` and all of a kernel but gamma.
+
+    `path` has seen only these trials, at values of C that were no larger.
+    """
+    return list(_fits(trials, path))
 
 
-def _fits(trials: Sequence[Trial]) -> Iterator[SvmFit]:
+def _fits(trials: Sequence[Trial], path: WideningBounds | None = None) -> Iterator[SvmFit]:
     """The same in turn. Trials of very many pairs are solved only when asked for, in groups."""
     rows, shared = trials[0].form.data, trials[0].settings
     guesses = _guesses(trials) if shared.form in ("nu_svc", "one_class", "nu_svr") else {}
@@ -218,7 +221,7 @@ def _fits(trials: Sequence[Trial]) -> Iterator[SvmFit]:
         ]
         problems, counts = joined(groups), [group.counts for group in groups]
         del groups
-        solved = by_group(solve(problems), counts)
+        solved = by_group(path.solve(problems, solve) if path else solve(problems), counts)
         fits = [each.form.fit(each.settings, own) for each, own in zip(trials, solved, strict=True)]
     del problems, solved
     yield from fits

@@ -18,6 +18,7 @@ from .data import TrainingData
 from .forms import Formulation, Start, SvmSettings
 from .gamma import with_gamma
 from .points import SortedRows
+from .problems import WideningBounds
 from .svm import Trial, solve_trials, svm_model, svm_weights
 from .svm_checks import check_memory, variable_bytes
 from .svm_heads import formulate
@@ -62,7 +63,8 @@ def svm_folds(
                 yield from _advance(data, own, data.backend.dual_source(kernel, rows.X, budget))
             else:
                 computed += own
-        yield from _advance(data, computed, None)
+        if computed:
+            yield from _advance(data, computed, None)
 
 
 def _paths(
@@ -99,14 +101,19 @@ def _path_bytes(data: TrainingData) -> int:
 
 def _advance(data: TrainingData, paths: list[_Path], source: Any) -> FoldFits:
     starts: list[Start | None] = [None] * len(paths)
-    for step in range(max((len(path.steps) for path in paths), default=0)):
-        going = [i for i, path in enumerate(paths) if step < len(path.steps)]
-        smo = replace(paths[0].steps[0][1].smo, source=source)
+    shared, going, bounds = paths[0].steps[0][1], list[int](), None
+    # In the other forms C moves the sums too, or nothing.
+    widens = shared.form in ("c_svc", "epsilon_svr") and shared.smo.max_iter < 0
+    for step in range(max(len(path.steps) for path in paths)):
+        before, going = going, [i for i, path in enumerate(paths) if step < len(path.steps)]
+        if widens and going != before:
+            bounds = WideningBounds()
+        smo = replace(shared.smo, source=source)
         trials = [
             Trial(paths[i].form, paths[i].steps[step][1]._replace(smo=smo), starts[i])
             for i in going
         ]
-        for i, fit in zip(going, solve_trials(trials), strict=True):
+        for i, fit in zip(going, solve_trials(trials, bounds), strict=True):
             # A capped fit must stop where a fit on its own would, so it starts cold too.
             starts[i] = fit.as_start() if smo.max_iter < 0 else None
             fold, train, factors, _, steps = paths[i]

@@ -255,3 +255,15 @@ def test_labels_and_metrics_work_beside_device_rows(put):
 def test_every_fit_draws_from_a_random_state_as_a_clone_would(estimator):
     estimator = clone(estimator).set_params(random_state=np.random.RandomState(0))
     assert_same_search(estimator, {"C": [0.1, 1]}, X, LABELS, scoring="neg_log_loss")
+
+
+@pytest.mark.parametrize("estimator", [SVC(tol=1e-7), SVR(tol=1e-7)], ids=["SVC", "SVR"])
+@pytest.mark.parametrize("ragged", [False, True])
+def test_problems_that_c_no_longer_bounds_are_not_solved_again(estimator, ragged, monkeypatch):
+    rows, y = blobs(60, classes=3, separation=3.0)
+    grid = [{"C": [0.1, 3, 1e3, 1e4, 1e5], "gamma": [0.3]}, {"C": [1e3, 1e4], "gamma": [1.0]}]
+    grid, counts, solve = grid if ragged else grid[0], [], svm.solve_in_batches
+    assert_same_search(estimator, grid, rows, y)
+    monkeypatch.setattr(svm, "solve_in_batches", lambda *x: counts.append(x[0].counts) or solve(*x))
+    SVMSearchCV(estimator, grid, refit=False).fit(rows, y)
+    assert counts[0][0] > 0 and counts[-1][0] == 0

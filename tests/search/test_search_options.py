@@ -171,3 +171,23 @@ def test_leave_one_out_on_centres_is_that_of_each_c_alone(kernel, put, summed):
     for index, C in enumerate(Cs):
         alone = model.set_params(C=C, leave_one_out=True).fit(X, Y, weight)
         assert_allclose(found[index], Y - alone.loo_residuals_, atol=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [("float64", 0), ("float64", 1e6), ("float32", 10)])
+def test_wide_rows_meet_their_centres_once(dtype, offset, put, backend, monkeypatch):
+    X, Y, weight = oracle.problem(60, 8)
+    X, Cs, params = (np.tile(X, 4) + offset).astype(dtype), [1e3, 1.0], {"gamma": 0.05}
+    costly_kernels = cpu_backend().linalg.costs._replace(kernel_cost=10)
+    model = oracle.with_costs(LSSVMRegressor, costly_kernels)(n_centers=20, tol=1e-9, **params)
+    shapes, block = [], backend.kernel_block
+    with monkeypatch.context() as patch:
+        patch.setattr(backend, "kernel_block", lambda *x: shapes.append(x[1].shape) or block(*x))
+        found = dict(model._loo_path(put(X), Y, weight, [{"C": C} for C in Cs]))
+    assert shapes.count(X.shape) == 1
+    for index, C in enumerate(Cs):
+        centres = to_host(model.set_params(C=C).fit(put(X), Y, weight).support_vectors_)
+        expected = oracle.centre_predictions(X, Y, C * weight, centres, X, params)
+        assert_allclose(model.predict(X.astype(float)), expected, atol=1e-6)
+        cost = C * weight * (np.arange(len(X)) != 5)
+        expected = oracle.centre_predictions(X, Y, cost, centres, X[5:6], params)
+        assert_allclose(found[index][5:6], expected, atol=1e-6)
