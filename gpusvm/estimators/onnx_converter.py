@@ -133,7 +133,8 @@ def _rows(g: Graph, inputs: Any, fitted: FittedModel) -> tuple[Value, np.dtype, 
 
 def _convert(scope: Any, operator: Any, container: Any) -> None:
     model = operator.raw_operator
-    g = Graph(container.target_opset, f"{operator.onnx_name}_t")
+    opset = container.target_opset or skl2onnx.get_latest_tested_opset_version()
+    g = Graph(opset, f"{operator.onnx_name}_t")
     X, dtype, fitted = _rows(g, operator.inputs, _fitted(scope, model))
     by_class = _gives_probabilities(fitted, scope, model)
     found = graph_outputs(g, X, fitted, dtype, by_class)

@@ -38,7 +38,7 @@ def best_of(model: Any) -> Any:
 
 def last_step(model: Any) -> Any:
     """The estimator that ends a Pipeline; any other model is its own last step."""
-    while isinstance(model := best_of(model), Pipeline):
+    while isinstance(model := best_of(model), Pipeline) and model.steps:
         model = model.steps[-1][1]
     return model
 

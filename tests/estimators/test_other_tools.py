@@ -61,7 +61,7 @@ def test_skl2onnx_converts_every_kind_of_model(name, dtype):
     assert_converts(make_pipeline(model), to_dense(Z).astype(dtype))
 
 
-@pytest.mark.parametrize("opset", [13, 17, 18, 21])
+@pytest.mark.parametrize("opset", [13, 17, 18, 21, {"ai.onnx.ml": 2}])
 def test_skl2onnx_gets_the_opset_that_it_asks_for(opset):
     for name in "svc-4", "logistic-3", "svc-laplacian", "svc":
         assert_converts(*fitted(name), target_opset=opset)

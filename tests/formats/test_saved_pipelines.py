@@ -212,6 +212,8 @@ def test_a_step_that_no_file_holds_is_named_and_the_old_file_stays(format_name, 
             gpusvm.save(Pipeline([("mine", step), ("svc", svc)]), path, format_name)
     with pytest.raises(TypeError, match="got MinMaxScaler"):
         gpusvm.save(make_pipeline(MinMaxScaler()).fit(X), path, format_name)
+    with pytest.raises(TypeError, match="got Pipeline"):
+        gpusvm.save(Pipeline([]), path, format_name)
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
 
 
