@@ -2,17 +2,23 @@
 
 import importlib
 import io
-import os
+import pickle
 import re
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 from .harness import OURS, Case, Job, Unavailable, compare, datasets
+from .harness.programs import program, python
 
-ROOT = Path(__file__).parents[1]
 PREFIXES = {"libsvm": "svm-", "liblinear": "liblinear-"}  # of Debian's programs
+SKLEARN_PREDICT = """
+import pathlib, pickle, sys
+import numpy as np
+from sklearn.datasets import load_svmlight_file
+X, y = load_svmlight_file(sys.argv[1])
+labels = pickle.loads(pathlib.Path(sys.argv[2]).read_bytes()).predict(X.toarray())
+np.savetxt(sys.argv[3], labels, "%g")
+print(f"Accuracy = {100 * np.mean(labels == y):g}%")
+"""
 
 
 def plain_file(name, settings):
@@ -30,13 +36,12 @@ def plain_file(name, settings):
 
 def command(contender, name, *arguments):
     """A function that runs gpusvm's command, or the peer's, and returns what it printed."""
-    program = [sys.executable, "-m", "gpusvm", name]
-    if contender != OURS:
-        program = [PREFIXES[contender] + {"train-linear": "train", "tune": "grid"}.get(name, name)]
-    if not shutil.which(program[0]):
-        raise Unavailable(f"no {program[0]}")
-    line = [*program, *map(os.fspath, arguments)]
-    return lambda: subprocess.run(line, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+    if contender == OURS:
+        return python("-m", "gpusvm", name, *arguments)
+    theirs = PREFIXES[contender] + {"train-linear": "train", "tune": "grid"}.get(name, name)
+    if not shutil.which(theirs):
+        raise Unavailable(f"no {theirs}")
+    return program(theirs, *arguments)
 
 
 def model_file(name, settings, format_name="libsvm"):
@@ -58,7 +63,28 @@ def predict_job(contender, settings, name, test_name):
         settings.scratch / contender,
     )
     run = command(contender, "predict", *files)
-    return Job(run, lambda printed: {"accuracy": float(re.search(r"= (\S+)%", printed)[1]) / 100})
+    return Job(run, printed_accuracy)
+
+
+def printed_accuracy(printed):
+    return {"accuracy": float(re.search(r"= (\S+)%", printed)[1]) / 100}
+
+
+def pipeline_job(contender, settings, name):
+    """A saved scaler and `SVC` through the command, or the same pickled, through a script."""
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    import gpusvm
+
+    model = make_pipeline(StandardScaler(), gpusvm.SVC()).fit(*datasets.load(name, settings)[:2])
+    path = settings.scratch / "pipeline"
+    files = plain_file(name, settings), path, settings.scratch / "labels.txt"
+    if contender == OURS:
+        gpusvm.save(model, path)
+        return Job(command(OURS, "predict", *files), printed_accuracy)
+    path.write_bytes(pickle.dumps(gpusvm.to_sklearn(model)))
+    return Job(python("-c", SKLEARN_PREDICT, *files), printed_accuracy)
 
 
 def scale_job(contender, settings, name):
@@ -107,6 +133,7 @@ def compressed_job(contender, settings, name):
 
 
 SETS = {"a9a": "a9a.t", "cod-rna": "cod-rna"}
+SMALL = "heart_scale", "heart_scale"
 LIBSVM = ("libsvm",)
 
 test_formats = compare(
@@ -121,9 +148,8 @@ test_formats = compare(
         ),
         *(Case("command", f"scale {n}", scale_job, (n,), LIBSVM) for n in SETS),
         Case("command", "help", help_job, targets={"seconds": 0.4}),
-        Case(
-            "command", "small predict", predict_job, ("heart_scale",) * 2, targets={"seconds": 0.4}
-        ),
+        Case("command", "small predict", predict_job, SMALL, LIBSVM, targets={"seconds": 0.4}),
+        Case("command", "pipeline letter", pipeline_job, ("letter",), ("sklearn",)),
         *(Case("parse", n, parse_job, (n,), ("sklearn",), targets={"peer": 3}) for n in SETS),
         *(
             Case("load", f"{kind} {n}", load_job, (n, kind), LIBSVM, targets=targets)

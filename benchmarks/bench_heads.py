@@ -69,11 +69,16 @@ def prepare(contender, settings, kind, name, params, width):
     return wrapper(estimator(**extra)), X[:n], Y[:, chosen], X[n:], count
 
 
+def stored(contender, settings, head):
+    return settings.scratch / f"head {head[0]} {head[-1]} {contender}.pickle"
+
+
 def fit_job(contender, settings, *head):
     model, X, y, _, count = prepare(contender, settings, *head)
 
     def check(model):
-        size = len(pickle.dumps(model)) * (1 if contender == OURS else OUTPUTS / count)
+        size = stored(contender, settings, head).write_bytes(pickle.dumps(model))
+        size *= 1 if contender == OURS else OUTPUTS / count
         return {"model over X": size / X.nbytes}
 
     return Job(lambda: model.fit(X, y), check, work=count)
@@ -81,7 +86,8 @@ def fit_job(contender, settings, *head):
 
 def predict_job(contender, settings, *head):
     model, X, y, Z, count = prepare(contender, settings, *head)
-    model.fit(X, y)
+    path = stored(contender, settings, head)
+    model = pickle.loads(path.read_bytes()) if path.exists() else model.fit(X, y)
     figures = {}
     if contender == OURS:  # a wrapper's kernel values over ours, which bounds the speed-up
         figures["vectors shared by"] = np.count_nonzero(model.dual_coef_) / len(model.support_)
@@ -93,7 +99,9 @@ def cases(group, job, **options):
         data = f"embeddings-{ROWS}x{width}" if width else "sentences"
         for head in HEADS:
             name = f"{head[1]} {head[0]} {data}"
-            yield Case(group, name, job, (*head, width), ceilings=(WRAPPED,), **options)
+            yield Case(
+                group, name, job, (*head, width), ceilings=(WRAPPED,), dtype="float32", **options
+            )
 
 
 test_fit = compare(

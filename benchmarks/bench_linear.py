@@ -109,10 +109,13 @@ def fit_liblinear(name, X, y, C):
     return W[np.argsort(labels)] if problems > 1 else W * np.sign(labels[0] - labels[1])
 
 
-def fit_estimator(make, X, y):
+def quiet_fit(model, X, y):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the peers often stop at their iteration limit
-        model = make().fit(X, y)
+        return model.fit(X, y)
+
+
+def weights_of(model):
     parts = getattr(model, "estimators_", [model])
     return np.vstack([np.c_[np.atleast_2d(each.coef_), each.intercept_] for each in parts])
 
@@ -151,16 +154,15 @@ def setup(contender, settings, data, name):
 
 def fit_job(contender, name, X, y, C=1.0, **params):
     """`params` go to the estimators."""
-    if contender == "liblinear":
-        rows = scipy.sparse.csr_matrix(X)  # its own format is built from this one
-        fit, arguments = fit_liblinear, (name, rows, y, C)
-    else:
-        fit, arguments = fit_estimator, (estimator_maker(contender, name, y, C=C, **params), X, y)
 
     def check(W):
         return {"objective": f"{objective(name, X, y, W, C):.8g}"}
 
-    return Job(lambda: fit(*arguments), check)
+    if contender == "liblinear":
+        rows = scipy.sparse.csr_matrix(X)  # its own format is built from this one
+        return Job(lambda: fit_liblinear(name, rows, y, C), check)
+    make = estimator_maker(contender, name, y, C=C, **params)
+    return Job(lambda: quiet_fit(make(), X, y), lambda model: check(weights_of(model)))
 
 
 def multinomial_objective(model, X, y):
@@ -169,12 +171,6 @@ def multinomial_objective(model, X, y):
     loss, ratio, W = -logs[y[:, None] == model.classes_].sum(), model.l1_ratio, model.coef_
     penalty = ratio * np.abs(W).sum() + (1 - ratio) * (W**2).sum() / 2
     return float(loss if math.isinf(model.C) else model.C * loss + penalty)
-
-
-def quiet_fit(model, X, y):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return model.fit(X, y)
 
 
 def best_peer(X, y, parameters, goal, patience=5.0):

@@ -1,4 +1,4 @@
-"""LS-SVM against a kernel matrix and Cholesky's factorisation in SciPy or PyTorch."""
+"""LS-SVM against `KernelRidge`, and against Cholesky's factorisation in SciPy or PyTorch."""
 
 from types import SimpleNamespace
 
@@ -52,6 +52,10 @@ def lssvm_job(contender, settings, name, params):
         )
 
     X, gamma = data.X, default_gamma(data.X)
+    if contender == "sklearn":  # with no intercept, so its residual is not comparable
+        from sklearn.kernel_ridge import KernelRidge
+
+        return Job(lambda: KernelRidge(kernel="rbf", gamma=gamma).fit(X, targets.astype(X.dtype)))
     right_sides = settings.xp.asarray(np.c_[np.ones(len(codes)), targets], dtype=settings.dtype)
     solve = scipy_solve if contender == "scipy" else torch_solve
     if contender == "torch":
@@ -69,11 +73,12 @@ def case(name, params, **options):
     return Case("lssvm fit", name, lssvm_job, (name, params), **options)
 
 
+CPU_PEERS = "scipy", "sklearn"
 ITERATIVE = {"solver": "cg", "tol": 1e-4}
 
 test_lssvm = compare(
     [
-        *(case(name, {}, peers=("scipy",)) for name in ("2000x32", "10000x32", "letter")),
+        *(case(name, {}, peers=CPU_PEERS) for name in ("2000x32", "10000x32", "letter")),
         case("50000x32", {}, peers=("torch",), targets={"peer": 2}, device="cuda", allowance=2),
         case("1000000x32", ITERATIVE, targets={"seconds": 12}, device="cuda", allowance=35),
     ]

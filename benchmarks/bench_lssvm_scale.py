@@ -1,54 +1,35 @@
-"""LS-SVM at size: memory, matrix-free fits, centres, and leave-one-out against a grid search."""
+"""LS-SVM at size: matrix-free fits, centres, and leave-one-out against a grid search."""
 
 import numpy as np
 
+from .bench_lssvm import lssvm_job
 from .harness import OURS, Case, Job, compare, datasets
 from .harness.estimators import score
-from .harness.optimality import default_gamma, lssvm_residual
+from .harness.optimality import default_gamma
 
-CENTRES = 2000
+CENTRES, PEER_ROWS = 2000, 100_000
 
 
 def signs(y):
     return np.where(y == y.max(), 1.0, -1.0)
 
 
-def bordered_solve(X, targets, gamma):
-    from sklearn.metrics.pairwise import rbf_kernel
-
-    n = len(X)
-    system = np.ones((n + 1, n + 1), X.dtype)
-    system[:n, :n] = rbf_kernel(X, gamma=gamma)
-    system.flat[:: n + 2] += 1
-    system[n, n] = 0
-    return np.linalg.solve(system, np.append(targets, 0).astype(X.dtype))
-
-
-def exact_job(contender, settings, name, params):
-    data = datasets.load(name, settings)
-    X, targets, gamma = data.X, signs(data.y), default_gamma(data.X)
-    if contender == "numpy":
-        return Job(lambda: bordered_solve(X, targets, gamma))
-    if contender == "sklearn":
-        from sklearn.kernel_ridge import KernelRidge
-
-        model, targets = KernelRidge(kernel="rbf", gamma=gamma), targets.astype(X.dtype)
-        return Job(lambda: model.fit(X, targets))
+def products_job(contender, settings, name, params):
+    """An exact fit, beside the kernel products that a hundred iterations would make."""
+    if contender == OURS:
+        return lssvm_job(contender, settings, name, params)
     import gpusvm
 
-    if contender == "100 products":
-        rows, vector = X.astype(np.float32), targets[:, None].astype(np.float32)
-        return Job(lambda: gpusvm.kernel_matmul(rows, rows, vector, gamma=gamma), work=0.01)
-    return Job(
-        lambda: gpusvm.LSSVMClassifier(**params).fit(X, data.y),
-        lambda model: {"solver": model.solver_, "residual": lssvm_residual(model, X, targets)},
-    )
+    data = datasets.load(name, settings)
+    rows, vector = data.X.astype(np.float32), signs(data.y)[:, None].astype(np.float32)
+    gamma = default_gamma(data.X)
+    return Job(lambda: gpusvm.kernel_matmul(rows, rows, vector, gamma=gamma), work=0.01)
 
 
 def centres_job(contender, settings, name, params):
-    """The peer would hold every row's features at once, so it is timed per row on a tenth."""
+    """The peer would hold every row's features at once, so it is timed per row on some."""
     data, count = datasets.load(name, settings), settings.size(CENTRES, 20)
-    n_rows = len(data.y) if contender == OURS else len(data.y) // (2 if settings.small else 10)
+    n_rows = len(data.y) if contender == OURS else min(len(data.y), PEER_ROWS)
     if contender == OURS:
         import gpusvm
 
@@ -104,9 +85,11 @@ def case(group, setup, name, params, **options):
 PRODUCTS = {"ceilings": ("100 products",), "targets": {"100 products": 1}}
 test_lssvm_scale = compare(
     [
-        case("exact", exact_job, "10000x32", {}, peers=("sklearn", "numpy"), targets={"peer": 4}),
-        case("exact", exact_job, "cod-rna", {"tol": 1e-4}, **PRODUCTS),
-        case("centres", centres_job, "1000000x16", {}, peers=("sklearn",), targets={"peer": 3}),
+        case("exact", products_job, "cod-rna", {"tol": 1e-4}, **PRODUCTS),
+        *(
+            case("centres", centres_job, name, {}, peers=("sklearn",), targets={"peer": 3})
+            for name in ("50000x16", "1000000x16")
+        ),
         case("leave-one-out", loo_job, "4000x32", {}, peers=("sklearn",), targets={"peer": 5}),
         *(case("pass", pass_job, name, {}, dtype="float32") for name in ("6000x16", "60000x16")),
         *(

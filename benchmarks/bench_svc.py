@@ -26,12 +26,12 @@ def decision_job(contender, settings, fit):
 
 
 def fit_case(group, data, C, **targets):
-    fit = Fit("SVC", data, {"C": C})
+    fit = Fit("SVC", data, {} if C == 1 else {"C": C})
     return Case(group, f"{data} C{C}", fit_job, (fit,), fit.cpu_peers, targets=targets)
 
 
 def decision_case(data, **targets):
-    args, wide = (Fit("SVC", data, {"C": 1}),), "gemm" in targets
+    args, wide = (Fit("SVC", data),), "gemm" in targets
     group = "decision_function " + ("wide" if wide else "narrow")
     return Case(group, data, decision_job, args, PREDICTION_PEERS, ("gemm",) * wide, targets, True)
 
@@ -40,7 +40,7 @@ def tiny_case(name, setup, *args):
     return Case("tiny", name, setup, args, ("sklearn",), targets={"peer": 1})
 
 
-IRIS, LETTER = Fit("SVC", "iris"), Fit("SVC", "letter", {"C": 1})
+IRIS, LETTER = Fit("SVC", "iris"), Fit("SVC", "letter")
 
 # Classes that overlap more than nu allows, many free variables, and very many pairs of classes.
 HARD = [
@@ -51,10 +51,10 @@ HARD = [
     Fit("SVC", "embeddings-3000x64:300"),
 ]
 
-test_fit = compare([fit_case("fit", data, C, peer=2.5) for data in NARROW + WIDE for C in (1, 10)])
+test_fit = compare([fit_case("fit", data, C, peer=5) for data in NARROW + WIDE for C in (1, 10)])
 test_generated = compare([fit_case("generated", data, 1) for data in GENERATED])
 test_hard = compare(
-    [Case("hard", str(fit), fit_job, (fit,), PREDICTION_PEERS, targets={"peer": 2}) for fit in HARD]
+    [Case("hard", str(fit), fit_job, (fit,), PREDICTION_PEERS, targets={"peer": 5}) for fit in HARD]
 )
 test_decision_function = compare(
     [decision_case(data, peer=4) for data in NARROW + GENERATED]
@@ -66,6 +66,6 @@ test_tiny = compare(
         tiny_case("iris predict", predict_job, IRIS, "predict", 150),
         tiny_case("iris one row", predict_job, IRIS, "predict", 1),
         tiny_case("letter one row", predict_job, LETTER, "predict", 1),
-        tiny_case("a9a one row", predict_job, Fit("SVC", "a9a", {"C": 1}), "predict", 1),
+        tiny_case("a9a one row", predict_job, Fit("SVC", "a9a"), "predict", 1),
     ]
 )

@@ -75,7 +75,8 @@ def fit_job(contender, settings, case):
 
     def check(model):
         figures = score(model, data, settings, case.estimator) | {"vectors": len(model.support_)}
-        if case.kernel == "rbf" and case.rows <= 20_000:
+        wanted = contender == OURS or settings.peer_gaps
+        if wanted and case.kernel == "rbf" and case.rows <= 20_000:
             figures["gap"] = kkt_gap(case.estimator, model, data.X, data.y)
         return figures
 
@@ -149,8 +150,14 @@ def tenfold_cases():
 
 
 FITS = [draw(index) for index in range(N_FITS)]
+# Few wide rows, where the peers too spend their time in matrix products: the worst draws so far.
+WIDE = [
+    Draw("SVC", 1597, 4722, 2, False, "float32", "poly", 30.0, 1.0, 2065215334),
+    Draw("SVC", 1995, 4899, 2, True, "float64", "rbf", 2.0, 0.2, 850609830),
+]
 
 test_fit = compare([Case("sweep fit", str(case), fit_job, (case,), peers(case)) for case in FITS])
+test_wide = compare([Case("wide fit", str(case), fit_job, (case,), peers(case)) for case in WIDE])
 test_predict = compare([prediction_case(index) for index in range(N_PREDICTIONS)])
 test_kernel = compare(list(kernel_cases()))
 test_tenfold = compare(list(tenfold_cases()))

@@ -35,8 +35,8 @@ def linear_job(contender, settings, shape, name, C):
         library, name, data.X, data.y, C, **params if library == "sklearn" else {}
     )
 
-    def check(W):
-        figures = job.check(W)
+    def check(fitted):
+        figures = job.check(fitted)
         if contender == OURS:
             ours.write_text(figures["objective"])
         elif (excess := float(figures["objective"]) / float(ours.read_text()) - 1) > EQUAL:

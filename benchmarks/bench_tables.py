@@ -3,15 +3,11 @@
 The command and the reading are whole processes. The computing is `predict` on rows in memory.
 """
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 
 from .harness import OURS, Case, Job, compare
+from .harness.programs import python
 
-ROOT = Path(__file__).parents[1]
 N_ROWS, N_FEATURES = 10_000_000, 16
 NAMES = [f"x{i}" for i in range(N_FEATURES)]
 
@@ -56,15 +52,10 @@ def model_file(settings, n_training_rows):
     return path
 
 
-def process(script, *arguments):
-    line = [sys.executable, "-c", script, *map(str, arguments)]
-    return lambda: subprocess.run(line, cwd=ROOT, check=True, capture_output=True, text=True).stdout
-
-
 def stream_job(contender, settings, n_training_rows):
     data, model = data_file(settings), model_file(settings, n_training_rows)
     if contender == "reading":
-        return Job(process(READING, data))
+        return Job(python("-c", READING, data))
     if contender == OURS:
         files = data, model, settings.scratch / "predictions.parquet"
 
@@ -75,7 +66,7 @@ def stream_job(contender, settings, n_training_rows):
                 "peak MB": int(words[-1]) * 1024 // 10**6,
             }
 
-        return Job(process(COMMAND, "predict", *files), check)
+        return Job(python("-c", COMMAND, "predict", *files), check)
     import gpusvm
 
     estimator = gpusvm.load(model)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import shutil
 import tempfile
 from pathlib import Path
@@ -16,13 +15,32 @@ from .harness.worker import JobFailed
 
 SESSION = pytest.StashKey[Session]()
 LIMITS = {
-    "cap": (120.0, "stop any one call after this many seconds"),
-    "behind": (1.5, "stop a peer at this multiple of the fastest peer's time"),
-    "lead": (math.inf, "stop a peer at this multiple of gpusvm's time"),
-    "repeat_for": (1.0, "repeat each call for about this many seconds"),
-    "budget": (math.inf, "skip whatever is left after this many seconds"),
-    "first_budget": (150.0, "the seconds for our part of the GPU cases that run first"),
+    "cap": "stop any one call after this many seconds",
+    "behind": "stop a peer at this multiple of the fastest peer's time",
+    "lead": "stop a peer at this multiple of gpusvm's time",
+    "least_lead": "let a peer run past --cap, up to this multiple of gpusvm's time",
+    "repeat_for": "repeat each call for about this many seconds",
+    "budget": "skip whatever is left after this many seconds",
+    "first_budget": "the seconds for our part of the GPU cases that run first",
 }
+
+
+class Clock:
+    """pytest-benchmark's timer: it moves by the times that workers report, so not by the pipe's."""
+
+    __name__ = "worker clock"
+
+    def __init__(self) -> None:
+        self.now = 0.0
+
+    def __call__(self) -> float:
+        return self.now
+
+    def advance(self, seconds: float) -> None:
+        self.now += seconds
+
+
+CLOCK = Clock()
 
 
 def pytest_addoption(parser):
@@ -36,8 +54,8 @@ def pytest_addoption(parser):
     add("--small", action="store_true", help="try the cases at tiny sizes, timing nothing")
     add("--profile", action="store_true", help="list each GPU case's longest kernels, by PyTorch")
     add("--report", type=Path, help="also write the table to this file")
-    for name, (default, text) in LIMITS.items():
-        add(f"--{name.replace('_', '-')}", type=float, default=default, help=text)
+    for name, text in LIMITS.items():
+        add(f"--{name.replace('_', '-')}", type=float, default=getattr(Limits, name), help=text)
 
 
 def pytest_configure(config):
@@ -92,7 +110,7 @@ def pytest_collection_modifyitems(config, items):
     if config.option.device == "cuda":
         items.sort(key=lambda item: turn(**item.callspec.params))
     for item in items:
-        item.add_marker(pytest.mark.benchmark(timer=config.stash[SESSION].clock))
+        item.add_marker(pytest.mark.benchmark(timer=CLOCK))
 
 
 def pytest_collection_finish(session):
@@ -103,13 +121,16 @@ def pytest_collection_finish(session):
 def measure(request, benchmark):
     def measure(case, contender):
         try:
-            outcome = request.config.stash[SESSION].measure(case, contender, benchmark)
+            outcome = request.config.stash[SESSION].measure(case, contender)
         except Unavailable as error:
             pytest.skip(str(error))
         except JobFailed as error:
             if contender in case.peers:
                 pytest.skip(f"{contender} failed: {error}")
             raise pytest.fail.Exception(str(error), pytrace=False) from None
+        if outcome.seconds and not outcome.stopped:
+            times, benchmark.group = iter(outcome.rounds), case.key
+            benchmark.pedantic(lambda: CLOCK.advance(next(times)), rounds=len(outcome.rounds))
         benchmark.extra_info.update(outcome.figures, work=outcome.work)
 
     return measure

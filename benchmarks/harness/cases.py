@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ class Settings:
     small: bool  # tiny sizes, to try the cases out; nothing is timed
     profile: bool = False  # also list the longest kernels of our GPU jobs
     encoder: str | None = None  # a Hugging Face repository, for the cases on real embeddings
+    peer_gaps: bool = True  # recompute the peers' KKT gaps too, which can outlast their fits
 
     @property
     def xp(self) -> Any:
@@ -98,6 +99,7 @@ class Outcome:
     contender: str
     seconds: float | None = None  # the median; None if nothing was timed
     stopped: bool = False  # `seconds` is a lower bound
+    rounds: Sequence[float] = ()  # the seconds of a call, in each round
     work: float | None = None
     figures: Mapping[str, Any] = field(default_factory=dict)
     note: str = ""  # why it did not run

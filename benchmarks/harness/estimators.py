@@ -56,7 +56,7 @@ class Fit:
 
 
 def fit_job(contender: str, settings: Settings, fit: Fit) -> Job:
-    make, data = _prepare(contender, settings, fit)
+    make, data = prepare(contender, settings, fit)
 
     def check(model: Any) -> dict[str, Any]:
         figures = score(model, data, settings, fit.estimator)
@@ -65,7 +65,8 @@ def fit_job(contender: str, settings: Settings, fit: Fit) -> Job:
         # The GPU peers do not lay out their coefficients as scikit-learn does.
         if contender not in GPU_PEERS and not fit.estimator.startswith(("Linear", "Logistic")):
             figures["vectors"] = len(model.support_)
-            figures["gap"] = kkt_gap(fit.estimator, model, data.X, data.y)
+            if contender == OURS or settings.peer_gaps:
+                figures["gap"] = kkt_gap(fit.estimator, model, data.X, data.y)
         return figures
 
     return Job(lambda: make().fit(data.X, data.y), check)
@@ -94,7 +95,7 @@ def score(model: Any, data: Data, settings: Settings, estimator: str) -> dict[st
     return {f"{part} accuracy": float(np.mean(predicted == truth))}
 
 
-def _prepare(contender: str, settings: Settings, fit: Fit) -> tuple[Any, Data]:
+def prepare(contender: str, settings: Settings, fit: Fit) -> tuple[Any, Data]:
     module, extra = LIBRARIES[contender]
     estimator = getattr(importlib.import_module(module), fit.estimator)
     data, params = datasets.load(fit.data, settings), fit.params | extra
@@ -114,7 +115,7 @@ def fitted(contender: str, settings: Settings, fit: Fit) -> Any:
         import gpusvm
 
         return gpusvm.to_sklearn(fitted(OURS, settings, fit), allow_rough_probabilities=True)
-    make, data = _prepare(contender, settings, fit)
+    make, data = prepare(contender, settings, fit)
     model = make().fit(data.X, data.y)
     fit.path(contender, settings).write_bytes(pickle.dumps(model))
     return model

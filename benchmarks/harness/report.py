@@ -23,7 +23,7 @@ def report(cases: Iterable[list[Outcome]]) -> Iterator[str]:
         rows, speedups = [("case", "contender", "median", "ratio", "")], []
         for outcomes in members:
             ours = next((o for o in outcomes if o.contender == OURS and o.cost), None)
-            best = _fastest_peer(outcomes)
+            best = fastest_peer(outcomes)
             rows += [_row(outcome, ours, outcome is outcomes[0]) for outcome in outcomes]
             if ours and ours.stopped:
                 rows.append(("", "target", "", "", "MISSED: stopped, and left out of the mean"))
@@ -41,7 +41,7 @@ def report(cases: Iterable[list[Outcome]]) -> Iterator[str]:
             )
 
 
-def _fastest_peer(outcomes: list[Outcome]) -> Outcome | None:
+def fastest_peer(outcomes: list[Outcome]) -> Outcome | None:
     peers = [o for o in outcomes if o.contender in o.case.peers and o.cost]
     return min(peers, key=lambda outcome: outcome.cost, default=None)
 
@@ -54,7 +54,7 @@ def _row(outcome: Outcome, ours: Outcome | None, first: bool) -> tuple[str, ...]
     median = ratio = ""
     figures, bound = dict(outcome.figures), ">" * outcome.stopped
     if outcome.seconds:
-        median = bound + _duration(outcome.seconds)
+        median = bound + duration(outcome.seconds)
         if outcome.work and not outcome.stopped:
             figures = {"rate": f"{outcome.work / outcome.seconds:.3g}/s", **figures}
         if ours and ours is not outcome and not ours.stopped:
@@ -73,7 +73,7 @@ def _verdict(ours: Outcome, best: Outcome | None, outcomes: list[Outcome]) -> It
     for name, target in ours.case.targets.items():
         if name == "seconds":
             met.append(ours.seconds <= target)
-            texts.append(f"{_duration(ours.seconds)} for at most {_duration(target)}")
+            texts.append(f"{duration(ours.seconds)} for at most {duration(target)}")
         elif name == "rate":
             met.append(1 / ours.cost >= target)
             texts.append(f"{1 / ours.cost:.3g}/s for at least {target:.3g}/s")
@@ -101,9 +101,10 @@ def _verdict(ours: Outcome, best: Outcome | None, outcomes: list[Outcome]) -> It
     yield from (f"{words[state]}: {text}" for state, text in zip(met, texts, strict=True))
 
 
-def _duration(seconds: float) -> str:
-    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
-    return f"{seconds * scale:.4g} {unit}"
+def duration(seconds: float, digits: int = 4) -> str:
+    seconds = float(f"{seconds:.{digits}g}")
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
+    return f"{seconds * scale:g} {unit}"
 
 
 def _figure(value: Any) -> str:

@@ -13,13 +13,14 @@ from .cases import Settings, Unavailable
 
 LIBRARIES = ("numpy", "scipy", "sklearn")
 MOST_TOKENS, BATCH = 24, 64
+CACHE = Path.home() / ".cache" / "gpusvm-benchmarks"
 
 
 def embedded(n_rows: int, settings: Settings) -> tuple[np.ndarray, list[str], np.ndarray]:
     """Unit rows, their sentences, and the subpackage that each came from."""
     if not settings.encoder:
         raise Unavailable("no --encoder")
-    cache = joblib.Memory(settings.data or settings.scratch, verbose=0).cache
+    cache = joblib.Memory(CACHE, verbose=0).cache
     texts, sources = cache(_sentences)(n_rows)
     return cache(_encode)(texts, settings.encoder), texts, sources
 

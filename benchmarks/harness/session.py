@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import itertools
 import math
+import statistics
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from .cases import OUR_CPU, OURS, Case, Outcome, Settings, Unavailable
 from .worker import GRACE, JobFailed, Worker
@@ -22,31 +21,17 @@ SHORTEST_CAP = 1.0
 MOST_ROUNDS = 9
 
 
-class Clock:
-    """pytest-benchmark's timer: it moves by the times that workers report, so not by the pipe's."""
-
-    __name__ = "worker clock"
-
-    def __init__(self) -> None:
-        self.now = 0.0
-
-    def __call__(self) -> float:
-        return self.now
-
-    def advance(self, seconds: float) -> None:
-        self.now += seconds
-
-
 @dataclass(frozen=True)
 class Limits:
     """How long things may take, as the options of the same names describe."""
 
-    cap: float
-    behind: float
-    lead: float
-    repeat_for: float
-    budget: float
-    first_budget: float
+    cap: float = 120.0
+    behind: float = 1.5
+    lead: float = math.inf
+    least_lead: float = 0.0
+    repeat_for: float = 1.0
+    budget: float = math.inf
+    first_budget: float = 150.0
 
 
 def turn(case: Case, contender: str) -> int:
@@ -85,7 +70,6 @@ class Shares:
 class Session:
     def __init__(self, settings: Settings, limits: Limits) -> None:
         self.settings, self.limits = settings, limits
-        self.clock = Clock()
         self.outcomes: dict[str, list[Outcome]] = collections.defaultdict(list)
         self._workers: dict[str, Worker] = {}
         self._end = self._deadline = time.monotonic() + limits.budget
@@ -94,7 +78,7 @@ class Session:
         """Name the cases that this run will measure."""
         self._shares = Shares(cases, self.limits.first_budget - GRACE)
 
-    def measure(self, case: Case, contender: str, benchmark: Any) -> Outcome:
+    def measure(self, case: Case, contender: str) -> Outcome:
         """Raises `Unavailable` or `JobFailed`, having noted the reason for the report."""
         outcome = Outcome(case, contender)
         self.outcomes[case.key].append(outcome)
@@ -113,9 +97,9 @@ class Session:
                 limit = UNTIMED_LIMIT if settings.small else self._cap(outcome) + compiling
                 worker.call(self._left(limit), "warm_up")
             if settings.small:
-                worker.call(self._left(), "run", 1)
+                outcome.rounds = [worker.call(self._left(), "run", 1)]
             else:
-                self._time(outcome, worker, benchmark)
+                self._time(outcome, worker)
             if not outcome.stopped:
                 outcome.figures = worker.call(self._left(), "check")
         except TimeoutError:
@@ -138,7 +122,7 @@ class Session:
         for worker in self._workers.values():
             worker.stop()
 
-    def _time(self, outcome: Outcome, worker: Worker, benchmark: Any) -> None:
+    def _time(self, outcome: Outcome, worker: Worker) -> None:
         cap = self._left(self._cap(outcome))
         try:
             first = worker.call(cap, "run", 1)
@@ -152,21 +136,22 @@ class Session:
         rounds = min(MOST_ROUNDS, math.ceil(self.limits.repeat_for / first))
         if outcome.contender == OURS and first < 2 * self.limits.repeat_for:
             rounds = max(rounds, 3)
-        later = (worker.call(self._left(), "run", calls) for _ in itertools.count())
-        times = itertools.chain([first] * (calls == 1), later)
-        benchmark.group = outcome.case.key
-        benchmark.pedantic(lambda: self.clock.advance(next(times)), rounds=rounds)
-        outcome.seconds = benchmark.stats["median"]
+        times = [first] * (calls == 1)
+        times += [worker.call(self._left(), "run", calls) for _ in range(rounds - len(times))]
+        outcome.rounds, outcome.seconds = times, statistics.median(times)
 
     def _cap(self, outcome: Outcome) -> float:
         """When to stop a peer: once it is too far behind for its exact time to matter."""
-        case, caps = outcome.case, [math.inf]
-        if outcome.contender in case.peers:
-            for other in self.outcomes[case.key]:
-                if other.cost and other.contender not in case.ceilings:
-                    factor = self.limits.lead if other.contender == OURS else self.limits.behind
-                    caps.append(other.cost * (outcome.work or 1.0) * factor)
-        return min(self.limits.cap, case.cap, max(SHORTEST_CAP, min(caps)))
+        case, limits = outcome.case, self.limits
+        longest, behind = min(limits.cap, case.cap), math.inf
+        for other in self.outcomes[case.key] if outcome.contender in case.peers else ():
+            if other.cost and other.contender not in case.ceilings:
+                seconds = other.cost * (outcome.work or 1.0)
+                is_ours = other.contender == OURS
+                behind = min(behind, seconds * (limits.lead if is_ours else limits.behind))
+                if is_ours and not other.stopped:
+                    longest = max(longest, seconds * limits.least_lead)
+        return min(longest, max(SHORTEST_CAP, behind))
 
     def _left(self, wanted: float = UNTIMED_LIMIT) -> float:
         left = self._deadline - time.monotonic()

@@ -12,7 +12,7 @@ import scipy.sparse
 from .cases import Settings
 from .datasets import Data
 
-SEED = int(os.environ.get("SWEEP_SEED", "0"))
+SEED = int(os.environ.get("SWEEP_SEED", "20"))
 N_TEST = 2000
 
 

@@ -55,6 +55,9 @@ class Worker:
         except (EOFError, ConnectionError):
             self.stop()
             raise JobFailed("its process died") from None
+        except KeyboardInterrupt:
+            self.stop()
+            raise
         if isinstance(reply, Exception):
             raise reply
         return reply

@@ -1,0 +1,1 @@
+"""Measures the published cases, and rewrites the CPU figures of docs/performance.md."""
