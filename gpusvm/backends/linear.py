@@ -155,6 +155,17 @@ class Design:
         """``X' diag(D) X``, of shape (problems, width, width). D may have either sign."""
         return self.summed_outers(D, self.outer)
 
+    def pair_grams(self, A: Array, B: Array) -> Array:
+        """The `gram` of ``A[i] * B[j]`` for each i < j, in the order of `np.triu_indices`."""
+        xp, put, blocks = self.xp, self.backend.asarray, []
+        first, second = np.triu_indices(A.shape[0], 1)
+        step = max(self.batch_entries // self.n_rows, 2)
+        for start in range(0, len(first), step):
+            weights = xp.take(A, put(first[start : start + step]), axis=0)
+            weights *= xp.take(B, put(second[start : start + step]), axis=0)
+            blocks.append(self.gram(weights))
+        return xp.concat(blocks)
+
     def outer(self, D: Array, columns: Array) -> Array:
         """`gram` for some rows, given as dense `columns` that include the bias."""
         scaled = self.xp.reshape(D[:, None, :] * columns, (-1, D.shape[1]))

@@ -568,3 +568,19 @@ def test_the_plan_is_explained_once(solver, shape, words):
     train(solver, *make_data(solver, shape), explain=told.append)
     assert len(told) == 1
     assert re.search(words, told[0])
+
+
+@pytest.mark.parametrize("classes", [3, 15])
+@pytest.mark.parametrize(("dtype", "bias"), [("float64", 0.0), ("float32", 2.0)])
+def test_grams_of_class_pairs(backend, put, classes, dtype, bias):
+    random, n_rows = np.random.default_rng(0), 400 if backend.on_host else 20
+    rows, (A, B) = (
+        random.normal(size=(n_rows, 38)).astype(dtype),
+        random.random((2, classes, n_rows)),
+    )
+    found = backend.linear(put(rows), bias).pair_grams(put(A), put(B))
+    rows = np.c_[rows, np.full((n_rows, int(bias != 0)), bias)]
+    expected = [
+        (rows.T * A[i] * B[j]) @ rows for i in range(classes) for j in range(i + 1, classes)
+    ]
+    assert_allclose(to_host(found), expected, atol=1e-10)

@@ -182,6 +182,29 @@ class CpuDesign(Design):
     def gram(self, D: np.ndarray) -> np.ndarray:
         return self._product("gram", (self.width, self.width), D)
 
+    def pair_grams(self, A: np.ndarray, B: np.ndarray) -> np.ndarray:
+        """Short rows fill `gram`'s tiles badly. Many pairs share the products of their columns."""
+        first, second = np.triu_indices(len(A), 1)
+        # Measured: twice as quick at 325 pairs, and even at 45. `gram` skips weights of zero.
+        if self.sparse or self.width > 40 or len(first) < 100 or 2 * np.count_nonzero(A) < A.size:
+            return super().pair_grams(A, B)
+        left, right = np.triu_indices(self.width)
+        step, sums = (
+            max((1 << 18) // max(len(first), len(left)), 64),
+            np.zeros((len(first), len(left))),
+        )
+        for start in range(0, self.n_rows, step):
+            part = slice(start, start + step)
+            rows = self.rows(np.arange(start, min(start + step, self.n_rows)))
+            rows = np.c_[rows, np.full(len(rows), self.bias)]
+            products, weights = rows.take(left, axis=1), A[:, part].take(first, axis=0)
+            products *= rows.take(right, axis=1)
+            weights *= B[:, part].take(second, axis=0)
+            sums += CpuDesign(self.backend, products, 0.0).backward(weights)
+        grams = np.empty((len(first), self.width, self.width))
+        grams[:, left, right] = grams[:, right, left] = sums
+        return grams
+
     def factor(self, H: np.ndarray, ridge: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         factors = load("linear").Factors(H, ridge)
 
@@ -215,6 +238,7 @@ class _Picked(CpuDesign):
         picked = np.ascontiguousarray(whole._picked[rows] if isinstance(whole, _Picked) else rows)
         self._picked: np.ndarray = picked.astype(np.int64, copy=False)
         self.xp, self.sparse, self.n_rows = np, False, len(rows)
+        self.batch_entries = whole.batch_entries
         shape = self.n_rows, self.n_features
         self.view, self._arrays = native_view(
             whole._arrays[0], None, self._picked, shape, self.bias

@@ -138,14 +138,7 @@ class CoupledLoss(Loss):
                 design, curvature = design.take(rows), xp.take(curvature, rows, axis=1)
         shares, width, put = self._shares(curvature), design.width, design.backend.asarray
         first, second = np.triu_indices(classes, 1)
-        blocks, step = (
-            [design.zeros(1, width, width)],
-            max(self.design.batch_entries // curvature.shape[1], 2),
-        )
-        for part in (slice(start, start + step) for start in range(0, len(first), step)):
-            weights = xp.take(curvature, put(first[part]), axis=0)
-            weights *= xp.take(shares, put(second[part]), axis=0)
-            blocks.append(design.gram(weights))
+        blocks = [design.zeros(1, width, width), design.pair_grams(curvature, shares)]
         places = np.zeros((classes, classes), int)
         places[first, second] = places[second, first] = 1 + np.arange(len(first))
         pairs = xp.take(xp.concat(blocks), put(places.ravel()), axis=0)
