@@ -67,7 +67,7 @@ class Linalg:
 
     def symmetric_product(self, panels: list[Array], V: Array) -> Array:
         """``A @ V``; each panel holds A's next columns, from the diagonal down."""
-        out, n = self.xp.zeros(V.shape, dtype=V.dtype, device=V.device), V.shape[0]
+        out, n = self.copy(self.xp.zeros_like(V), V.dtype), V.shape[0]
         for panel in panels:
             height, width = panel.shape
             start, stop = n - height, n - height + width

@@ -235,6 +235,7 @@ def test_autocast_and_an_overflowed_loss_scale(columns):
 
 @every_kernel
 @every_form
+@pytest.mark.slow
 def test_torch_func(name, columns, small_tiles):
     x, *rest = (leaf.detach() for leaf in leaves(*arguments(X, Y, columns)))
     got, want = (torch.func.jacrev(f, (1, 2, 3))(name, x, *rest) for f in (ours, plain))
