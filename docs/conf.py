@@ -35,6 +35,8 @@ nb_execution_timeout = 600
 nb_output_stderr = "error"
 
 templates_path = [str(Path(__file__).with_name("templates"))]
+# Some file systems would take its page for that of the function accel.report.
+autosummary_filename_map = {"gpusvm.accel.Report": "gpusvm.accel.Report-class"}
 default_role = "py:obj"
 autodoc_typehints = "none"  # the docstrings give the types in words
 numpydoc_show_class_members = False

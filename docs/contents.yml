@@ -3,8 +3,10 @@ subtrees:
   - caption: Jobs
     entries:
       - file: docs/gpu
+      - file: docs/accel
       - file: docs/heads
       - file: docs/large-data
+      - file: docs/deploy
       - file: docs/dask
       - file: docs/resources
       - file: examples/README

@@ -11,6 +11,7 @@ import pytest
 from helpers import blobs
 
 import gpusvm
+from gpusvm import accel
 
 docscrape = pytest.importorskip("numpydoc.docscrape")
 pytest.importorskip("matplotlib")
@@ -93,4 +94,5 @@ def test_examples_give_what_they_show(name, tmp_path, monkeypatch):
 
 def test_the_api_reference_lists_every_public_name():
     page = (Path(__file__).resolve().parents[2] / "docs/api.rst").read_text("utf-8")
-    assert sorted(re.findall(r"(?m)^   ([\w.]+)$", page)) == sorted(PUBLIC)
+    names = [*PUBLIC, *(f"accel.{name}" for name in accel.__all__)]
+    assert sorted(re.findall(r"(?m)^   ([\w.]+)$", page)) == sorted(names)
