@@ -38,6 +38,9 @@ set(EXACT_FLAGS -ffp-contract=off)
 set(FLAGS_avx2 -mavx2 -mfma)
 set(FLAGS_avx512 -mavx512f -mavx512cd -mavx512dq -mavx512bw -mavx512vl -mfma
                  -mprefer-vector-width=512)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  list(APPEND COMMON_FLAGS -fno-inline-functions) # but for those marked inline: a shorter build
+endif()
 if(MSVC) # clang-cl
   foreach(flags COMMON_FLAGS EXACT_FLAGS FLAGS_avx2 FLAGS_avx512)
     list(TRANSFORM ${flags} PREPEND /clang:)
@@ -55,7 +58,7 @@ endif()
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" TARGET_IS_X86_64)
 set(known_levels baseline)
-if(TARGET_IS_X86_64 OR CMAKE_CXX_COMPILER_ARCHITECTURE_ID STREQUAL "x64")
+if(TARGET_IS_X86_64)
   list(APPEND known_levels avx2 avx512)
 endif()
 
@@ -105,21 +108,26 @@ function(native_module name)
 endfunction()
 
 native_module(processor kernels/cpu/core/processor.cpp)
+if(TARGET nanobind-static)
+  set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endif()
+
+# These are compiled as one, since the headers that they share take longer than they do.
+set(small_parts core/blas.cpp lssvm/matvec.cpp tiles/affine.cpp tiles/cosine.cpp tiles/coupling.cpp
+                tiles/rounded.cpp tiles/votes.cpp module.cpp)
+list(TRANSFORM small_parts PREPEND kernels/cpu/)
+set_source_files_properties(${small_parts} PROPERTIES UNITY_GROUP small)
+# Numbers must be read and written alike under every instruction set.
+set_source_files_properties(kernels/text/rows.cpp PROPERTIES COMPILE_OPTIONS ${EXACT_FLAGS})
 
 # One module for each instruction set; a process imports only one of them, and so has one thread
 # pool. Separate libraries keep the linker from sharing an inline function between two sets.
 foreach(level IN LISTS levels)
-  native_module(cpu_${level} kernels/cpu/kernels.cpp kernels/cpu/linear/linear.cpp # the slowest first
-                kernels/cpu/core/blas.cpp kernels/cpu/tiles/cosine.cpp kernels/cpu/tiles/coupling.cpp
-                kernels/cpu/tiles/affine.cpp kernels/cpu/tiles/rounded.cpp kernels/cpu/tiles/votes.cpp
-                kernels/cpu/module.cpp kernels/cpu/lssvm/matvec.cpp kernels/text/rows.cpp)
+  native_module(cpu_${level} kernels/cpu/kernels.cpp kernels/cpu/linear/linear.cpp ${small_parts}
+                kernels/text/rows.cpp)
+  set_target_properties(cpu_${level} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   target_compile_options(cpu_${level} PRIVATE ${FLAGS_${level}})
-  target_precompile_headers(cpu_${level} PRIVATE <nanobind/ndarray.h> <nanobind/stl/vector.h>
-                            kernels/cpu/core/simd.h)
 endforeach()
-# Numbers must be read and written alike under every instruction set.
-set_source_files_properties(kernels/text/rows.cpp PROPERTIES COMPILE_OPTIONS ${EXACT_FLAGS}
-                            SKIP_PRECOMPILE_HEADERS ON)
 
 install(DIRECTORY kernels/common kernels/cuda DESTINATION gpusvm_native)
 

@@ -1,4 +1,4 @@
-// The compiled module for one instruction set. Each part is a translation unit of its own and
+// The compiled module for one instruction set. Each part has a source file of its own and
 // becomes a submodule. They are linked into one library so that they share its thread pool.
 #include <nanobind/nanobind.h>
 

@@ -185,8 +185,22 @@ class Buffer {
   explicit Buffer(Index count) { reserve(count); }
 
   // Growing discards the contents.
-  T* reserve(Index count) {
-    if (count <= capacity_) return data();
+  T* reserve(Index count) { return count <= capacity_ ? data() : grow(count); }
+
+  // Zeros, from pages that the system clears on first use.
+  static GPUSVM_OUTLINE Buffer zeros(Index count) {
+    Buffer buffer;
+    buffer.values_.reset(static_cast<T*>(std::calloc(count + 1, sizeof(T))));
+    if (!buffer.values_) throw OutOfMemory(count * Index(sizeof(T)));
+    buffer.capacity_ = count;
+    return buffer;
+  }
+
+  T* data() const { return values_.get(); }
+  T& operator[](Index i) const { return data()[i]; }
+
+ private:
+  GPUSVM_OUTLINE T* grow(Index count) {
     constexpr Index kHugePage = 2 << 20;
     const Index bytes = count * Index(sizeof(T)),
                 alignment = bytes >= 2 * kHugePage ? kHugePage : 64;
@@ -203,19 +217,6 @@ class Buffer {
     return data();
   }
 
-  // Zeros, from pages that the system clears on first use.
-  static Buffer zeros(Index count) {
-    Buffer buffer;
-    buffer.values_.reset(static_cast<T*>(std::calloc(count + 1, sizeof(T))));
-    if (!buffer.values_) throw OutOfMemory(count * Index(sizeof(T)));
-    buffer.capacity_ = count;
-    return buffer;
-  }
-
-  T* data() const { return values_.get(); }
-  T& operator[](Index i) const { return data()[i]; }
-
- private:
   struct Free {
     std::size_t skipped;  // bytes between the start of the block and the values
     void operator()(T* values) const { std::free(reinterpret_cast<char*>(values) - skipped); }

@@ -38,7 +38,7 @@ class Job {
   explicit Job(Uninterrupted) : next_check_(Clock::time_point::max()) {}
   explicit Job(PyThreadState* released) : released_(released) {}
 
-  bool stopped() {
+  GPUSVM_OUTLINE bool stopped() {
     if (std::this_thread::get_id() == caller_ && Clock::now() > next_check_) {
       take_gil(released_);
       if (!stopped_ && PyErr_CheckSignals() != 0) {

@@ -1,19 +1,14 @@
 // Pairwise coupling, a row to each lane.
 #include "common/coupling.h"
 
-#include <nanobind/ndarray.h>
+#include "cpu/core/bindings.h"
 
-#include "cpu/core/simd.h"
-
-namespace nb = nanobind;
 using namespace gpusvm;
 
 namespace {
 
 using V = Vec<double>;
 constexpr Index L = kLanes<double>, kTaskRows = 64;
-template <typename T, int n>
-using Array = nb::ndarray<T, nb::ndim<n>, nb::c_contig, nb::device::cpu>;
 
 struct LaneMath : VectorMath {
   static V exp(V x) { return xsimd::exp(x); }
