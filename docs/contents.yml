@@ -2,6 +2,7 @@ root: README
 subtrees:
   - caption: Jobs
     entries:
+      - file: docs/install
       - file: docs/gpu
       - file: docs/accel
       - file: docs/heads

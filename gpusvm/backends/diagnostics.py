@@ -32,8 +32,9 @@ def describe_cpu() -> dict[str, str]:
     for pool in threadpoolctl.threadpool_info():
         tuned_for = f" ({pool['architecture']})" if pool.get("architecture") else ""
         pools.append(f"{pool['num_threads']} for {pool['internal_api']}{tuned_for}")
+    built, running = ", ".join(native.built_levels()), ", ".join(native.processor.simd_levels())
     return {
-        "SIMD": f"{level} (this processor runs {', '.join(native.processor.simd_levels())})",
+        "SIMD": f"{level} (built: {built}; this processor runs {running})",
         "threads": ", ".join(sorted(set(pools))),
     }
 
