@@ -146,12 +146,36 @@ class Rounds {
     list_missing();
     if (plan_.collapse)
       update_.charge_toward_full_cache(0.6 * missing_.size() * size), list_missing();
-    if (missing_.empty()) return;
+    if (missing_.empty()) {
+      if (!whole_ && !rows_.sparse && 3 * Index(moved_.size()) > 2 * size) gather_set_rows();
+      return;
+    }
     // Cached rows lend their entries to the others.
     for (Index k = 0; plan_.mirror && k < size; ++k) {
       if (variables_[k] >= 0 && cached_row(k)) set_row(k);
     }
     set_rows_.fill(team_, formula_, rows_, list_of(missing_), plan_.mirror);
+  }
+
+  // Where most rows will be used. Symmetry halves the reading, which takes most of the time.
+  void gather_set_rows() {
+    constexpr int L = kLanes<T>;
+    const Index size = Index(variables_.size());
+    std::vector<T*> rows(size);
+    for (Index k = 0; k < size; ++k) rows[k] = set_rows_.claim(k);
+    team_.job.parallel_for(size / L, team_.threads_for(size * size, 0), [&](Index block, int) {
+      const Index first = block * L;
+      for (Index k = first; k < first + L; ++k) {
+        variables_[k] < 0 ? std::fill(rows[k] + first, rows[k] + size, T(0))
+                          : gather(cached_row(k), set_members_, rows[k], first);
+      }
+      for (Index j = first + L; j < size; j += L) {
+        Vec<T> square[L];
+        for (int l = 0; l < L; ++l) square[l] = load(rows[first + l] + j);
+        transpose(square);
+        for (int l = 0; l < L; ++l) square[l].store_unaligned(rows[j + l] + first);
+      }
+    });
   }
 
   const T* cached_row(Index k) const { return update_.cached_row(set_members_[k]); }

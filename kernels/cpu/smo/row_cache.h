@@ -188,11 +188,11 @@ class RowCache {
 // Cached rows are cold, and their places too scattered for the processor to foresee.
 template <typename Stored, typename T>
 void gather(const Stored* __restrict row, const std::vector<std::int32_t>& places,
-            T* __restrict out) {
+            T* __restrict out, Index first = 0) {
   constexpr Index kAhead = 96;
   const std::int32_t* at = places.data();
   const Index n = Index(places.size());
-  Index k = 0;
+  Index k = first;
   for (; k + kAhead + 4 <= n; k += 4) {
     __builtin_prefetch(row + at[k + kAhead]), __builtin_prefetch(row + at[k + kAhead + 2]);
 #pragma GCC unroll 4
