@@ -49,6 +49,14 @@ struct BorrowedMatrix {
     });
   }
 
+  // Asks for a dense row, or for as much of it as starts the processor's own prefetching.
+  void prefetch(Index row) const {
+    const Index bytes = starts ? 0 : n_features * (is_double ? 8 : 4);
+    for (Index at = 0; at < std::min<Index>(bytes, 4096); at += 64) {
+      __builtin_prefetch(static_cast<const char*>(values) + row * bytes + at, 0, 2);
+    }
+  }
+
   // A row less `centre`, subtracted before rounding to T.
   template <typename T>
   void centred(Index row, const double* __restrict centre, T* __restrict out) const {

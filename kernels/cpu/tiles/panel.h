@@ -1,6 +1,8 @@
 // A panel: a few vectors' worth of rows, transposed so that each row has a SIMD lane.
 #pragma once
 
+#include <cstring>
+
 #include "cpu/core/rows.h"
 
 namespace gpusvm {
@@ -37,6 +39,22 @@ GPUSVM_INLINE T sparse_row(const ConvertedRows<T>& rows, const BorrowedMatrix& m
   return T(norm);
 }
 
+// Gives each of a vector's worth of rows its lane in `count` lines. Only bits are copied.
+template <typename T>
+void put_lanes(const T* const* from, Index count, T* out) {
+  constexpr int W = kWidth<T>, L = kLanes<T>;
+  Index f = 0;
+  for (; f + L <= count; f += L) {
+    Vec<T> square[L];
+    for (int lane = 0; lane < L; ++lane) square[lane] = load(from[lane] + f);
+    transpose(square);
+    for (int k = 0; k < L; ++k) square[k].store_unaligned(out + (f + k) * W);
+  }
+  for (; f < count; ++f) {
+    for (int lane = 0; lane < L; ++lane) std::memcpy(out + f * W + lane, from[lane] + f, sizeof(T));
+  }
+}
+
 // Packs rows of `matrix` in the form that `rows` has, into `n_features + 1` lines: norms last.
 template <typename T>
 void pack_dense(const ConvertedRows<T>& rows, const BorrowedMatrix& matrix, RowList ids, T* out,
@@ -66,16 +84,7 @@ void pack_dense(const ConvertedRows<T>& rows, const BorrowedMatrix& matrix, RowL
         matrix.centred(row, rows.centre, spare), norm = T(norm_of(spare, d, rows.kind));
       }
     }
-    Index f = 0;
-    for (; f + L <= d; f += L) {
-      Vec<T> square[L];
-      for (int lane = 0; lane < L; ++lane) square[lane] = load(from[lane] + f);
-      transpose(square);
-      for (int k = 0; k < L; ++k) square[k].store_unaligned(out + (f + k) * W + first);
-    }
-    for (; f < d; ++f) {
-      for (int lane = 0; lane < L; ++lane) out[f * W + first + lane] = from[lane][f];
-    }
+    put_lanes(from, d, out + first);
   }
 }
 

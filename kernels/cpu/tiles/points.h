@@ -79,6 +79,7 @@ inline PointTerms terms_of(const float* point, Index count, float) {
 
 // sums[r][v] += the products of stored point r with a panel's lanes, over `count` words. The stored
 // points' words alternate.
+template <bool>
 GPUSVM_INLINE void add_products(const float* lines, const float* points, Index count,
                                 Vec<float> (&sums)[kPointRows][kVectors]) {
   do {
@@ -96,6 +97,7 @@ GPUSVM_INLINE void add_products(const float* lines, const float* points, Index c
 }
 
 #ifdef __SSE2__
+template <bool mixed>
 GPUSVM_INLINE void add_products(const std::uint32_t* lines, const std::uint32_t* points,
                                 Index count, Words (&sums)[kPointRows][kVectors]) {
   constexpr int W = kWidth<float>, L = kLanes<float>;
@@ -105,7 +107,8 @@ GPUSVM_INLINE void add_products(const std::uint32_t* lines, const std::uint32_t*
       const Words y0(points[r]), y1(points[kPointRows + r]);
 #pragma GCC unroll 3
       for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = add_quads(sums[r][v], load(lines + v * L), load(lines + W + v * L), y0, y1);
+        sums[r][v] = add_quads(takes_identity(mixed, v), sums[r][v], load(lines + v * L),
+                               load(lines + W + v * L), y0, y1);
       }
     }
     lines += 2 * W, points += 2 * kPointRows;
@@ -118,7 +121,7 @@ inline PointTerms terms_of(const std::int16_t* point, Index count, float step) {
   for (Index f = 0; f < count; ++f) squares += point[f] * point[f];
   for (Index f = 0; f < count; f += 4)
     cross -= point[f] * point[f + 2] + point[f + 1] * point[f + 3];
-  return {step, float(-0.5 * squares * step * step), std::uint32_t(kVnni ? 0 : cross)};
+  return {step, float(-0.5 * squares * step * step), std::uint32_t(cross)};
 }
 
 }  // namespace gpusvm

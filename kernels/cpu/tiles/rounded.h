@@ -53,7 +53,7 @@ class RoundedExpansion {
         terms_.push_back(terms_of(points + row * width_, width_, steps[row]));
         for (Index begin = 0; begin < depth_; begin += stretch_) {
           const Index count = std::min(stretch_, depth_ - begin);
-          put_words(points + row * width_, begin, count, R,
+          put_words(points + row * width_, begin, count,
                     stored_words(pieces_.size() - 1, begin) + i / R * R * count + i % R);
         }
       }
@@ -103,13 +103,12 @@ class RoundedExpansion {
     QueryPanel panels[kGroup];
     Tile<float> spare;
     Buffer<float> row;
-    Buffer<Point> point;
+    Buffer<Point> points;
   };
 
-  static void put_words(const Point* point, Index begin, Index count, Index stride,
-                        Word<Point>* out) {
+  static void put_words(const Point* point, Index begin, Index count, Word<Point>* out) {
     for (Index k = 0; k < count; ++k) {
-      std::memcpy(out + k * stride, point + (begin + k) * (4 / sizeof(Point)), 4);
+      std::memcpy(out + k * R, point + (begin + k) * (4 / sizeof(Point)), 4);
     }
   }
 
@@ -120,18 +119,22 @@ class RoundedExpansion {
 
   void pack(const BorrowedMatrix& queries, RowList ids, Room& room, QueryPanel& panel,
             RoundedSums out) const {
-    Point* point = room.point.reserve(width_);
-    panel.lines.reserve(depth_ * W);
+    Point *const points = room.points.reserve(L * width_), *point = points;
+    float* lines = reinterpret_cast<float*>(panel.lines.reserve(depth_ * W));
+    const float* from[L];
     PointTerms terms{};
     for (int lane = 0; lane < W; ++lane) {  // spare lanes repeat the last row
       if (lane < ids.count) {
+        if (lane + 1 < ids.count) queries.prefetch(ids[lane + 1]);
+        point = points + lane % L * width_;
         const auto [step, moved] =
             round_row(queries, ids[lane], centre.data(), scale_, room.row.reserve(width_), point);
         terms = terms_of(point, width_, step);
         out.norms[ids[lane]] = std::sqrt(-2 * terms.offset) / scale_;
         out.moved[ids[lane]] = moved / scale_;
       }
-      put_words(point, 0, depth_, W, &panel.lines[lane]);
+      from[lane % L] = reinterpret_cast<const float*>(point);
+      if (lane % L == L - 1) put_lanes(from, depth_, lines + lane / L * L);
       panel.steps[lane] = terms.step, panel.offsets[lane] = terms.offset;
       panel.crosses[lane] = terms.cross;
     }
@@ -150,7 +153,8 @@ class RoundedExpansion {
         if (k % 64 == 63 && job.stopped()) return;
         for (Index begin = 0; begin < depth_; begin += stretch_) {
           for (QueryPanel* panel = room.panels; panel < room.panels + size; ++panel) {
-            add_stretch(k, begin, *panel);
+            kMixesPanels ? add_stretch < kIntegers && kVnni > (k, begin, *panel)
+                         : add_stretch<false>(k, begin, *panel);
             if (begin + stretch_ >= depth_) add_entries(k, *panel, room.spare);
           }
         }
@@ -167,6 +171,7 @@ class RoundedExpansion {
 
   // Piece k against a panel, for the stretch of words from `begin`. The last one leaves each
   // entry's exponent in the tile, as an integer.
+  template <bool mixed>
   __attribute__((noinline)) void add_stretch(Index k, Index begin, QueryPanel& panel) const {
     using xsimd::bitwise_cast;
     const Index count = std::min(stretch_, depth_ - begin);
@@ -186,10 +191,10 @@ class RoundedExpansion {
         } else if (begin > 0) {
           dots[r][v] = bitwise_cast<std::uint32_t>(load(entry(r, v)));
         } else {
-          dots[r][v] = kVnni ? 0u : load(panel.crosses + v * L) + terms[r].cross;
+          dots[r][v] = takes_identity(mixed, v) ? load(panel.crosses + v * L) + terms[r].cross : 0u;
         }
       });
-      add_products(lines, points, count, dots);
+      add_products<mixed>(lines, points, count, dots);
       for_block([&](int r, int v) __attribute__((always_inline)) {
         Vec<float> value = bitwise_cast<float>(dots[r][v]);
         if (kIntegers && last) {

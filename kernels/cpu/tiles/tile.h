@@ -24,7 +24,7 @@ struct alignas(64) Tile {
 
 // Beside the kernels' kinds: the dot products of rounded points. Their words and sums are integers
 // held in the bits of floats, so that the same panels and tiles serve.
-constexpr int kWords = -1;
+constexpr int kWords = -1, kMixedWords = kVnni ? -2 : kWords;
 
 GPUSVM_INLINE Words as_words(Vec<float> bits) { return xsimd::bitwise_cast<std::uint32_t>(bits); }
 
@@ -49,7 +49,7 @@ GPUSVM_INLINE void store_run(Vec<T> sum, bool first, T* out) {
 
 // One run of out[r] = sum over k of term(lines[k], rows[r][k]), for R rows at once, in registers.
 // Only the first N vectors of a line count; the others give zeros.
-template <int kind, int R, int N, typename T, std::enable_if_t<kind != kWords, int> = 0>
+template <int kind, int R, int N, typename T, std::enable_if_t<(kind > kWords), int> = 0>
 GPUSVM_INLINE void dense_block(const T* lines, Index begin, Index end, const T* const* rows,
                                T* out) {
   Vec<T> sums[R][kVectors];
@@ -82,7 +82,7 @@ GPUSVM_INLINE void dense_block(const T* lines, Index begin, Index end, const T* 
 
 #ifdef __SSE2__
 // The same for words, of which a run has an even number.
-template <int kind, int R, int N, std::enable_if_t<kind == kWords, int> = 0>
+template <int kind, int R, int N, std::enable_if_t<kind <= kWords, int> = 0>
 GPUSVM_INLINE void dense_block(const float* lines, Index begin, Index end, const float* const* rows,
                                float* out) {
   constexpr int W = kWidth<float>, L = kLanes<float>;
@@ -104,7 +104,7 @@ GPUSVM_INLINE void dense_block(const float* lines, Index begin, Index end, const
 #pragma GCC unroll 3
       for (int v = 0; v < N; ++v) {
         const Words x0 = as_words(load(lines + v * L)), x1 = as_words(load(lines + W + v * L));
-        sums[r][v] = add_quads(sums[r][v], x0, x1, y0, y1);
+        sums[r][v] = add_quads(takes_identity(kind == kMixedWords, v), sums[r][v], x0, x1, y0, y1);
       }
     }
     lines += 2 * W;
@@ -122,7 +122,7 @@ GPUSVM_INLINE void dense_block(const float* lines, Index begin, Index end, const
 template <int kind, typename T, int N = kVectors>
 void dense_sums(const T* lines, Index begin, Index depth, const T* const* rows, int count, T* out) {
   constexpr int W = kWidth<T>;
-  constexpr int R = kind == kLinear || kind == kWords ? kRegisterRows : kRegisterRows / 2;
+  constexpr int R = kind <= kLinear ? kRegisterRows : kRegisterRows / 2;
   for (Index k = begin; k == 0 || k < depth; k += kRun<T>) {
     const Index end = std::min(k + kRun<T>, depth);
     int r = 0;
@@ -161,7 +161,8 @@ void dense_products(const Panel<T>& panel, const ConvertedRows<T>& rows, RowList
   auto sums = linear_sums<T>(vectors);
 #ifdef __SSE2__
   if constexpr (sizeof(T) == 4) {
-    if (rows.steps) sums = linear_sums<T, kWords>(vectors);
+    if (rows.steps)
+      sums = kMixesPanels ? linear_sums<T, kMixedWords>(vectors) : linear_sums<T, kWords>(vectors);
   }
 #endif
   sums(panel.values, begin, end, dense, int(ids.count), out);
@@ -285,7 +286,8 @@ inline void scale_sums(RowList lanes, const ConvertedRows<float>& rows, RowList 
     const float step = rows.steps[ids[r]];
     const std::uint32_t cross = rows.crosses[ids[r]];
     map_tile(out, 1, [&](Vec<float> sum, Index, int v) __attribute__((always_inline)) {
-      const Words whole = as_words(sum) + load(crosses + v * L) + cross;
+      Words whole = as_words(sum);
+      if (takes_identity(kMixesPanels, v)) whole += load(crosses + v * L) + cross;
       return xsimd::to_float(xsimd::bitwise_cast<std::int32_t>(whole)) *
              (load(steps + v * L) * step);
     });
