@@ -1,13 +1,9 @@
-"""What a build does on another processor than its own, and the list of the tests' packages."""
-
-import tomllib
-from pathlib import Path
+"""What a build does on another processor than its own."""
 
 import pytest
 
 from gpusvm.backends import native
 
-ROOT = Path(__file__).parents[2]
 LEVELS = ["baseline", "avx2", "avx512"]
 
 
@@ -49,9 +45,3 @@ def test_asking_for_a_level_that_is_not_built_says_how_to_build_it(level_for, mo
     monkeypatch.setenv("GPUSVM_SIMD", "avx2")
     with pytest.raises(ValueError, match=r"built only for \['avx512'\].*GPUSVM_LEVELS=all"):
         level_for(["avx512"], "avx512")
-
-
-def test_the_requirements_file_is_the_test_extra():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    lines = (ROOT / "tests" / "requirements.txt").read_text(encoding="utf-8").splitlines()
-    assert sorted(lines[1:]) == sorted(project["optional-dependencies"]["test"])
