@@ -41,7 +41,26 @@ def stand_ins(base: Any, router: Router) -> dict[str, Any]:
     linear = dict(vars(base.liblinear))
     linear["train_wrap"] = partial(_linear_fit, router, linear["train_wrap"])
     modules = {"libsvm": dense, "libsvm_sparse": sparse, "liblinear": linear}
-    return {name: SimpleNamespace(**members) for name, members in modules.items()}
+    return {name: SimpleNamespace(**members) for name, members in modules.items()} | {
+        "check_is_fitted": partial(_check_is_fitted, base.check_is_fitted),
+        "column_or_1d": partial(_column_or_1d, base.column_or_1d, base.np.ndarray),
+    }
+
+
+# Sizing and counting add a few microseconds to a call, which a loop of tiny jobs would notice.
+# These two win more than that back, by passing over checks whose answer is plain.
+
+
+def _check_is_fitted(original: Any, estimator: Any, *more: Any, **options: Any) -> None:
+    asks_more = more or options or hasattr(estimator, "__sklearn_is_fitted__")
+    if asks_more or "support_" not in vars(estimator):
+        original(estimator, *more, **options)
+
+
+def _column_or_1d(original: Any, array_type: Any, y: Any, **options: Any) -> Any:
+    is_ready = type(y) is array_type and y.ndim == 1 and y.flags.c_contiguous
+    only_warns = options.keys() <= {"warn"}
+    return y if is_ready and only_warns and y.dtype.kind in "biufU" else original(y, **options)
 
 
 def _kernel_fit(

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from collections.abc import Callable, Mapping
 from typing import Any
+
+from ..after_import import AfterImport
 
 
 class Patches:
@@ -17,52 +17,21 @@ class Patches:
     """
 
     def __init__(self) -> None:
-        self._changes: Mapping[str, Callable[[Any], None]] = {}
+        self._finder: AfterImport | None = None
         self._originals: list[tuple[object, str, object]] = []
 
     def apply(self, changes: Mapping[str, Callable[[Any], None]]) -> None:
-        self._changes = changes
-        sys.meta_path.insert(0, self)
-        for name in changes.keys() & sys.modules.keys():
-            self.change(sys.modules[name])
-
-    def change(self, module: ModuleType) -> None:
-        if change := self._changes.get(module.__name__):
-            change(module)
+        self._finder = AfterImport(changes, lambda module: changes[module.__name__](module))
+        sys.meta_path.insert(0, self._finder)
+        for name, change in changes.items():
+            if module := sys.modules.get(name):
+                change(module)
 
     def set(self, owner: object, name: str, value: object) -> None:
         self._originals.append((owner, name, getattr(owner, name)))
         setattr(owner, name, value)
 
     def undo(self) -> None:
-        self._changes = {}
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self._finder]
         while self._originals:
             setattr(*self._originals.pop())
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in self._changes:
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if spec := finder.find_spec(name, path, target):
-                spec.loader = _ThenChange(spec.loader, self.change)  # type: ignore[assignment]
-                return spec
-        return None
-
-
-class _ThenChange:
-    """A loader for one import, which leaves the module with its usual one."""
-
-    def __init__(self, loader: Any, change: Callable[[ModuleType], None]) -> None:
-        self._loader, self._change = loader, change
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        self._change(module)

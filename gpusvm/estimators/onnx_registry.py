@@ -6,12 +6,12 @@ waits here until the user's program imports it.
 
 from __future__ import annotations
 
-import copy
 import importlib
 import sys
 import weakref
-from importlib.machinery import ModuleSpec
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from ..after_import import AfterImport
 
 T = TypeVar("T", bound=type)
 
@@ -23,30 +23,7 @@ def _register_waiting() -> None:
         importlib.import_module(".onnx_converter", __package__).register(_waiting.pop())
 
 
-class _Watcher:
-    """Leaves every import to the other finders, and notices when that of skl2onnx has ended."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "skl2onnx":
-            return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        others = (each for each in later if hasattr(each, "find_spec"))
-        spec: Any = next(
-            filter(None, (each.find_spec(name, path, target) for each in others)), None
-        )
-        if spec and (loader := spec.loader):
-
-            def exec_module(module: Any) -> None:
-                module.__loader__ = spec.loader = loader
-                loader.exec_module(module)
-                _register_waiting()
-
-            spec.loader = copy.copy(loader)  # one loader may serve many modules
-            spec.loader.exec_module = exec_module
-        return spec
-
-
-sys.meta_path.insert(0, _Watcher())
+sys.meta_path.insert(0, AfterImport({"skl2onnx"}, lambda _: _register_waiting()))
 
 
 def known_to_skl2onnx(kind: T) -> T:

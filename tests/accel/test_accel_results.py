@@ -12,11 +12,12 @@ from accel_helpers import places, with_and_without
 from helpers import blobs, require_cuda, to_dense
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
-from sklearn.exceptions import ConvergenceWarning
+from sklearn.exceptions import ConvergenceWarning, DataConversionWarning, NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.svm import SVC, SVR, LinearSVC, LinearSVR, NuSVC, NuSVR, OneClassSVM
 
+import gpusvm
 from gpusvm import accel
 
 pytestmark = pytest.mark.filterwarnings("ignore:The `probability` parameter:FutureWarning")
@@ -177,6 +178,15 @@ def test_errors_are_scikit_learns(model, weight):
     assert error() == expected
 
 
+def test_the_checks_of_a_column_and_of_an_unfitted_model_still_run():
+    X, y = blobs()
+    accel.install()
+    with pytest.warns(DataConversionWarning):
+        SVR(kernel=rbf_kernel).fit(X, y[:, None])
+    with pytest.raises(NotFittedError):
+        SVC().predict(X)
+
+
 def test_what_gpusvm_refuses_runs_in_scikit_learn_and_is_reported():
     expected = SVC(gamma=0.0).fit(*blobs()).dual_coef_
     accel.install("cpu")
@@ -226,6 +236,18 @@ def test_pickles_and_copies_name_nothing_of_ours_and_cross_both_ways(model):
         found = answers(make(), X)
         accel.uninstall()
         assert_alike(found, answers(make(), X), 1e-9)
+
+
+def test_our_own_functions_take_an_accelerated_estimator(tmp_path):
+    X, y = blobs(60, 3)
+    accel.install("cpu")
+    model = SVC().fit(X, y)
+    gpusvm.save(model, tmp_path / "model")
+    converted = gpusvm.to_sklearn(gpusvm.from_sklearn(model))
+    assert type(converted) is type(gpusvm.to_sklearn(model)) is SVC
+    for other in converted, gpusvm.load(tmp_path / "model"):
+        assert_allclose(other.decision_function(X), model.decision_function(X), atol=1e-9)
+    assert (gpusvm.compress(model, X).predict(X) == model.predict(X)).mean() > 0.9
 
 
 def test_a_users_subclass_is_accelerated():

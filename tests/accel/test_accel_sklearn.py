@@ -25,6 +25,15 @@ SUITES = (
 # The folder examples/svm of scikit-learn's source distribution, which its wheels lack.
 FOLDER = os.environ.get("SKLEARN_SVM_EXAMPLES")
 EXAMPLES = sorted(Path(FOLDER).glob("plot_*.py")) if FOLDER else []
+# The figures, by their place, that show a fit whose result `tol` does not settle.
+OTHER_PICTURES = {
+    # The sigmoid kernel's problem is not convex, and each solver finds its own local optimum.
+    "plot_svm_kernels": (4, 5),
+    # LIBSVM's float32 kernel values keep it from the optimum: of a cubic kernel on unscaled rows,
+    # and in the corners of a grid that reaches C=1e10 and gamma=1e-9.
+    "plot_svm_regression": (0,),
+    "plot_rbf_parameters": (1,),
+}
 NUMBER = re.compile(r"(-?\d+\.?\d*(?:e[-+]?\d+)?)")
 
 
@@ -63,6 +72,8 @@ def test_an_example_prints_and_draws_the_same(example, figures, capsys):
         assert text[::2] == expected_text[::2]
         numbers = [np.array(each[1::2], float) for each in (text, expected_text)]
         np.testing.assert_allclose(*numbers, atol=1e-3)
-        for found, expected in zip(pictures, expected_pictures, strict=True):
+        for place, (found, expected) in enumerate(zip(pictures, expected_pictures, strict=True)):
+            if place in OTHER_PICTURES.get(example.stem, ()):
+                continue
             # A boundary that moves by `tol` shades its own pixels a little differently.
             assert (abs(found - expected).max(axis=2) > 32).mean() < 0.01

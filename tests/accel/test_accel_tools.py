@@ -5,6 +5,8 @@ import pytest
 from accel_helpers import with_and_without
 from helpers import blobs
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, SVR, LinearSVC
 
 # The tools warn of their own use of NumPy and scikit-learn.
@@ -39,15 +41,16 @@ def test_m2cgen_writes_code_that_scores_alike(kind):
     assert_allclose(*with_and_without(scores), atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", [SVC, LinearSVC])
-def test_the_adversarial_robustness_toolbox_follows_the_same_gradients(kind):
+# The toolbox takes scikit-learn's default of probability="deprecated" for True.
+@pytest.mark.parametrize("kind, options", [(SVC, {"probability": False}), (LinearSVC, {})])
+def test_the_adversarial_robustness_toolbox_follows_the_same_gradients(kind, options):
     classification = pytest.importorskip("art.estimators.classification")
     from art.attacks.evasion import FastGradientMethod
 
     X, y = blobs(45, 3)
 
     def perturb():
-        wrapped = classification.SklearnClassifier(kind(tol=1e-7))
+        wrapped = classification.SklearnClassifier(kind(tol=1e-7, **options))
         wrapped.fit(X, np.eye(3)[y])
         moved = FastGradientMethod(wrapped, eps=1.0, norm=2).generate(X)
         return wrapped.class_gradient(X), moved, wrapped.predict(moved).argmax(axis=1)
@@ -76,3 +79,15 @@ def test_nilearns_decoder_finds_the_same_map(estimator):
     found, expected = with_and_without(decode)
     assert_allclose(found[0], expected[0], atol=1e-3)
     assert_array_equal(found[1], expected[1])
+
+
+def test_skl2onnx_converts_an_accelerated_pipeline():
+    skl2onnx, runtime = pytest.importorskip("skl2onnx"), pytest.importorskip("onnxruntime")
+    X, y = blobs()
+    X = X.astype(np.float32)
+
+    def predictions():
+        graph = skl2onnx.to_onnx(make_pipeline(StandardScaler(), SVR(tol=1e-7)).fit(X, y), X[:1])
+        return runtime.InferenceSession(graph.SerializeToString()).run(None, {"X": X})[0]
+
+    assert_allclose(*with_and_without(predictions), atol=1e-4)

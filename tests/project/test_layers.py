@@ -23,6 +23,7 @@ DEPTH = {
     "formats": 4,
     "solvers": 5,
     "models": 5,
+    "after_import": 6,
     "versions": 6,
     "inputs": 6,
     "backends": 7,

@@ -12,7 +12,9 @@ import pytest
 import gpusvm.accel
 
 # Patterns over "module::test[parameters]"; brackets in a pattern match themselves.
-EXCEPTIONS = {}
+EXCEPTIONS = {
+    "test_svm::test_linear_svm_convergence_warnings*": "two of our steps solve its problem",
+}
 
 
 def pytest_addoption(parser):
