@@ -41,10 +41,16 @@ set(FLAGS_avx512 -mavx512f -mavx512cd -mavx512dq -mavx512bw -mavx512vl -mfma
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   list(APPEND COMMON_FLAGS -fno-inline-functions) # but for those marked inline: a shorter build
 endif()
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  list(APPEND COMMON_FLAGS -Wno-psabi) # pages of notes on GCC 10's calling convention
+endif()
 if(MSVC) # clang-cl
   foreach(flags COMMON_FLAGS EXACT_FLAGS FLAGS_avx2 FLAGS_avx512)
     list(TRANSFORM ${flags} PREPEND /clang:)
   endforeach()
+  # Precompile no header here: an exception thrown in one is copied bytewise, and freed twice.
+  # Without this, a mutex crashes if another package has loaded an older msvcp140.dll.
+  add_compile_definitions(_DISABLE_CONSTEXPR_MUTEX_CONSTRUCTOR)
 elseif(MINGW)
   add_link_options(-static) # Python does not look for the compiler's libraries on the PATH
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")

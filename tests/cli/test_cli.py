@@ -337,6 +337,23 @@ def test_a_stopped_command_leaves_the_old_output_and_no_scratch_file(run, stop):
     assert set(Path().iterdir()) == before and Path("out").read_text() == "old"
 
 
+def test_a_reader_that_leaves_ends_the_command_quietly(run):
+    Path("model").write_bytes(SMALL)
+    Path("data").write_bytes(b"1 1:1 2:1 3:1 4:1\n" * 100_000)
+    command = [sys.executable, "-m", "gpusvm", "predict", "-q", "data", "model", "-"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=child_environment(), **pipes) as child:
+        child.stdout.close()
+        assert (child.stderr.read(), child.wait(60)) == (b"", 141)
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(run):
+    gpusvm.save(gpusvm.SVC().fit([[0], [1]], ["\u72ac", "\u732b"]), "model")
+    environment = child_environment() | {"PYTHONIOENCODING": "cp1252"}  # as in Windows' pipes
+    command = [sys.executable, "-m", "gpusvm", "info", "model"]
+    assert rb"'\u72ac' '\u732b'" in subprocess.check_output(command, env=environment)
+
+
 def test_a_multinomial_model_predicts_its_softmax(run):
     model, Z = fitted("multinomial")
     gpusvm.save(model, "model")

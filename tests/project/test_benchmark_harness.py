@@ -13,6 +13,8 @@ import scipy.sparse
 import sklearn.svm
 from helpers import ROOT, blobs, require_cuda
 
+if sys.platform != "linux":
+    pytest.skip("the benchmarks need Linux", allow_module_level=True)
 harness = pytest.importorskip("benchmarks.harness", reason="run python -m pytest from the root")
 cases = pytest.importorskip("benchmarks.harness.cases")
 optimality = pytest.importorskip("benchmarks.harness.optimality")

@@ -1,10 +1,13 @@
 """The performance page: its means, and that one table is rewritten and the rest is left."""
 
 import shutil
+import sys
 
 import pytest
 from helpers import ROOT
 
+if sys.platform != "linux":
+    pytest.skip("the benchmarks need Linux", allow_module_level=True)
 pytest.importorskip("matplotlib")
 harness = pytest.importorskip("benchmarks.harness", reason="run python -m pytest from the root")
 cases = pytest.importorskip("benchmarks.harness.cases")

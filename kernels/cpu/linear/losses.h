@@ -87,7 +87,7 @@ struct LogisticLoss {
     return sum_lanes(begin, end, [=](Lanes at) __attribute__((always_inline)) {
       const Values shift = at.read(t.shift), z = at.read(t.Z) + length * shift;
       const Values cost = at.read(t.cost), target = at.read(t.target), wrong = -target * z;
-      const Values odds = VectorMath::exp2(-M_LOG2E * xsimd::abs(wrong));
+      const Values odds = VectorMath::exp2(-kLog2e * xsimd::abs(wrong));
       const Values likelier = 1.0 / (1.0 + odds), rarer = odds * likelier;
       const Values duals = cost * target * xsimd::select(wrong > 0.0, likelier, rarer);
       const Values curvature = cost * likelier * rarer;
@@ -131,7 +131,7 @@ struct MultinomialLoss {
       });
       each(classes, [=](Row& row, Lanes at) __attribute__((always_inline)) {
         // Odds below 2^-300 count as that, so that their products stay normal numbers.
-        const Values power = xsimd::max(M_LOG2E * (at.read(t.moved) - row.top), Values(-300.0));
+        const Values power = xsimd::max(kLog2e * (at.read(t.moved) - row.top), Values(-300.0));
         const Values odds = VectorMath::exp2(power), own = at.read(t.target) * odds;
         at.write(odds, t.curvature);
         row.own_odds += own, row.other_odds += odds - own;

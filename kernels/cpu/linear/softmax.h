@@ -79,7 +79,7 @@ class SoftmaxRule : public PlainRule {
     const Floats own(z[it.label] + b[it.label]);
     each_vector([&](Index k) {
       // Against the row's own class, and so that products stay normal numbers. Padding has no odds.
-      const Floats power = float(M_LOG2E) * (load(z + k) + load(b + k) - own);
+      const Floats power = float(kLog2e) * (load(z + k) + load(b + k) - own);
       const Floats odds = VectorMath::exp2(xsimd::clip(power, Floats(-40.0f), Floats(30.0f)) - 30);
       const Floats kept = xsimd::select(power > Floats(-1e29f), odds, zero);
       kept.store_unaligned(p + k), total += kept;
