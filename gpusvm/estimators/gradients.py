@@ -254,12 +254,19 @@ def _named_gamma(rule: str, Y: Any, call: _Call) -> Scalar:
     """The rule's own number, with the gradient of the variance or distance that it inverts."""
     if rule == "auto" and Y.ndim == 2 and Y.shape[1]:
         return 1.0 / Y.shape[1]
-    rows = InputMatrix(Y, call.device, name="Y", kernel=call.kernel)
-    with rows.kind.computing(rows.backend):
-        gamma = resolve_gamma(rule, call.kernel, rows.whole(), rows.backend)
+
+    def resolved(Y: Any, *_: Any, **__: Any) -> Tensor:
+        rows = InputMatrix(Y, call.device, name="Y", kernel=call.kernel)
+        with rows.kind.computing(rows.backend):
+            number = resolve_gamma(rule, call.kernel, rows.whole(), rows.backend)
+        return torch.tensor(number, dtype=torch.float64, device="cpu")
+
+    # Through the node, as nothing else can read Y within torch.func.
+    constant = Y.detach() if isinstance(Y, Tensor) else Y
+    gamma = _apply(constant, None, None, 0.0, 0.0, replace(call, values=resolved)).item()
     if call.kernel == "linear" or not carries_gradient(Y):
         return gamma
-    Y = Y.to(torch.float64 if rows.home.has_float64 else torch.float32)
+    Y = Y.to(torch.float64 if call.kind.home.has_float64 else torch.float32)
     size = _median_distance(Y, gamma, call) if rule == "median" and len(Y) > 1 else None
     size = size or (Y - Y[0, 0]).var(correction=0)  # exactly zero for equal values
     return gamma * (size.detach() / size) if size else gamma
@@ -307,6 +314,8 @@ def differentiable(
             return A.to(device)
         if name == "V":
             A = A if is_sparse(A) or is_foreign(A) else np.asanyarray(A)
+            if A.ndim not in (1, 2):
+                return A  # for `values` to refuse
             if A.ndim == 1:
                 return placed((A.toarray() if is_sparse(A) else A)[:, None], name)[:, 0]
         return _copied(A, name, kind, dense or name == "V")

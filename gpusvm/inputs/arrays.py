@@ -89,11 +89,16 @@ def floating_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def carries_gradient(values: Any) -> bool:
-    """Whether `values` is a tensor that PyTorch differentiates, in reverse or in forward mode."""
+    """Whether `values` is a tensor that PyTorch differentiates, in reverse or in forward mode.
+
+    Within `torch.func`, any tensor may be, and only a node of the graph can read its values.
+    """
     if not compat.is_torch_array(values):
         return False
-    dual = sys.modules["torch"].autograd.forward_ad.unpack_dual
-    return values.requires_grad or dual(values).tangent is not None
+    torch = sys.modules["torch"]
+    if values.requires_grad or torch._C._are_functorch_transforms_active():
+        return True
+    return torch.autograd.forward_ad.unpack_dual(values).tangent is not None
 
 
 def detached(values: Array) -> Array:

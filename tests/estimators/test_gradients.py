@@ -242,6 +242,34 @@ def test_torch_func(name, columns, small_tiles):
     torch.testing.assert_close(got, want)
 
 
+@pytest.mark.parametrize("rule", ["auto", "scale", "median"])
+@pytest.mark.slow
+def test_torch_func_takes_constant_tensors_and_named_gammas(rule):
+    def loss(y, v):
+        return v @ kernel_matrix(y, gamma=rule) @ v
+
+    y, v = leaves(Y, V[:, 0])
+    (by_v,) = torch.autograd.grad(loss(y, v), v, create_graph=True)
+    (mixed,) = torch.autograd.grad(by_v.sum(), y)
+    y, v, inner = y.detach(), v.detach(), torch.func.grad(loss, 1)
+    torch.testing.assert_close(inner(y, v), by_v)
+    # The inner transform hides that y has a gradient.
+    torch.testing.assert_close(torch.func.grad(lambda y: inner(y, v).sum())(y), mixed)
+    batch = torch.tensor(X[:6]).reshape(2, 3, 3)
+    found = torch.func.vmap(lambda x: kernel_matmul(x, y, v, gamma=rule))(batch)
+    assert_allclose(found.ravel(), kernel_matmul(X[:6], Y, V[:, 0], gamma=rule))
+
+
+@every_kernel
+def test_strided_and_expanded_tensors(name):
+    x, y, v = given = leaves(X.T, Y, [0.5])
+    views = x.T[::2], y[:1].expand(5, 3), 0.7, 0.3, v.expand(5)
+    got, want = (
+        torch.autograd.grad(f(name, *views).sum(), given, None, True) for f in (ours, plain)
+    )
+    torch.testing.assert_close(got, want)
+
+
 @every_kernel
 def test_the_graph_holds_only_the_arguments(name):
     given, sizes = leaves(*arguments(X, Y, ())), []
@@ -265,6 +293,8 @@ def test_what_cannot_be_differentiated_is_refused():
     for v in (None, V[:4], V[:, :, None], V * np.nan, torch.tensor(V * np.nan)):
         with pytest.raises(ValueError, match=r"\bV\b"):
             kernel_matmul(x, Y, v)
+    with pytest.raises(ValueError, match="a row for each of Y's 5 rows"):
+        kernel_matmul(x, Y, 2.0)
 
 
 @pytest.mark.parametrize("by", range(4))
