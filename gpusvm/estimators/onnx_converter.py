@@ -18,6 +18,7 @@ from ..formats.onnx_graph import Graph, Value
 from ..models.fitted import FittedModel, with_n_features
 from .base import Estimator
 from .lookup import fitted_of
+from .onnx_registry import register_waiting
 from .pipelines import best_of
 
 OPTIONS = {
@@ -163,3 +164,6 @@ def _convert(scope: Any, operator: Any, container: Any) -> None:
             name=scope.get_unique_operator_name(node.output[0]),
             **{each.name: helper.get_attribute_value(each) for each in node.attribute},
         )
+
+
+register_waiting()

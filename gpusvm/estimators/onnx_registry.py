@@ -18,15 +18,18 @@ T = TypeVar("T", bound=type)
 _waiting: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-def _register_waiting() -> None:
-    while _waiting and hasattr(sys.modules.get("skl2onnx"), "update_registered_converter"):
-        importlib.import_module(".onnx_converter", __package__).register(_waiting.pop())
+def register_waiting() -> None:
+    if _waiting and hasattr(sys.modules.get("skl2onnx"), "update_registered_converter"):
+        converter = importlib.import_module(".onnx_converter", __package__)
+        # If it is the converter that is importing skl2onnx, it calls again when it is whole.
+        while _waiting and hasattr(converter, "register"):
+            converter.register(_waiting.pop())
 
 
-sys.meta_path.insert(0, AfterImport({"skl2onnx"}, lambda _: _register_waiting()))
+sys.meta_path.insert(0, AfterImport({"skl2onnx"}, lambda _: register_waiting()))
 
 
 def known_to_skl2onnx(kind: T) -> T:
     _waiting.add(kind)
-    _register_waiting()
+    register_waiting()
     return kind

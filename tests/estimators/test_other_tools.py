@@ -164,6 +164,7 @@ def test_skl2onnx_converts_a_model_of_any_backend(put):
         "import skl2onnx; from gpusvm import SVMSearchCV, SVR",
         "from gpusvm import SVMSearchCV, SVR; assert 'onnx' not in sys.modules; "
         "importlib.util.find_spec('skl2onnx'); import skl2onnx.common",
+        "from gpusvm import SVMSearchCV, SVR; import gpusvm.estimators.onnx_converter, skl2onnx",
     ],
 )
 def test_the_order_of_imports_does_not_matter(imports):
