@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
+from scipy.sparse import csr_matrix
 
-from ..backends import cpu_backend
+from ..backends import cpu_backend, is_sparse
 from ..inputs.arrays import to_numpy
 from ..models.fitted import FittedModel, with_n_features
 from ..models.kernel import KernelModel
@@ -93,7 +94,7 @@ def compress(
     check_parameters("compress", locals(), _ALLOWED)
     original = fitted_of(last := own_last_step(model))
     _check_method(original, method, size is not None or agreement is not None, levels is not None)
-    rows = last._query(transformed(model, X))
+    rows, sparse = last._query(transformed(model, X)), is_sparse(X)
     if rows.shape[0] < 2:
         raise ValueError("compress needs at least two rows: one to fit, and one to hold out.")
     backend = rows.backend if rows.backend.has_float64 else cpu_backend()
@@ -105,7 +106,7 @@ def compress(
         if method == "table":
             axes = compression.observed_levels(X) if levels is None else _axes(levels, X.shape[1])
             if levels is not None:
-                axes = _scaled_axes(axes, original, model, X.dtype)
+                axes = _scaled_axes(axes, original, model, X.dtype, sparse)
             small: Any = compression.tabulate(task, axes)
             reached = task.agreement(small)
         else:
@@ -153,7 +154,7 @@ def _axes(levels: Sequence[Any], n_features: int) -> list[np.ndarray]:
 
 
 def _scaled_axes(
-    axes: list[np.ndarray], original: FittedModel, model: Any, dtype: np.dtype
+    axes: list[np.ndarray], original: FittedModel, model: Any, dtype: np.dtype, sparse: bool
 ) -> list[np.ndarray]:
     """The levels as a Pipeline's last step receives them."""
     try:
@@ -165,8 +166,11 @@ def _scaled_axes(
         ) from error
     if not scalers:
         return axes
-    grid = np.column_stack([np.resize(axis, max(map(len, axes))) for axis in axes])
-    return _axes(list(Scaling(scalers, dtype)(grid.astype(dtype)).T), len(axes))
+    grid = np.column_stack([np.resize(axis, max(map(len, axes))) for axis in axes]).astype(dtype)
+    # scikit-learn multiplies sparse rows by a reciprocal, which rounds otherwise.
+    if sparse:
+        return _axes(list(transformed(model, csr_matrix(grid)).toarray().T), len(axes))
+    return _axes(list(Scaling(scalers, dtype)(grid).T), len(axes))
 
 
 def _shrink(

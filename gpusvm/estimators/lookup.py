@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import warnings
+from inspect import getattr_static
 from typing import Any
 
 from ..models.fitted import RULES, FittedModel
@@ -26,6 +28,14 @@ def fitted_of(estimator: Any, allow_callable: bool = False) -> FittedModel:
             "A model with a callable kernel cannot be saved, exported or compressed, because the "
             "function is code. Use pickle, or fit with kernel='precomputed'."
         )
+    kind, base = type(estimator), public_class(estimator._public_name)
+    for name in "predict", "decision_function", "predict_proba":
+        if getattr_static(kind, name, None) is not getattr_static(base, name, None):
+            warnings.warn(
+                f"{kind.__name__} has its own {name}, which is code and is left behind: the result "
+                f"predicts as {base.__name__} does. Use pickle or skops to keep it.",
+                stacklevel=3,
+            )
     return estimator._described_model()
 
 

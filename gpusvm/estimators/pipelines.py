@@ -31,6 +31,8 @@ def best_of(model: Any) -> Any:
     while hasattr(model, "refit") and hasattr(model, "estimator"):
         if not hasattr(model, "best_estimator_"):
             check_is_fitted(model)
+            if model.refit:  # no search, but a wrapper such as TunedThresholdClassifierCV
+                break
             raise ValueError(f"This {type(model).__name__} kept no model. Fit it with refit=True.")
         model = model.best_estimator_
     return model
@@ -74,7 +76,8 @@ def leading_steps(model: Any) -> Iterator[tuple[str, Any]]:
 def transformed(model: Any, X: Any) -> Any:
     """The rows as the last step receives them."""
     steps = [step for _, step in leading_steps(model) if not _is_sampler(step)]
-    X = copy.deepcopy(X) if steps else X  # a step may work in place
+    if steps and not isinstance(X, Iterator):
+        X = copy.deepcopy(X)  # a step may work in place
     for step in steps:
         X = step.transform(X)
     return X

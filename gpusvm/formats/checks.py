@@ -85,9 +85,8 @@ def check_pipeline(fitted: FittedModel) -> None:
 
 def _check_step(step: Step, n_features: int | None, is_last: bool) -> None:
     _require(isinstance(step.name, str), f"the name of the step {step.name!r} is not a string")
-    _require(
-        bool(step.steps) == (step.kind == "Pipeline"), "only a Pipeline has steps, and it must"
-    )
+    fault = "is a Pipeline without steps" if step.kind == "Pipeline" else "has steps of its own"
+    _require(bool(step.steps) == (step.kind == "Pipeline"), f"the step {step.name!r} {fault}")
     for inner in step.steps:
         _check_step(inner, n_features, is_last and inner is step.steps[-1])
     try:

@@ -1,10 +1,12 @@
 """Pipelines through `to_sklearn`, `from_sklearn` and `compress`."""
 
+import io
 import pickle
 
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import sklearn.svm
 from exported import run_c, run_onnx
 from helpers import blobs
@@ -14,7 +16,7 @@ from pipeline_zoo import fitted_pipeline, raw_rows
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, TunedThresholdClassifierCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
 
@@ -77,6 +79,30 @@ def test_compress_takes_texts_and_frames():
     for first, X in (columns, frame), (TfidfVectorizer(), texts):
         model = make_pipeline(first, gpusvm.SVC()).fit(X, y)
         assert_array_equal(gpusvm.compress(model, X, agreement=1.0).predict(X), model.predict(X))
+    small = gpusvm.compress(model, (text for text in texts), agreement=1.0)
+    assert_array_equal(small.predict(texts), model.predict(texts))
+
+
+def test_a_wrapper_that_refits_is_not_taken_for_a_search():
+    tuned = TunedThresholdClassifierCV(gpusvm.LinearSVC(), cv=2, thresholds=3).fit(*blobs())
+    with pytest.raises(TypeError, match="got TunedThresholdClassifierCV"):
+        gpusvm.to_sklearn(tuned)
+
+
+def test_a_subclass_is_told_that_its_own_predictions_are_left_behind():
+    class Flipped(gpusvm.SVC):
+        def predict(self, X):
+            return 1 - super().predict(X)
+
+    X, y = blobs()
+    model = make_pipeline(StandardScaler(), Flipped()).fit(X, y)
+    for convert in (
+        gpusvm.to_sklearn,
+        lambda model: gpusvm.save(model, io.BytesIO()),
+        lambda model: gpusvm.compress(model, X, size=9),
+    ):
+        with pytest.warns(UserWarning, match="Flipped has its own predict,.* as SVC does"):
+            convert(model)
 
 
 def test_imbalanced_learns_pipeline_keeps_its_class_and_its_sampler():
@@ -103,6 +129,14 @@ def test_a_tables_levels_are_raw_values(dtype, tmp_path):
     mixing = make_pipeline(PCA(), gpusvm.SVC()).fit(grid, np.arange(6) % 2)
     with pytest.raises(ValueError, match="levels needs a Pipeline whose other steps"):
         gpusvm.compress(mixing, grid, "table", levels=levels)
+
+
+def test_a_tables_levels_are_scaled_as_sparse_rows_are():
+    levels = np.arange(12, dtype=np.float32) * 1.37
+    X = scipy.sparse.csr_array(np.array([[a, b] for a in levels for b in levels]))
+    model = make_pipeline(StandardScaler(with_mean=False), gpusvm.SVC()).fit(X, X.sum(axis=1) > 15)
+    table = gpusvm.compress(model, X[:20], "table", levels=[levels, levels])
+    assert_array_equal(table.predict(X), model.predict(X))
 
 
 @pytest.mark.parametrize("method", ["prune", "fourier"])

@@ -231,7 +231,7 @@ def test_the_text_formats_say_that_they_hold_no_steps(format_name):
     [
         (lambda steps: steps.reverse(), "must be the last step"),
         (lambda steps: steps.pop(), "must be the last step"),
-        (lambda steps: steps.clear(), "only a Pipeline has steps"),
+        (lambda steps: steps.clear(), "a Pipeline without steps"),
         (lambda steps: steps[0].update(kind="os.system"), "unknown kind"),
         (lambda steps: steps[0].update(feature_names=["a"]), "names do not fit"),
         (lambda steps: steps[0]["attributes"].pop("mean"), "'mean' is missing"),
