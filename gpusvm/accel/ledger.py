@@ -20,7 +20,7 @@ SMALL, REFUSED = "scikit-learn (small)", "scikit-learn (refused)"
 _KEYS = list(itertools.product(ESTIMATORS, METHODS, ("cuda", "cpu", SMALL, REFUSED)))
 _OFFSETS = {key: 3 * index for index, key in enumerate(_KEYS)}  # of its calls, rows and seconds
 _TABLE_BYTES = 3 * 8 * len(_KEYS)
-_made: list[tuple[int, str]] = []  # each folder, after the process that made it
+_made: list[tuple[int, Ledger]] = []  # each that has made a folder, after its process's id
 
 
 class Row(NamedTuple):
@@ -68,7 +68,7 @@ class Ledger:
 
                 self._folder = tempfile.mkdtemp(prefix="gpusvm-accel-")
                 self.closed = self._map("closed", 1)
-                _made.append((os.getpid(), self._folder))
+                _made.append((os.getpid(), self))
             return self._folder
 
     def add(self, key: tuple[str, str, str], rows: int, seconds: float) -> None:
@@ -123,8 +123,9 @@ class Ledger:
 # Registered on import, so that it runs after later handlers, which may wait for workers or report.
 @atexit.register
 def _remove_folders() -> None:
-    for owner, folder in _made:
+    for owner, ledger in _made:
         if owner == os.getpid():  # a forked child inherits the list
             import shutil
 
-            shutil.rmtree(folder, ignore_errors=True)
+            ledger.closed = bytearray(ledger.closed)  # Windows cannot delete a mapped file
+            shutil.rmtree(ledger.folder(), ignore_errors=True)
