@@ -75,7 +75,7 @@ def parse_options() -> argparse.Namespace:
     add("--data", type=Path, help="a folder of LIBSVM-format files")
     add("--encoder", default="Xenova/all-MiniLM-L6-v2", help="a sentence model on Hugging Face")
     add("--page", type=Path, default=PAGE, help="a copy of the page to rewrite in its place")
-    add("--small", action="store_true", help="try everything at tiny sizes, on a passing copy")
+    add("--small", action="store_true", help="try everything at tiny sizes, on a temporary copy")
     options = parser.parse_args()
     if unknown := [name for name in options.tables if name not in NAMES]:
         parser.error(f"there is no table {unknown[0]!r}; use {', '.join(NAMES)}")
@@ -112,4 +112,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. The page holds the tables that were finished.")

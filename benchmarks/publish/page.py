@@ -99,11 +99,11 @@ def chart(jobs: Mapping[str, Sequence[Ratio]]) -> bytes:
     axes.tick_params(length=0)
     axes.grid(color="#e6e8eb")
     axes.set_frame_on(False)
-    for x, header, ratios in (1.09, "Mean", means), (1.22, "Worst", map(min, jobs.values())):
+    place = {"xycoords": axes.get_yaxis_transform(), "textcoords": "offset points", "ha": "right"}
+    for right, header, ratios in (45, "Mean", means), (95, "Worst", map(min, jobs.values())):
         for y, words in enumerate([header, *ratios], -1):
-            weight = "bold" if y < 0 else "normal"
-            place = {"transform": axes.get_yaxis_transform(), "ha": "right", "va": "center"}
-            axes.text(x, y, str(words), weight=weight, **place)
+            style = {"weight": "bold" if y < 0 else "normal", "annotation_clip": False}
+            axes.annotate(str(words), (1, y), (right, -3.5), **place, **style)
     figure.legend(loc="outside lower center", ncols=4, frameon=False, handletextpad=0.1)
     # Text stays text and names are fixed, so the file is small and changes only with the figures.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "gpusvm"}):

@@ -145,7 +145,7 @@ class Measured:
         objectives = [(float(a), float(b)) for name, a, b in both if name == "objective"]
         if objectives:
             worst = max((ours - theirs) / abs(theirs) for ours, theirs in objectives)
-            higher = f"Our objectives are higher by a share of at most {worst:.0e}."
+            higher = f"Our objectives exceed the peers' by at most {worst:.0e}, relatively."
             yield higher if worst > 0 else "No peer reaches a lower objective."
         for name, words in ("gap", "KKT gaps"), ("residual", "residuals"):
             if values := [ours[name] for ours, _ in pairs if name in ours]:

@@ -60,7 +60,7 @@ def fits() -> Table:
         "Data",
         [Column("C=1", job=job), Column("C=10", case=1, job=job)],
         {TITLES.get(data, data): row(f"fit {data} C1", f"fit {data} C10") for data in sets},
-        limits(lead=40, cap=4, least_lead=8),
+        limits(lead=40, cap=5, least_lead=8),
     )
 
 
