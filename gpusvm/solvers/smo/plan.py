@@ -240,7 +240,10 @@ def _rounds_rows(shape: SmoShape, costs: SmoCosts) -> bool:
 
 def _plan_rounds(shape: SmoShape, costs: SmoCosts, entry_cost: float) -> RoundPlan:
     precomputed = shape.kernel.name == "precomputed"
-    costly = entry_cost > costs.store_reused_from
+    # A large problem's working sets come and go, and each would compute its single rows anew.
+    large = shape.sizes.max() > costs.whole_problem and shape.kernel.name != "linear"
+    renews = large and "single rows" in costs.methods
+    costly = entry_cost > costs.store_reused_from * (0.625 if renews else 1)
     # A single kernel row is cheap only while the working set's rows, packed densely, stay in the
     # processor's cache. Sparse rows that are mostly empty do not.
     packs = precomputed or shape.n_features <= 16 * entry_cost
