@@ -172,11 +172,7 @@ void bind_kernels(nb::module_ module) {
     require(rests.shape(0) == ids.size() && along.size() == ids.size() &&
                 Index(rests.shape(1)) == self.n_features(),
             "expected room for each rounded row");
-    std::vector<double> row;
-    std::vector<std::int16_t> point;
-    for (std::size_t i = 0; i < ids.size(); ++i) {
-      along(i) = self.rounded().rest(ids(i), row, point, &rests(i, 0));
-    }
+    self.rounded().rests({ids.data(), 0, Index(ids.size())}, rests.data(), along.data());
   });
 
   source.def("advance", [](DualSource& self, int accuracy, Array<const std::int32_t, 2> rows,

@@ -63,7 +63,9 @@ def test_errors_are_within_their_bounds(form, d):
         assert (errors <= bounds).all()
 
 
-def test_weights_that_follow_the_roundings_come_near_the_bound():
+@pytest.mark.parametrize("block", [1 << 22, 1 << 16])
+def test_weights_that_follow_the_roundings_come_near_the_bound(block, monkeypatch):
+    monkeypatch.setattr("gpusvm.backends.cpu.source._BLOCK_VALUES", block)
     X, every = rows_of("normal", np.random.default_rng(0), 600, 16), np.arange(600)
     gamma = 0.02 / 16
     source, ids = CpuDualSource(Kernel("rbf", gamma), X, 0).rounded(), np.int32(every)

@@ -35,8 +35,8 @@ SMO_COSTS = SmoCosts(
 ROUNDED, SINGLE, DOUBLE, DIRECT = range(-1, 3)
 _ALWAYS_CACHED = 32 << 20  # bytes that are taken without asking how many are free
 # The most values, and features, in a block of roundings. Its norm costs their product.
-_BLOCK_VALUES, _BLOCK_FEATURES = 1 << 22, 512
-_MARGIN = 1.01  # covers the rounding of that bound itself
+_BLOCK_VALUES, _BLOCK_FEATURES = 1 << 22, 400
+_MARGIN = 1.02  # covers the rounding of that bound itself
 
 
 class CpuDualSource(StoredRows):
@@ -153,32 +153,32 @@ class CpuRoundedSource(CpuDualSource):
         """
         from .linalg import CpuLinalg  # it imports SciPy, which most fits can do without
 
-        moved, spectral = self._source.farthest_moved, 0.0
-        slope, fixed = np.zeros(len(gamma)), norms * np.sqrt(2 * gamma) * moved
+        count, d, moved = len(gamma), self._n_features, self._source.farthest_moved
+        totals, spectral = np.zeros((count, d)), 0.0
+        squares, fixed = np.zeros((2, count))
         with CpuLinalg.one_thread:  # the bound's bits must not depend on the thread count
-            for _, rests, _ in self._rests(np.unique(rows[weights != 0])):
-                for block in np.array_split(rests, -(-rests.shape[1] // _BLOCK_FEATURES), axis=1):
-                    if size := float(np.einsum("ij,ij->i", block, block).sum(dtype=float)):
-                        unit = block / math.sqrt(size)
-                        spectral += size * precision.squared_spectral_norm(unit, np, 5)
-            for p in np.flatnonzero(weights.any(axis=1)):
-                used = weights[p] != 0
-                # Variables of one row share its rest, so their weights count as one.
-                ids, places = np.unique(rows[p, used], return_inverse=True)
-                w, total = np.bincount(places, weights[p, used]), np.zeros(self._n_features)
-                for part, rests, along in self._rests(ids):
-                    total += np.einsum("i,ij->j", w[part], rests)
-                    fixed[p] += gamma[p] * (abs(w[part] @ along) + np.abs(w[part] * along).sum())
-                fixed[p] += gamma[p] * moved**2 * np.abs(w).sum()
-                slope[p] = gamma[p] * moved * (np.linalg.norm(total) + math.sqrt(w @ w * spectral))
-        return _MARGIN * slope, _MARGIN * fixed
+            for ids, W in _weights_by_row(rows, weights, _BLOCK_VALUES // max(d, count, 512)):
+                rests, along = np.empty((len(ids), d), np.float32), np.empty(len(ids))
+                self._source.rests(ids, rests, along)  # e / moved, and y.e
+                totals += W.astype(np.float32) @ rests
+                squares += np.vecdot(W, W)
+                fixed += np.abs(W @ along) + np.abs(W) @ (np.abs(along) + moved**2)
+                for block in np.array_split(rests, -(-d // _BLOCK_FEATURES), axis=1):
+                    if size := float(np.vecdot(block, block).sum(dtype=float)):
+                        block /= math.sqrt(size)
+                        spectral += size * precision.squared_spectral_norm(block, np, 4)
+        slope = gamma * moved * (np.linalg.norm(totals, axis=1) + np.sqrt(squares * spectral))
+        return _MARGIN * slope, _MARGIN * (gamma * fixed + norms * np.sqrt(2 * gamma) * moved)
 
-    def _rests(self, ids: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-        """Parts of these rows, with their rests in units of `farthest_moved`, and each y.e."""
-        step = _BLOCK_VALUES // self._n_features
-        for start in range(0, len(ids), step):
-            part = slice(start, start + step)
-            along = np.empty(len(ids[part]))
-            rests = np.empty((len(along), self._n_features), np.float32)
-            self._source.rests(ids[part], rests, along)
-            yield part, rests, along
+
+def _weights_by_row(
+    rows: np.ndarray, weights: np.ndarray, step: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The data rows that have a weight, `step` at a time, with each problem's weights on them."""
+    problems, variables = np.nonzero(weights)
+    ids, places = np.unique(rows[problems, variables], return_inverse=True)
+    values = weights[problems, variables]
+    for start in range(0, len(ids), step):
+        part, own = ids[start : start + step], places // step == start // step
+        cells = problems[own] * len(part) + places[own] - start
+        yield part, np.bincount(cells, values[own], len(weights) * len(part)).reshape(-1, len(part))

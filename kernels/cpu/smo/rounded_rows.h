@@ -35,21 +35,25 @@ class RoundedRows {
     farthest_moved = *std::max_element(moved.begin(), moved.end());
   }
 
-  // For e, the centred row y less its point, writes e / farthest_moved and returns y.e.
-  double rest(Index row, std::vector<double>& y, std::vector<std::int16_t>& point,
-              float* __restrict out) const {
-    y.resize(store_.matrix.n_features), point.resize(2 * rows.n_features);
-    store_.matrix.centred(row, store_.centre(), y.data());
-    std::memcpy(point.data(), rows.values + row * rows.n_features, 4 * rows.n_features);
-    const double step = steps_[row], unit = 1 / farthest_moved;
-    const Index d = Index(y.size());
-    double along = 0;
-#pragma omp simd reduction(+ : along)
-    for (Index f = 0; f < d; ++f) {
-      const double e = y[f] - step * point[f];
-      out[f] = float(e * unit), along += e * y[f];
-    }
-    return along;
+  // For e, a centred row y less its point, writes e / farthest_moved to `out` and y.e to `along`.
+  void rests(RowList ids, float* out, double* along) const {
+    const Index d = store_.matrix.n_features, words = rows.n_features;
+    store_.in_parts(ids.count, [&](Index begin, Index end) {
+      std::vector<double> y(d);
+      std::vector<std::int16_t> point(2 * words);
+      for (Index i = begin; i < end; ++i) {
+        store_.matrix.centred(ids[i], store_.centre(), y.data());
+        std::memcpy(point.data(), rows.values + ids[i] * words, 4 * words);
+        const double step = steps_[ids[i]], unit = 1 / farthest_moved;
+        double sum = 0;
+#pragma omp simd reduction(+ : sum)
+        for (Index f = 0; f < d; ++f) {
+          const double e = y[f] - step * point[f];
+          out[i * d + f] = float(e * unit), sum += e * y[f];
+        }
+        along[i] = sum;
+      }
+    });
   }
 
   ConvertedRows<float> rows{};
