@@ -92,7 +92,7 @@ def chart(jobs: Mapping[str, Sequence[Ratio]]) -> bytes:
     )
     axes.axvline(1, color=INK, linewidth=0.8)
     axes.set(xscale="log", xlabel="Times as fast as the fastest peer", ylim=(len(jobs) - 0.5, -0.7))
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3), numticks=20))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
     axes.set_yticks(rows, list(jobs))

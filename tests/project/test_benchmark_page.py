@@ -2,13 +2,10 @@
 
 import shutil
 import sys
-import sys
 
 import pytest
 from helpers import ROOT
 
-if sys.platform != "linux":
-    pytest.skip("the benchmarks need Linux", allow_module_level=True)
 if sys.platform != "linux":
     pytest.skip("the benchmarks need Linux", allow_module_level=True)
 pytest.importorskip("matplotlib")
