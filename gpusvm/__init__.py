@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from .after_import import AfterImport as _AfterImport
 
 if TYPE_CHECKING:  # what editors and type checkers see
     from . import plot as plot
@@ -75,3 +78,14 @@ def __dir__() -> list[str]:
 
 if not TYPE_CHECKING:  # a checker would take every misspelt name for Any
     __all__, __getattr__ = sorted(_PUBLIC), _load
+
+
+def _join_threadpoolctl(_: object = None) -> None:
+    importlib.import_module(f"{__name__}.thread_limit")
+
+
+# A limit reaches only what is loaded, and may be set before any of the names above is.
+if "threadpoolctl" in sys.modules:
+    _join_threadpoolctl()
+else:
+    sys.meta_path.insert(0, _AfterImport({"threadpoolctl"}, _join_threadpoolctl))

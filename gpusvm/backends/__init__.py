@@ -1,6 +1,5 @@
 """The devices that can compute, behind the one protocol in `protocol.py`."""
 
-from . import native as native  # so that threadpoolctl can limit even the first call
 from .arrays import is_sparse, numpy_dtype
 from .dispatch import backend_of, cpu_backend, select_backend, times
 from .memory import require_memory

@@ -1,4 +1,4 @@
-"""Loads the compiled module built for this processor, and lets threadpoolctl limit its threads."""
+"""Loads the compiled module built for this processor."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import os
 import pkgutil
 from types import ModuleType
 
-import threadpoolctl
 from gpusvm_native import processor
 
 _REBUILD = (
@@ -54,22 +53,3 @@ def load(part: str) -> ModuleType:
     module = importlib.import_module(f"gpusvm_native.cpu_{simd_level()}")
     module.obey(processor.limit_function())
     return getattr(module, part)
-
-
-class _ThreadController(threadpoolctl.LibController):
-    """Our pool is not OpenMP's, but it obeys the limits that users and libraries set for that."""
-
-    user_api, internal_api = "openmp", "gpusvm"
-    filename_prefixes, check_symbols = ("processor",), ("gpusvm_thread_limit",)
-
-    def get_num_threads(self) -> int:
-        return processor.thread_limit()
-
-    def set_num_threads(self, num_threads: int) -> None:
-        processor.set_thread_limit(num_threads)
-
-    def get_version(self) -> None:
-        return None
-
-
-threadpoolctl.register(_ThreadController)

@@ -225,6 +225,19 @@ time.sleep(0.3)
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+@pytest.mark.parametrize("imports", ["gpusvm, threadpoolctl", "threadpoolctl, gpusvm"])
+def test_a_limit_holds_for_a_name_that_is_first_used_under_it(imports):
+    code = f"""import {imports}
+with threadpoolctl.threadpool_limits(3):
+    gpusvm.kernel_matrix([[1.0]])
+    from gpusvm_native import processor
+    print(processor.thread_limit())
+"""
+    environment = os.environ | {"OMP_NUM_THREADS": "5"}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    assert done.stdout.split() == [b"3"], done.stderr
+
+
 def test_an_instruction_set_that_cannot_run_is_refused():
     code = "import gpusvm; gpusvm.kernel_matrix([[1.0]], [[1.0]])"
     environment = os.environ | {"GPUSVM_SIMD": "avx1024"}

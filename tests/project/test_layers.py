@@ -24,6 +24,7 @@ DEPTH = {
     "solvers": 5,
     "models": 5,
     "after_import": 6,
+    "thread_limit": 6,
     "versions": 6,
     "inputs": 6,
     "backends": 7,
