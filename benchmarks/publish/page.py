@@ -45,7 +45,7 @@ def update(path: Path, names: Sequence[str], measured: Measured, machine: str) -
     for tables in record.values():
         tables.pop(name, None)
     record.setdefault(machine, {})[name] = {
-        job: ",".join(f"{ratio.bound}{ratio.value:.4g}" for ratio in ratios.values())
+        job: ",".join(f"{ratio.bound}{ratio.value:g}" for ratio in ratios.values())
         for job, ratios in measured.ratios.items()
     }
     record = {key: tables for key, tables in record.items() if tables}

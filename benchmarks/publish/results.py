@@ -46,7 +46,8 @@ class Result:
         rival = self.outcomes.get(ceiling) if ceiling else self.peer
         if not rival or (rival.stopped and self.ours.stopped):
             return None
-        return Ratio(rival.cost / self.ours.cost, ">" * rival.stopped + "<" * self.ours.stopped)
+        value = float(f"{rival.cost / self.ours.cost:.4g}")  # as the page's record will keep it
+        return Ratio(value, ">" * rival.stopped + "<" * self.ours.stopped)
 
     def time(self, contender: str = OURS) -> str:
         outcome = self.outcomes[contender]
