@@ -3,6 +3,7 @@
 //
 // Precision: float32 throughout. The caller checks the result, and goes on from it, in float64.
 // Layout:    the classes lie side by side, so that one vector operation serves eight of them.
+//            Of two classes, whose weights are opposite, only the second has them stored.
 #pragma once
 
 #include "cpu/linear/dual.h"
@@ -28,8 +29,8 @@ class SoftmaxRule : public PlainRule {
       : x_(x),
         classes_(classes),
         count_(items.size()),
-        side_(round_up(classes, 8)),
-        padded_(round_up(side_, kLanes<float>)),
+        side_(classes == 2 ? 1 : round_up(classes, 8)),
+        padded_(classes == 2 ? 2 : round_up(side_, kLanes<float>)),
         tol_(tol),
         max_sum_(max_sum),
         W_(x.n_columns * side_),
@@ -71,6 +72,7 @@ class SoftmaxRule : public PlainRule {
   // One Newton step on the row's shares, with the secant curvature between them and p.
   bool visit(Item& it, double, Violations& seen) {
     if (it.norm2 < 0) it.norm2 = x_.sum(it.row, [](Index, double v) { return v * v; });
+    if (classes_ == 2) return visit_two(it, seen);
     float *share = &shares_[it.row * padded_], *z = line(kScore), *p = line(kOdds);
     float *step = line(kStep), *give = line(kGive), *b = line(kIntercept);
     const Floats zero(0.0f), cost(it.cost);
@@ -87,8 +89,7 @@ class SoftmaxRule : public PlainRule {
     const float scale = 1 / xsimd::reduce_add(total);
     each_vector([&](Index k) {
       const Floats a = load(share + k), chance = scale * load(p + k), residual = chance - a;
-      // About the logarithmic mean.
-      const Floats h = xsimd::sqrt(a * chance) * (2.0f / 3) + (a + chance) * (1.0f / 6) + 1e-20f;
+      const Floats h = logarithmic_mean(a, chance);
       const Floats stiffness = 1.0f + cost * (it.norm2 + load(line(kMobility) + k)) * h;
       const Floats scaled = residual / (stiffness * h), damped = h / stiffness;
       (scaled * h).store_unaligned(step + k), damped.store_unaligned(give + k);
@@ -97,8 +98,7 @@ class SoftmaxRule : public PlainRule {
     });
     // The level at which the new shares add up to one.
     const float level = xsimd::reduce_add(surplus) / xsimd::reduce_add(room);
-    // The last rows of a sweep leave noise in the gradient, unless their steps fade out.
-    const float length = fading_ ? std::min(1.0f, 3.0f * (count_ - visited_++) / count_) : 1.0f;
+    const float length = next_length();
     each_vector([&](Index k) {
       const Floats wanted = load(share + k) + length * (load(step + k) - level * load(give + k));
       const Floats moved = xsimd::select(wanted > Floats(1e-12f), wanted, zero);
@@ -118,7 +118,11 @@ class SoftmaxRule : public PlainRule {
   void write(const double* cost, const std::int64_t* labels, double* W, double* duals) {
     const Index width = x_.width();
     for (Index j = 0; j < x_.n_columns; ++j) {
-      for (Index k = 0; k < classes_; ++k) W[k * width + j] = W_[j * side_ + k];
+      if (classes_ == 2) {
+        W[j] = -W_[j], W[width + j] = W_[j];
+      } else {
+        for (Index k = 0; k < classes_; ++k) W[k * width + j] = W_[j * side_ + k];
+      }
     }
     for (Index k = 0; k < classes_ && x_.bias != 0; ++k)
       W[k * width + x_.n_columns] = line(kIntercept)[k] / x_.bias;
@@ -139,6 +143,39 @@ class SoftmaxRule : public PlainRule {
   enum Line { kIntercept, kMobility, kSum, kScore, kOdds, kStep, kGive, kLines };
 
   float* line(Line which) { return lines_.data() + which * padded_; }
+
+  // An approximation to it.
+  template <typename T>
+  static GPUSVM_INLINE T logarithmic_mean(T a, T b) {
+    return xsimd::sqrt(a * b) * (2.0f / 3) + (a + b) * (1.0f / 6) + 1e-20f;
+  }
+
+  // The last rows of a sweep leave noise in the gradient, unless their steps fade out.
+  float next_length() {
+    return fading_ ? std::min(1.0f, 3.0f * (count_ - visited_++) / count_) : 1.0f;
+  }
+
+  // The same step in scalars, which spares the sums across lanes. `a` is the other class's share.
+  bool visit_two(const Item& it, Violations& seen) {
+    const int own = it.label, other = 1 - own;
+    float *share = &shares_[2 * it.row], *b = line(kIntercept), *w = W_.data();
+    const float sign = own - other, a = share[other];
+    const float z = sign * x_.sum(it.row, [w](Index j, double v) { return v * w[j]; });
+    const float odds = std::exp(std::clamp(b[other] - b[own] - 2 * z, -27.0f, 20.0f));
+    const float p = 1 / (1 + odds), residual = odds * p - a;
+    const float h = logarithmic_mean(a, odds * p), k = logarithmic_mean(share[own], p);
+    const float reach = it.cost * (2 * it.norm2 + line(kMobility)[0] + line(kMobility)[1]);
+    const float step = next_length() * residual * (h + k) / (h + k + reach * h * k);
+    const float moved = a + step > 1e-12f ? std::min(a + step, 1.0f) : 0;
+    const float change = sign * it.cost * (moved - a);  // of the second class
+    share[other] = moved, share[own] = 1 - moved;
+    b[0] -= line(kMobility)[0] * change, b[1] += line(kMobility)[1] * change;
+    line(kSum)[0] -= change, line(kSum)[1] += change;
+    x_.each(it.row, [=](Index j, double v) { w[j] += change * float(v); });
+    seen.total += it.cost * residual * residual * (1 / h + 1 / k) / 2;
+    objective_ += it.cost * (a * z - std::log(p));
+    return true;
+  }
 
   template <typename Body>
   GPUSVM_INLINE void each_vector(Body&& body) const {
