@@ -158,6 +158,15 @@ class Sweeper(Protocol):
         `tol` bounds the sum of the KKT violations in regression, and their range otherwise.
         """
 
+    def side_by_side(
+        self, squared: bool, values: np.ndarray, tol: float, max_passes: float, seed: int
+    ) -> np.ndarray:
+        """Rough sweeps from zero for hinge problems on sparse rows. Returns each one's passes.
+
+        `values` is float32, (problems, rows). It holds each cost times its target, and receives
+        the dual variables divided by that.
+        """
+
     def softmax(
         self,
         labels: np.ndarray,

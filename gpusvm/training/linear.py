@@ -28,6 +28,7 @@ from ..solvers.linear import (
     solve_linear,
 )
 from ..solvers.linear.distributed import BlockLoss, IdentityDesign, SummedLoss
+from ..solvers.linear.head_start import HeadStart
 from ..solvers.linear.plan import sends_hessian_early
 from .cross_validation import FoldFits, fold_by_fold
 from .data import TrainingData
@@ -86,6 +87,8 @@ def train_linear(
     columns = _SolvedColumns(data, settings, weight)
     total_weight = float(totals[totals > 0].min())
     solutions: list[LinearSolution] = []
+    count = columns.shape[0] if columns.varied is None else len(columns.varied)
+    hinges, head_start = count if settings.loss.endswith("hinge") and not earlier else 0, None
     for problem in _problems(data, columns, settings, factors):
         W, duals, first = None, None, sum(each.W.shape[0] for each in solutions)
         outputs = slice(first, first + problem.shape.batch)
@@ -96,11 +99,17 @@ def train_linear(
             shrunk = min(1.0, settings.C / earlier.history["C"])
             W = data.backend.contiguous(start.W, start.W.dtype)
             duals = None if start.duals is None else start.duals * shrunk
-        control = _control(problem, settings, total_weight, warm=W is not None and duals is None)
+        warm = W is not None and duals is None
+        control = _control(problem, settings, total_weight, warm, hinges)
         control = replace(control, column_noise=columns.change.noise)
         if settings.explain and not solutions:
             settings.explain(str(control.plan))
-        solution = solve_linear(problem, control, W, duals)
+        if control.plan.side_by_side_sweeps and not solutions:
+            head_start = HeadStart(_problems(data, columns, settings, factors), count, control)
+        if head_start:
+            solution = head_start.solve(problem, control, outputs)
+        else:
+            solution = solve_linear(problem, control, W, duals)
         solutions.append(replace(solution, W=columns.keep(solution.W, outputs)))
     model = columns.model_of()
 
@@ -258,9 +267,9 @@ def _row_weights(rows: Any, weight: np.ndarray | None) -> np.ndarray:
 
 
 def _control(
-    problem: LinearProblem, settings: LinearSettings, total_weight: float, warm: bool
+    problem: LinearProblem, settings: LinearSettings, total_weight: float, warm: bool, hinges: int
 ) -> LinearControl:
-    plan = plan_linear(problem.shape, problem.design.costs, settings.dual, warm)
+    plan = plan_linear(problem.shape, problem.design.costs, settings.dual, warm, hinges)
     return LinearControl(
         replace(plan, **settings.plan_changes),
         settings.tol,

@@ -216,6 +216,42 @@ def test_the_thread_count_does_not_change_a_bit(solver):
     assert_array_equal(train(solver, X, y).coef, serial.coef)
 
 
+def topics(classes):
+    """Wide sparse rows, each with a column of its class."""
+    y = np.arange(300) % classes
+    words = scipy.sparse.random(300, 900, density=0.02, random_state=0)
+    return scipy.sparse.hstack(
+        [words / 2, scipy.sparse.csr_matrix(np.eye(classes)[y]) / 4]
+    ).tocsr(), y
+
+
+@pytest.mark.parametrize("classes, dtype, bias", [(8, np.float32, 0), (35, np.float64, 2)])
+@pytest.mark.parametrize("solver", [1, 3])
+def test_many_classes_sweep_sparse_rows_side_by_side(solver, classes, dtype, bias):
+    (X, y), said = topics(classes), []
+    X, weight = X.astype(dtype), np.arange(300) % 11 / 5
+    terms = {"weight": weight, "bias": bias, "tol": 1e-6}
+    fit = train(solver, X, y, explain=said.append, **terms)
+    assert said[0].startswith("float32 sweeps")
+    alone = train(solver, X, y, plan={"side_by_side_sweeps": 0}, **terms)
+    assert_allclose(fit.coef, alone.coef, atol=1e-5)
+    with threadpool_limits(1):
+        assert_array_equal(train(solver, X, y, **terms).coef, fit.coef)
+
+    # From zero, three sweeps in float64 are far too few. The hinge's duality gap may need more.
+    plan = {"systems": None, "dual_sweeps": 3} if solver == 1 else {}
+    fit = train(solver, X, y, bias=bias, plan=plan, tol=1e-4)
+    reference = liblinear(solver, X.astype(float), y, "-e 1e-6", bias=bias)
+    assert_no_worse(solver, X, y, fit, reference, bias=bias)
+
+
+@pytest.mark.parametrize("scale, C", [(1, 1e42), (1e25, 1), (1, 1e-50)])
+def test_side_by_side_sweeps_cope_with_values_beyond_float32(scale, C):
+    X, y = topics(8)
+    alone = train(3, X * scale, y, C=C, plan={"side_by_side_sweeps": 0})
+    assert_allclose(train(3, X * scale, y, C=C).objective, alone.objective, rtol=1e-4)
+
+
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
@@ -412,6 +448,19 @@ def test_every_method_finds_the_multinomial_optimum(put, l1_ratio, plan, layout)
     settings = replace(MULTINOMIAL, penalty="elasticnet", l1_ratio=l1_ratio, plan_changes=plan)
     fit = train_with(settings, put(layout(X)), y)
     assert multinomial_violation(X, y, *weights_of(fit), 1.0, l1_ratio) < 1e-7 * len(y)
+
+
+@pytest.mark.parametrize("l1_ratio, C", [(0.5, 1), (1, 100)])
+@pytest.mark.parametrize("sampled", [False, True])
+def test_l1_copes_with_many_classes_and_rare_columns(sampled, l1_ratio, C):
+    rng, said = np.random.default_rng(0), []
+    X = np.c_[rng.normal(size=(3000, 4)), rng.random((3000, 3)) < 0.003]
+    y = (4 * X[:, :4] @ rng.normal(size=(4, 12)) + rng.gumbel(size=(3000, 12))).argmax(axis=1)
+    settings = replace(MULTINOMIAL, penalty="elasticnet", l1_ratio=l1_ratio, C=C, tol=1e-7)
+    plan = {} if sampled else {"hessian_rows": 0}
+    fit = train_with(replace(settings, plan_changes=plan, explain=said.append), X, y)
+    assert ("a sample of the rows" in said[0]) == sampled
+    assert multinomial_violation(X, y, *weights_of(fit), C, l1_ratio) < 1e-7 * C * len(y)
 
 
 @pytest.mark.parametrize("bias", [0, 1, 3])

@@ -44,6 +44,14 @@ class CpuSweeper:
         duals[:] = cost * target - shares.T
         return swept
 
+    def side_by_side(
+        self, squared: bool, values: np.ndarray, tol: float, max_passes: float, seed: int
+    ) -> np.ndarray:
+        passes = np.empty(len(values))
+        arguments = squared, values, tol, max_passes, seed, passes
+        load("linear").side_by_side_sweeps(self._rows, *arguments)
+        return passes
+
     def softmax(
         self,
         labels: np.ndarray,

@@ -38,6 +38,7 @@ class LassoSolver:
         self.design, self.xp = problem.design, problem.design.xp
         self.penalty, self.ridge = problem.l1 * problem.penalised, problem.l2 * problem.penalised
         self._free_set_steps_pay = True
+        self.misled = False  # whether a step has been far too long
 
     def solve(
         self,
@@ -47,6 +48,7 @@ class LassoSolver:
         tol: np.ndarray,
         seed: int,
         may_give_up: bool,
+        rough: bool,
     ) -> Array | None:
         """``W + d``, with violations that add up to `tol`; W itself where that is infinite.
 
@@ -59,8 +61,11 @@ class LassoSolver:
             if V is not None:
                 return V
         affordable = self.plan.stored_lasso_gain * system.expected_steps
-        stored = system.costs(curvature, running).stored <= affordable
-        return (self._with_stored if stored else self._matrix_free)(*model)
+        cost, rows = system.costs(curvature, running).stored, self.plan.hessian_rows
+        if rows and not self.misled and cost * rows / self.design.n_rows <= affordable:
+            sample = system.sampled(curvature, rows if rough else 4 * rows)
+            return self._with_stored(sample, *model[1:])
+        return (self._with_stored if cost <= affordable else self._matrix_free)(*model)
 
     def _on_working_set(
         self, curvature: Array, gradient: Array, W: Array, *rest: Any

@@ -132,9 +132,9 @@ class CoupledLoss(Loss):
     def hessian(self, curvature: Array) -> Array:
         """One matrix, over the weights of all classes end to end."""
         xp, design, classes = self.xp, self.design, curvature.shape[0]
-        if self.family != "logistic":  # few rows lie on a margin
+        if self.family != "logistic" or design.costs.sweeps:  # few lie on a margin, or are sampled
             rows = xp.nonzero(xp.max(curvature, axis=0))[0]
-            if 0 < rows.shape[0] < design.n_rows / 3:
+            if 0 < rows.shape[0] < 0.7 * design.n_rows:
                 design, curvature = design.take(rows), xp.take(curvature, rows, axis=1)
         shares, width, put = self._shares(curvature), design.width, design.backend.asarray
         first, second = np.triu_indices(classes, 1)

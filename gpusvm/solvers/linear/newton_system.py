@@ -38,7 +38,7 @@ class NewtonSystem:
         self._rows_fail = False
         self._factor: Operator | None = None  # of a sample of the rows, from an earlier step
         self._factor_steps = 0  # that it has preconditioned
-        self._sampling_pays = True
+        self._sampling_pays, self._draws = True, 0
         self._float32_serves, self._used_float32 = plan.float32_products, False
         self._float32_matrices = plan.float32_matrices
 
@@ -247,6 +247,25 @@ class NewtonSystem:
     def _dither(self) -> Array:
         multiples = np.arange(self.design.n_rows) * 0.6180339887498949
         return self.design.backend.asarray(multiples - np.floor(multiples))
+
+    @cached_property
+    def _leverage(self) -> np.ndarray:
+        """The sum of a dense host row's shares in the columns' sums of squares."""
+        design = self.design
+        sizes = design.squares(np.ones((1, design.n_rows)))[0, : design.n_features]
+        inverse = 1 / np.maximum(sizes, 1e-300)
+        return np.einsum("ij,j,ij->i", design.X, inverse, design.X) + 1 / design.n_rows
+
+    def sampled(self, curvature: np.ndarray, rows: int) -> np.ndarray:
+        """A coupled loss's curvature, moved to about so many rows, without bias.
+
+        A row's chance grows with its curvature and its leverage, which keeps rare columns in.
+        """
+        totals = np.maximum(curvature.sum(axis=0), 1e-300)
+        sizes = self._leverage * (totals - np.einsum("ki,ki->i", curvature, curvature) / totals)
+        chances = np.clip(sizes * (rows / max(sizes.sum(), 1e-300)), 1e-6, 1.0)
+        self._draws += 1
+        return curvature * (((self._dither + self._draws * 2**0.5) % 1.0 < chances) / chances)
 
     def _sampled_factor(self, curvature: Array, ridge: Array) -> Operator:
         design, xp = self._matrix_loss.design, self.xp

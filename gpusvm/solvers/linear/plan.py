@@ -74,6 +74,8 @@ class LinearPlan:
     free_set: FreeSetPlan = FreeSetPlan(0, 0, 0, 0, 0, 0, 0)  # noqa: RUF009 (immutable)
     weights_on_host: bool = False  # the device only sums the loss and its derivatives over the rows
     interior_start: bool = False  # the device first solves a small non-smooth batch in one launch
+    # Passes in float32 that a model's problems take together, before each batch's `dual_sweeps`.
+    side_by_side_sweeps: int = 0
     sample_rows: int = 0  # for "sampled CG"
     diagonal_share: float = 1.0  # "diagonal CG" divides by the ridge plus this much of the diagonal
     damped_reach: float = math.inf  # the mean of C |x|^2 from which logistic steps start damped
@@ -92,6 +94,9 @@ class LinearPlan:
     first_lasso_sweeps: int = 20  # before the first solve among the non-zero weights
     free_set_cg_steps: int = 40  # in such a solve
     stored_lasso_gain: float = 1.0  # a stored Hessian may cost this many matrix-free subproblems
+    # The stored Hessian is of about this many rows, or four times as many near the optimum, for as
+    # long as its steps serve. Zero for all rows.
+    hessian_rows: int = 0
     # Once a subproblem has taken so many steps, the next ones store the Hessian of a few columns.
     working_set_after: float = math.inf
     working_columns: int = 0
@@ -107,6 +112,7 @@ class LinearPlan:
         first = f"up to {sweeps} sweeps of dual coordinate descent"
         first += f" if C |x|^2 averages under {self.softmax_reach:g}" * bool(self.softmax_sweeps)
         text = f"{first}, then " * bool(sweeps) + self.method
+        text = "float32 sweeps of all outputs, then " * bool(self.side_by_side_sweeps) + text
         text = "an interior-point solve, then " * self.interior_start + text
         text += " on the host" * self.weights_on_host
         rough = ["Hessians"] * self.float32_matrices + ["Hessian products"] * self.float32_products
@@ -116,6 +122,7 @@ class LinearPlan:
         text += f"; steps by {self.lasso}"
         if "stored Hessian" in self.systems:
             text += " or sweeps over the stored Hessian"
+            text += ", of a sample of the rows" * bool(self.hessian_rows)
         if self.working_set_after < math.inf:
             text += ", or exact solves on a working set if that is slow"
         if self.interior_after < math.inf:
@@ -124,9 +131,16 @@ class LinearPlan:
 
 
 def plan_linear(
-    shape: LinearShape, costs: LinearCosts, dual: bool | None = None, warm: bool = False
+    shape: LinearShape,
+    costs: LinearCosts,
+    dual: bool | None = None,
+    warm: bool = False,
+    hinges: int = 0,
 ) -> LinearPlan:
-    """`dual` is the user's wish for dual coordinate descent; `warm` a start without its duals."""
+    """`dual` is the user's wish for dual coordinate descent; `warm` a start without its duals.
+
+    `hinges` counts the model's hinge or squared-hinge problems, if they start from zero.
+    """
     if shape.l1:
         return _plan_l1(shape, costs)
     # With a penalty, the gradient bounds the error however rough the steps were.
@@ -140,13 +154,16 @@ def plan_linear(
             float32_matrices=rough,
         )
     free_logistic = shape.loss == "logistic" and not shape.unit_ridge
+    sweeps = _dual_sweeps(shape, costs, dual, warm)
     return LinearPlan(
         "augmented Lagrangian" if shape.loss == "non-smooth" else "Newton",
         _systems(shape, costs),
-        _dual_sweeps(shape, costs, dual, warm),
+        sweeps,
         *((0, 0.0) if warm else _softmax_sweeps(shape, costs)),
         _free_set(shape, costs),
         interior_start=_starts_inside(shape, costs),
+        # Fewer problems do as well on a thread each.
+        side_by_side_sweeps=min(sweeps, 100) if costs.sparse and hinges >= 8 else 0,
         sample_rows=_sample_rows(shape, costs),
         # A blend with the ridge does better on sparse text (Hsia, Chiang and Lin, 2018), unless
         # the columns are centred, as they are against a free bias.
@@ -285,6 +302,9 @@ def _plan_l1(shape: LinearShape, costs: LinearCosts) -> LinearPlan:
     # proximal Newton needs hundreds of steps. Other fits end within these.
     at_once = shape.width <= max(512, min(shape.n_rows / 2, 1000))
     interior_after = 20 if at_once else 40 if shape.n_rows < 15_000 else math.inf
+    # Each pair of classes has a block of the Hessian. A sample would miss rare sparse columns.
+    samples = stored and shape.multinomial and costs.sweeps and not costs.sparse
+    samples &= shape.batch >= 5 and shape.n_rows > 12 * shape.order
     return LinearPlan(
         "proximal Newton",
         _systems(shape, costs) if stored else ("diagonal CG",),
@@ -292,6 +312,7 @@ def _plan_l1(shape: LinearShape, costs: LinearCosts) -> LinearPlan:
         lasso_steps=200 if costs.sweeps else 80,
         # The stored matrix gives better steps, unless sparse sweeps compete with rebuilding it.
         stored_lasso_gain=1 if costs.sweeps and costs.sparse and shape.loss == "logistic" else 4,
+        hessian_rows=4 * shape.order * samples,
         # So slow a subproblem has unscaled columns. The squared hinge has the interior-point solve.
         working_set_after=150 if shape.loss == "logistic" and not stored else math.inf,
         working_columns=max_order // (shape.order // shape.width),

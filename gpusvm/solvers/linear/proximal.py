@@ -67,7 +67,11 @@ def solve_l1(problem: LinearProblem, control: LinearControl, start: Array | None
                 problem.shape, lasso.system.curved_rows(point.curvature)[running].mean()
             )
             seed = control.seed + n_iter.max()
-            V = lasso.solve(point.curvature, gradient, W, tol, seed, may_give_up)
+            curvature = point.curvature
+            if lasso.misled and loss.family == "logistic":
+                # A row far on the wrong side has a slope but no curvature, so no bound on its step.
+                curvature = xp.maximum(curvature, xp.abs(point.duals) / 100)
+            V = lasso.solve(curvature, gradient, W, tol, seed, may_give_up, rough.all())
         if V is None:
             V = interior_start(problem, control.plan, W, point.duals, running)
             interior_after = np.inf
@@ -85,6 +89,7 @@ def solve_l1(problem: LinearProblem, control: LinearControl, start: Array | None
             if (lowered | (length == 0)).all():
                 break
             length = np.where(lowered, length, length / 2 if halvings < MAX_HALVINGS - 1 else 0)
+        lasso.misled |= halvings >= 4
         W, Z, point = moved, line.Z, line.point
         del line
         descent = design.backward(point.duals)

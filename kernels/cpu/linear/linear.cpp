@@ -13,6 +13,7 @@
 #include "cpu/linear/losses.h"
 #include "cpu/linear/pairs.h"
 #include "cpu/linear/primal.h"
+#include "cpu/linear/side_by_side.h"
 #include "cpu/linear/softmax.h"
 #include "cpu/linear/solve.h"
 
@@ -83,6 +84,17 @@ void dual_sweeps(const Matrix& matrix, int kind, bool squared, double epsilon, I
                  ? solve(LogisticRule<X>{{}, x, w})
                  : solve(PiecewiseRule<X>{{}, x, w, squared, kind == kRegression, epsilon, plan});
     });
+  });
+}
+
+void side_by_side_sweeps(const Matrix& matrix, bool squared,
+                         nb::ndarray<float, nb::c_contig, nb::device::cpu> values, double tol,
+                         double max_passes, std::uint64_t seed, Out passes) {
+  matrix.run([&](Job& job, const auto& x) {
+    if constexpr (!std::decay_t<decltype(x)>::kDense) {
+      sweep_side_by_side(job, x, squared, values.shape(0), values.data(), tol, max_passes, seed,
+                         passes.data());
+    }
   });
 }
 
@@ -280,6 +292,7 @@ void bind_linear(nb::module_ module) {
   module.def("solve_rows", &solve_rows);
   module.def("try_lengths", &try_loss);
   module.def("dual_sweeps", &dual_sweeps);
+  module.def("side_by_side_sweeps", &side_by_side_sweeps);
   module.def("crammer_singer_sweeps", &crammer_singer_sweeps);
   module.def("softmax_sweeps", &softmax_sweeps);
   module.def("pair_sweeps", &pair_sweeps);
