@@ -17,23 +17,20 @@ struct SideBySideRule : PlainRule {
     Index row;
     float norm2;
   };
-  struct Row {
-    Floats signed_cost, share;
-  };
   const X& x;
   Floats* w;
-  Row* rows;
+  Floats* rows;  // for each, its signed cost and then its share
   bool squared;
 
   void prefetch(const Item& near, const Item& far) const {
     x.prefetch(near.row), x.prefetch_offset(far.row);
-    prefetch_line(&rows[near.row].signed_cost), prefetch_line(&rows[near.row].share);
+    prefetch_line(rows + 2 * near.row), prefetch_line(rows + 2 * near.row + 1);
   }
   bool steady() const { return squared; }
   double error(const Violations& seen) const { return 2 * seen.highest; }
 
   bool visit(const Item& it, double slack, Violations& seen) const {
-    const Floats zero(0.0f), cost = rows[it.row].signed_cost, share = rows[it.row].share;
+    const Floats zero(0.0f), cost = rows[2 * it.row], share = rows[2 * it.row + 1];
     const Floats bound(squared ? HUGE_VALF : 1.0f);
     const float ridge = squared ? 0.5f : 1e-30f, bias = float(x.bias);
     Floats* const weights = w;
@@ -52,7 +49,7 @@ struct SideBySideRule : PlainRule {
     const Floats step = cost * (moved - share);
     x.each(it.row, [=](Index j, double v) { weights[j] += float(v) * step; });
     weights[x.n_columns] += bias * step;
-    rows[it.row].share = moved;
+    rows[2 * it.row + 1] = moved;
     return true;
   }
 };
@@ -65,21 +62,23 @@ void sweep_side_by_side(Job& job, const X& x, bool squared, Index problems, floa
   const Index n = x.n_rows, groups = ceil_div(problems, kLanes<float>);
   std::vector<typename Rule::Item> in_order(n);
   for (Index i = 0; i < n; ++i) in_order[i] = {i, float(x.norm2(i))};
-  job.parallel_for(groups, max_threads(), [&](Index group, int) {
+  // One block for all threads, whose own heaps would keep theirs after the fit has moved on.
+  const Index threads = std::min<Index>(groups, max_threads()), width = x.n_columns + 1;
+  const Buffer<Vec<float>> scratch(threads * (width + 2 * n));
+  job.parallel_for(groups, threads, [&](Index group, int thread) {
     const Index first = problems * group / groups, count = problems * (group + 1) / groups - first;
-    const Buffer<Vec<float>> w(x.n_columns + 1);
-    const Buffer<typename Rule::Row> rows(n);
-    std::fill_n(w.data(), x.n_columns + 1, Vec<float>(0.0f));
+    Vec<float>*const w = &scratch[thread * (width + 2 * n)], *const rows = w + width;
+    std::fill_n(w, width, Vec<float>(0.0f));
     float lanes[kLanes<float>] = {};
     for (Index i = 0; i < n; ++i) {
       for (Index k = 0; k < count; ++k) lanes[k] = values[(first + k) * n + i];
-      rows[i] = {load(lanes), 0.0f};
+      rows[2 * i] = load(lanes), rows[2 * i + 1] = 0.0f;
     }
-    Rule rule{{}, x, w.data(), rows.data(), squared};
+    Rule rule{{}, x, w, rows, squared};
     auto items = in_order;
     std::fill_n(passes + first, count, sweep(job, items, rule, tol, max_passes, seed).passes);
     for (Index i = 0; i < n; ++i) {
-      rows[i].share.store_unaligned(lanes);
+      rows[2 * i + 1].store_unaligned(lanes);
       for (Index k = 0; k < count; ++k) values[(first + k) * n + i] = lanes[k];
     }
   });
