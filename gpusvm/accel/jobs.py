@@ -76,7 +76,9 @@ def _kernel_fit(X: Any, y: np.ndarray, options: Options, backend: Backend) -> tu
     )
     numbers: Any = {name: float(options[name]) for name in ("C", "nu", "epsilon", "tol")}
     seed = int(options["random_seed"]) if options["probability"] else None
-    fitted = train_svm(data, SvmSettings(form, kernel, smo=smo, calibration_seed=seed, **numbers))
+    settings = SvmSettings(form, kernel, smo=smo, calibration_seed=seed, **numbers)
+    # scikit-learn holds out whole rows. Weights taken as counts would put one in several folds.
+    fitted = train_svm(data, settings._replace(weights_count_rows=False))
 
     model: Any = model_on_host(fitted.model)
     counts = [len(model.coef)] * 2 if model.segments is None else np.diff(model.segments)

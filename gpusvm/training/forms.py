@@ -49,6 +49,7 @@ class SvmSettings(NamedTuple):
     calibration_seed: int | None = None  # draws the folds for a classifier's probabilities, if any
     smo: SmoSettings = SmoSettings()
     calibration: str = "coupling"  # of pairs; or "temperature", or "auto" for the better one
+    weights_count_rows: bool = True  # in probabilities; if not, they only scale C, as in LIBSVM
 
     @property
     def cost(self) -> float:

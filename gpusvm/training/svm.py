@@ -70,7 +70,10 @@ def _folds(
     seed = settings.calibration_seed
     assert rows.y is not None and seed is not None
     # Only sample weights count as rows. Class weights shape the classifiers alone, as in LIBSVM.
-    counts = (factor > 0) * (1.0 if data.weight is None else data.weight)
+    weight = 1.0 if data.weight is None else data.weight
+    if not settings.weights_count_rows:
+        factor, weight = factor * weight, 1.0
+    counts = (factor > 0) * weight
     *shares, rest = held_out_weights(counts, rows.y, N_FOLDS, seed, smallest_class=N_FOLDS)
     shares = [share for share in shares if share.any()]
     forms = [formulate(settings.form, rows, (counts - share) * factor) for share in shares]

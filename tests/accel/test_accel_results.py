@@ -97,11 +97,15 @@ def test_one_model_gives_the_same_answers_from_either_library(classes, container
     assert_alike(found, expected, 1e-9)
 
 
-def test_probabilities_differ_as_little_as_two_of_scikit_learns_seeds():
-    X, y = blobs(240, 3)
+@pytest.mark.parametrize(
+    "kind, weights", [(SVC, [1, 1, 1]), (SVC, [50, 50, 50]), (SVC, [5.5, 1, 1]), (NuSVC, [3, 2, 2])]
+)
+def test_probabilities_differ_as_little_as_two_of_scikit_learns_seeds(kind, weights):
+    X, y = blobs(240, 3, features=10, separation=0.5)
 
     def probabilities(seed=0):
-        return SVC(probability=True, random_state=seed).fit(X, y).predict_proba(X)
+        model = kind(probability=True, random_state=seed)
+        return model.fit(X, y, sample_weight=np.take(weights, y)).predict_proba(X)
 
     found, expected = with_and_without(probabilities)
     assert abs(found - expected).mean() < 3 * abs(probabilities(1) - expected).mean()
