@@ -19,7 +19,11 @@ class AfterImport:
         if name not in self._names:
             return None
         others = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (finder.find_spec(name, path, target) for finder in others)
+        specs = (
+            finder.find_spec(name, path, target)
+            for finder in others
+            if hasattr(finder, "find_spec")
+        )
         spec: Any = next(filter(None, specs), None)
         if spec and (loader := spec.loader):
 

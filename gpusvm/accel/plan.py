@@ -26,7 +26,11 @@ GPU_CALL_WORK = 1e9
 # Setting up one of our fits takes about 0.4 ms, and a few passes over the rows. These are the
 # measured sizes from which LIBSVM and LIBLINEAR take longer than that on all but the easiest data.
 KERNEL_FIT_ROWS, KERNEL_FIT_WORK = 40, 3e7
-LINEAR_FIT_ENTRIES = 2e5  # times the classes, if there are over two
+# Entries count once for each class, if there are over two. LIBLINEAR is quicker on squared losses.
+LINEAR_FIT_ENTRIES, SQUARED_FIT_ENTRIES = 2e5, 5e5
+# With fewer dense rows for each feature, an L1 fit of separable classes takes our interior-point
+# solve. That can cost 15 times what LIBLINEAR spends on its rougher answer, at any size.
+L1_ROWS_PER_FEATURE = 60
 # LIBSVM gets this many steps for a small problem, some 10 ms. One that needs more, as unscaled
 # features or a large C make it, can need seconds there.
 SMALL_FIT_STEPS = 10_000
@@ -45,10 +49,13 @@ def kernel_fit(n_rows: int, width: float) -> Size:
     return Size.LARGE if work >= GPU_START_WORK else Size.MEDIUM
 
 
-def linear_fit(n_entries: int, n_outputs: int) -> Size:
-    if n_entries * n_outputs < LINEAR_FIT_ENTRIES:
+def linear_fit(n_rows: int, width: float, n_outputs: int, squared: bool, dense_l1: bool) -> Size:
+    n_entries = n_rows * width * n_outputs
+    if n_entries < (SQUARED_FIT_ENTRIES if squared else LINEAR_FIT_ENTRIES):
         return Size.SMALL
-    work = n_entries * n_outputs * LINEAR_ENTRY_WORK
+    if dense_l1 and n_rows < L1_ROWS_PER_FEATURE * width:
+        return Size.SMALL
+    work = n_entries * LINEAR_ENTRY_WORK
     return Size.LARGE if work >= GPU_START_WORK else Size.MEDIUM
 
 

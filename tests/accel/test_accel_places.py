@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import joblib.parallel
 import numpy as np
 import pytest
+import scipy.sparse
 import sklearn.svm._base
 from accel_helpers import places
 from helpers import blobs, require_cuda
@@ -85,9 +86,9 @@ def test_cuda_without_cupy_is_refused_at_once():
         (plan.kernel_fit(10, 10**6), Size.SMALL),
         (plan.kernel_fit(1797, 64), Size.MEDIUM),  # digits
         (plan.kernel_fit(60_000, 784), Size.LARGE),  # Fashion-MNIST
-        (plan.linear_fit(569 * 30, 1), Size.SMALL),
-        (plan.linear_fit(1797 * 64, 10), Size.MEDIUM),
-        (plan.linear_fit(60_000 * 784, 10), Size.LARGE),
+        (plan.linear_fit(569, 30, 1, True, False), Size.SMALL),
+        (plan.linear_fit(1797, 64, 10, True, False), Size.MEDIUM),
+        (plan.linear_fit(60_000, 784, 10, True, True), Size.LARGE),
         (plan.prediction(1, 20_000, 784, False), Size.SMALL),
         (plan.prediction(1797, 800, 64, False), Size.MEDIUM),
         (plan.prediction(1000, 20_000, 784, False), Size.LARGE_IF_STARTED),
@@ -117,11 +118,34 @@ def test_small_jobs_keep_scikit_learns_very_bits():
 
 
 def test_larger_jobs_take_our_solvers():
-    X, y = blobs(1000, 3, features=80)
+    X, y = blobs(1000, 3, features=200)
     accel.install()
     SVC().fit(X, y).predict(X)
     LinearSVC().fit(X, y)
     assert len(accel.report()) == 3 and places() == {"cpu"}
+
+
+@pytest.mark.parametrize(
+    "model, shape, container, where",
+    [
+        (LinearSVC(), (1000, 300), np.asarray, SMALL),
+        (LinearSVC(loss="hinge"), (1000, 300), np.asarray, "cpu"),
+        (LinearSVC(penalty="l1", C=1e-3), (2000, 300), np.asarray, SMALL),
+        (LinearSVC(penalty="l1", C=1e-3), (2000, 300), scipy.sparse.csr_matrix, "cpu"),
+        (LinearSVC(penalty="l1", C=1e-3), (12_000, 50), np.asarray, "cpu"),
+    ],
+)
+def test_a_linear_fits_place_follows_its_loss_and_penalty(model, shape, container, where):
+    X, y = blobs(shape[0], features=shape[1])
+    accel.install()
+    model.fit(container(X), y)
+    assert places() == {where}
+
+
+def test_an_import_hook_without_find_spec_is_passed_over(monkeypatch):
+    monkeypatch.setattr(sys, "meta_path", [object(), *sys.meta_path])
+    accel.install()
+    assert sys.meta_path[0].find_spec("sklearn.svm._base", sklearn.svm.__path__)
 
 
 def test_a_small_problem_that_libsvm_finds_hard_comes_to_ours():
