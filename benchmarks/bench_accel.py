@@ -1,7 +1,9 @@
 """Scripts under `gpusvm.accel`, against the same scripts on plain scikit-learn."""
 
+import sys
+
 from .harness import OURS, Case, Job, compare
-from .harness.programs import python
+from .harness.programs import program
 
 # The whole process is timed. Its argument is a number of fits, or of rows.
 SCRIPTS = {
@@ -33,8 +35,9 @@ print(SVC().fit(X[::2], y[::2]).score(X[1::2], y[1::2]))
 def script_job(contender, settings, name):
     path, (size, code) = settings.scratch / "script.py", SCRIPTS[name]
     path.write_text(code, encoding="utf-8")
-    accelerator = ("-m", "gpusvm.accel", "--device", "cpu") * (contender == OURS)
-    run = python(*accelerator, path, str(settings.size(size, 40)))
+    accelerator = ("-m", "gpusvm.accel") * (contender == OURS)
+    line = "env", "CUDA_VISIBLE_DEVICES=", sys.executable, *accelerator, path
+    run = program(*line, str(settings.size(size, 40)))
     return Job(run, lambda printed: {"accuracy": float(printed.split()[0])} if size else {})
 
 

@@ -92,10 +92,6 @@ class Table:
     def cases(self) -> list[Case]:
         return [case for cases in self.rows.values() for case in cases if case]
 
-    @property
-    def jobs(self) -> list[str]:
-        return list(dict.fromkeys(column.job for column in self.columns if column.job))
-
 
 class Measured:
     """A table with the results of its cases, by their keys."""
@@ -106,13 +102,12 @@ class Measured:
             label: {i: results[case.key] for i, case in enumerate(cases) if case}
             for label, cases in table.rows.items()
         }
-        # For each job, the ratios by the names of their cases.
-        self.ratios: dict[str, dict[str, Ratio]] = collections.defaultdict(dict)
+        # For each job, the ratios by their rows' labels and their places in those rows.
+        self.ratios: dict[str, dict[tuple[str, int], Ratio]] = collections.defaultdict(dict)
         for column in (column for column in table.columns if column.job):
-            alone = sum(other.job == column.job for other in table.columns) == 1
             for label, row in self.rows.items():
                 if ratio := column.case in row and row[column.case].ratio():
-                    self.ratios[column.job][label if alone else f"{label}; {column.header}"] = ratio
+                    self.ratios[column.job][label, column.case] = ratio
 
     def markdown(self) -> str:
         columns, rows = self.table.columns, self.rows
@@ -125,16 +120,16 @@ class Measured:
             cells.append([label, *(c.show(row[c.case]) if c.case in row else "" for c in columns)])
         lines = [f"| {' | '.join(line)} |" for line in cells]
         lines.insert(1, "|" + "---|" * len(cells[0]))
-        notes = [f"- {note}" for note in [*self._means(), " ".join(self._checks())] if note]
-        return "\n".join([*lines, "", *notes]).strip()
+        return "\n".join([*lines, "", " ".join([*self._means(), *self._checks()])]).strip()
 
     def _means(self) -> Iterator[str]:
         for job, ratios in self.ratios.items():
-            worst = min(ratios, key=ratios.get)
-            yield (
-                f"{job}, {len(ratios)} cases: geometric mean **{mean(list(ratios.values()))}**, "
-                f"worst **{ratios[worst]}** ({worst})."
-            )
+            worst, average = min(ratios, key=ratios.get), mean(list(ratios.values()))
+            figures = f"**{average}**, worst **{ratios[worst]}**"
+            if self.table.worst:  # the reader cannot see every row
+                yield f"Mean of all {len(ratios)}: {figures} ({worst[0]})."
+            else:
+                yield f"{job}: mean {figures}." if len(self.ratios) > 1 else f"Mean {figures}."
 
     def _checks(self) -> Iterator[str]:
         """The worst of our answers beside those of the fastest peers that finished."""

@@ -54,9 +54,9 @@ def path(tmp_path):
 @pytest.mark.parametrize(
     ("other", "cell", "summary"),
     [
-        ((0.25, 2.0), "250 ms, 8.0x", "2 cases: geometric mean **4.0x**, worst **2.0x** (a)"),
-        ((0.25, -2.0), "250 ms, >8.0x", "geometric mean **>4.0x**, worst **2.0x** (a)"),
-        ((-2.0, 1.0), ">2 s, <0.5x", "geometric mean **<1.0x**, worst **<0.5x** (b)"),
+        ((0.25, 2.0), "250 ms, 8.0x", "Mean **4.0x**, worst **2.0x**."),
+        ((0.25, -2.0), "250 ms, >8.0x", "Mean **>4.0x**, worst **2.0x**."),
+        ((-2.0, 1.0), ">2 s, <0.5x", "Mean **<1.0x**, worst **<0.5x**."),
         ((-2.0, -2.0), ">2 s", "In 1 more, no library finished within 2 s."),
     ],
 )
@@ -73,7 +73,7 @@ def test_a_table_of_worst_cases_counts_those_that_it_does_not_show():
     text = measured("first", rows, worst=1).markdown()
 
     assert [label for label in rows if f"| {label} |" in text] == ["bad"]
-    assert "3 cases: geometric mean **4.0x**, worst **1.0x** (quick)" in text
+    assert "Mean of all 3: **4.0x**, worst **1.0x** (quick)" in text
 
 
 def test_one_table_is_rewritten_and_the_other_keeps_its_figures_and_machine(path):
