@@ -462,6 +462,11 @@ def test_l1_copes_with_many_classes_and_rare_columns(sampled, l1_ratio, C):
     assert ("a sample of the rows" in said[0]) == sampled
     assert multinomial_violation(X, y, *weights_of(fit), C, l1_ratio) < 1e-7 * C * len(y)
 
+    # Rows this far on the wrong side have no curvature left.
+    fit.fitted.model.weights[-3:, :3] += 100 * np.eye(3)
+    again = train_with(replace(settings, plan_changes=plan), X, y, start=fit.fitted)
+    assert_allclose(again.objective, fit.objective, rtol=1e-6)
+
 
 @pytest.mark.parametrize("bias", [0, 1, 3])
 @pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_matrix])

@@ -68,7 +68,7 @@ def solve_l1(problem: LinearProblem, control: LinearControl, start: Array | None
             )
             seed = control.seed + n_iter.max()
             curvature = point.curvature
-            if lasso.misled and loss.family == "logistic":
+            if lasso.misled and rough.any() and loss.family == "logistic":
                 # A row far on the wrong side has a slope but no curvature, so no bound on its step.
                 curvature = xp.maximum(curvature, xp.abs(point.duals) / 100)
             V = lasso.solve(curvature, gradient, W, tol, seed, may_give_up, rough.all())
