@@ -26,7 +26,6 @@ _STATUS = -2  # the place of `fit_status` in what a fit returns
 _LINEAR_ESTIMATORS = dict.fromkeys(range(1, 6), "LinearSVC") | dict.fromkeys(
     range(11, 14), "LinearSVR"
 )
-_SQUARED_SOLVERS, _L1_SOLVER = (1, 2, 5, 11, 12), 5
 
 
 def stand_ins(base: Any, router: Router) -> dict[str, Any]:
@@ -135,16 +134,15 @@ def _sparse_answer(router: Router, original: Any, method: str, *arguments: Any) 
 
 
 def _linear_fit(router: Router, original: Any, *arguments: Any) -> Any:
-    X, _, is_sparse, solver_type, _, _, _, class_weight = arguments[:8]
+    X, _, _, solver_type, _, _, C, class_weight = arguments[:8]
     if solver_type not in _LINEAR_ESTIMATORS:
         return original(*arguments)
-    n_rows, n_outputs = X.shape[0], len(class_weight) if len(class_weight) > 2 else 1
-    squared, dense_l1 = solver_type in _SQUARED_SOLVERS, solver_type == _L1_SOLVER and not is_sparse
+    n_outputs = len(class_weight) if len(class_weight) > 2 else 1
     return router.run(
         _LINEAR_ESTIMATORS[solver_type],
         "fit",
-        n_rows,
-        plan.linear_fit(n_rows, X.size / n_rows, n_outputs, squared, dense_l1),
+        X.shape[0],
+        plan.linear_fit(solver_type, C, X.shape, X.size, n_outputs),
         lambda jobs, backend: jobs.linear_fit(backend, *arguments),
         lambda: original(*arguments),
     )

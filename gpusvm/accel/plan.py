@@ -1,4 +1,4 @@
-"""Where a job gains under ``device="auto"``, from its shape alone.
+"""Where a job gains under ``device="auto"``, from its shape and settings alone.
 
 Work is in multiply-adds. `width` is the number of values that a row stores, and is zero for a
 precomputed kernel.
@@ -28,9 +28,11 @@ GPU_CALL_WORK = 1e9
 KERNEL_FIT_ROWS, KERNEL_FIT_WORK = 40, 3e7
 # Entries count once for each class, if there are over two. LIBLINEAR is quicker on squared losses.
 LINEAR_FIT_ENTRIES, SQUARED_FIT_ENTRIES = 2e5, 5e5
-# With fewer dense rows for each feature, an L1 fit of separable classes takes our interior-point
-# solve. That can cost 15 times what LIBLINEAR spends on its rougher answer, at any size.
-L1_ROWS_PER_FEATURE = 60
+SQUARED_SOLVERS, PRIMAL_L2_SOLVER, L1_SOLVER = (1, 2, 5, 11, 12), 2, 5  # in LIBLINEAR's numbering
+# On classes that can be separated, its primal solvers stop short of the optimum, where ours go on
+# and can take 30 times as long, at any size. That begins above these values of C, and under the L1
+# penalty also with fewer than so many rows for each feature.
+MAX_PRIMAL_L2_C, MAX_L1_C, L1_ROWS_PER_FEATURE = 10, 1, 60
 # LIBSVM gets this many steps for a small problem, some 10 ms. One that needs more, as unscaled
 # features or a large C make it, can need seconds there.
 SMALL_FIT_STEPS = 10_000
@@ -49,13 +51,16 @@ def kernel_fit(n_rows: int, width: float) -> Size:
     return Size.LARGE if work >= GPU_START_WORK else Size.MEDIUM
 
 
-def linear_fit(n_rows: int, width: float, n_outputs: int, squared: bool, dense_l1: bool) -> Size:
-    n_entries = n_rows * width * n_outputs
-    if n_entries < (SQUARED_FIT_ENTRIES if squared else LINEAR_FIT_ENTRIES):
+def linear_fit(solver: int, C: float, shape: tuple[int, int], stored: int, n_outputs: int) -> Size:
+    """`stored` counts the entries of a matrix of this `shape`."""
+    entries = stored * n_outputs
+    if entries < (SQUARED_FIT_ENTRIES if solver in SQUARED_SOLVERS else LINEAR_FIT_ENTRIES):
         return Size.SMALL
-    if dense_l1 and n_rows < L1_ROWS_PER_FEATURE * width:
+    if solver == PRIMAL_L2_SOLVER and C > MAX_PRIMAL_L2_C:
         return Size.SMALL
-    work = n_entries * LINEAR_ENTRY_WORK
+    if solver == L1_SOLVER and (C > MAX_L1_C or shape[0] < L1_ROWS_PER_FEATURE * shape[1]):
+        return Size.SMALL
+    work = entries * LINEAR_ENTRY_WORK
     return Size.LARGE if work >= GPU_START_WORK else Size.MEDIUM
 
 

@@ -86,9 +86,9 @@ def test_cuda_without_cupy_is_refused_at_once():
         (plan.kernel_fit(10, 10**6), Size.SMALL),
         (plan.kernel_fit(1797, 64), Size.MEDIUM),  # digits
         (plan.kernel_fit(60_000, 784), Size.LARGE),  # Fashion-MNIST
-        (plan.linear_fit(569, 30, 1, True, False), Size.SMALL),
-        (plan.linear_fit(1797, 64, 10, True, False), Size.MEDIUM),
-        (plan.linear_fit(60_000, 784, 10, True, True), Size.LARGE),
+        (plan.linear_fit(2, 1.0, (569, 30), 569 * 30, 1), Size.SMALL),
+        (plan.linear_fit(2, 1.0, (1797, 64), 1797 * 64, 10), Size.MEDIUM),
+        (plan.linear_fit(5, 1.0, (60_000, 784), 60_000 * 784, 10), Size.LARGE),
         (plan.prediction(1, 20_000, 784, False), Size.SMALL),
         (plan.prediction(1797, 800, 64, False), Size.MEDIUM),
         (plan.prediction(1000, 20_000, 784, False), Size.LARGE_IF_STARTED),
@@ -131,7 +131,10 @@ def test_larger_jobs_take_our_solvers():
         (LinearSVC(), (1000, 300), np.asarray, SMALL),
         (LinearSVC(loss="hinge"), (1000, 300), np.asarray, "cpu"),
         (LinearSVC(penalty="l1", C=1e-3), (2000, 300), np.asarray, SMALL),
-        (LinearSVC(penalty="l1", C=1e-3), (2000, 300), scipy.sparse.csr_matrix, "cpu"),
+        (LinearSVC(penalty="l1", C=1e-3), (2000, 300), scipy.sparse.csr_matrix, SMALL),
+        (LinearSVC(penalty="l1", C=10), (30_000, 20), np.asarray, SMALL),
+        (LinearSVC(C=100), (30_000, 20), np.asarray, SMALL),
+        (LinearSVC(C=10), (30_000, 20), np.asarray, "cpu"),
         (LinearSVC(penalty="l1", C=1e-3), (12_000, 50), np.asarray, "cpu"),
     ],
 )
