@@ -124,7 +124,8 @@ def _calibrated_pairs(data: TrainingData, whole: Trial, factors: np.ndarray) -> 
     if not (chooses or settings.calibration == "temperature"):
         return fitted
     tempered = replace(fitted, temperature=fit_temperature(table, codes, weight, edges[-2]))
-    if judged and not is_better(tempered, *map(np.concatenate, zip(*judged, strict=True))):
+    del table
+    if judged and not is_better(tempered, judged):
         return fitted
     return tempered
 

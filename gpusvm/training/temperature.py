@@ -50,18 +50,22 @@ def fit_temperature(table: np.ndarray, codes: np.ndarray, weight: np.ndarray, he
     return unit * float(np.exp(minimize_scalar(loss, bounds=(-8, 8), method="bounded").x))
 
 
-def is_better(
-    tempered: FittedModel, values: np.ndarray, codes: np.ndarray, weight: np.ndarray
-) -> bool:
-    """Whether its log loss on these pair values is two standard errors below coupling's.
+def is_better(tempered: FittedModel, judged: list[tuple[np.ndarray, ...]]) -> bool:
+    """Whether its log loss is two standard errors below coupling's.
 
-    Too few rows to tell mean that most classes are tiny, which is where coupling is flattest.
+    `judged` has each fold's pair values, class codes and weights. Too few rows to tell mean that
+    most classes are tiny, which is where coupling is flattest.
     """
-    if len(codes) < 20:
+    values, codes, weights = zip(*judged, strict=True)
+    if len(weight := np.concatenate(weights)) < 20:
         return True
-    both, host = (tempered, replace(tempered, temperature=None)), cpu_backend()
-    ours, theirs = (x.probabilities(values, host)[np.arange(len(codes)), codes] for x in both)
-    gains = np.log(ours.clip(1e-15) / theirs.clip(1e-15))
+
+    def of_own_class(model: FittedModel) -> np.ndarray:
+        # A fold at a time: a row of 1,000 classes takes 4 MB, and as much again for each copy.
+        parts = [model.probabilities(each, cpu_backend()) for each in values]
+        return np.concatenate(parts)[np.arange(len(weight)), np.concatenate(codes)].clip(1e-15)
+
+    gains = np.log(of_own_class(tempered) / of_own_class(replace(tempered, temperature=None)))
     shares = weight / weight.sum()
     mean = shares @ gains
     return bool(mean > 2 * np.linalg.norm(shares * (gains - mean)))
