@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -50,7 +51,7 @@ def fit_temperature(table: np.ndarray, codes: np.ndarray, weight: np.ndarray, he
     return unit * float(np.exp(minimize_scalar(loss, bounds=(-8, 8), method="bounded").x))
 
 
-def is_better(tempered: FittedModel, judged: list[tuple[np.ndarray, ...]]) -> bool:
+def is_better(tempered: FittedModel, judged: Sequence[tuple[np.ndarray, ...]]) -> bool:
     """Whether its log loss is two standard errors below coupling's.
 
     `judged` has each fold's pair values, class codes and weights. Too few rows to tell mean that
