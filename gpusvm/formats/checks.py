@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..backends import is_sparse
+from ..backends.csr import INT32_MAX
 from ..backends.protocol import KERNEL_NAMES
 from ..models.approximate import FourierModel, TableModel
 from ..models.fitted import OTHER_RULES, RULES, FittedModel
@@ -20,7 +21,6 @@ from ..models.linear import LinearModel
 from ..models.probability import N_DENSITY_MARKS
 from ..models.steps import SCALERS, SKIPPED, Step
 
-INT32_MAX = 2**31 - 1
 FLOATS, INTEGERS = ("float64", "float32"), ("int64", "int32")
 
 

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from .. import native, precision
-from ..csr import without_empty_columns
+from ..csr import INT32_MAX, without_empty_columns
 from ..protocol import Array, Kernel, Matrix
 
-MAX_SPARSE_FEATURES = 2**31 - 1
 # The extension's threads keep a table entry for each feature; past this many, only those in use.
 _TABLED_FEATURES = 1 << 24
 
@@ -58,9 +57,9 @@ class StoredRows:
     """One side of a kernel product, handed to the extension."""
 
     def __init__(self, kernel: Kernel, X: Matrix) -> None:
-        if X.shape[1] > MAX_SPARSE_FEATURES:
+        if X.shape[1] > INT32_MAX:
             raise ValueError(
-                f"X has {X.shape[1]:,} features, and kernels take at most {MAX_SPARSE_FEATURES:,}. "
+                f"X has {X.shape[1]:,} features, and kernels take at most {INT32_MAX:,}. "
                 "Drop the empty columns, or hash to fewer."
             )
         self._kernel, self._columns = kernel, None

@@ -57,9 +57,8 @@ def times(A: Matrix, B: np.ndarray) -> np.ndarray:
         if plain and gains and is_thin(stored, B.shape[1]):
             return np.ascontiguousarray(thin_product(stored, stored is not A, B))
         return _widened_product(A, B) if A.itemsize < B.itemsize else A @ B
-    if A.nnz < A.shape[1] or A.format not in ("csr", "csc"):  # B would outweigh the entries
-        return A @ B
-    if max(A.shape) > INT32_MAX:
+    fits = A.format in ("csr", "csc") and max(A.shape) <= INT32_MAX
+    if not fits or A.nnz < A.shape[1]:  # B would outweigh the entries
         return A @ B
     transposed, out = A.format == "csc", np.empty((A.shape[0], B.shape[1]))
     view, _kept = native_view(A.data, A.indices, A.indptr, A.shape[:: -1 if transposed else 1], 0.0)
