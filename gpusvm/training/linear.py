@@ -87,8 +87,8 @@ def train_linear(
     columns = _SolvedColumns(data, settings, weight)
     total_weight = float(totals[totals > 0].min())
     solutions: list[LinearSolution] = []
-    count = columns.shape[0] if columns.varied is None else len(columns.varied)
-    hinges, head_start = count if settings.loss.endswith("hinge") and not earlier else 0, None
+    hinges = columns.n_solved if settings.loss.endswith("hinge") and not earlier else 0
+    head_start = None
     for problem in _problems(data, columns, settings, factors):
         W, duals, first = None, None, sum(each.W.shape[0] for each in solutions)
         outputs = slice(first, first + problem.shape.batch)
@@ -105,7 +105,7 @@ def train_linear(
         if settings.explain and not solutions:
             settings.explain(str(control.plan))
         if control.plan.side_by_side_sweeps and not solutions:
-            head_start = HeadStart(_problems(data, columns, settings, factors), count, control)
+            head_start = HeadStart(_problems(data, columns, settings, factors), hinges, control)
         if head_start:
             solution = head_start.solve(problem, control, outputs)
         else:
@@ -151,6 +151,7 @@ class _SolvedColumns:
                 self.varied, self.y = np.flatnonzero(has & lacks), data.y[:, has & lacks]
                 size = CERTAIN_ODDS if settings.loss == "logistic" else 1.0
                 self.constants = np.where(has, size, -size) * (has != lacks)
+        self.n_solved = n_outputs if self.varied is None else len(self.varied)
         if data.X.gathered:
             if is_mostly_empty(data.X.whole()):
                 X, self.used = without_empty_columns(data.X.whole())  # their weights are zero
@@ -187,7 +188,7 @@ class _SolvedColumns:
     def _solved(self) -> Array:
         """A column for each output, as in the model. Constant labels all take a last one."""
         backend = self.rows.backend
-        count = self.shape[0] if self.varied is None else len(self.varied) + 1
+        count = self.n_solved + (self.varied is not None)
         shape = self.rows.shape[1] + bool(self.bias), count
         return backend.xp.zeros(shape, dtype=backend.xp.float64, device=backend.device)
 
@@ -222,8 +223,7 @@ def _problems(
     factors: np.ndarray | None,
 ) -> Iterator[LinearProblem]:
     rows: Any = columns.rows
-    n_solved = columns.shape[0] if columns.varied is None else len(columns.varied)
-    if not n_solved:
+    if not columns.n_solved:
         return
     if columns.varied is not None and factors is not None:
         factors = factors[columns.varied]
@@ -236,7 +236,7 @@ def _problems(
     if not rows.gathered:
         blocks = rows.distribute(_block_loss, shared, [columns.y, data.weight])
         design = IdentityDesign(rows.backend, rows.shape[1], settings.bias)
-        no_rows = np.empty((n_solved, 0))
+        no_rows = np.empty((columns.n_solved, 0))
         local = named_loss(design, settings, no_rows, no_rows)
         early = sends_hessian_early(local.count, len(no_rows) * design.width)
         yield problem_of(SummedLoss(design, no_rows, no_rows, blocks.total, local, early), settings)
