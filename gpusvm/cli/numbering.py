@@ -139,10 +139,8 @@ class Numbering:
         Most sparse files lack the last feature. But many dense rows seldom do by chance, nor does
         any row if no support vector does. Such a file has to show that it counts from 1.
         """
-        vectors, last = (
-            sampled_vectors(fitted),
-            self._seen[-1] if len(self._seen) else fitted.width - 1,
-        )
+        vectors = sampled_vectors(fitted)
+        last = self._seen[-1] if len(self._seen) else fitted.width - 1
         evidence, indices = evidence_for_zero(rows, fitted, vectors), rows.indices[rows.values != 0]
         if self._own == 0:
             return evidence < -TELLING

@@ -90,15 +90,12 @@ def _predict(
     if isinstance(data, Reader):
         refuse_column_options(options)
         blocks, n_rows = text_blocks(data, fitted, options, small), None
-        overlaps = not backend.on_host and os.path.isfile(
-            options.test_file
-        )  # parsing takes all cores
+        # Parsing takes all cores.
+        overlaps = not backend.on_host and os.path.isfile(options.test_file)
     else:
         blocks, n_rows, overlaps = table_blocks(data, fitted, options), data.n_rows, True
-    answers, scores = (
-        Answers(fitted, options, backend, n_rows),
-        RunningScores(fitted.labels is None),
-    )
+    answers = Answers(fitted, options, backend, n_rows)
+    scores = RunningScores(fitted.labels is None)
     labels, obstacle = None if fitted.labels is None else plain_labels(fitted.labels), ""
 
     def finish(piece: Piece, block: Block) -> None:

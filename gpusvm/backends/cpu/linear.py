@@ -189,10 +189,8 @@ class CpuDesign(Design):
         if self.sparse or self.width > 40 or len(first) < 100 or 2 * np.count_nonzero(A) < A.size:
             return super().pair_grams(A, B)
         left, right = np.triu_indices(self.width)
-        step, sums = (
-            max((1 << 18) // max(len(first), len(left)), 64),
-            np.zeros((len(first), len(left))),
-        )
+        sums = np.zeros((len(first), len(left)))
+        step = max((1 << 18) // max(sums.shape), 64)
         for start in range(0, self.n_rows, step):
             part = slice(start, start + step)
             rows = self.rows(np.arange(start, min(start + step, self.n_rows)))

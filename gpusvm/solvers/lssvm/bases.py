@@ -85,8 +85,8 @@ class Columns:
 class Centres:
     """Kernel values against a few rows, as in Falkon (Rudi, Carratino and Rosasco, 2017).
 
-    `K` is the centres' own kernel matrix. Where that is precomputed, `evaluate` gives the kernel
-    values of any rows against the centres.
+    `K` is the centres' own kernel matrix. `evaluate` gives the kernel values of any rows against
+    the centres, where K is precomputed or those values are to be kept.
     """
 
     def __init__(self, K: KernelMatrix, evaluate: Callable[[Matrix], Array] | None = None) -> None:
