@@ -45,7 +45,7 @@ jobs:
       - run: python -m pip install .
       - run: python examples/quickstart.py
       - run: python -m pip install -r tests/requirements.txt
-      - run: python -m pytest
+      - run: python -m pytest -n 2
 
   # pyproject.toml says what is built, and how each wheel is tested.
   wheels:

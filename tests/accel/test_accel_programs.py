@@ -1,7 +1,9 @@
 """Whole programs: the command, notebooks and worker processes."""
 
 import multiprocessing
+import tempfile
 import zipapp
+from pathlib import Path
 
 import pytest
 from accel_helpers import python
@@ -91,11 +93,11 @@ def in_child(method):
 def counts(script, tmp_path):
     """The calls of `fit` and how many of those were in workers, as the command reports them."""
     (tmp_path / "script.py").write_text(FIT + script)
-    (temporary := tmp_path / "temporary").mkdir()
     command = "-m", "gpusvm.accel", "--device=cpu", "--report", "script.py"
-    done = python(*command, folder=tmp_path, TMPDIR=str(temporary))
-    assert done.returncode == 0, done.stderr
-    assert not list(temporary.glob("gpusvm*"))
+    with tempfile.TemporaryDirectory() as temporary:  # tmp_path is too long for a socket's name
+        done = python(*command, folder=tmp_path, TMPDIR=temporary)
+        assert done.returncode == 0, done.stderr
+        assert not list(Path(temporary).glob("gpusvm*"))
     *_, where, calls, _, _, in_workers = done.stderr.splitlines()[-1].split()
     assert where == "cpu"
     return int(calls), int(in_workers)
