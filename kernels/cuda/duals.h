@@ -5,7 +5,7 @@
 
 namespace gpusvm {
 
-// The arrays of `Duals` in backends/protocol.py. They may hold problems that take no part.
+// The arrays of `Duals` in backends/smo_protocol.py. They may hold problems that take no part.
 struct Variables {
   const int* rows;
   const double *lower, *upper;

@@ -151,7 +151,8 @@ def test_shared_code_never_asks_which_backend_it_has():
 
 
 def test_no_member_of_the_protocol_is_untyped():
-    classes = [n for n in TREES["gpusvm.backends.protocol"].body if isinstance(n, ast.ClassDef)]
+    nodes = TREES["gpusvm.backends.protocol"].body + TREES["gpusvm.backends.smo_protocol"].body
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
     names = {node.id for each in classes for node in ast.walk(each) if isinstance(node, ast.Name)}
     assert "Expansion" in names and "Any" not in names
 

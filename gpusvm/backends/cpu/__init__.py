@@ -9,17 +9,8 @@ import numpy as np
 
 from ..arrays import is_scipy_sparse
 from ..native import load
-from ..protocol import (
-    Array,
-    Backend,
-    DType,
-    DualSource,
-    Expansion,
-    Kernel,
-    Matrix,
-    Moments,
-    VoteCounter,
-)
+from ..protocol import Array, Backend, DType, Expansion, Kernel, Matrix, Moments, VoteCounter
+from ..smo_protocol import DualSource
 from ..values import block_moments
 from . import memory, products, rounded, summaries
 from .expansion import Block, CpuExpansion

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from .. import precision
-from ..protocol import AdvanceLimits, Array, Duals, Kernel, KktExtremes, Matrix, RoundPlan, SmoCosts
+from ..protocol import Array, Kernel, Matrix
+from ..smo_protocol import AdvanceLimits, Duals, KktExtremes, RoundPlan, SmoCosts
 from .expansion import StoredRows, safe_norms
 from .memory import free_memory
 

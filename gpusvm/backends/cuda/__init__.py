@@ -13,17 +13,8 @@ import scipy.sparse
 from .. import csr
 from ..linalg import Linalg
 from ..linear import Design
-from ..protocol import (
-    Array,
-    Backend,
-    DType,
-    DualSource,
-    Expansion,
-    Kernel,
-    Matrix,
-    Moments,
-    SmoCosts,
-)
+from ..protocol import Array, Backend, DType, Expansion, Kernel, Matrix, Moments
+from ..smo_protocol import DualSource, SmoCosts
 from . import memory, namespace, streaming, summaries
 from .context import Activation
 from .expansion import CudaExpansion, kernel_block

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import cupy
 import numpy as np
 
-from ..protocol import AdvanceLimits, Array, Duals, Kernel, RoundPlan
+from ..protocol import Array, Kernel
+from ..smo_protocol import AdvanceLimits, Duals, RoundPlan
 from .operands import FLOAT32, FLOAT64, PackedMatrix, RowSelection, by_value, ceil_div
 from .tiles import PackedWeights, Target, Tiles
 

@@ -11,7 +11,8 @@ import cupy
 import numpy as np
 
 from ..precision import bounding_depth
-from ..protocol import AdvanceLimits, Array, Duals, Kernel, KktExtremes, Matrix, RoundPlan, SmoCosts
+from ..protocol import Array, Kernel, Matrix
+from ..smo_protocol import AdvanceLimits, Duals, KktExtremes, RoundPlan, SmoCosts
 from .operands import (
     CHUNK_BYTES,
     FLOAT64,

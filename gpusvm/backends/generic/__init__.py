@@ -13,7 +13,8 @@ from ..arrays import is_sparse
 from ..linalg import Linalg
 from ..linear import Design
 from ..memory import require_memory
-from ..protocol import Array, Backend, DType, DualSource, Expansion, Kernel, Matrix, Moments
+from ..protocol import Array, Backend, DType, Expansion, Kernel, Matrix, Moments
+from ..smo_protocol import DualSource
 from ..values import block_moments, blocks
 from .expansion import GenericExpansion, kernel_block
 from .source import SMO_COSTS, GenericSource

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..protocol import AdvanceLimits, Duals, RoundPlan
+from ..smo_protocol import AdvanceLimits, Duals, RoundPlan
 
 if TYPE_CHECKING:
     from .source import GenericSource

@@ -7,17 +7,8 @@ import math
 
 import numpy as np
 
-from ..protocol import (
-    AdvanceLimits,
-    Array,
-    Backend,
-    Duals,
-    Kernel,
-    KktExtremes,
-    Matrix,
-    RoundPlan,
-    SmoCosts,
-)
+from ..protocol import Array, Backend, Kernel, Matrix
+from ..smo_protocol import AdvanceLimits, Duals, KktExtremes, RoundPlan, SmoCosts
 from . import rounds
 from .expansion import TILE_VALUES, entries, spans, squared_norms, tile_shape
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...backends.protocol import Array, Backend, Duals, DualSource
+from ...backends.protocol import Array, Backend
+from ...backends.smo_protocol import Duals, DualSource
 from .shared import SharedProducts
 
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...backends.protocol import Array, DualSource, SmoCosts
+from ...backends.protocol import Array
+from ...backends.smo_protocol import DualSource, SmoCosts
 from .plan import SmoPlan, SmoShape, plan_smo
 
 

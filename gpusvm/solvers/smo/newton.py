@@ -18,7 +18,8 @@ import scipy.optimize
 
 from ...backends import cpu_backend, is_sparse
 from ...backends.precision import EPS64
-from ...backends.protocol import Backend, Duals, DualSource, Kernel, Matrix
+from ...backends.protocol import Backend, Kernel, Matrix
+from ...backends.smo_protocol import Duals, DualSource
 from ..pivoted_cholesky import GreedyCholesky
 
 # Multiply-adds in one library call, which Ctrl-C cannot interrupt.

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...backends import is_sparse
-from ...backends.protocol import Kernel, Matrix, RoundPlan, SmoCosts
+from ...backends.protocol import Kernel, Matrix
+from ...backends.smo_protocol import RoundPlan, SmoCosts
 
 # A nu form cannot start from zero. From so many rows for each problem, it pays to start from a
 # pilot fit, to this tolerance, of one row in so many.

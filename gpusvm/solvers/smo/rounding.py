@@ -17,16 +17,8 @@ import numpy as np
 
 from ...backends import precision
 from ...backends.precision import EPS32, EPS64
-from ...backends.protocol import (
-    Array,
-    Backend,
-    Duals,
-    DualSource,
-    Kernel,
-    Matrix,
-    RefiningSource,
-    RoundedSource,
-)
+from ...backends.protocol import Array, Backend, Kernel, Matrix
+from ...backends.smo_protocol import Duals, DualSource, RefiningSource, RoundedSource
 from .batch import KktGaps, VariableSubset, fetch, only, variables_of
 from .duals import DualBatch, overflow_error
 from .plan import SmoPlan

@@ -11,7 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from ...backends import is_sparse, precision
-from ...backends.protocol import Array, Backend, DualSource, Kernel, Matrix
+from ...backends.protocol import Array, Backend, Kernel, Matrix
+from ...backends.smo_protocol import DualSource
 from .plan import shares_entries
 
 # In units of eps, the error up to which a source too takes float64 entries from dot products.

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...backends.protocol import AdvanceLimits, Array, Backend, Duals, DualSource
+from ...backends.protocol import Array, Backend
+from ...backends.smo_protocol import AdvanceLimits, Duals, DualSource
 from .batch import KktGaps, VariableSubset, only, variables_of
 from .duals import overflow_error
 from .plan import SmoPlan

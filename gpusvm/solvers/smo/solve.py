@@ -8,7 +8,8 @@ from typing import cast
 import numpy as np
 
 from ...backends import is_sparse
-from ...backends.protocol import Array, Backend, Duals, Kernel, Matrix, RoundingSource
+from ...backends.protocol import Array, Backend, Kernel, Matrix
+from ...backends.smo_protocol import Duals, RoundingSource
 from .batch import KktGaps, VariableSubset, fetch, variables_of
 from .duals import DualBatch, DualSolutions, Ending, SmoSettings, overflow_error
 from .margins import MarginSearch

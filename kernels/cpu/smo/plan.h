@@ -1,4 +1,4 @@
-// `RoundPlan` in gpusvm/backends/protocol.py, which describes the fields.
+// `RoundPlan` in gpusvm/backends/smo_protocol.py, which describes the fields.
 #pragma once
 
 #include "cpu/core/threads.h"

@@ -1,5 +1,5 @@
 // Dense RBF training rows, rounded to points of int16: `RoundedSource` in
-// gpusvm/backends/protocol.py.
+// gpusvm/backends/smo_protocol.py.
 #pragma once
 
 #include <cstring>

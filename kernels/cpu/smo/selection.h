@@ -5,7 +5,7 @@
 
 namespace gpusvm {
 
-// One problem of `Duals` and `AdvanceLimits` in gpusvm/backends/protocol.py.
+// One problem of `Duals` and `AdvanceLimits` in gpusvm/backends/smo_protocol.py.
 struct DualProblem {
   RowList rows;
   const double *lower, *upper;

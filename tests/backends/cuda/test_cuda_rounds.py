@@ -9,7 +9,8 @@ from helpers import kernel_oracle
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpusvm.backends import cpu_backend
-from gpusvm.backends.protocol import AdvanceLimits, Duals, Kernel, RoundPlan
+from gpusvm.backends.protocol import Kernel
+from gpusvm.backends.smo_protocol import AdvanceLimits, Duals, RoundPlan
 
 pytest_plugins = ["cuda_fixtures"]
 pytestmark = pytest.mark.gpu
