@@ -1,6 +1,7 @@
 """`DualSource.advance` on CUDA, checked against KKT conditions recomputed in float64."""
 
 import dataclasses
+import gc
 
 import numpy as np
 import pytest
@@ -168,6 +169,7 @@ def test_the_worst_violators_are_found_among_more_variables_than_buckets(every_g
 def test_sparse_rows_with_and_without_the_stored_matrix(every_gpu, cache_bytes):
     X = sp.random(90, 900, density=0.02, random_state=0, format="csr")
     batch = Batch(X, sizes=(90, 71), gamma=(0.1, 0.1)).begin(every_gpu, cache_bytes, **TWO_LEVEL)
+    gc.collect()  # or earlier tests' arrays may be freed meanwhile
     before = cupy.get_default_memory_pool().used_bytes()
     batch.advance()
     batch.assert_solved()
