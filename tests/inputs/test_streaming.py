@@ -111,7 +111,7 @@ def test_kernel_matrices_stream_too(cupy, small_chunks):
 def test_the_gpu_finds_bad_values_and_never_computes_with_them(
     cupy, small_chunks, row, value, message
 ):
-    spoiled, seen, threads = np.abs(Z), [], threading.active_count()
+    spoiled, seen, threads = np.abs(Z), [], set(threading.enumerate())
     spoiled[row, 3] = value
     given = spoiled.copy()
 
@@ -124,7 +124,7 @@ def test_the_gpu_finds_bad_values_and_never_computes_with_them(
     assert 0 <= np.concatenate(seen).min() <= np.concatenate(seen).max() < np.inf
     assert len(seen) <= row // CHUNK_ROWS + 2
     assert_array_equal(given, spoiled)
-    assert threading.active_count() == threads
+    assert set(threading.enumerate()) <= threads
 
 
 @pytest.mark.gpu
